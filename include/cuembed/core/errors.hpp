@@ -1,0 +1,106 @@
+// Faults in the data, as kernels record them, and the exceptions that they become.
+#pragma once
+
+#include <cstdint>
+#include <sstream>
+#include <stdexcept>
+#include <string>
+
+namespace cuembed {
+
+/// A call into the CUDA runtime failed.
+struct CudaError : std::runtime_error {
+  using std::runtime_error::runtime_error;
+};
+
+namespace detail {
+
+enum class Operation : std::uint8_t { forward, transpose, backward, weights_grad, to_coo };
+
+enum class FaultKind : std::uint8_t {
+  none,
+  index,          // bound: the table's rows
+  bag_id,         // bound: the batch
+  offset_range,   // bound: the index count
+  offset_falls,   // bound: the offset before it
+  offsets_start,  // bound: unused
+  offsets_end,    // bound: the index count
+  capacity,       // value: the distinct rows; bound: the capacity
+};
+
+struct Fault {
+  FaultKind kind = FaultKind::none;
+  std::int64_t value = 0;
+  std::int64_t position = 0;
+  std::int64_t bound = 0;
+};
+
+inline const char* name_of(Operation operation) {
+  constexpr const char* names[] = {"forward", "transpose", "backward", "weights_grad", "to_coo"};
+  return names[static_cast<int>(operation)];
+}
+
+template <class... Parts>
+std::string join_text(const Parts&... parts) {
+  std::ostringstream text;
+  (text << ... << parts);
+  return text.str();
+}
+
+/// Throws `std::invalid_argument`, with the parts as its message, unless `holds`.
+template <class... Parts>
+void require(bool holds, Operation operation, const Parts&... parts) {
+  if (!holds) throw std::invalid_argument(join_text(name_of(operation), ": ", parts...));
+}
+
+inline std::string describe(const Fault& fault) {
+  const auto entry = [&](const char* what) {
+    return join_text(what, " ", fault.value, " at position ", fault.position);
+  };
+  switch (fault.kind) {
+    case FaultKind::index:
+      return join_text(entry("index"), " is out of range for a table of ", fault.bound, " rows");
+    case FaultKind::bag_id:
+      return join_text(entry("bag id"), " of bag_ids is out of range for a batch of ", fault.bound);
+    case FaultKind::offset_range:
+      return join_text(entry("offset"), " is out of range: offsets lie between 0 and the ",
+                       fault.bound, " indices");
+    case FaultKind::offset_falls:
+      return join_text(entry("offset"), " is below the ", fault.bound,
+                       " before it: offsets never fall");
+    case FaultKind::offsets_start:
+      return join_text(entry("offset"),
+                       " is not 0: offsets start at 0, unless partial is set to skip indices");
+    case FaultKind::offsets_end:
+      return join_text(entry("offset"), " is the last, but there are ", fault.bound,
+                       " indices: offsets need their closing entry (batch + 1 in all), unless "
+                       "partial is set to skip indices");
+    default:
+      return join_text("the gradient has ", fault.value, " distinct rows, but its capacity is ",
+                       fault.bound);
+  }
+}
+
+/// Throws `std::out_of_range` for a bad index and `std::invalid_argument` for any other fault.
+[[noreturn]] inline void throw_fault(Operation operation, const Fault& fault,
+                                     const std::string& remark = {}) {
+  const std::string message = join_text(name_of(operation), ": ", describe(fault), remark);
+  if (fault.kind == FaultKind::index) throw std::out_of_range(message);
+  throw std::invalid_argument(message);
+}
+
+struct PublishedFault {
+  Fault fault;
+  Operation operation;
+  std::uint32_t ready;
+};
+
+}  // namespace detail
+
+/// Where kernels record their first fault. Get one from a `CudaErrors`.
+struct ErrorRecord {
+  std::uint32_t* claim = nullptr;               // in device memory
+  detail::PublishedFault* published = nullptr;  // in pinned host memory
+};
+
+}  // namespace cuembed

@@ -1,0 +1,119 @@
+// What the gather-reduce engine does with the rows of a segment.
+//
+// A reducer has a `Tag`, which travels with each row, and a `State<N>` for N columns. A state
+// starts as `State<N>{}`, takes rows in order with `add`, and takes the state of the rows that
+// follow with `merge`. Adding zeros under `absent()` changes nothing, so an engine need not branch.
+#pragma once
+
+#include <cstdint>
+
+#include "cuembed/vec.hpp"
+
+namespace cuembed::detail {
+
+/// The arithmetic of reducers and sinks. The CPU back end substitutes SIMD versions.
+struct PortableMath {
+  template <class To, class From, int N>
+  CUEMBED_HD static vec<To, N> cast(const vec<From, N>& v) {
+    return cuembed::cast<To>(v);
+  }
+
+  template <class T, int N>
+  CUEMBED_HD static vec<T, N> fma(Wide<T> scale, const vec<T, N>& v, const vec<T, N>& sum) {
+    return cuembed::fma(vec<T, N>::filled(cuembed::cast<T>(scale)), v, sum);
+  }
+};
+
+/// The weighted sum, in `Acc`.
+template <class Acc>
+struct Sum {
+  using Weight = Wide<Acc>;
+  using Tag = Weight;
+
+  CUEMBED_HD static Tag tag(Weight weight, std::int32_t /*position*/) { return weight; }
+  CUEMBED_HD static Tag absent() { return 0; }
+
+  template <int N>
+  struct State {
+    vec<Acc, N> sum;
+
+    template <class Math, class T>
+    CUEMBED_HD void add(const vec<T, N>& row, Tag weight) {
+      sum = Math::fma(weight, Math::template cast<Acc>(row), sum);
+    }
+    CUEMBED_HD void merge(const State& later) { sum = sum + later.sum; }
+  };
+};
+
+/// The weighted sum and the total of the weights, which serve both sum and mean.
+template <class Acc>
+struct SumAndTotal : Sum<Acc> {
+  template <int N>
+  struct State {
+    typename Sum<Acc>::template State<N> rows;
+    Wide<Acc> total;
+
+    template <class Math, class T>
+    CUEMBED_HD void add(const vec<T, N>& row, Wide<Acc> weight) {
+      rows.template add<Math>(row, weight);
+      total += weight;
+    }
+    CUEMBED_HD void merge(const State& later) {
+      rows.merge(later.rows);
+      total += later.total;
+    }
+  };
+};
+
+/// PyTorch's maximum: the first of equals wins, and a NaN wins only as the bag's first entry.
+/// A part of a bag cannot know whether it holds that entry, so it keeps both answers.
+template <class Acc>
+struct Max {
+  using Weight = Acc;
+  using Tag = std::uint32_t;  // the position plus one, so that a zeroed state is empty
+
+  CUEMBED_HD static Tag tag(Weight /*weight*/, std::int32_t position) {
+    return static_cast<Tag>(position) + 1U;
+  }
+  CUEMBED_HD static Tag absent() { return 0; }
+
+  template <int N>
+  struct State {
+    static_assert(N <= 32, "first_is_nan has a bit for each column");
+
+    vec<Acc, N> best;  // of the numbers; NaN never enters
+    vec<Tag, N> winner;
+    Tag first;
+    std::uint32_t first_is_nan;
+
+    template <class Math, class T>
+    CUEMBED_HD void add(const vec<T, N>& row, Tag tag) {
+      if (tag == absent()) return;
+      const vec<Acc, N> x = Math::template cast<Acc>(row);
+      if (first == absent()) {
+        first = tag;
+        CUEMBED_UNROLL
+        for (int i = 0; i < N; ++i) first_is_nan |= (x[i] != x[i] ? 1U : 0U) << i;
+      }
+      CUEMBED_UNROLL
+      for (int i = 0; i < N; ++i) offer(i, x[i], x[i] == x[i] ? tag : absent());
+    }
+
+    CUEMBED_HD void merge(const State& later) {
+      if (first == absent()) {
+        first = later.first;
+        first_is_nan = later.first_is_nan;
+      }
+      CUEMBED_UNROLL
+      for (int i = 0; i < N; ++i) offer(i, later.best[i], later.winner[i]);
+    }
+
+    CUEMBED_HD void offer(int i, Acc value, Tag tag) {
+      const bool wins = (tag != absent()) & ((winner[i] == absent()) | (value > best[i]));
+      best[i] = wins ? value : best[i];
+      winner[i] = wins ? tag : winner[i];
+    }
+  };
+};
+
+}  // namespace cuembed::detail

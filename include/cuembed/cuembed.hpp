@@ -1,0 +1,12 @@
+/// The whole library. Under nvcc it brings the CUDA back end too.
+#pragma once
+
+#include "cuembed/backward.hpp"
+#include "cuembed/forward.hpp"
+#include "cuembed/transpose.hpp"
+#include "cuembed/vec.hpp"
+#include "cuembed/weights_grad.hpp"
+
+#if defined(__CUDACC__)
+#include "cuembed/cuda_errors.hpp"
+#endif

@@ -1,0 +1,51 @@
+/// Looks rows up in a table and pools them.
+///
+///     cuembed::Matrix<const float> table{data, rows, width};
+///     cuembed::CsrBags bags{indices, nnz, offsets, batch};
+///     cuembed::Matrix<float> out{result, batch, width};
+///     cuembed::forward(cuembed::Cpu{}, table, bags, cuembed::Mode::mean, out);
+///
+/// Bad arguments throw `std::invalid_argument` before anything runs. A bad index is
+/// `std::out_of_range` and a bad offset or bag id `std::invalid_argument`: the CPU throws them from
+/// the call, before it writes; the GPU records them for `CudaErrors` and treats the index as
+/// absent.
+#pragma once
+
+#include "cuembed/cuda/scratch.hpp"
+#include "cuembed/ops/declarations.hpp"
+#include "cuembed/transpose.hpp"
+
+#if !defined(CUEMBED_PRECOMPILED)
+#include "cuembed/ops/forward.hpp"
+#endif
+
+namespace cuembed {
+
+/// Writes all of `out`, which is `bags.output_rows(mode)` x `table.width`, of any float type, and
+/// overlaps no input. A mean divides by the total of the weights. A bag that is empty, or whose
+/// weights add up to zero in a mean, gives zeros. `device` is a `Cpu` or a `Cuda`.
+template <class Device, class T>
+void forward(const Device& device, Matrix<T> table, const Bags& bags, Mode mode, OutMatrix out,
+             Sums sums = Sums::wide) {
+  detail::run_forward(device, detail::as_input(table), bags, mode, out, sums, nullptr);
+}
+
+/// The training call: `forward` and `transpose` together, and the only way to a transpose for
+/// `Mode::max`. `storage` has `transposed_bytes(bags, mode, table.width)` bytes.
+template <class Device, class T>
+Transposed forward_and_transpose(const Device& device, Matrix<T> table, const Bags& bags, Mode mode,
+                                 OutMatrix out, Buffer storage, Sums sums = Sums::wide) {
+  return detail::run_forward(device, detail::as_input(table), bags, mode, out, sums, &storage);
+}
+
+/// The `Cuda::scratch` that `forward` needs; often 0. Reads only sizes and types, and needs no GPU.
+inline std::size_t forward_scratch_bytes(InMatrix table, const Bags& bags, Mode mode) {
+  return detail::cuda::forward_scratch(table, bags, mode, false);
+}
+
+inline std::size_t forward_and_transpose_scratch_bytes(InMatrix table, const Bags& bags,
+                                                       Mode mode) {
+  return detail::cuda::forward_scratch(table, bags, mode, true);
+}
+
+}  // namespace cuembed

@@ -1,0 +1,46 @@
+// The operations behind the public calls, each written once for both back ends.
+//
+// With CUEMBED_PRECOMPILED a file sees only these declarations and links their instantiations,
+// which is how our own bindings and tests avoid compiling the kernels again.
+//
+// A back end is a context type, made from `(device, operation)`, with `on_gpu`, `take<T>(count)`
+// for scratch arrays, and these functions, found by argument-dependent lookup:
+//
+//   check_entries(context, lookups)      throws on a bad entry, unless the kernels report them
+//   group_by_bag(context, lookups)       COO bags as CSR ones, with `order` set
+//   gather_reduce(context, segments, source, reducer, sink)   on Lookups or RunSegments
+//   copy_rows(context, job, out)         zero_rows(context, out)
+//   reduce_rows(context, lookups, job)   for_each(context, count, function)
+//   sort_by_row(context, lookups, runs)  fills all of `runs` but its totals and winners
+#pragma once
+
+#include "cuembed/core/devices.hpp"
+#include "cuembed/core/transposed.hpp"
+
+namespace cuembed::detail {
+
+/// With `storage`, also makes and returns the transpose.
+template <class Device, class T>
+Transposed run_forward(const Device& device, Matrix<const T> table, const Bags& bags, Mode mode,
+                       OutMatrix out, Sums sums, const Buffer* storage);
+
+template <class Device>
+Transposed run_transpose(const Device& device, const Bags& bags, std::int64_t num_rows, Mode mode,
+                         Buffer storage);
+
+template <class Device>
+void run_to_coo(const Device& device, const Transposed& t, OutIntegers rows, OutIntegers bag_ids,
+                OutFloats weights);
+
+enum class GradForm : std::uint8_t { full, accumulated, compressed };
+
+/// The first two forms use only `grad.values`.
+template <class Device, class T>
+void run_backward(const Device& device, Matrix<const T> grad_output, const Transposed& t,
+                  const CompressedGrad& grad, GradForm form);
+
+template <class Device, class T>
+void run_weights_grad(const Device& device, InMatrix grad_output, Matrix<const T> table,
+                      const Bags& bags, Mode mode, OutFloats out);
+
+}  // namespace cuembed::detail

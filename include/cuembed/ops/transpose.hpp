@@ -1,0 +1,83 @@
+#pragma once
+
+#include "cuembed/core/checks.hpp"
+#include "cuembed/core/sinks.hpp"
+#include "cuembed/ops/backends.hpp"
+#include "cuembed/ops/declarations.hpp"
+
+namespace cuembed::detail {
+
+/// Bags whose entries can be walked one bag after another.
+template <class Ctx>
+Lookups in_bag_order(Ctx& context, const Lookups& lookups) {
+  return lookups.layout == Layout::coo ? group_by_bag(context, lookups) : lookups;
+}
+
+/// For each bag, the total of its weights and, if asked, the weighted sum of `values`.
+template <class Ctx>
+void sum_bags(Ctx& context, const Lookups& ordered, const double* values, StoreBagTotals sink) {
+  if (ordered.nnz == 0) return;
+  gather_reduce(context, ordered, PositionValues(values), SumAndTotal<double>{}, sink);
+}
+
+template <class Ctx>
+Transposed place_transpose(Operation operation, const Lookups& lookups, Mode mode,
+                           std::int64_t width, Buffer storage) {
+  check_apart(operation, region("storage", storage), lookups);
+  return TransposedAccess::make(operation, lookups, mode, width, storage, Ctx::on_gpu);
+}
+
+template <class Device>
+Transposed run_transpose(const Device& device, const Bags& bags, std::int64_t num_rows, Mode mode,
+                         Buffer storage) {
+  using Ctx = Context<Device>;
+  constexpr Operation operation = Operation::transpose;
+  require(mode != Mode::max, operation,
+          "the transpose of mode max holds the winners, so only forward can make it");
+  const Lookups lookups = make_lookups(operation, bags, mode, num_rows);
+  const Transposed t = place_transpose<Ctx>(operation, lookups, mode, 0, storage);
+  const Runs& runs = TransposedAccess::runs(operation, t, Ctx::on_gpu);
+
+  Ctx context(device, operation);
+  check_entries(context, lookups);
+  if (mode == Mode::mean) {
+    sum_bags(context, in_bag_order(context, lookups), nullptr, {runs.totals, nullptr});
+  }
+  sort_by_row(context, lookups, runs);
+  return t;
+}
+
+struct WriteCooEntry {
+  Runs runs;
+  OutIntegers rows;
+  OutIntegers bag_ids;
+  OutFloats weights;
+
+  CUEMBED_HD void operator()(std::int32_t entry) const {
+    if (entry >= runs.summary->entries) return;
+    const std::uint32_t bag = runs.bags[entry];
+    rows.set(entry, runs.rows[entry]);
+    bag_ids.set(entry, bag);
+    if (weights)
+      weights.set(entry, runs.passes_gradient(bag) ? runs.weight<double>(entry, bag) : 0);
+  }
+};
+
+inline void check_holds_rows(Operation operation, OutIntegers rows, const Transposed& t) {
+  require(rows.is_64_bit || t.num_rows() - 1 <= INT32_MAX, operation,
+          "rows is int32, which cannot name every one of ", t.num_rows(), " rows");
+}
+
+template <class Device>
+void run_to_coo(const Device& device, const Transposed& t, OutIntegers rows, OutIntegers bag_ids,
+                OutFloats weights) {
+  using Ctx = Context<Device>;
+  constexpr Operation operation = Operation::to_coo;
+  const Runs& runs = TransposedAccess::runs(operation, t, Ctx::on_gpu);
+  require((rows && bag_ids) || runs.nnz == 0, operation, "rows or bag_ids is null");
+  check_holds_rows(operation, rows, t);
+  Ctx context(device, operation);
+  for_each(context, runs.nnz, WriteCooEntry{runs, rows, bag_ids, weights});
+}
+
+}  // namespace cuembed::detail
