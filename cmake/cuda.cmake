@@ -1,0 +1,92 @@
+# Enables the CUDA language as CUEMBED_CUDA asks, and sets CUEMBED_WITH_CUDA to 1 or 0.
+
+# Sets `result` to the folder of the toolkit that pip installed, if there is one.
+function(cuembed_find_pip_toolkit result)
+  find_package(Python QUIET COMPONENTS Interpreter)
+  execute_process(
+    COMMAND "${Python_EXECUTABLE}" -c "import nvidia.cu13 as p; print(*p.__path__, sep=';', end='')"
+    OUTPUT_VARIABLE folders ERROR_QUIET)
+  foreach(folder IN LISTS folders)
+    if(EXISTS "${folder}/bin/nvcc")
+      set(${result} "${folder}" PARENT_SCOPE)
+      return()
+    endif()
+  endforeach()
+endfunction()
+
+# Sets CMAKE_CUDA_COMPILER, if there is an nvcc. build_backend.py looks in the same places.
+function(cuembed_find_nvcc)
+  if(CMAKE_CUDA_COMPILER)
+    return()
+  endif()
+  find_program(nvcc NAMES $ENV{CUDACXX} nvcc NO_CACHE NO_DEFAULT_PATH
+    PATHS ENV PATH $ENV{CUDA_HOME}/bin $ENV{CUDA_PATH}/bin /usr/local/cuda/bin)
+  if(NOT nvcc)
+    cuembed_find_pip_toolkit(toolkit)
+    if(NOT toolkit)
+      return()
+    endif()
+    set(nvcc "${toolkit}/bin/nvcc")
+  endif()
+  # pip's toolkit keeps its libraries in lib, where its own nvcc does not look.
+  cmake_path(SET libraries NORMALIZE "${nvcc}/../../lib")
+  if(EXISTS "${libraries}/libcudadevrt.a")
+    set(CMAKE_CUDA_FLAGS_INIT "-L\"${libraries}\"" PARENT_SCOPE)
+  endif()
+  set(CMAKE_CUDA_COMPILER "${nvcc}" CACHE FILEPATH "The CUDA compiler" FORCE)
+endfunction()
+
+# The GPUs of this machine that nvcc knows, or else one target whose PTX runs on all we support.
+function(cuembed_default_architectures result)
+  execute_process(COMMAND nvidia-smi --query-gpu=compute_cap --format=csv,noheader
+    OUTPUT_VARIABLE present ERROR_QUIET)
+  execute_process(COMMAND "${CMAKE_CUDA_COMPILER}" --list-gpu-code
+    OUTPUT_VARIABLE known ERROR_QUIET)
+  string(REGEX MATCHALL "[0-9]+\\.[0-9]" present "${present}")
+  string(REPLACE "." "" present "${present}")
+  set(chosen "")
+  foreach(architecture IN LISTS present)
+    if(architecture GREATER_EQUAL 80 AND known MATCHES "sm_${architecture}\n")
+      list(APPEND chosen ${architecture})
+    else()
+      list(APPEND chosen 80)
+    endif()
+  endforeach()
+  if(NOT chosen)
+    set(chosen 80)
+  endif()
+  list(REMOVE_DUPLICATES chosen)
+  set(${result} "${chosen}" PARENT_SCOPE)
+endfunction()
+
+set(CUEMBED_WITH_CUDA 0)
+string(TOUPPER "${CUEMBED_CUDA}" CUEMBED_CUDA)
+if(NOT CUEMBED_CUDA MATCHES "^(AUTO|ON|OFF|1|0)$")
+  message(FATAL_ERROR "CUEMBED_CUDA is '${CUEMBED_CUDA}', expected AUTO, ON or OFF")
+endif()
+if(NOT CUEMBED_CUDA)
+  message(STATUS "cuembed: CPU back end only, since CUEMBED_CUDA is OFF")
+  return()
+endif()
+
+cuembed_find_nvcc()
+if(NOT CMAKE_CUDA_COMPILER)
+  if(NOT CUEMBED_CUDA STREQUAL "AUTO")
+    message(FATAL_ERROR "CUEMBED_CUDA is ON, but no nvcc was found. Set CUDACXX to its path.")
+  endif()
+  message(STATUS "cuembed: CPU back end only, since no nvcc was found")
+  return()
+endif()
+
+if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND "$ENV{CUDAARCHS}" STREQUAL "")
+  cuembed_default_architectures(architectures)
+  set(CMAKE_CUDA_ARCHITECTURES "${architectures}" CACHE STRING "The CUDA architectures")
+endif()
+set(CMAKE_CUDA_RUNTIME_LIBRARY Static)
+enable_language(CUDA)
+if(CMAKE_CUDA_COMPILER_VERSION VERSION_LESS 12.0)
+  message(FATAL_ERROR "cuembed needs nvcc 12.0 or newer, found ${CMAKE_CUDA_COMPILER_VERSION}. "
+    "Set CUDACXX to a newer one, or CUEMBED_CUDA=OFF for a CPU-only build.")
+endif()
+set(CUEMBED_WITH_CUDA 1)
+message(STATUS "cuembed: CUDA back end for ${CMAKE_CUDA_ARCHITECTURES}, by ${CMAKE_CUDA_COMPILER}")

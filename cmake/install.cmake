@@ -1,0 +1,18 @@
+# Installs the headers and the package config: under the prefix, or inside the Python package.
+include(CMakePackageConfigHelpers)
+
+set(root "")
+if(SKBUILD AND PROJECT_IS_TOP_LEVEL)
+  set(root cuembed/)
+endif()
+set(config_dir ${root}share/cmake/cuembed)
+
+file(STRINGS ${PROJECT_SOURCE_DIR}/pyproject.toml version REGEX "^version = ")
+string(REGEX MATCH "[0-9]+\\.[0-9]+\\.[0-9]+" version "${version}")
+write_basic_package_version_file(${PROJECT_BINARY_DIR}/cuembedConfigVersion.cmake
+  VERSION ${version} COMPATIBILITY SameMinorVersion ARCH_INDEPENDENT)
+
+install(DIRECTORY ${PROJECT_SOURCE_DIR}/include/ DESTINATION ${root}include)
+install(TARGETS cuembed cuembed_hdrs EXPORT cuembed INCLUDES DESTINATION ${root}include)
+install(EXPORT cuembed NAMESPACE cuembed:: FILE cuembedConfig.cmake DESTINATION ${config_dir})
+install(FILES ${PROJECT_BINARY_DIR}/cuembedConfigVersion.cmake DESTINATION ${config_dir})

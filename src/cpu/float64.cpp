@@ -1,0 +1,6 @@
+#include "cuembed/core/devices.hpp"
+
+using ThisDevice = cuembed::Cpu;
+using ThisElement = double;
+
+#include "../element_operations.inc"

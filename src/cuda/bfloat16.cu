@@ -1,0 +1,6 @@
+#include "cuembed/core/devices.hpp"
+
+using ThisDevice = cuembed::Cuda;
+using ThisElement = cuembed::bfloat16;
+
+#include "../element_operations.inc"
