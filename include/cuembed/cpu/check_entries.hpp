@@ -1,0 +1,59 @@
+// Finds the first bad offset, bag id or index of a call, before anything is written.
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+
+#include "cuembed/cpu/context.hpp"
+
+namespace cuembed::detail::cpu {
+
+/// The first of the numbers from `first` up to `last` that `is_bad`, or else `last`.
+template <class IsBad>
+std::int64_t find_first(CpuContext& context, std::int64_t first, std::int64_t last,
+                        const IsBad& is_bad) {
+  std::atomic<std::int64_t> found{last};
+  context.run_ranges(last - first, 4 * tuning::task_indices,
+                     [&](std::int64_t begin, std::int64_t end) {
+                       std::int64_t i = first + begin;
+                       while (i < first + end && !is_bad(i)) ++i;
+                       if (i == first + end) return;
+                       std::int64_t earliest = found.load();
+                       while (i < earliest && !found.compare_exchange_weak(earliest, i)) {
+                       }
+                     });
+  return found.load();
+}
+
+inline void check_entries(CpuContext& context, const Lookups& lookups) {
+  const auto check = [&](std::int64_t first, std::int64_t last, const auto& is_bad,
+                         const auto& fault_at) {
+    const std::int64_t bad = find_first(context, first, last, is_bad);
+    if (bad != last) throw_fault(context.operation(), fault_at(bad));
+  };
+
+  const bool is_csr = lookups.layout == Layout::csr;
+  if (is_csr) {
+    check(
+        0, std::int64_t{lookups.batch} + 1,
+        [&](std::int64_t i) { return lookups.offset_fault(i).kind != FaultKind::none; },
+        [&](std::int64_t i) { return lookups.offset_fault(i); });
+  } else if (lookups.layout == Layout::coo) {
+    check(
+        0, lookups.nnz, [&](std::int64_t i) { return !lookups.in_batch(lookups.cuts[i]); },
+        [&](std::int64_t i) { return lookups.bag_id_fault(i); });
+  }
+  with_integers(lookups.indices, [&](const auto* indices) {
+    check(
+        is_csr ? lookups.offset(0) : 0, is_csr ? lookups.offset(lookups.batch) : lookups.nnz,
+        [&](std::int64_t i) { return lookups.is_bad(indices[i]); },
+        [&](std::int64_t i) { return lookups.index_fault(indices[i], i); });
+  });
+}
+
+/// The `report` of a job. `check_entries` has left nothing to report.
+struct IgnoreFault {
+  CUEMBED_HD void operator()(const Fault& /*fault*/) const {}
+};
+
+}  // namespace cuembed::detail::cpu

@@ -1,0 +1,91 @@
+// What one CPU call has to work with: scratch memory and threads.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+#include <memory>
+#include <vector>
+
+#include "cuembed/core/arena.hpp"
+#include "cuembed/core/devices.hpp"
+#include "cuembed/cpu/thread_pool.hpp"
+
+namespace cuembed::detail::cpu {
+
+class CpuContext {
+ public:
+  static constexpr bool on_gpu = false;
+
+  CpuContext(const Cpu& device, Operation operation) : operation_(operation) {
+    require(device.threads >= 0, operation, "threads must not be negative, got ", device.threads);
+    threads_ =
+        std::min(device.threads > 0 ? device.threads : default_threads(), tuning::max_threads);
+  }
+
+  Operation operation() const { return operation_; }
+
+  /// The threads that share this many tasks.
+  int seats(std::int64_t tasks) const {
+    return static_cast<int>(std::clamp<std::int64_t>(tasks, 1, threads_));
+  }
+
+  /// An uninitialised array that lasts as long as the context.
+  template <class T>
+  T* take(std::int64_t count) {
+    Arena sizing;
+    sizing.take<T>(count);
+    Memory memory(new char[sizing.bytes_needed()]);
+    scratch_.push_back(std::move(memory));
+    return Arena(scratch_.back().get()).take<T>(count);
+  }
+
+  /// Calls `f(task, seat)`, which must not throw, for each task. See `ThreadPool::Task`.
+  template <class F>
+  void run_tasks(std::int64_t tasks, const F& f) const {
+    const ThreadPool::Task call = [](const void* closure, std::int64_t task, int seat) {
+      (*static_cast<const F*>(closure))(task, seat);
+    };
+    run_erased(tasks, call, &f);
+  }
+
+  /// Calls `f(begin, end)` for each stretch of `length` numbers below `count`.
+  template <class F>
+  void run_ranges(std::int64_t count, std::int64_t length, const F& f) const {
+    run_tasks(ceil_div(count, length), [&](std::int64_t task, int /*seat*/) {
+      f(task * length, std::min(count, (task + 1) * length));
+    });
+  }
+
+ private:
+  using Memory = std::unique_ptr<char[]>;
+
+  void run_erased(std::int64_t tasks, ThreadPool::Task call, const void* closure) const {
+    if (seats(tasks) > 1) return ThreadPool::shared().run(seats(tasks), tasks, call, closure);
+    for (std::int64_t task = 0; task < tasks; ++task) call(closure, task, 0);
+  }
+
+  Operation operation_;
+  int threads_ = 1;
+  std::vector<Memory> scratch_;
+};
+
+/// The rows of this size that make a task.
+inline std::int64_t rows_per_task(std::int64_t row_bytes) {
+  return ceil_div(tuning::task_bytes, row_bytes + tuning::row_overhead_bytes);
+}
+
+template <class F>
+void for_each(CpuContext& context, std::int64_t count, const F& f) {
+  context.run_ranges(count, tuning::task_indices, [&](std::int64_t begin, std::int64_t end) {
+    for (std::int64_t i = begin; i < end; ++i) f(static_cast<std::int32_t>(i));
+  });
+}
+
+/// Calls `f` with the integers as a typed pointer, which keeps their type out of its loops.
+template <class F>
+auto with_integers(InIntegers integers, const F& f) {
+  if (integers.is_64_bit) return f(static_cast<const std::int64_t*>(integers.data));
+  return f(static_cast<const std::int32_t*>(integers.data));
+}
+
+}  // namespace cuembed::detail::cpu

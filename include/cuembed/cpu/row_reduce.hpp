@@ -1,0 +1,54 @@
+// The row reduce: one number from all the columns of a row.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+
+#include "cuembed/cpu/check_entries.hpp"
+#include "cuembed/cpu/simd.hpp"
+
+namespace cuembed::detail::cpu {
+
+/// Reduces N columns at a time from `column` on, while there are that many.
+template <class Math, int N, class Job>
+typename Job::Acc reduce_columns(const Job& job, typename Job::Operands operands, int& column) {
+  if (column + N > job.width()) return 0;
+  vec<typename Job::Acc, N> sums{};
+  for (; column + N <= job.width(); column += N) {
+    sums = job.template multiply_add<Math>(operands, column, job.template load<N>(operands, column),
+                                           sums);
+  }
+  return sum(sums);
+}
+
+template <class Math, class Job>
+void reduce_range(const Job& job, std::int64_t row_bytes, std::int64_t begin, std::int64_t end) {
+  const int together = prefetch_distance(row_bytes);
+  typename Job::Operands operands[tuning::max_prefetch_rows];
+  for (std::int64_t first = begin; first < end; first += together) {
+    const auto count = static_cast<int>(std::min<std::int64_t>(together, end - first));
+    for (int i = 0; i < count; ++i) {
+      operands[i] = job.locate(static_cast<std::int32_t>(first + i), IgnoreFault{});
+      prefetch(operands[i].row, 0, std::min(row_bytes, tuning::prefetch_bytes));
+    }
+    for (int i = 0; i < count; ++i) {
+      int column = 0;
+      const auto blocks = reduce_columns<Math, 8>(job, operands[i], column);
+      const auto rest = reduce_columns<Math, 1>(job, operands[i], column);
+      job.write(static_cast<std::int32_t>(first + i), blocks + rest);
+    }
+  }
+}
+
+template <class Job>
+void reduce_rows(CpuContext& context, const Lookups& lookups, const Job& job) {
+  const std::int64_t bytes = job.width() * std::int64_t{sizeof(typename Job::Element)};
+  context.run_ranges(lookups.nnz, rows_per_task(bytes), [&](std::int64_t begin, std::int64_t end) {
+    with_best_math([&](auto math) {
+      using Math = decltype(math);
+      Math::run([&] { reduce_range<Math>(job, bytes, begin, end); });
+    });
+  });
+}
+
+}  // namespace cuembed::detail::cpu
