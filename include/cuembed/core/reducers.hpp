@@ -45,7 +45,7 @@ struct Sum {
   };
 };
 
-/// The weighted sum and the total of the weights, which serve both sum and mean.
+/// The weighted sum and the total of the weights, for a mean.
 template <class Acc>
 struct SumAndTotal : Sum<Acc> {
   template <int N>

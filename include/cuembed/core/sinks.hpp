@@ -30,7 +30,8 @@ struct StoreSum {
 
   template <class Math, class State>
   CUEMBED_HD void write(std::uint32_t row, int column, const State& state) const {
-    write_values<Math>(row, column, state.sum);
+    using Acc = std::remove_reference_t<decltype(State{}.sum[0])>;
+    write_values<Math>(row, column, Math::template cast<Wide<Acc>>(state.sum));
   }
 
  private:
@@ -47,17 +48,16 @@ struct StoreSum {
   }
 };
 
-/// Stores a `SumAndTotal` as a sum or as a mean.
-struct StorePooled {
+/// Stores the quotient of a `SumAndTotal`, or zeros where the total is zero.
+struct StoreMean {
   OutMatrix out;
-  bool mean = false;
 
   int access_width() const { return detail::access_width(out); }
 
   template <class Math, class State>
   CUEMBED_HD void write(std::uint32_t bag, int column, const State& state) const {
     auto values = Math::template cast<decltype(state.total)>(state.rows.sum);
-    if (mean) divide(values, state.total);
+    divide(values, state.total);
     store_rounded<Math>(out, bag, column, values);
   }
 

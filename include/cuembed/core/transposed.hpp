@@ -44,6 +44,13 @@ CUEMBED_HD int count_bits(std::uint32_t bits) {
 struct alignas(8) RunWord {
   std::uint32_t ends;         // bit i: entry i is the last of its run
   std::uint32_t runs_before;  // runs that end in earlier words
+
+  CUEMBED_HD bool ends_run(int bit) const { return ((ends >> bit) & 1U) != 0; }
+
+  /// The number of an entry's run, which is its row's slot in a compressed gradient.
+  CUEMBED_HD std::uint32_t run_of(int bit) const {
+    return runs_before + count_bits(ends & ((1U << bit) - 1U));
+  }
 };
 
 /// The arrays of a transpose. Those with a number for each entry hold `summary->entries` of them.
@@ -59,13 +66,11 @@ struct Runs {
   std::int32_t nnz = 0;
 
   CUEMBED_HD bool ends_run(std::int32_t entry) const {
-    return ((words[entry / 32].ends >> (entry % 32)) & 1U) != 0;
+    return words[entry / 32].ends_run(entry % 32);
   }
 
-  /// The number of an entry's run, which is its row's slot in a compressed gradient.
   CUEMBED_HD std::uint32_t run_of(std::int32_t entry) const {
-    const RunWord word = words[entry / 32];
-    return word.runs_before + count_bits(word.ends & ((1U << (entry % 32)) - 1U));
+    return words[entry / 32].run_of(entry % 32);
   }
 
   /// False for the entries of a mean whose weights add up to zero.

@@ -62,7 +62,7 @@ struct UntypedFloats {
 
   UntypedFloats() = default;
   UntypedFloats(std::nullptr_t) {}
-  UntypedFloats(Void* first, DType type) : data(first), dtype(type) {}
+  CUEMBED_HD UntypedFloats(Void* first, DType type) : data(first), dtype(type) {}
   template <class T>
   UntypedFloats(T* first) : data(first), dtype(dtype_of<T>()) {}
 

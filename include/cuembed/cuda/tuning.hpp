@@ -22,6 +22,9 @@ struct Tuning {
   ReduceTuning fixed{512, 4224 * 8, 8, false};
   ReduceTuning ragged{512, 4224 * 2, 8, false};
   ReduceTuning backward{256, 4224 * 2, 8, true};
+  /// The most lanes in a group of the join launch, and the most warps it adds for clearing.
+  int join_lanes = 8;
+  int finish_warps = 4224;
   /// The fewest keys worth giving a block of the sort.
   int sort_min_keys = 2048;
   /// False launches the sort's phases one by one, as on a device without cooperative launches.

@@ -9,7 +9,6 @@ template <class Ctx, class T>
 void pool_rows(Ctx& context, const Lookups& ordered, Matrix<const T> table, Mode mode,
                OutMatrix out, Sums sums, std::int32_t* winners) {
   const MatrixRows<T> source{table};
-  const StorePooled pooled{out, mode == Mode::mean};
   const bool is_fixed = ordered.layout == Layout::fixed;
   if (is_fixed && ordered.nnz == 0) return zero_rows(context, out);
   if (is_fixed && ordered.hotness == 1 && !ordered.weights && winners == nullptr &&
@@ -19,10 +18,15 @@ void pool_rows(Ctx& context, const Lookups& ordered, Matrix<const T> table, Mode
   if (mode == Mode::max) {
     return gather_reduce(context, ordered, source, Max<Wide<T>>{}, StoreMax{out, winners});
   }
-  if (sums == Sums::table_type) {
-    return gather_reduce(context, ordered, source, SumAndTotal<T>{}, pooled);
-  }
-  gather_reduce(context, ordered, source, SumAndTotal<Wide<T>>{}, pooled);
+  const auto add_up = [&](auto type) {
+    using Acc = typename decltype(type)::type;
+    if (mode == Mode::mean) {
+      gather_reduce(context, ordered, source, SumAndTotal<Acc>{}, StoreMean{out});
+    } else {
+      gather_reduce(context, ordered, source, Sum<Acc>{}, StoreSum{out});
+    }
+  };
+  sums == Sums::table_type ? add_up(Type<T>{}) : add_up(Type<Wide<T>>{});
 }
 
 template <class Device, class T>

@@ -1,0 +1,8 @@
+// The CUDA back end, as ops/declarations.hpp describes one.
+#pragma once
+
+#include "cuembed/cuda/context.cuh"
+#include "cuembed/cuda/gather_reduce.cuh"
+#include "cuembed/cuda/row_copy.cuh"
+#include "cuembed/cuda/row_reduce.cuh"
+#include "cuembed/cuda/transpose.cuh"

@@ -1,0 +1,101 @@
+// Joins the parts of segments that cross lane groups, warps and blocks. The order of every merge
+// depends only on the input, so no floating-point atomic is needed and the bits never vary.
+#pragma once
+
+#include "cuembed/cuda/item_streams.cuh"
+#include "cuembed/cuda/scratch.hpp"
+
+namespace cuembed::detail::cuda {
+
+template <class State>
+__device__ __forceinline__ State merged(State earlier, const State& later) {
+  earlier.merge(later);
+  return earlier;
+}
+
+/// A segmented scan over a warp's groups. `tail` is what follows the group's last segment end, and
+/// `closed` whether it has one. Returns the unfinished segment as it stands after this group.
+template <class State>
+__device__ __forceinline__ State scan_groups(LaneGroups groups, State tail, bool closed) {
+  // The first lane of this segment's first group, or of the warp.
+  const unsigned closed_so_far = __ballot_sync(all_lanes, closed) & (lanes_below() * 2 + 1);
+  const int start = closed_so_far == 0 ? 0 : (31 - __clz(closed_so_far)) & -groups.lanes();
+  for (int distance = groups.lanes(); distance < warp_lanes; distance *= 2) {
+    const bool reaches = lane_id() - distance >= start;
+    if (!__any_sync(all_lanes, reaches)) break;
+    const State earlier = from_lane(tail, lane_id() - distance);
+    if (reaches) tail = merged(earlier, tail);
+  }
+  return tail;
+}
+
+template <class State>
+struct OpenSegment {
+  State state;
+  /// False if it may have begun before the first chunk.
+  bool is_complete;
+};
+
+/// The segment that is unfinished where chunk `end` begins. The whole warp takes part, and every
+/// group gets the result for its `piece`; a negative piece reads nothing.
+template <int in_flight, class State>
+__device__ __forceinline__ OpenSegment<State> open_before(const Carries<State>& carries, int end,
+                                                          LaneGroups groups, int piece) {
+  const auto tail_of = [&](int chunk) {
+    return piece >= 0 ? carries.tails[std::int64_t{chunk} * carries.pieces + piece] : State{};
+  };
+  const State nearest = end > 0 ? tail_of(end - 1) : State{};
+  int start = 0;
+  bool is_complete = false;
+  for (int top = end - 1; top >= 0 && !is_complete; top -= warp_lanes) {
+    const int chunk = top - lane_id();
+    const unsigned closed =
+        __ballot_sync(all_lanes, chunk >= 0 && carries.segments[chunk] != no_segment);
+    is_complete = closed != 0;
+    if (is_complete) start = top + 1 - __ffs(closed);
+  }
+  if (start >= end - 1) return {nearest, is_complete};
+
+  const int share = groups.share(end - 1 - start);
+  const int first = start + groups.group() * share;
+  const int last = min(first + share, end - 1);
+  State sum{};
+  for (int chunk = first; chunk < last; chunk += in_flight) {
+    State tails[in_flight];
+    CUEMBED_UNROLL
+    for (int i = 0; i < in_flight; ++i) tails[i] = chunk + i < last ? tail_of(chunk + i) : State{};
+    CUEMBED_UNROLL
+    for (const State& tail : tails) sum.merge(tail);
+  }
+  sum = from_lane(scan_groups(groups, sum, false), lane_id() | -groups.lanes());
+  return {merged(sum, nearest), is_complete};
+}
+
+inline constexpr int join_block_warps = 4;
+
+/// The second launch of the by-chunk schedule: a warp finishes the segment that ends first in a
+/// block, for a few columns. Narrow groups leave many of them to share a long segment's carries.
+template <int N, class State, class Items, class Sink>
+__global__ void __launch_bounds__(join_block_warps* warp_lanes)
+    join_blocks_kernel(const Items items, const Sink sink, const Carries<State> carries, int blocks,
+                       LaneGroups groups) {
+  await_earlier_kernels();
+  const int slices = ceil_div(carries.pieces, groups.lanes());
+  const std::uint32_t job = blockIdx.x * join_block_warps + warp_id();
+  const int block = static_cast<int>(job / slices);
+  if (block < blocks) {
+    const int piece = static_cast<int>(job % slices) * groups.lanes() + groups.member();
+    const bool active = piece < carries.pieces;
+    const std::uint32_t segment = carries.segments[block];
+    if (segment != no_segment) {
+      const bool writes = active && groups.group() == 0;
+      const State head =
+          writes ? carries.heads[std::int64_t{block} * carries.pieces + piece] : State{};
+      const State open = open_before<4>(carries, block, groups, active ? piece : -1).state;
+      if (writes) sink.template write<PortableMath>(segment, piece * N, merged(open, head));
+    }
+  }
+  items.finish();
+}
+
+}  // namespace cuembed::detail::cuda

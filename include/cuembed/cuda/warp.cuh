@@ -1,0 +1,101 @@
+// Primitives that all 32 lanes of a warp call together.
+#pragma once
+
+#include <cstdint>
+
+#include "cuembed/core/views.hpp"
+#include "cuembed/cuda/tuning.hpp"
+
+namespace cuembed::detail::cuda {
+
+inline constexpr unsigned all_lanes = 0xffffffffU;
+
+__device__ inline int lane_id() { return static_cast<int>(threadIdx.x) % warp_lanes; }
+__device__ inline int warp_id() { return static_cast<int>(threadIdx.x) / warp_lanes; }
+__device__ inline unsigned lanes_below() { return (1U << lane_id()) - 1U; }
+
+/// The `value` of another lane, for any plain type.
+template <class T>
+__device__ __forceinline__ T from_lane(const T& value, int lane) {
+  std::uint32_t words[(sizeof(T) + 3) / 4] = {};
+  memcpy(words, &value, sizeof(T));
+  CUEMBED_UNROLL
+  for (std::uint32_t& word : words) word = __shfl_sync(all_lanes, word, lane);
+  T result;
+  memcpy(&result, words, sizeof(T));
+  return result;
+}
+
+__device__ inline std::uint32_t or_of_lanes(std::uint32_t bits) {
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 800
+  return __reduce_or_sync(all_lanes, bits);
+#else
+  for (int distance = 1; distance < warp_lanes; distance *= 2) {
+    bits |= __shfl_xor_sync(all_lanes, bits, distance);
+  }
+  return bits;
+#endif
+}
+
+/// The first i below `count` for which `holds(i)`, or `count`; 32 probes at a time. It stays in
+/// range even if `holds` is not monotone.
+template <class Predicate>
+__device__ __forceinline__ std::uint32_t first_where(std::uint32_t count, const Predicate& holds) {
+  std::uint32_t low = 0;
+  while (low < count) {
+    const std::uint32_t step = (count - low + warp_lanes - 1) / warp_lanes;
+    const std::uint32_t probe = low + (lane_id() + 1) * step - 1;
+    const unsigned hits = __ballot_sync(all_lanes, probe >= count || holds(probe));
+    if (hits == 0) return count;
+    low += (__ffs(hits) - 1) * step;
+    count = min(count, low + step - 1);
+  }
+  return count;
+}
+
+/// A warp's lanes as equal groups, each of which works on one row.
+struct LaneGroups {
+  int lane_bits;
+
+  __device__ int lanes() const { return 1 << lane_bits; }
+  __device__ int count() const { return warp_lanes >> lane_bits; }
+  __device__ int group() const { return lane_id() >> lane_bits; }
+  __device__ int member() const { return lane_id() & (lanes() - 1); }
+  /// Each group's share of `items`, rounded up.
+  __device__ int share(int items) const {
+    return ((items << lane_bits) + warp_lanes - 1) / warp_lanes;
+  }
+};
+
+// These branch on the type once, around all the loads, so that the loads are in flight together.
+// A negative position is skipped and gives zero.
+
+template <class As, class T, int N>
+__device__ __forceinline__ vec<As, N> gather_typed(const void* array,
+                                                   const vec<std::int32_t, N>& at) {
+  vec<T, N> values{};
+  CUEMBED_UNROLL
+  for (int i = 0; i < N; ++i) {
+    if (at[i] >= 0) values[i] = static_cast<const T*>(array)[at[i]];
+  }
+  return cast<As>(values);
+}
+
+template <int N>
+__device__ __forceinline__ vec<std::int64_t, N> gather(InIntegers array,
+                                                       const vec<std::int32_t, N>& at) {
+  return array.is_64_bit ? gather_typed<std::int64_t, std::int64_t>(array.data, at)
+                         : gather_typed<std::int64_t, std::int32_t>(array.data, at);
+}
+
+/// Without weights, ones.
+template <class Weight, class Void, int N>
+__device__ __forceinline__ vec<Weight, N> gather_weights(UntypedFloats<Void> weights,
+                                                         const vec<std::int32_t, N>& at) {
+  if (!weights) return vec<Weight, N>::filled(1);
+  return with_dtype(weights.dtype, [&](auto type) {
+    return gather_typed<Weight, typename decltype(type)::type>(weights.data, at);
+  });
+}
+
+}  // namespace cuembed::detail::cuda
