@@ -9,6 +9,7 @@
 #include "cuembed/core/arena.hpp"
 #include "cuembed/core/devices.hpp"
 #include "cuembed/cpu/thread_pool.hpp"
+#include "cuembed/cpu/threads.hpp"
 
 namespace cuembed::detail::cpu {
 
