@@ -1,0 +1,39 @@
+find_package(gflags QUIET)
+if(NOT gflags_FOUND)
+  message(FATAL_ERROR "The benchmarks need gflags (libgflags-dev on Debian and Ubuntu). "
+    "Install it, or configure with -DBUILD_BENCHMARKS=OFF.")
+endif()
+
+add_executable(manual_benchmark
+  manual/flags.cpp manual/main.cpp manual/reference.cpp manual/report.cpp manual/workload.cpp)
+# Static where there is the choice, so that the program can be copied to the machine with the GPU.
+target_link_libraries(manual_benchmark PRIVATE cuembed_precompiled
+  $<IF:$<TARGET_EXISTS:gflags_static>,gflags_static,gflags>)
+set_target_properties(manual_benchmark PROPERTIES
+  RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin/benchmarks)
+cuembed_set_warnings(manual_benchmark)
+
+if(CUEMBED_WITH_CUDA)
+  # For run.py --pointer-api. It compiles the kernels again, so it is built only when named.
+  add_library(benchmark_pointer_api MODULE EXCLUDE_FROM_ALL pointer_api.cu)
+  target_link_libraries(benchmark_pointer_api PRIVATE cuembed::hdrs)
+  set_target_properties(benchmark_pointer_api PROPERTIES
+    CUDA_VISIBILITY_PRESET hidden
+    LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin/benchmarks)
+  cuembed_set_warnings(benchmark_pointer_api)
+endif()
+
+if(BUILD_TESTS)
+  # Each checks its results, on the GPU if there is one.
+  function(cuembed_test_benchmark name)
+    add_test(NAME manual_benchmark.${name} COMMAND manual_benchmark --check_result
+      --num_categories 5000 --embed_width=20 --batch_size 300 --hotness 9 --alpha 1.05 ${ARGN})
+  endfunction()
+  cuembed_test_benchmark(compressed --iterations 2)
+  cuembed_test_benchmark(accumulated --noclear_caches --compressed_grad false --use_int64_indices)
+  cuembed_test_benchmark(full --noclear_caches --nocompressed_grad --skip_grad_init=false
+    --csr_input --weighted_sum --half_embedding_type --fp16_math)
+  cuembed_test_benchmark(bad_flag --embed_width 0)
+  set_tests_properties(manual_benchmark.bad_flag PROPERTIES
+    PASS_REGULAR_EXPRESSION "--embed_width is 0, expected")
+endif()
