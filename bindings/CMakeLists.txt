@@ -1,0 +1,30 @@
+find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module
+  OPTIONAL_COMPONENTS Development.SABIModule)
+execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
+  OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
+find_package(nanobind 3.1 CONFIG REQUIRED)
+
+# With nanobind's runtime in a module of its own, ours needs only the stable ABI of Python 3.10.
+nanobind_add_module(_core BACKEND_MODULE nanobind_backend NB_SUPPRESS_WARNINGS
+  arguments.cpp array.cpp backward.cpp batch.cpp call.cpp forward.cpp module.cpp runtime.cpp
+  snapshot.cpp transpose.cpp weights_grad.cpp $<IF:$<BOOL:${CUEMBED_WITH_CUDA}>,gpu.cpp,no_gpu.cpp>)
+target_link_libraries(_core PRIVATE cuembed_precompiled)
+set_source_files_properties(runtime.cpp PROPERTIES
+  COMPILE_DEFINITIONS CUEMBED_VERSION="${version}")
+cuembed_set_warnings(_core)
+
+if(SKBUILD)
+  install(TARGETS _core LIBRARY DESTINATION cuembed)
+  return()
+endif()
+
+# Outside a wheel, <build>/python becomes an importable package that follows the sources.
+set(package ${PROJECT_BINARY_DIR}/python/cuembed)
+set_target_properties(_core PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${package})
+file(MAKE_DIRECTORY ${package})
+file(GLOB entries CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/python/cuembed/*)
+list(FILTER entries EXCLUDE REGEX "__pycache__$")
+foreach(entry IN LISTS entries ITEMS ${PROJECT_SOURCE_DIR}/include)
+  cmake_path(GET entry FILENAME name)
+  file(CREATE_LINK ${entry} ${package}/${name} SYMBOLIC)
+endforeach()

@@ -1,0 +1,41 @@
+// Python arguments as the C++ API takes them. What cannot be taken is refused by name.
+#pragma once
+
+#include <optional>
+
+#include "call.hpp"
+#include "cuembed/core/bags.hpp"
+
+namespace cuembed::python {
+
+/// Empty for None. Bools and floats are refused.
+std::optional<std::int64_t> read_integer(const Call& call, Argument argument);
+/// Empty for None. Takes the name of one of the four float types.
+std::optional<DType> read_dtype(const Call& call, Argument argument);
+
+/// Never copied.
+Array read_table(Call& call, nb::handle table);
+
+/// Small inputs, which are copied if their type or layout needs it.
+Array read_integers(Call& call, Argument argument);
+Array read_weights(Call& call, nb::handle weights);
+Array read_gradient(Call& call, nb::handle grad_output);
+
+void check_shape(const Call& call, const char* name, const Array& array, const Shape& expected);
+
+/// The caller's `out`, which is never copied, or a new array if that is None.
+class Output {
+ public:
+  Output(Call& call, nb::handle out, const Shape& shape, DType dtype);
+
+  OutMatrix matrix() const { return array_.matrix(); }
+  /// Tells the framework of the write, and gives what the call returns.
+  nb::object written() const;
+
+ private:
+  nb::handle given_;
+  Framework framework_;
+  Array array_;
+};
+
+}  // namespace cuembed::python

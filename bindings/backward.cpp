@@ -1,0 +1,98 @@
+#include "cuembed/backward.hpp"
+
+#include "operations.hpp"
+#include "snapshot.hpp"
+
+namespace cuembed::python {
+namespace {
+
+/// What the full and the compressed form share.
+struct Backward {
+  Backward(nb::handle frameworks, nb::handle grad_output, const Snapshot& snapshot, nb::handle out,
+           nb::handle out_dtype, nb::handle stream)
+      : call("backward", frameworks,
+             {{grad_output, "grad_output"}, {out, "out"}, {snapshot.storage.object(), "t"}},
+             stream),
+        t(snapshot),
+        gradient(read_gradient(call, grad_output)) {
+    t.lend_to(call);
+    check_gradient_shape();
+    rows = gradient.matrix();
+    // A list has no type of its own.
+    const bool is_array = static_cast<bool>(call.framework_of({grad_output, "grad_output"}));
+    const DType source = is_array ? rows.dtype : t.table_type.value_or(DType::float32);
+    result_type = read_dtype(call, {out_dtype, "out_dtype"}).value_or(source);
+  }
+
+  void check_gradient_shape() const {
+    if (gradient.ndim() == 0 || gradient.extent(gradient.ndim() - 1) == 0) {
+      call.fail(PyExc_ValueError, "grad_output has shape ", to_text(gradient.shape()),
+                ", expected ", to_text(t.leading_shape), " and then a width of 1 or more");
+    }
+    Shape expected = t.leading_shape;
+    expected.push_back(t.width.value_or(gradient.extent(gradient.ndim() - 1)));
+    check_shape(call, "grad_output", gradient, expected);
+  }
+
+  template <class Operation>
+  void run(const Operation& operation) {
+    call.run([&] { return backward_scratch_bytes(rows, t.transposed.nnz()); },
+             with_typed(rows, operation));
+  }
+
+  Call call;
+  const Snapshot& t;
+  Array gradient;
+  InMatrix rows;
+  DType result_type;
+};
+
+nb::object call_backward(nb::handle frameworks, nb::handle grad_output, const Snapshot& t,
+                         nb::handle out_object, bool accumulate, nb::handle out_dtype,
+                         nb::handle stream) {
+  Backward pass(frameworks, grad_output, t, out_object, out_dtype, stream);
+  const Output out(pass.call, out_object, {t.transposed.num_rows(), pass.rows.width},
+                   pass.result_type);
+  pass.run([&](const auto& device, auto typed) {
+    if (accumulate) return backward_accumulate(device, typed, t.transposed, out.matrix());
+    backward(device, typed, t.transposed, out.matrix());
+  });
+  return out.written();
+}
+
+std::int64_t read_capacity(const Call& call, nb::handle capacity, const Snapshot& t) {
+  if (const auto given = read_integer(call, {capacity, "capacity"})) {
+    call.require(*given >= 0 && *given <= INT32_MAX, "capacity is ", *given,
+                 ", expected 0 or more and below 2^31");
+    return *given;
+  }
+  call.refuse_under_capture("a compressed gradient", "without a capacity waits for the GPU");
+  return t.summary(call).distinct_rows;
+}
+
+nb::tuple call_backward_compressed(nb::handle frameworks, nb::handle grad_output, const Snapshot& t,
+                                   nb::handle capacity, nb::handle out_dtype, nb::handle stream) {
+  Backward pass(frameworks, grad_output, t, nb::none(), out_dtype, stream);
+  Call& call = pass.call;
+  // These two come first, so that less is left to do after a wait for the count.
+  const Array count = call.allocate({}, "index");
+  const Array faulty = call.allocate({}, "int32");
+  const std::int64_t slots = read_capacity(call, capacity, t);
+  const Array rows = call.allocate({slots}, "index");
+  const Array values = call.allocate({slots, pass.rows.width}, name_of(pass.result_type));
+  const CompressedGrad grad{rows.integers(), values.matrix(), count.integers(),
+                            static_cast<std::int32_t*>(faulty.data())};
+  pass.run([&](const auto& device, auto typed) {
+    backward_compressed(device, typed, t.transposed, grad);
+  });
+  return nb::make_tuple(rows.object(), values.object(), count.object(), faulty.object());
+}
+
+}  // namespace
+
+void bind_backward(nb::module_& module) {
+  define(module, "backward", call_backward);
+  define(module, "backward_compressed", call_backward_compressed);
+}
+
+}  // namespace cuembed::python

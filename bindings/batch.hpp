@@ -1,0 +1,38 @@
+// The arguments that say what to look up.
+#pragma once
+
+#include "arguments.hpp"
+
+namespace cuembed::python {
+
+/// They travel as one tuple, in this order.
+struct BatchArguments {
+  explicit BatchArguments(const nb::tuple& all);
+
+  Argument indices, offsets, mode, weights, padding_idx, bag_ids, batch_size, partial;
+};
+
+/// Imported and checked bags, with the arrays that they point into.
+class Batch {
+ public:
+  Batch(Call& call, const BatchArguments& given);
+
+  const Bags& bags() const { return bags_; }
+  Mode mode() const { return mode_; }
+  const Array& indices() const { return indices_; }
+  const Array& weights() const { return weights_; }
+  /// The shape of the forward's output, without its last axis.
+  Shape leading_shape() const;
+  Shape output_shape(std::int64_t width) const;
+
+ private:
+  Bags cut(Call& call, const BatchArguments& given);
+
+  Mode mode_;
+  Array indices_;
+  Array cuts_;
+  Array weights_;
+  Bags bags_;
+};
+
+}  // namespace cuembed::python

@@ -1,0 +1,237 @@
+#include "call.hpp"
+
+#include <cstdlib>
+#include <cstring>
+#include <string_view>
+
+namespace cuembed::python {
+namespace {
+
+bool is_blocking() {
+  const char* value = std::getenv("CUEMBED_BLOCKING");  // NOLINT(concurrency-mt-unsafe): the GIL
+  return value != nullptr && *value != '\0' && std::string_view(value) != "0";
+}
+
+nb::tuple to_tuple(const Shape& shape) {
+  auto tuple = nb::steal<nb::tuple>(PyTuple_New(static_cast<Py_ssize_t>(shape.size())));
+  if (!tuple.is_valid()) throw nb::python_error();
+  Py_ssize_t axis = 0;
+  for (const std::int64_t extent : shape) {
+    PyTuple_SetItem(tuple.ptr(), axis++, nb::int_(extent).release().ptr());
+  }
+  return tuple;
+}
+
+/// Frameworks refuse an export with either of these.
+bool is_refusal(const nb::python_error& error) {
+  return error.matches(PyExc_BufferError) || error.matches(PyExc_RuntimeError);
+}
+
+/// Some frameworks follow the message with a stack trace.
+std::string first_line(const nb::python_error& error) {
+  const std::string text = nb::str(error.value()).c_str();
+  return text.substr(0, text.find('\n'));
+}
+
+}  // namespace
+
+int& cpu_threads() {
+  static int threads = 0;
+  return threads;
+}
+
+Call::Call(const char* operation, nb::handle frameworks, std::initializer_list<Argument> candidates,
+           nb::handle stream)
+    : operation_(operation), frameworks_(frameworks), leader_(*candidates.begin()) {
+  for (const Argument& candidate : candidates) {
+    if (!candidate.is_given()) continue;
+    framework_ = framework_of(candidate);
+    if (!framework_) continue;
+    leader_ = candidate;
+    break;
+  }
+  if (!framework_) {
+    default_leader_ = frameworks.attr("default_array");
+    leader_.object = default_leader_;
+    framework_ = framework_of(leader_);
+  }
+  place_ = locate(leader_, framework_);
+  if (!place_.on_gpu()) {
+    require(stream.is_none(), "a stream was given, but ", leader_.name, " is on the CPU");
+    return;
+  }
+  guard_.emplace(place_.gpu);
+  select_stream(stream);
+  if (is_capturing_) return;
+  gpu::release_finished();
+  gpu::throw_earlier_fault(place_.gpu, stream_, operation_);
+}
+
+void Call::select_stream(nb::handle stream) {
+  leads_with_stream_ = framework_.has_current_stream();
+  const gpu::Stream current = framework_.current_stream(place_.gpu);
+  stream_ = stream.is_none() ? current : to_stream(nb::cast<std::uintptr_t>(stream));
+  if (stream_ != current && leads_with_stream_) {
+    // A graph cannot depend on work outside it.
+    if (!gpu::is_capturing(stream_) || gpu::is_capturing(current)) gpu::order(current, stream_);
+    framework_on_stream_.emplace(framework_.adapter.attr("on_stream")(stream, place_.gpu));
+  }
+  is_capturing_ = gpu::is_capturing(stream_);
+  involve(leader_.name, framework_);
+}
+
+void Call::raise(PyObject* type, const std::string& message) const {
+  PyErr_Format(type, "%s: %s", operation_, message.c_str());
+  throw nb::python_error();
+}
+
+void Call::rename(const char* name, const nb::python_error& error) const {
+  const nb::str message(error.value());
+  for (PyObject* type : {PyExc_TypeError, PyExc_ValueError}) {
+    if (error.matches(type)) fail(type, name, ": ", message.c_str());
+  }
+  if (error.matches(PyExc_OverflowError)) {
+    const bool is_index = std::string_view(name) == "indices";
+    fail(is_index ? PyExc_IndexError : PyExc_ValueError, name, ": ", message.c_str());
+  }
+}
+
+void Call::refuse_under_capture(const char* subject, const char* reason) const {
+  if (!is_capturing_) return;
+  fail(PyExc_RuntimeError, subject, " ", reason,
+       "; that is not possible while a CUDA graph is being captured");
+}
+
+Framework Call::framework_of(Argument argument) const {
+  return on_behalf_of(argument.name, [&] { return Framework::of(frameworks_, argument.object); });
+}
+
+Place Call::to_place(const char* name, dlpack::Device device) const {
+  if (device.type == dlpack::cpu || device.type == dlpack::cuda_host) return {};
+  require(device.type != dlpack::rocm, name, " is on a ROCm device, expected the CPU or CUDA");
+  require(device.type == dlpack::cuda || device.type == dlpack::cuda_managed, name,
+          " is on a device of DLPack type ", device.type, ", expected the CPU or CUDA");
+  require(gpu::is_built, name, " is on a GPU, but ", gpu::how_to_build);
+  return {device.id};
+}
+
+Place Call::locate(Argument argument, const Framework& framework) const {
+  dlpack::Device device{};
+  try {
+    device = device_of(argument.object, framework.api);
+  } catch (const nb::python_error& error) {
+    if (!error.matches(PyExc_Exception)) throw;
+    fail(PyExc_ValueError, argument.name,
+         " is not a dense array on the CPU or one CUDA device: ", first_line(error));
+  }
+  return to_place(argument.name, device);
+}
+
+void Call::involve(const char* name, const Framework& framework) {
+  if (!place_.on_gpu()) return;
+  const bool is_guest = !framework.adapter.is(framework_.adapter);
+  if (is_guest ? !framework.has_current_stream() : !leads_with_stream_) {
+    refuse_under_capture(name, "is of a framework with no current stream, so the call must wait");
+    must_wait_ = true;
+    // The exchange API, unlike __dlpack__, leaves the ordering to us.
+    if (framework.api != nullptr) gpu::order(framework.current_stream(place_.gpu), stream_);
+  } else if (is_guest) {
+    const gpu::Stream theirs = framework.current_stream(place_.gpu);
+    if (theirs == stream_ || gpu::is_capturing(theirs) != is_capturing_) return;
+    gpu::order(theirs, stream_);
+    guest_streams_.push_back(theirs);
+  }
+}
+
+Array Call::export_from(Argument argument, const Framework& framework) const {
+  const nb::object prepared = on_behalf_of(
+      argument.name, [&] { return framework.adapter.attr("prepare")(argument.object); });
+  // DLPack's -1 asks for no ordering, as `involve` has seen to it, and its 1 is the legacy stream.
+  std::optional<std::intptr_t> consumer;
+  if (place_.on_gpu() && framework.api == nullptr) {
+    const auto own = static_cast<std::intptr_t>(stream_ != nullptr ? to_number(stream_) : 1);
+    consumer = framework.has_current_stream() ? -1 : own;
+  }
+  if (!nb::isinstance<nb::tuple>(prepared)) return {prepared, framework.api, consumer};
+  Array array(nb::object(prepared[0]), framework.api, consumer);
+  array.restore_bfloat16(argument.object);
+  return array;
+}
+
+Array Call::import(Argument argument, const Framework& framework, bool may_convert) {
+  const auto check_place = [&](Place place) {
+    if (place != place_) {
+      fail(PyExc_ValueError, argument.name, " is on device ", place.text(), ", but ", leader_.name,
+           " is on ", place_.text());
+    }
+  };
+  // __dlpack__ takes a stream on some devices and refuses it on others.
+  if (framework.api == nullptr && !argument.object.is(leader_.object)) {
+    check_place(locate(argument, framework));
+  }
+  involve(argument.name, framework);
+  Array array;
+  try {
+    array = export_from(argument, framework);
+  } catch (const nb::python_error& error) {
+    if (!is_refusal(error)) throw;
+    if (may_convert && error.matches(PyExc_BufferError)) return {};
+    fail(PyExc_ValueError, argument.name, " cannot be shared without a copy: ", first_line(error));
+  }
+  if (framework.api != nullptr) check_place(to_place(argument.name, array.device()));
+  require(array.data() != nullptr || array.size() == 0, argument.name, " has no memory behind it");
+  return array;
+}
+
+Array Call::import_made(const nb::object& array, const char* name) {
+  const Argument made{array, name};
+  return import(made, array.type().is(leader_.object.type()) ? framework_ : framework_of(made));
+}
+
+Array Call::convert(Argument argument, const Framework& framework, bool integers) {
+  if (!framework) {
+    refuse_under_capture(argument.name, "is not an array, so it needs a copy from the host");
+  } else if (!framework.adapter.is(framework_.adapter)) {
+    refuse_under_capture(argument.name, "needs a conversion on another framework's stream");
+  }
+  const nb::object converted = on_behalf_of(argument.name, [&] {
+    return framework ? framework.adapter.attr("convert")(argument.object, integers, place_.on_gpu())
+                     : framework_.adapter.attr("from_list")(leader_.object, argument.object,
+                                                            integers, place_.on_gpu());
+  });
+  return import_made(converted, argument.name);
+}
+
+Array Call::allocate(const Shape& shape, const char* element) {
+  constexpr const char* name = "the result";
+  const auto make = [&] {
+    return framework_.adapter.attr("empty")(leader_.object, to_tuple(shape), element);
+  };
+  Array array = import_made(on_behalf_of(name, make), name);
+  require(!array.is_read_only() && !array.is_copy(), "the framework of ", leader_.name,
+          " does not let its new arrays be written");
+  return array;
+}
+
+Array Call::allocate_bytes(std::size_t bytes) {
+  return allocate({static_cast<std::int64_t>(bytes)}, "uint8");
+}
+
+void Call::read(void* host, const void* source, std::size_t bytes) const {
+  if (!place_.on_gpu()) {
+    std::memcpy(host, source, bytes);
+    return;
+  }
+  gpu::read(host, source, bytes, stream_);
+  gpu::throw_earlier_fault(place_.gpu, stream_, operation_);
+}
+
+void Call::keep_until_done(const Array& array) { kept_.push_back(array.object()); }
+
+void Call::finish() {
+  if (!kept_.empty() && !is_capturing_) gpu::keep_until_done(stream_, std::move(kept_));
+  for (const gpu::Stream guest : guest_streams_) gpu::order(stream_, guest);
+  if (must_wait_ || (!is_capturing_ && is_blocking())) gpu::finish(place_.gpu, stream_);
+}
+
+}  // namespace cuembed::python

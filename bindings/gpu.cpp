@@ -1,0 +1,195 @@
+#include "gpu.hpp"
+
+#include <list>
+#include <map>
+#include <thread>
+#include <tuple>
+
+#include "cuembed/cuda_errors.hpp"
+
+namespace cuembed::python::gpu {
+namespace {
+
+using detail::join_text;
+using detail::cuda::check;
+
+struct Queue {
+  int device;
+  Stream stream;
+  std::thread::id thread;  // only for the per-thread default stream, whose handle all threads share
+
+  Queue(int on_device, Stream handle)
+      : device(on_device),
+        stream(handle),
+        thread(handle == cudaStreamPerThread ? std::this_thread::get_id() : std::thread::id()) {}
+
+  bool operator<(const Queue& other) const {
+    return std::tie(device, stream, thread) < std::tie(other.device, other.stream, other.thread);
+  }
+};
+
+/// Never destroyed: by then the CUDA runtime may be gone.
+std::map<Queue, CudaErrors>& records() {
+  static auto* all = new std::map<Queue, CudaErrors>;
+  return *all;
+}
+
+CudaErrors& record_of(int device, Stream stream) { return records()[{device, stream}]; }
+
+std::shared_ptr<CUevent_st> record_event(Stream stream) {
+  cudaEvent_t event = nullptr;
+  check(cudaEventCreateWithFlags(&event, cudaEventDisableTiming), "to create an event");
+  std::shared_ptr<CUevent_st> owned(event, cudaEventDestroy);
+  check(cudaEventRecord(event, stream), "to record an event");
+  return owned;
+}
+
+struct Kept {
+  std::shared_ptr<CUevent_st> until;
+  std::vector<nanobind::object> objects;
+};
+
+/// Never destroyed: by then Python is gone.
+std::list<Kept>& kept() {
+  static auto* all = new std::list<Kept>;
+  return *all;
+}
+
+void wait_for_stream(Stream stream) {
+  {
+    const nanobind::gil_scoped_release released;
+    check(cudaStreamSynchronize(stream), "while waiting for a stream");
+  }
+  release_finished();
+}
+
+}  // namespace
+
+DeviceGuard::DeviceGuard(int device) {
+  int current = 0;
+  check(cudaGetDevice(&current), "to find the current device");
+  if (current == device) return;
+  check(cudaSetDevice(device), "to select a device");
+  previous_ = current;
+}
+
+DeviceGuard::~DeviceGuard() {
+  if (previous_ >= 0) static_cast<void>(cudaSetDevice(previous_));
+}
+
+bool is_capturing(Stream stream) {
+  // The legacy stream cannot be captured, and asking about it fails while another stream is.
+  if (stream == nullptr) return false;
+  cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
+  check(cudaStreamIsCapturing(stream, &status), "to query a stream");
+  return status != cudaStreamCaptureStatusNone;
+}
+
+void order(Stream before, Stream after) {
+  if (before == after) return;
+  check(cudaStreamWaitEvent(after, record_event(before).get()), "to order two streams");
+}
+
+// The legacy stream is never destroyed, so its event can wait until another stream needs it.
+Mark::Mark(Stream stream)
+    : stream_(stream), event_(stream != nullptr ? record_event(stream) : nullptr) {}
+
+void Mark::order_before(Stream other) const {
+  if (!event_) return order(stream_, other);
+  if (other != stream_ || other == cudaStreamPerThread) {
+    check(cudaStreamWaitEvent(other, event_.get()), "to order two streams");
+  }
+}
+
+void keep_until_done(Stream stream, std::vector<nanobind::object> objects) {
+  kept().push_back({record_event(stream), std::move(objects)});
+}
+
+void release_finished() {
+  if (kept().empty()) return;
+  // Dropping an object can let another thread in, so that waits until the list is in order.
+  std::list<Kept> finished;
+  const detail::cuda::RelaxedCapture relaxed;
+  while (!kept().empty() && cudaEventQuery(kept().front().until.get()) == cudaSuccess) {
+    finished.splice(finished.end(), kept(), kept().begin());
+  }
+}
+
+ErrorRecord error_record(int device, Stream stream) { return record_of(device, stream); }
+
+void throw_earlier_fault(int device, Stream stream, const char* operation) {
+  CudaErrors& errors = record_of(device, stream);
+  if (!errors.pending()) return;
+  errors.throw_if_pending(stream, join_text(" (this error is an earlier call's, on the same "
+                                            "stream; the present call to ",
+                                            operation, " did not run)"));
+}
+
+void finish(int device, Stream stream) {
+  wait_for_stream(stream);
+  record_of(device, stream).throw_if_pending(stream);
+}
+
+void read(void* host, const void* device_memory, std::size_t bytes, Stream stream) {
+  const nanobind::gil_scoped_release released;
+  check(cudaMemcpyAsync(host, device_memory, bytes, cudaMemcpyDeviceToHost, stream),
+        "to read a result");
+  check(cudaStreamSynchronize(stream), "while waiting for a stream");
+}
+
+std::vector<int> devices_in_use() {
+  std::vector<int> devices;
+  for (const auto& [queue, errors] : records()) {
+    if (devices.empty() || devices.back() != queue.device) devices.push_back(queue.device);
+  }
+  return devices;
+}
+
+void synchronize(Stream stream) {
+  bool has_record = false;
+  for (const int device : devices_in_use()) {
+    if (records().count({device, stream}) == 0) continue;
+    has_record = true;
+    const DeviceGuard guard(device);
+    finish(device, stream);
+  }
+  if (!has_record) wait_for_stream(stream);
+}
+
+// A record's stream may have been destroyed, so this touches only whole devices.
+void synchronize_all() {
+  for (const int device : devices_in_use()) {
+    const DeviceGuard guard(device);
+    const nanobind::gil_scoped_release released;
+    check(cudaDeviceSynchronize(), "while waiting for a device");
+  }
+  release_finished();
+  for (auto& [queue, errors] : records()) {
+    if (!errors.pending()) continue;
+    const DeviceGuard guard(queue.device);
+    try {
+      errors.throw_if_pending(nullptr);
+    } catch (...) {
+      // The record must be clear before its own stream runs anything else.
+      wait_for_stream(nullptr);
+      throw;
+    }
+  }
+}
+
+std::vector<std::string> describe_devices() {
+  int count = 0;
+  check(cudaGetDeviceCount(&count), "to find a device");
+  std::vector<std::string> lines;
+  for (int device = 0; device < count; ++device) {
+    cudaDeviceProp found{};
+    check(cudaGetDeviceProperties(&found, device), "to describe a device");
+    lines.push_back(join_text(found.name, ", sm_", found.major, found.minor, ", ",
+                              found.totalGlobalMem >> 30, " GiB"));
+  }
+  return lines;
+}
+
+int runtime_version() { return CUDART_VERSION; }
+
+}  // namespace cuembed::python::gpu

@@ -1,0 +1,83 @@
+// All that the bindings ask of the CUDA runtime. gpu.cpp has it; no_gpu.cpp stands in for it in a
+// CPU-only build. Call these with the GIL held: it guards the records, and waits release it.
+#pragma once
+
+#include <nanobind/nanobind.h>
+
+#include <cstddef>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "cuembed/core/devices.hpp"
+
+struct CUevent_st;
+
+namespace cuembed::python::gpu {
+
+/// Null is the legacy default stream.
+using Stream = CUstream_st*;
+
+constexpr bool is_built = CUEMBED_WITH_CUDA != 0;
+constexpr const char* how_to_build =
+    "this build of cuembed is CPU-only. For the CUDA back end, install it again with "
+    "CUEMBED_CUDA=ON in the environment: CUEMBED_CUDA=ON pip install --force-reinstall "
+    "--no-cache-dir <the source folder, archive or git URL>";
+
+/// Makes a device current while it lives.
+class DeviceGuard {
+ public:
+  explicit DeviceGuard(int device);
+  ~DeviceGuard();  // NOLINT(performance-trivially-destructible): only without CUDA
+  DeviceGuard(const DeviceGuard&) = delete;
+  DeviceGuard& operator=(const DeviceGuard&) = delete;
+
+ private:
+  int previous_ = -1;
+};
+
+bool is_capturing(Stream stream);
+
+/// Makes later work on `after` wait for what is on `before` now. The host does not wait.
+void order(Stream before, Stream after);
+
+/// A point in a stream that is not being captured. It stays valid when that stream is destroyed.
+class Mark {
+ public:
+  explicit Mark(Stream stream);
+  void order_before(Stream other) const;
+
+ private:
+  Stream stream_;
+  std::shared_ptr<CUevent_st> event_;
+};
+
+/// Holds the objects until a later `release_finished` finds that `stream` has got this far.
+void keep_until_done(Stream stream, std::vector<nanobind::object> objects);
+void release_finished();
+
+/// The record of a stream of the current device. It is made on first use and kept for good, as a
+/// captured graph may report to it at any time.
+ErrorRecord error_record(int device, Stream stream);
+
+/// Throws a fault that has already arrived on that record, as an earlier call's.
+void throw_earlier_fault(int device, Stream stream, const char* operation);
+
+/// Waits for a stream of the current device, then throws its fault, if any.
+void finish(int device, Stream stream);
+
+/// Copies to the host in stream order, and waits for it.
+void read(void* host, const void* device_memory, std::size_t bytes, Stream stream);
+
+/// The devices that have a record.
+std::vector<int> devices_in_use();
+
+/// Waits for one stream, or for every device in use, and throws the first fault recorded there.
+void synchronize(Stream stream);
+void synchronize_all();
+
+/// One line for each device. Throws `CudaError` if there is no driver or no device.
+std::vector<std::string> describe_devices();
+int runtime_version();
+
+}  // namespace cuembed::python::gpu

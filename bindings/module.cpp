@@ -1,0 +1,15 @@
+#include <nanobind/nanobind.h>
+
+#include "operations.hpp"
+
+NB_MODULE(_core, module) {
+  using namespace cuembed::python;
+  module.doc() = "The private bindings behind the cuembed package.";
+  // A transpose in a global variable may outlive the interpreter's last collection.
+  nanobind::set_leak_warnings(false);
+  bind_transpose(module);
+  bind_forward(module);
+  bind_backward(module);
+  bind_weights_grad(module);
+  bind_runtime(module);
+}

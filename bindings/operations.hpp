@@ -1,0 +1,42 @@
+// What the operations' files share. python/cuembed/_core.pyi lists their functions.
+#pragma once
+
+#include <nanobind/nanobind.h>
+
+#include <type_traits>
+
+#include "cuembed/core/views.hpp"
+
+namespace cuembed::python {
+
+void bind_forward(nanobind::module_& module);
+void bind_transpose(nanobind::module_& module);
+void bind_backward(nanobind::module_& module);
+void bind_weights_grad(nanobind::module_& module);
+void bind_runtime(nanobind::module_& module);
+
+/// Adds a function of positional arguments. Its handles take None too, so that the message for a
+/// missing array is ours.
+template <class Result, class... Parameters>
+void define(nanobind::module_& module, const char* name, Result (*function)(Parameters...)) {
+  const auto parameter = [](auto is_handle) {
+    if constexpr (is_handle) {
+      return nanobind::arg().none();
+    } else {
+      return nanobind::arg();
+    }
+  };
+  module.def(name, function, parameter(std::is_same<Parameters, nanobind::handle>())...);
+}
+
+/// Turns `operation(device, Matrix<const T>)` into the function of a device that `Call::run` takes.
+template <class Operation>
+auto with_typed(InMatrix matrix, const Operation& operation) {
+  return [=](const auto& device) {
+    detail::with_dtype(matrix.dtype, [&](auto type) {
+      operation(device, matrix.as<typename decltype(type)::type>());
+    });
+  };
+}
+
+}  // namespace cuembed::python

@@ -1,0 +1,40 @@
+// Waiting, threads, and what this build has.
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include "call.hpp"
+#include "cuembed/cpu/threads.hpp"
+#include "operations.hpp"
+
+namespace cuembed::python {
+namespace {
+
+/// Calls `action()` with the device and the stream of a call on `array` made current.
+nb::object call_beside(nb::handle frameworks, const std::string& operation, nb::handle array,
+                       nb::handle action, nb::handle stream) {
+  const Call call(operation.c_str(), frameworks, {{array, "the gradient"}}, stream);
+  return action();
+}
+
+}  // namespace
+
+void bind_runtime(nb::module_& module) {
+  define(module, "beside", call_beside);
+  module.def("synchronize", [](std::uintptr_t stream) { gpu::synchronize(to_stream(stream)); });
+  module.def("synchronize_all", gpu::synchronize_all);
+  module.def("devices_in_use", gpu::devices_in_use);
+  module.def("is_capturing",
+             [](std::uintptr_t stream) { return gpu::is_capturing(to_stream(stream)); });
+
+  module.def("set_num_threads", [](int threads) { cpu_threads() = threads; });
+  module.def("get_num_threads",
+             [] { return cpu_threads() > 0 ? cpu_threads() : detail::cpu::default_threads(); });
+
+  module.def("describe_gpus", gpu::describe_devices);
+  module.attr("version") = CUEMBED_VERSION;
+  module.attr("cuda_version") = gpu::runtime_version();
+  module.attr("cuda_architectures") = CUEMBED_CUDA_ARCHITECTURES;
+  module.attr("how_to_build_cuda") = gpu::how_to_build;
+}
+
+}  // namespace cuembed::python

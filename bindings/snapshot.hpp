@@ -1,0 +1,37 @@
+// A transpose as Python holds it.
+#pragma once
+
+#include <optional>
+
+#include "batch.hpp"
+#include "cuembed/core/transposed.hpp"
+
+namespace cuembed::python {
+
+struct Snapshot {
+  /// Allocates the storage. `table` is false if the call has none.
+  Snapshot(Call& call, const Batch& batch, const Array& table);
+
+  /// Notes where in its stream the transpose is complete.
+  void mark_made(const Call& call);
+  /// Checks the device, and orders `call` after the one that made the transpose.
+  void lend_to(Call& call) const;
+  /// On a GPU this waits.
+  TransposeSummary summary(const Call& call) const;
+
+  Transposed transposed;
+  Array storage;
+  Place place;
+  Shape leading_shape;
+  /// Known if `forward` made the transpose.
+  std::optional<std::int64_t> width;
+  std::optional<DType> table_type;
+  /// Empty if every entry's weight is 1.
+  std::optional<DType> weight_type;
+
+ private:
+  gpu::Stream stream_;
+  std::optional<gpu::Mark> made_;
+};
+
+}  // namespace cuembed::python

@@ -1,0 +1,30 @@
+"""Embedding lookups and their gradients, for CUDA and the CPU, on any array with `__dlpack__`.
+
+    out, t = cuembed.forward(table, indices, offsets, mode="mean", return_transpose=True)
+    grad = cuembed.backward(grad_output, t, compressed=True)
+
+Arrays are used where they lie, and results come in the caller's framework.
+"""
+
+from . import _core
+from ._backward import backward, weights_grad
+from ._forward import forward
+from ._paths import get_include
+from ._runtime import get_num_threads, set_num_threads, synchronize
+from ._sparse_grad import SparseGrad
+from ._transpose import Transposed, transpose
+
+__version__: str = _core.version
+
+__all__ = [
+    "SparseGrad",
+    "Transposed",
+    "backward",
+    "forward",
+    "get_include",
+    "get_num_threads",
+    "set_num_threads",
+    "synchronize",
+    "transpose",
+    "weights_grad",
+]

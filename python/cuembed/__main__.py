@@ -1,0 +1,31 @@
+"""`python -m cuembed`."""
+
+import argparse
+
+from . import _core, _info
+from ._paths import get_cmake_dir, get_include
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        prog="python -m cuembed", description="Embedding lookups for CUDA and the CPU."
+    )
+    parser.add_argument("--version", action="version", version=_core.version)
+    parser.add_argument("--cmake-dir", action="store_true", help="print the folder for cuembed_DIR")
+    parser.add_argument("--include-dir", action="store_true", help="print the headers' folder")
+    commands = parser.add_subparsers(dest="command")
+    commands.add_parser("info", help="print the back ends, architectures and devices")
+    arguments = parser.parse_args()
+
+    if arguments.cmake_dir:
+        print(get_cmake_dir())
+    elif arguments.include_dir:
+        print(get_include())
+    elif arguments.command == "info":
+        print("\n".join(_info.describe()))
+    else:
+        parser.print_help()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,36 @@
+"""Types and streams, from each framework's spelling to the one that the bindings take."""
+
+from typing import Any
+
+import numpy as np
+
+# Null, the legacy stream and the per-thread stream. Any other handle is an address.
+_LAST_NAMED_STREAM = 2
+_FIRST_ADDRESS = 4096
+
+
+def dtype_name(dtype: Any) -> str | None:
+    if dtype is None:
+        return None
+    try:
+        return str(np.dtype(dtype))
+    except (TypeError, ValueError):
+        return str(dtype).rpartition(".")[2]
+
+
+def stream_handle(stream: Any) -> int | None:
+    if stream is None:
+        return None
+    if hasattr(stream, "__cuda_stream__"):
+        handle = stream.__cuda_stream__()[1]
+    else:
+        handle = getattr(stream, "cuda_stream", getattr(stream, "ptr", stream))
+    if isinstance(handle, bool) or not isinstance(handle, int | np.integer):
+        raise TypeError(
+            f"stream has type {type(stream).__name__}, expected a PyTorch or CuPy stream, an "
+            "object with __cuda_stream__, or a cudaStream_t as an integer"
+        )
+    address = int(handle)
+    if not (0 <= address <= _LAST_NAMED_STREAM or _FIRST_ADDRESS <= address < 2**64):
+        raise ValueError(f"stream is {address}, expected the handle of a CUDA stream")
+    return address

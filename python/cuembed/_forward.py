@@ -1,0 +1,104 @@
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Literal, SupportsIndex, overload
+
+from . import _core
+from ._arguments import dtype_name, stream_handle
+from ._frameworks import FRAMEWORKS
+from ._transpose import Transposed
+from ._types import Array, ArrayLike, DType, ForwardOptions, Mode, Stream, SupportsDLPack
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+
+@overload
+def forward(
+    table: SupportsDLPack,
+    indices: ArrayLike,
+    offsets: ArrayLike | None = None,
+    *,
+    mode: Mode,
+    return_transpose: Literal[True],
+    **options: Unpack[ForwardOptions],
+) -> tuple[Array, Transposed]: ...
+
+
+@overload
+def forward(
+    table: SupportsDLPack,
+    indices: ArrayLike,
+    offsets: ArrayLike | None = None,
+    *,
+    mode: Mode,
+    return_transpose: bool = False,
+    **options: Unpack[ForwardOptions],
+) -> Array: ...
+
+
+def forward(
+    table: SupportsDLPack,
+    indices: ArrayLike,
+    offsets: ArrayLike | None = None,
+    *,
+    mode: Mode,
+    weights: ArrayLike | None = None,
+    padding_idx: SupportsIndex | None = None,
+    bag_ids: ArrayLike | None = None,
+    batch_size: SupportsIndex | None = None,
+    partial: bool = False,
+    out: SupportsDLPack | None = None,
+    out_dtype: DType | None = None,
+    sum_dtype: DType | None = None,
+    return_transpose: bool = False,
+    stream: Stream | None = None,
+) -> Array:
+    """Looks rows up in a table and pools each bag of them.
+
+    Bags come in one of three layouts:
+
+    - fixed: `indices` of shape `[..., hotness]`, whose last axis is pooled;
+    - CSR: `indices` `[nnz]` and `offsets` `[batch + 1]`, from 0 to `nnz`, never falling;
+    - COO: `indices` `[nnz]`, `bag_ids` `[nnz]` in any order, and `batch_size`.
+
+    Args:
+        table: `[num_rows, width]` of float32, float16, bfloat16 or float64. It is never copied, so
+            each row must be contiguous.
+        indices: Row numbers, as an integer array on the table's device or as a list.
+        offsets: Bag `b` is `indices[offsets[b]:offsets[b + 1]]`.
+        mode: `"sum"`, `"mean"` or `"max"` pool, and give zeros for an empty bag. A mean divides by
+            the total of the weights, and is zero where that is. `"concat"` is the plain lookup, for
+            indices of any shape.
+        weights: One factor for each index, in the shape of `indices`. Not for `"max"`.
+        padding_idx: Indices equal to this count as absent. It is compared as given, so -1 works.
+        bag_ids: The bag of each index.
+        batch_size: The number of bags. Needed with `bag_ids`, and checked in every layout.
+        partial: Lets `offsets` cover only a part of `indices`.
+        out: An array to write the result to.
+        out_dtype: The result's type when there is no `out`; by default the table's.
+        sum_dtype: A 16-bit table's own type, to sum in it. By default sums run in float32 (float64
+            for such a table) and are rounded once.
+        return_transpose: Also make the transpose that `backward` needs.
+        stream: The CUDA stream to work on; by default the framework's current one.
+
+    Returns:
+        `[batch, width]`, or `indices.shape[:-1] + (width,)` for fixed bags, or
+        `indices.shape + (width,)` for `"concat"`, in the table's framework and on its device. With
+        `return_transpose`, that and the transpose.
+
+    Raises:
+        TypeError, ValueError: An argument has the wrong type, shape or device.
+        IndexError, ValueError: An index, or an offset or bag id, is bad. On a GPU the entry counts
+            as absent, and `synchronize` or the next call on the stream raises the error.
+    """
+    result = _core.forward(
+        FRAMEWORKS,
+        table,
+        (indices, offsets, mode, weights, padding_idx, bag_ids, batch_size, partial),
+        out,
+        dtype_name(out_dtype),
+        dtype_name(sum_dtype),
+        bool(return_transpose),
+        stream_handle(stream),
+    )
+    return (result[0], Transposed(result[1])) if return_transpose else result

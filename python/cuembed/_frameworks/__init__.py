@@ -1,0 +1,53 @@
+"""Finds the adapter for an array's type, and imports no framework that is not in use."""
+
+import sys
+from functools import cache
+from importlib import import_module
+from typing import Any
+
+import numpy as np
+
+from .base import Adapter
+
+# A framework's module, which is also the name of its adapter's, and its class of arrays.
+_ARRAY_CLASSES = {"numpy": "ndarray", "torch": "Tensor", "cupy": "ndarray", "jax": "Array"}
+
+
+@cache
+def load_adapter(name: str) -> Adapter:
+    adapter: Adapter = import_module(f"{__name__}.{name}").ADAPTER
+    return adapter
+
+
+def _adapter_name(kind: type) -> str | None:
+    if (jax := sys.modules.get("jax")) and issubclass(kind, jax.core.Tracer):
+        raise TypeError("got a JAX tracer, but these calls are eager: not for jit, grad or vmap")
+    for name, array_class in _ARRAY_CLASSES.items():
+        if issubclass(kind, getattr(sys.modules.get(name), array_class, ())):
+            return name
+    return "generic" if hasattr(kind, "__dlpack__") and not issubclass(kind, np.generic) else None
+
+
+class Frameworks(dict[type, tuple[Adapter | None, object]]):
+    """Maps a type to its adapter and its DLPack exchange capsule. Lists have neither."""
+
+    # Leads a call that was given only lists.
+    default_array = np.empty(0)
+
+    def __missing__(self, kind: type) -> tuple[Adapter | None, object]:
+        name = _adapter_name(kind)
+        adapter = load_adapter(name) if name else None
+        self[kind] = adapter, getattr(kind, "__dlpack_c_exchange_api__", None)
+        return self[kind]
+
+    def adapter_of(self, array: Any) -> Adapter:
+        adapter = self[type(array)][0]
+        assert adapter is not None
+        return adapter
+
+    def adapters(self) -> set[Adapter]:
+        """Those whose arrays have been seen."""
+        return {adapter for adapter, _ in list(self.values()) if adapter is not None}
+
+
+FRAMEWORKS = Frameworks()

@@ -1,0 +1,87 @@
+from contextlib import AbstractContextManager
+from functools import cache
+from typing import Any
+
+import torch
+
+from .._types import Array
+from .base import TYPE_ALIASES, Adapter
+from .host import FLOAT_TYPES, to_host
+
+
+@cache
+def _dtype_for(name: str) -> Any:
+    return getattr(torch, TYPE_ALIASES.get(name, name))
+
+
+def _stream_for(handle: int, device: int) -> Any:
+    if handle in (0, 1):
+        return torch.cuda.default_stream(device)
+    return torch.cuda.ExternalStream(handle, device)
+
+
+class TorchAdapter(Adapter):
+    has_current_stream = True
+
+    def namespace(self, like: Array) -> Any:
+        return torch
+
+    def empty(self, like: Array, shape: tuple[int, ...], dtype: str) -> Array:
+        return like.new_empty(shape, dtype=_dtype_for(dtype))
+
+    def astype(self, array: Array, dtype: str) -> Array:
+        return array.to(_dtype_for(dtype))
+
+    def convert(self, array: Array, integers: bool, on_gpu: bool) -> Array:
+        if array.layout != torch.strided:
+            raise TypeError(f"got a tensor of layout {array.layout}, expected a dense one")
+        array = array.detach()
+        if not (array.is_floating_point() or integers):
+            raise TypeError(f"got entries of type {array.dtype}, expected floats")
+        if not integers:
+            is_known = array.dtype in map(_dtype_for, FLOAT_TYPES)
+            return _copy(array, array.dtype if is_known else torch.float32)
+        if not on_gpu:
+            return to_host(array.resolve_neg().numpy(), integers)
+        copy = _copy(array, torch.int64)
+        if array.dtype == torch.uint64:
+            # What wrapped must stay out of range, and not become a padding_idx of -1.
+            copy.masked_fill_(copy < 0, torch.iinfo(torch.int64).max)
+        return copy
+
+    def upload(self, like: Array, host: Array) -> Array:
+        # CUDA stages pageable memory before it returns, so `host` need not outlive the copy.
+        return torch.from_numpy(host).to(like.device, non_blocking=True)
+
+    def prepare(self, array: Array) -> Array:
+        if array.requires_grad:
+            if torch.is_grad_enabled():
+                raise ValueError(
+                    "got a tensor that requires grad, but this call is not recorded by autograd "
+                    "(that is the job of cuembed.torch); pass tensor.detach(), or call it under "
+                    "torch.no_grad()"
+                )
+            array = array.detach()
+        if array.is_neg():
+            raise BufferError("it is a lazily negated view; call resolve_neg() on it")
+        return array
+
+    def mark_written(self, array: Array) -> None:
+        torch.autograd.graph.increment_version(array)
+
+    def current_stream(self, device: int) -> int:
+        return int(torch.cuda.current_stream(device).cuda_stream)
+
+    def on_stream(self, stream: int, device: int) -> AbstractContextManager[object]:
+        manager: AbstractContextManager[object] = torch.cuda.stream(_stream_for(stream, device))
+        return manager
+
+    def is_capturing(self) -> bool:
+        return bool(torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
+
+
+def _copy(array: Array, dtype: Any) -> Array:
+    return array.to(dtype, copy=True, memory_format=torch.contiguous_format)
+
+
+ADAPTER = TorchAdapter()

@@ -1,0 +1,61 @@
+from typing import SupportsIndex
+
+from . import _core
+from ._arguments import stream_handle
+from ._frameworks import FRAMEWORKS
+from ._types import Array, ArrayLike, Mode, Stream
+
+
+class Transposed:
+    """A batch of bags sorted by table row, from `transpose` or `forward(return_transpose=True)`.
+
+    It is a snapshot that never rereads its inputs, for any number of `backward` calls.
+    """
+
+    __slots__ = ("_snapshot",)
+
+    def __init__(self, snapshot: _core.Snapshot, /) -> None:
+        self._snapshot = snapshot
+
+    @property
+    def num_rows(self) -> int:
+        """The rows of the table."""
+        return self._snapshot.num_rows
+
+    def to_coo(self, *, stream: Stream | None = None) -> tuple[Array, Array, Array | None]:
+        """Lists the entries, without the absent ones. On a GPU this waits for their count.
+
+        Returns:
+            `(rows, bag_ids, weights)`, sorted by row and stable in the input order. The weights are
+            what `backward` multiplies by: for a mean, each over its bag's total. They are None for
+            any other mode without weights.
+        """
+        return _core.to_coo(FRAMEWORKS, self._snapshot, stream_handle(stream))
+
+    def __repr__(self) -> str:
+        return f"<cuembed.Transposed for a table of {self.num_rows} rows>"
+
+
+def transpose(
+    indices: ArrayLike,
+    offsets: ArrayLike | None = None,
+    *,
+    num_rows: SupportsIndex,
+    mode: Mode,
+    weights: ArrayLike | None = None,
+    padding_idx: SupportsIndex | None = None,
+    bag_ids: ArrayLike | None = None,
+    batch_size: SupportsIndex | None = None,
+    partial: bool = False,
+    stream: Stream | None = None,
+) -> Transposed:
+    """Sorts a batch by table row, for `backward`. It runs on the device of `indices`.
+
+    The bags and the errors are those of `forward`. For `"max"`, whose transpose holds the winners,
+    use `forward(..., return_transpose=True)`.
+
+    Args:
+        num_rows: The rows of the table, fewer than 2**32 - 1.
+    """
+    batch = (indices, offsets, mode, weights, padding_idx, bag_ids, batch_size, partial)
+    return Transposed(_core.transpose(FRAMEWORKS, batch, num_rows, stream_handle(stream)))

@@ -1,0 +1,35 @@
+"""The names that the public signatures are written in."""
+
+from collections.abc import Sequence
+from typing import Any, Literal, Protocol, SupportsIndex, TypeAlias, TypedDict
+
+
+class SupportsDLPack(Protocol):
+    """An array of NumPy, PyTorch, CuPy, JAX or any other DLPack producer."""
+
+    def __dlpack__(self, /, *args: Any, **kwargs: Any) -> Any: ...
+
+
+Array: TypeAlias = Any
+"""A result, whose class is that of the caller's framework."""
+
+ArrayLike: TypeAlias = SupportsDLPack | Sequence[Any] | float
+Mode: TypeAlias = Literal["sum", "mean", "max", "concat"]
+
+DType: TypeAlias = object
+"""A float type of any framework, or its name."""
+
+Stream: TypeAlias = object
+"""A PyTorch or CuPy stream, anything with `__cuda_stream__`, or a `cudaStream_t` as an integer."""
+
+
+class ForwardOptions(TypedDict, total=False):
+    weights: ArrayLike | None
+    padding_idx: SupportsIndex | None
+    bag_ids: ArrayLike | None
+    batch_size: SupportsIndex | None
+    partial: bool
+    out: SupportsDLPack | None
+    out_dtype: DType | None
+    sum_dtype: DType | None
+    stream: Stream | None
