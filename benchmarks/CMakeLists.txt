@@ -1,14 +1,8 @@
-find_package(gflags QUIET)
-if(NOT gflags_FOUND)
-  message(FATAL_ERROR "The benchmarks need gflags (libgflags-dev on Debian and Ubuntu). "
-    "Install it, or configure with -DBUILD_BENCHMARKS=OFF.")
-endif()
+cuembed_find_gflags()
 
 add_executable(manual_benchmark
   manual/flags.cpp manual/main.cpp manual/reference.cpp manual/report.cpp manual/workload.cpp)
-# Static where there is the choice, so that the program can be copied to the machine with the GPU.
-target_link_libraries(manual_benchmark PRIVATE cuembed_precompiled
-  $<IF:$<TARGET_EXISTS:gflags_static>,gflags_static,gflags>)
+target_link_libraries(manual_benchmark PRIVATE cuembed_precompiled gflags::gflags)
 set_target_properties(manual_benchmark PROPERTIES
   RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin/benchmarks)
 cuembed_set_warnings(manual_benchmark)

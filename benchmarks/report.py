@@ -1,0 +1,112 @@
+"""The results as CSV, a table and a plot."""
+
+import csv
+import statistics
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from measure import STAGES, Figures
+
+# A ratio is the first library's time over the second's.
+RATIOS = {
+    "vs_cuembed": ("cuembed", "ours"),
+    "vs_torch": ("torch", "ours"),
+    "pointer_vs_cuembed": ("cuembed", "pointer"),
+    "over_floor": ("ours", "floor"),
+}
+LEGEND = (
+    "Times in microseconds. vs: how many times faster. pointer: through the pointer-style API.\n"
+    "error over rounding: of a 16-bit gradient, against rounding the exact sum once."
+)
+
+TIMES = [f"ours_{stage}" for stage in (*STAGES, "waiting_step")]
+SPEEDUPS = [f"{stage}_vs_cuembed" for stage in STAGES] + [
+    f"{stage}_{ratio}"
+    for ratio in ("vs_torch", "pointer_vs_cuembed")
+    for stage in ("forward", "step")
+]
+FLOORS = ["forward_over_floor", "step_over_floor"]
+QUALITIES = ["ours_error_over_rounding", "ours_same_bits", "ours_scratch_per_index"]
+
+
+@dataclass
+class Result:
+    case: str
+    dtype: str
+    figures: Figures = field(default_factory=dict)
+    failures: list[str] = field(default_factory=list)
+
+    def add(self, library: str, figures: Figures) -> None:
+        self.figures |= {f"{library}_{name}": value for name, value in figures.items()}
+
+    def add_ratios(self) -> None:
+        for ratio, libraries in RATIOS.items():
+            for stage in STAGES:
+                above, below = (self.figures.get(f"{library}_{stage}") for library in libraries)
+                if above and below:
+                    self.figures[f"{stage}_{ratio}"] = above / below
+
+
+def recorded_cuembed() -> dict[str, Figures]:
+    with (Path(__file__).parent / "baselines" / "cuembed-h100.csv").open(newline="") as file:
+        return {row["case"]: {s: float(row[s]) for s in STAGES} for row in csv.DictReader(file)}
+
+
+def write_csv(path: Path, results: list[Result], setting: str) -> None:
+    names = list(dict.fromkeys(name for result in results for name in result.figures))
+    with path.open("w", newline="") as file:
+        writer = csv.writer(file)
+        writer.writerow(["case", "dtype", *names, "failures", "setting"])
+        for r in results:
+            values = [f"{r.figures[name]:.8g}" if name in r.figures else "" for name in names]
+            writer.writerow([r.case, r.dtype, *values, "; ".join(r.failures), setting])
+
+
+def present(names: list[str], results: list[Result]) -> list[str]:
+    return [name for name in names if any(name in result.figures for result in results)]
+
+
+def format_table(results: list[Result], with_cases: bool) -> str:
+    names = present(TIMES + SPEEDUPS + FLOORS + QUALITIES, results)
+    columns = {name: [r.figures[name] for r in results if name in r.figures] for name in names}
+    rows = [(r.case, r.figures) for r in results if with_cases]
+    means = {n: statistics.geometric_mean(columns[n]) for n in names if n not in QUALITIES}
+    rows.append(("geometric mean", means))
+    rows.append(("minimum", {name: min(columns[name]) for name in names}))
+    rows.append(("maximum", {name: max(columns[name]) for name in names}))
+
+    def cell(name: str, figures: Figures) -> str:
+        return f"{figures[name]:.{1 if name in TIMES else 2}f}" if name in figures else "-"
+
+    headings = [name.removeprefix("ours_").split("_") for name in names]
+    depth = max(map(len, headings), default=0)
+    lines = [("", [(words + [""] * depth)[i] for words in headings]) for i in range(depth)]
+    lines += [(label, [cell(name, figures) for name in names]) for label, figures in rows]
+    margin = max(len(label) for label, _ in lines)
+    return "\n".join(
+        label.ljust(margin) + "".join(text.rjust(10) for text in cells) for label, cells in lines
+    )
+
+
+def write_plot(path: Path, results: list[Result], setting: str) -> None:
+    from matplotlib.figure import Figure
+
+    panels = [r for r in RATIOS if present([f"forward_{r}"], results)]
+    if not panels:
+        return
+    figure = Figure(figsize=(2 + 3.5 * len(panels), 2 + 0.22 * len(results)), layout="constrained")
+    figure.suptitle(setting, fontsize="medium", wrap=True)
+    all_axes = figure.subplots(1, len(panels), sharey=True, squeeze=False)[0]
+    for axes, ratio in zip(all_axes, panels, strict=True):
+        for stage, marker in (("forward", "o"), ("step", "s")):
+            values = [r.figures.get(f"{stage}_{ratio}", float("nan")) for r in results]
+            axes.plot(values, range(len(results)), marker, label=stage)
+        axes.axvline(1, color="gray")
+        axes.set_xscale("log", base=2)
+        axes.xaxis.set_major_formatter("{x:g}x")
+        axes.set_title(ratio.replace("_", " "))
+        axes.grid(alpha=0.3)
+    all_axes[0].set_yticks(range(len(results)), [f"{r.case} {r.dtype}" for r in results])
+    all_axes[0].set_ylim(len(results), -1)
+    all_axes[0].legend()
+    figure.savefig(path, dpi=110)

@@ -1,0 +1,43 @@
+"""The figures that the library is meant to reach."""
+
+from collections.abc import Callable, Iterator
+from statistics import geometric_mean
+from typing import NamedTuple
+
+from report import Result
+
+
+class Target(NamedTuple):
+    figure: str
+    statistic: Callable[[list[float]], float]
+    bound: float  # the most for `max`, else the least
+    only_case: str | None = None
+
+
+TARGETS = {
+    "suite": [
+        Target("step_vs_cuembed", geometric_mean, 1.6),
+        Target("step_vs_cuembed", min, 1.1),
+        Target("forward_vs_cuembed", min, 0.95),
+        Target("forward_vs_cuembed", min, 12, only_case="ragged"),
+        Target("step_pointer_vs_cuembed", geometric_mean, 1.4),
+        Target("step_pointer_vs_cuembed", min, 1),
+        Target("ours_error_over_rounding", max, 1.1),
+    ],
+    "sweep": [],
+    "cpu": [
+        Target("forward_vs_torch", geometric_mean, 0.9),
+        Target("step_vs_torch", geometric_mean, 2),
+    ],
+}
+
+
+def verdicts(set_name: str, results: list[Result]) -> Iterator[str]:
+    """A line for each target that was measured."""
+    for figure, statistic, bound, only_case in TARGETS[set_name]:
+        chosen = [r for r in results if only_case in (None, r.case) and figure in r.figures]
+        if chosen:
+            found = statistic([r.figures[figure] for r in chosen])
+            met = found <= bound if statistic is max else found >= bound
+            what = f"{figure}, {only_case or statistic.__name__}".replace("_", " ")
+            yield f"{'met' if met else 'MISSED':7}{what}: {found:.2f}, target {bound}"

@@ -1,0 +1,68 @@
+"""Median times in microseconds, from a cold cache."""
+
+import statistics
+import time
+from collections.abc import Callable
+
+import numpy as np
+import torch
+
+Work = Callable[[], object]
+
+SPIN_CYCLES = 600_000  # a third of a millisecond, in which the host queues a whole step
+
+
+class Timer:
+    """Times CPU work."""
+
+    def __init__(self, repeats: int) -> None:
+        self.repeats = repeats
+        # NumPy reads it on one thread, so that no library starts with its workers awake.
+        self._buffer = np.ones(128 << 17, dtype=np.int64)
+
+    def _clear_cache(self) -> None:
+        self._buffer.sum()
+
+    def _wait(self) -> None:
+        """CPU calls return when they are done."""
+
+    def wall_clock(self, work: Work, repeats: int | None = None) -> float:
+        times = []
+        for _ in range(repeats or self.repeats):
+            self._clear_cache()
+            self._wait()
+            start = time.perf_counter()
+            result = work()
+            self._wait()
+            times.append(time.perf_counter() - start)
+            del result
+        return statistics.median(times) * 1e6
+
+    def time(self, work: Work, repeats: int | None = None) -> float:
+        return self.wall_clock(work, repeats)
+
+
+class GpuTimer(Timer):
+    def __init__(self, repeats: int) -> None:
+        self.repeats = repeats
+        self._device_buffer = torch.ones(256 << 18, dtype=torch.float32, device="cuda")
+
+    def _clear_cache(self) -> None:
+        self._device_buffer.sum()
+
+    def _wait(self) -> None:
+        torch.cuda.synchronize()
+
+    def time(self, work: Work, repeats: int | None = None) -> float:
+        """Between CUDA events, behind a spin kernel, so that the host's time is not counted."""
+        events = []
+        for _ in range(repeats or self.repeats):
+            start, stop = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+            self._clear_cache()
+            torch.cuda._sleep(SPIN_CYCLES)
+            start.record()
+            work()
+            stop.record()
+            events.append((start, stop))
+        self._wait()
+        return float(statistics.median(start.elapsed_time(stop) for start, stop in events)) * 1e3

@@ -1,0 +1,71 @@
+"""Random inputs for a case, made on the device that runs it."""
+
+from dataclasses import dataclass
+
+import torch
+from cases import Case
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Workload:
+    case: Case
+    table: Tensor
+    indices: Tensor  # flat
+    offsets: Tensor  # batch + 1, for fixed bags too
+    weights: Tensor | None
+    grad_output: Tensor
+    distinct_rows: int
+
+    @property
+    def nnz(self) -> int:
+        return self.indices.numel()
+
+    def least_bytes(self) -> int:
+        """What a forward or a backward must move: each distinct row, output row and index once."""
+        row_bytes = self.case.width * self.table.element_size()
+        return (self.distinct_rows + self.case.batch) * row_bytes + self.indices.nbytes
+
+
+def power_law_ranks(case: Case, count: int, device: torch.device) -> Tensor:
+    g = 1 - case.alpha
+    u = torch.rand(count, dtype=torch.float64, device=device)
+    ranks = ((u * ((case.rows + 1) ** g - 1) + 1) ** (1 / g)).floor().long() - 1
+    return ranks.clamp_(0, case.rows - 1)
+
+
+def ranks_without_repeats(case: Case, hotness: int, device: torch.device) -> Tensor:
+    ranks = power_law_ranks(case, case.batch * hotness, device).view(case.batch, hotness)
+    unsettled = torch.arange(case.batch, device=device)
+    while unsettled.numel() > 0:
+        bags = ranks[unsettled]
+        ordered, places = bags.sort(dim=1, stable=True)
+        repeats = torch.zeros_like(bags, dtype=torch.bool)
+        repeats.scatter_(1, places[:, 1:], ordered[:, 1:] == ordered[:, :-1])
+        bags[repeats] = power_law_ranks(case, int(repeats.sum()), device)
+        ranks[unsettled] = bags
+        unsettled = unsettled[repeats.any(dim=1)]
+    return ranks.view(-1)
+
+
+def make_workload(case: Case, device: torch.device) -> Workload:
+    def uniform(low: float, *shape: int) -> Tensor:
+        return torch.empty(shape, dtype=case.dtype, device=device).uniform_(low, 1)
+
+    torch.manual_seed(0)
+    if case.hotness is None:
+        lengths = (torch.randn(case.batch, device=device) * 1.5 + 2.5).exp().clamp(max=8192).long()
+        ranks = power_law_ranks(case, int(lengths.sum()), device)
+    else:
+        lengths = torch.full((case.batch,), case.hotness, device=device)
+        ranks = ranks_without_repeats(case, case.hotness, device)
+    indices = torch.randperm(case.rows, device=device)[ranks].to(case.index_dtype)
+    return Workload(
+        case,
+        table=uniform(-1, case.rows, case.width),
+        indices=indices,
+        offsets=torch.cat([lengths.new_zeros(1), lengths.cumsum(0)]).to(case.index_dtype),
+        weights=uniform(0, indices.numel()) if case.hotness is None else None,
+        grad_output=uniform(-1, case.batch, case.width),
+        distinct_rows=torch.unique(indices).numel(),
+    )
