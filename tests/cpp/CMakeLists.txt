@@ -1,0 +1,47 @@
+include(GoogleTest)
+cuembed_find_googletest()
+
+add_library(cuembed_test_main STATIC support/main.cpp)
+target_include_directories(cuembed_test_main PUBLIC .)
+target_include_directories(cuembed_test_main SYSTEM PUBLIC ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
+target_compile_definitions(cuembed_test_main PUBLIC CUEMBED_WITH_CUDA=${CUEMBED_WITH_CUDA})
+target_link_libraries(cuembed_test_main PUBLIC GTest::gtest)
+cuembed_set_warnings(cuembed_test_main)
+
+function(cuembed_add_suite name library)
+  add_executable(${name} ${ARGN})
+  target_link_libraries(${name} PRIVATE cuembed_test_main ${library})
+  set_target_properties(${name} PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin/tests)
+  cuembed_set_warnings(${name})
+  set(arguments "")
+  if(CUEMBED_REQUIRE_GPU)
+    set(arguments --require-gpu)
+  endif()
+  gtest_discover_tests(${name} EXTRA_ARGS ${arguments} NO_PRETTY_VALUES DISCOVERY_TIMEOUT 60)
+endfunction()
+
+set(tests
+  addresses_test.cpp
+  arguments_test.cpp
+  backward_test.cpp
+  determinism_test.cpp
+  errors_test.cpp
+  formats_test.cpp
+  forward_test.cpp
+  scratch_test.cpp
+  transpose_test.cpp
+  vec_test.cpp
+  weights_grad_test.cpp)
+if(CUEMBED_WITH_CUDA)
+  list(APPEND tests graph_test.cpp)
+endif()
+# The tests' bodies do little work themselves, and optimizing them would double their compile time.
+set_source_files_properties(${tests} PROPERTIES
+  COMPILE_OPTIONS $<$<CXX_COMPILER_ID:GNU,Clang,AppleClang>:-O0>)
+cuembed_add_suite(cuembed_tests cuembed_precompiled ${tests}
+  support/backend.cpp support/data.cpp support/memory.cpp support/reference.cpp)
+
+# This one includes the headers as a user's program does, so it compiles its own kernels.
+if(CUEMBED_WITH_CUDA AND EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/pointer_api_test.cu)
+  cuembed_add_suite(pointer_api_tests cuembed::hdrs pointer_api_test.cu)
+endif()

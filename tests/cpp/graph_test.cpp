@@ -1,0 +1,125 @@
+// A wait, an allocation or a use of the default stream would break these captures.
+#include <algorithm>
+
+#include "cuembed/cuda_errors.hpp"
+#include "support/backend.hpp"
+
+namespace cuembed::test {
+namespace {
+
+CUEMBED_TEST_SUITE(Graph, Where::gpu);
+
+class Captured {
+ public:
+  template <class F>
+  Captured(cudaStream_t stream, const F& work) : stream_(stream) {
+    detail::cuda::check(cudaStreamBeginCapture(stream, cudaStreamCaptureModeGlobal), "to capture");
+    try {
+      work();
+    } catch (const std::exception& error) {
+      // The capture must end, or it would break the tests that follow.
+      ADD_FAILURE() << error.what();
+    }
+    cudaGraph_t graph = nullptr;
+    detail::cuda::check(cudaStreamEndCapture(stream, &graph), "to end a capture");
+    detail::cuda::check(cudaGraphInstantiate(&executable_, graph, 0), "to instantiate a graph");
+    cudaGraphDestroy(graph);
+  }
+  Captured(const Captured&) = delete;
+  Captured& operator=(const Captured&) = delete;
+  ~Captured() { cudaGraphExecDestroy(executable_); }
+
+  void replay() const {
+    detail::cuda::check(cudaGraphLaunch(executable_, stream_), "to launch a graph");
+    detail::cuda::check(cudaStreamSynchronize(stream_), "to run a graph");
+  }
+
+ private:
+  cudaStream_t stream_;
+  cudaGraphExec_t executable_ = nullptr;
+};
+
+void expect_replays_equal_plain_runs(const Backend& backend, Bags::Layout layout,
+                                     std::int64_t size) {
+  constexpr std::int64_t rows = 3000;
+  constexpr std::int64_t width = 16;
+  constexpr Mode mode = Mode::mean;
+  const auto batch_of = [&](unsigned seed) {
+    return randomly_weighted(random_batch(layout, size, 5, rows, seed));
+  };
+  const Dense table = random_matrix(rows, width);
+  const DeviceMatrix input(Where::gpu, table);
+  DeviceBags bags(Where::gpu, batch_of(1));
+  const DeviceMatrix out(Where::gpu, size, width);
+  const DeviceMatrix full(Where::gpu, rows, width);
+  const DeviceIntegers sparse_rows(Where::gpu, rows, true);
+  const DeviceMatrix sparse_values(Where::gpu, rows, width);
+  const DeviceMatrix of_weights(Where::gpu, bags.view.nnz(), 1);
+  const Memory storage = Memory::workspace(Where::gpu, transposed_bytes(bags.view, mode));
+  const Memory scratch = Memory::workspace(
+      Where::gpu, std::max({forward_and_transpose_scratch_bytes(input.view(), bags.view, mode),
+                            backward_scratch_bytes(out.view(), bags.view.nnz()),
+                            weights_grad_scratch_bytes(bags.view, mode)}));
+  const Cuda gpu = backend.cuda(scratch.buffer());
+
+  const Captured step(gpu.stream, [&] {
+    const Transposed t = forward_and_transpose(gpu, input.as<float>(), bags.view, mode, out.view(),
+                                               storage.buffer());
+    backward(gpu, out.as<float>(), t, full.view());
+    backward_compressed(gpu, out.as<float>(), t, {sparse_rows.view(), sparse_values.view()});
+    weights_grad(gpu, out.view(), input.as<float>(), bags.view, mode, of_weights.floats());
+  });
+
+  for (const unsigned seed : {2, 3}) {
+    const Batch batch = batch_of(seed);
+    bags.indices.write(batch.indices);
+    bags.cuts.write(batch.cuts);
+    step.replay();
+    const Snapshot plain = backend.forward_and_transpose(table, batch, mode);
+    const Sparse sparse = backend.backward_compressed(plain.output, plain, rows);
+    EXPECT_EQ(out.read(), plain.output);
+    EXPECT_EQ(full.read(), backend.backward(plain.output, plain));
+    EXPECT_EQ(sparse_rows.read(), sparse.rows);
+    EXPECT_EQ(sparse_values.read(), sparse.values);
+    EXPECT_EQ(of_weights.read(), backend.weights_grad(plain.output, table, batch, mode));
+  }
+}
+
+TEST_P(Graph, AStepReplaysOnNewIndices) {
+  for (const auto layout : {Bags::Layout::fixed, Bags::Layout::csr, Bags::Layout::coo}) {
+    for (const std::int64_t size : {20, 10000}) {
+      SCOPED_TRACE(testing::Message() << size << " bags, layout " << static_cast<int>(layout));
+      expect_replays_equal_plain_runs(backend, layout, size);
+    }
+  }
+}
+
+TEST_P(Graph, EachReplayReportsToARecordMadeDuringTheCapture) {
+  const DeviceMatrix table(Where::gpu, counting_table());
+  DeviceBags bags(Where::gpu, one_bag({1, 4}));
+  const DeviceMatrix out(Where::gpu, 1, 4);
+  const Memory scratch(Where::gpu, forward_scratch_bytes(table.view(), bags.view, Mode::sum));
+  Cuda gpu = backend.cuda(scratch.buffer());
+  std::unique_ptr<CudaErrors> errors;
+  const Captured lookup(gpu.stream, [&] {
+    errors = std::make_unique<CudaErrors>();
+    gpu.errors = *errors;
+    forward(gpu, table.as<float>(), bags.view, Mode::sum, out.view());
+  });
+  ASSERT_NE(errors, nullptr);
+
+  for (const std::int64_t bad : {6, 7}) {
+    bags.indices.write({1, bad});
+    lookup.replay();
+    EXPECT_TRUE(errors->pending());
+    EXPECT_TRUE(backend.throws<std::out_of_range>("index " + std::to_string(bad),
+                                                  [&] { errors->synchronize(gpu.stream); }));
+  }
+  bags.indices.write({1, 4});
+  lookup.replay();
+  EXPECT_FALSE(errors->pending());
+  EXPECT_EQ(out.read(), rows_of({7}));
+}
+
+}  // namespace
+}  // namespace cuembed::test
