@@ -24,6 +24,20 @@ template <class V>
 inline constexpr int word_count = sizeof(V) / alignof(V);
 #endif
 
+/// A memcpy of known size, for the host. GCC sends a real one of 32 bytes through the stack in two
+/// halves, and reading those as one vector stalls; an assignment stays in a register.
+template <std::size_t Size>
+inline void copy_bytes(void* to, const void* from) {
+#if defined(__GNUC__)
+  struct __attribute__((may_alias)) Bytes {
+    unsigned char bytes[Size];
+  };
+  *static_cast<Bytes*>(to) = *static_cast<const Bytes*>(from);
+#else
+  memcpy(to, from, Size);
+#endif
+}
+
 /// Reads global memory that the running kernel does not write; gives zeros unless `wanted`.
 template <int N, class T>
 CUEMBED_HD vec<T, N> load_input(const T* address, bool wanted = true) {
@@ -37,7 +51,7 @@ CUEMBED_HD vec<T, N> load_input(const T* address, bool wanted = true) {
   return bit_cast<V>(words);
 #else
   V result{};
-  if (wanted) memcpy(&result, address, sizeof(V));
+  if (wanted) copy_bytes<sizeof(V)>(&result, address);
   return result;
 #endif
 }
@@ -51,7 +65,7 @@ CUEMBED_HD void store_output(T* address, const vec<T, N>& v) {
   CUEMBED_UNROLL
   for (int i = 0; i < word_count<V>; ++i) __stcs(reinterpret_cast<Word<V>*>(address) + i, words[i]);
 #else
-  memcpy(address, &v, sizeof(V));
+  copy_bytes<sizeof(V)>(address, &v);
 #endif
 }
 
