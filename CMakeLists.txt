@@ -1,11 +1,12 @@
-cmake_minimum_required(VERSION 3.24...4.1)
+cmake_minimum_required(VERSION 3.22...4.1)
 # No language and no version: as a dependency, either would leak into the parent project.
 project(cuembed DESCRIPTION "Embedding lookups for CUDA and the CPU" LANGUAGES NONE)
 
 add_library(cuembed INTERFACE)
 add_library(cuembed::cuembed ALIAS cuembed)
 target_include_directories(cuembed INTERFACE $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
-target_compile_features(cuembed INTERFACE cxx_std_17 cuda_std_17)
+# A bare cuda_std_17 fails in a project that enables CUDA in only some of its folders.
+target_compile_features(cuembed INTERFACE cxx_std_17 $<$<CUDA_COMPILER_ID:NVIDIA>:cuda_std_17>)
 target_link_libraries(cuembed INTERFACE $<$<PLATFORM_ID:Linux>:pthread>)
 
 # The name that programs written for NVIDIA's cuEmbed link.

@@ -1,0 +1,25 @@
+# Each test gets the library in one of the ways that users do, then builds and runs project/.
+function(cuembed_add_consumer name way)
+  add_test(NAME consumer.${name} COMMAND ${CMAKE_COMMAND}
+    -DWAY=${way} -DSOURCE=${PROJECT_SOURCE_DIR} -DWORK=${CMAKE_CURRENT_BINARY_DIR}/${name}
+    -DPYTHON=${Python_EXECUTABLE} -P ${CMAKE_CURRENT_SOURCE_DIR}/run.cmake
+    -- -G${CMAKE_GENERATOR} -DCMAKE_MAKE_PROGRAM=${CMAKE_MAKE_PROGRAM}
+    -DCMAKE_CXX_COMPILER=${CMAKE_CXX_COMPILER}
+    -DCMAKE_COMPILE_WARNING_AS_ERROR=${CMAKE_COMPILE_WARNING_AS_ERROR} ${ARGN})
+endfunction()
+
+foreach(way fetch_content add_subdirectory cmake_install copy)
+  cuembed_add_consumer(${way} ${way})
+endforeach()
+# scripts/test builds through pip, so the package is installed by the time that tests run.
+if(SKBUILD)
+  cuembed_add_consumer(pip_install pip_install)
+endif()
+
+cuembed_add_consumer(each_header_alone add_subdirectory -DEACH_HEADER=cpp)
+if(CUEMBED_WITH_CUDA)
+  set(cuda -DCMAKE_CUDA_COMPILER=${CMAKE_CUDA_COMPILER} "-DCMAKE_CUDA_FLAGS=${CMAKE_CUDA_FLAGS}"
+    -DCMAKE_CUDA_ARCHITECTURES=86)
+  cuembed_add_consumer(each_header_alone_by_nvcc add_subdirectory -DEACH_HEADER=cu ${cuda})
+  cuembed_add_consumer(cuda_only_in_another_folder cmake_install -DCUDA_ELSEWHERE=ON ${cuda})
+endif()

@@ -1,0 +1,26 @@
+# Each C++ block of docs/cpp.md must stand in an example, apart from its indentation.
+file(GLOB examples ${SOURCE}/examples/*.cpp ${SOURCE}/examples/*.cu)
+set(code "")
+foreach(example IN LISTS examples)
+  file(READ ${example} text)
+  string(APPEND code "${text}")
+endforeach()
+file(READ ${SOURCE}/docs/cpp.md page)
+
+foreach(name code page)
+  string(REGEX REPLACE "\n +" "\n" ${name} "${${name}}")
+  # CMake's lists give these three a meaning.
+  string(REGEX REPLACE "[][;]" "|" ${name} "${${name}}")
+endforeach()
+
+string(REGEX MATCHALL "```cpp\n[^`]+" snippets "${page}")
+if(NOT snippets)
+  message(FATAL_ERROR "docs/cpp.md has no C++ block")
+endif()
+foreach(snippet IN LISTS snippets)
+  string(REPLACE "```cpp\n" "" snippet "${snippet}")
+  string(FIND "${code}" "${snippet}" position)
+  if(position EQUAL -1)
+    message(FATAL_ERROR "No example has this block of docs/cpp.md:\n${snippet}")
+  endif()
+endforeach()
