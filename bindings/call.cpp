@@ -180,6 +180,7 @@ Array Call::import(Argument argument, const Framework& framework, bool may_conve
   }
   if (framework.api != nullptr) check_place(to_place(argument.name, array.device()));
   require(array.data() != nullptr || array.size() == 0, argument.name, " has no memory behind it");
+  if (is_capturing_ && !framework.reserves_graph_memory()) kept_.push_back(array.object());
   return array;
 }
 
@@ -226,10 +227,12 @@ void Call::read(void* host, const void* source, std::size_t bytes) const {
   gpu::throw_earlier_fault(place_.gpu, stream_, operation_);
 }
 
-void Call::keep_until_done(const Array& array) { kept_.push_back(array.object()); }
+void Call::keep_until_done(const Array& array) {
+  if (!is_capturing_) kept_.push_back(array.object());
+}
 
 void Call::finish() {
-  if (!kept_.empty() && !is_capturing_) gpu::keep_until_done(stream_, std::move(kept_));
+  if (!kept_.empty()) gpu::keep_until_done(stream_, std::move(kept_));
   for (const gpu::Stream guest : guest_streams_) gpu::order(stream_, guest);
   if (must_wait_ || (!is_capturing_ && is_blocking())) gpu::finish(place_.gpu, stream_);
 }

@@ -36,6 +36,11 @@ struct Framework {
   /// Without one, nothing keeps the framework from reusing memory, so a call must wait.
   bool has_current_stream() const { return nb::cast<bool>(adapter.attr("has_current_stream")); }
 
+  /// Otherwise it hands out what was freed during a capture, though each replay still writes there.
+  bool reserves_graph_memory() const {
+    return nb::cast<bool>(adapter.attr("reserves_graph_memory"));
+  }
+
   gpu::Stream current_stream(int device) const {
     if (api == nullptr) {
       return to_stream(nb::cast<std::uintptr_t>(adapter.attr("current_stream")(device)));

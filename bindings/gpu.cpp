@@ -1,5 +1,6 @@
 #include "gpu.hpp"
 
+#include <functional>
 #include <list>
 #include <map>
 #include <thread>
@@ -44,8 +45,30 @@ std::shared_ptr<CUevent_st> record_event(Stream stream) {
   return owned;
 }
 
+/// A test for whether `stream` has run what is on it now.
+std::function<bool()> watch_stream(Stream stream) {
+  return [event = record_event(stream)] { return cudaEventQuery(event.get()) == cudaSuccess; };
+}
+
+/// A test for whether the graph that `stream` is captured into, and every copy of it, is gone.
+std::function<bool()> watch_graph(Stream stream) {
+  cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
+  cudaGraph_t graph = nullptr;
+  check(cudaStreamGetCaptureInfo(stream, &status, nullptr, &graph), "to query a stream");
+  using Token = std::shared_ptr<int>;
+  auto token = std::make_unique<Token>(std::make_shared<int>());
+  const std::weak_ptr<int> watcher = *token;
+  const auto destroy = [](void* owned) { delete static_cast<Token*>(owned); };
+  cudaUserObject_t object = nullptr;
+  check(cudaUserObjectCreate(&object, token.release(), +destroy, 1, cudaUserObjectNoDestructorSync),
+        "to tie memory to a graph");
+  check(cudaGraphRetainUserObject(graph, object, 1, cudaGraphUserObjectMove),
+        "to tie memory to a graph");
+  return [watcher] { return watcher.expired(); };
+}
+
 struct Kept {
-  std::shared_ptr<CUevent_st> until;
+  std::function<bool()> is_done;
   std::vector<nanobind::object> objects;
 };
 
@@ -102,7 +125,8 @@ void Mark::order_before(Stream other) const {
 }
 
 void keep_until_done(Stream stream, std::vector<nanobind::object> objects) {
-  kept().push_back({record_event(stream), std::move(objects)});
+  kept().push_back(
+      {is_capturing(stream) ? watch_graph(stream) : watch_stream(stream), std::move(objects)});
 }
 
 void release_finished() {
@@ -110,8 +134,9 @@ void release_finished() {
   // Dropping an object can let another thread in, so that waits until the list is in order.
   std::list<Kept> finished;
   const detail::cuda::RelaxedCapture relaxed;
-  while (!kept().empty() && cudaEventQuery(kept().front().until.get()) == cudaSuccess) {
-    finished.splice(finished.end(), kept(), kept().begin());
+  for (auto next = kept().begin(); next != kept().end();) {
+    const auto entry = next++;
+    if (entry->is_done()) finished.splice(finished.end(), kept(), entry);
   }
 }
 

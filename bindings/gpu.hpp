@@ -52,7 +52,8 @@ class Mark {
   std::shared_ptr<CUevent_st> event_;
 };
 
-/// Holds the objects until a later `release_finished` finds that `stream` has got this far.
+/// Holds the objects until a later `release_finished` finds that `stream` has got this far or, if
+/// it is being captured, that its graph is gone.
 void keep_until_done(Stream stream, std::vector<nanobind::object> objects);
 void release_finished();
 

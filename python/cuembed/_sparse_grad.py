@@ -3,6 +3,8 @@ from __future__ import annotations
 from numbers import Real
 from typing import SupportsFloat
 
+import numpy as np
+
 from . import _core
 from ._arguments import dtype_name, stream_handle
 from ._frameworks import FRAMEWORKS
@@ -107,7 +109,8 @@ class SparseGrad:
         elif getattr(scalar, "shape", None) != ():
             return NotImplemented
         adapter = FRAMEWORKS.adapter_of(self._values)
-        scaled = adapter.astype(self._values, self._wide_type()) * scalar
+        with np.errstate(invalid="ignore"):
+            scaled = adapter.astype(self._values, self._wide_type()) * scalar
         if self._has_capacity:
             # An infinite factor must not turn the zeros of unused slots into NaN.
             in_use = self._rows[:, None] != _UNUSED_ROW

@@ -15,6 +15,7 @@ class Adapter(ABC):
     """`like` is always an array of this framework on the call's device, which is made current."""
 
     has_current_stream = False
+    reserves_graph_memory = False
     is_mutable = True
 
     @abstractmethod

@@ -22,6 +22,7 @@ def _stream_for(handle: int, device: int) -> Any:
 
 class TorchAdapter(Adapter):
     has_current_stream = True
+    reserves_graph_memory = True
 
     def namespace(self, like: Array) -> Any:
         return torch
