@@ -1,0 +1,75 @@
+import os
+
+import pytest
+
+# Several workers share one GPU, and JAX would take most of its memory.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+os.environ.pop("CUEMBED_BLOCKING", None)
+pytest.register_assert_rewrite("support")
+
+from support import targets  # noqa: E402
+
+import cuembed  # noqa: E402
+
+# Each of these fixtures runs a test once on each of its targets.
+TARGET_FIXTURES = {
+    "framework": ["numpy", "torch-cpu", "jax-cpu", "torch-cuda", "cupy-cuda", "jax-cuda"],
+    "mutable": ["numpy", "torch-cpu", "torch-cuda", "cupy-cuda"],
+    "backend": ["numpy", "torch-cuda"],
+    "pytorch": ["torch-cpu", "torch-cuda"],
+    "jax_target": ["jax-cpu", "jax-cuda"],
+    "gpu": ["torch-cuda", "cupy-cuda"],
+    "torch_gpu": ["torch-cuda"],
+    "cupy_gpu": ["cupy-cuda"],
+    "jax_gpu": ["jax-cuda"],
+}
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--require-gpu", action="store_true", help="fail, not skip, tests that find no GPU"
+    )
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "gpu: needs a CUDA device")
+
+
+def leave_if_gpu_is_dead(target, config):
+    """A kernel's crash would fail every later test of this process, and hide their own results."""
+    try:
+        target.wait()
+    except RuntimeError as error:
+        if hasattr(config, "workerinput"):
+            os._exit(1)  # xdist reports the test and starts a new worker
+        pytest.exit(f"the CUDA context is unusable: {error}", returncode=1)
+
+
+def target_fixture(fixture_name, names):
+    marks = {name: [pytest.mark.gpu] if name.endswith("-cuda") else [] for name in names}
+
+    @pytest.fixture(name=fixture_name, params=[pytest.param(n, marks=marks[n]) for n in names])
+    def fixture(request):
+        try:
+            target = targets.load(request.param)
+        except targets.Unavailable as reason:
+            if marks[request.param] and request.config.getoption("--require-gpu"):
+                pytest.fail(f"--require-gpu: {reason}", pytrace=False)
+            pytest.skip(str(reason))
+        yield target
+        if target.on_gpu:
+            leave_if_gpu_is_dead(target, request.config)
+            assert targets.drain_errors() == [], "the test left errors on the GPU"
+
+    return fixture
+
+
+for _name, _targets in TARGET_FIXTURES.items():
+    globals()[f"{_name}_fixture"] = target_fixture(_name, _targets)
+
+
+@pytest.fixture
+def set_threads():
+    before = cuembed.get_num_threads()
+    yield cuembed.set_num_threads
+    cuembed.set_num_threads(before)
