@@ -195,7 +195,9 @@ Shape Array::strides() const {
   return tensor_.strides != nullptr ? Shape(tensor_.strides, tensor_.strides + ndim()) : Shape();
 }
 
-Buffer Array::bytes() const { return {data(), *this ? static_cast<std::size_t>(size()) : 0}; }
+Buffer Array::bytes() const {
+  return {data(), static_cast<std::size_t>(size()) * (tensor_.dtype.bits / 8)};
+}
 
 OutMatrix Array::matrix() const {
   return {data(), floats().dtype, rows(), extent(ndim() - 1), row_stride().value_or(0)};

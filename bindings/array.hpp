@@ -75,6 +75,7 @@ class Array {
   Shape strides() const;
 
   void* data() const { return static_cast<char*>(tensor_.data) + tensor_.byte_offset; }
+  /// Of a contiguous array.
   Buffer bytes() const;
   // These views need an array whose type and layout have been checked.
   OutMatrix matrix() const;

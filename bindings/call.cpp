@@ -4,6 +4,8 @@
 #include <cstring>
 #include <string_view>
 
+#include "cuembed/cpu/huge_pages.hpp"
+
 namespace cuembed::python {
 namespace {
 
@@ -211,6 +213,7 @@ Array Call::allocate(const Shape& shape, const char* element) {
   Array array = import_made(on_behalf_of(name, make), name);
   require(!array.is_read_only() && !array.is_copy(), "the framework of ", leader_.name,
           " does not let its new arrays be written");
+  if (!place_.on_gpu()) detail::cpu::prefer_huge_pages(array.data(), array.bytes().bytes);
   return array;
 }
 
