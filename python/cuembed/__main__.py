@@ -2,7 +2,7 @@
 
 import argparse
 
-from . import _core, _info
+from . import _core, _demo, _info
 from ._paths import get_cmake_dir, get_include
 
 
@@ -14,6 +14,8 @@ def main() -> None:
     parser.add_argument("--cmake-dir", action="store_true", help="print the folder for cuembed_DIR")
     parser.add_argument("--include-dir", action="store_true", help="print the headers' folder")
     commands = parser.add_subparsers(dest="command")
+    demo = commands.add_parser("demo", help="train a text classifier on Python's own docstrings")
+    demo.add_argument("--device", choices=["auto", "cpu", "cuda"], default="auto")
     commands.add_parser("info", help="print the back ends, architectures and devices")
     arguments = parser.parse_args()
 
@@ -21,6 +23,8 @@ def main() -> None:
         print(get_cmake_dir())
     elif arguments.include_dir:
         print(get_include())
+    elif arguments.command == "demo":
+        _demo.run(arguments.device)
     elif arguments.command == "info":
         print("\n".join(_info.describe()))
     else:
