@@ -15,7 +15,9 @@ def dtype_name(dtype: Any) -> str | None:
     try:
         return str(np.dtype(dtype))
     except (TypeError, ValueError):
-        return str(dtype).rpartition(".")[2]
+        # Other frameworks print their types as "torch.float16" and the like.
+        name = str(dtype).rpartition(".")[2]
+        return name if name.isidentifier() else repr(dtype)
 
 
 def stream_handle(stream: Any) -> int | None:

@@ -106,7 +106,7 @@ class SparseGrad:
     def __mul__(self, scalar: SupportsFloat) -> SparseGrad:
         if isinstance(scalar, Real):
             scalar = float(scalar)
-        elif getattr(scalar, "shape", None) != ():
+        elif getattr(scalar, "shape", None) != () or "complex" in str(getattr(scalar, "dtype", "")):
             return NotImplemented
         adapter = FRAMEWORKS.adapter_of(self._values)
         with np.errstate(invalid="ignore"):

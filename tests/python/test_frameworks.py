@@ -51,6 +51,17 @@ def test_a_lazily_negated_view_keeps_its_sign(pytorch):
         cuembed.forward(negate(table), [[1, 4]], mode="sum")
 
 
+def test_pytorch_from_before_the_exchange_api(pytorch):
+    class Tensor(pytorch.xp.Tensor):
+        __dlpack_c_exchange_api__ = None
+
+    table = pytorch.put(counting_table()).as_subclass(Tensor).requires_grad_()
+    indices = pytorch.put([[1, 4]], "int16").as_subclass(Tensor)
+    with pytorch.xp.no_grad():
+        out = cuembed.forward(table, indices, mode="sum")
+    assert_rows(pytorch, out.as_subclass(pytorch.xp.Tensor), [7])
+
+
 def test_float8_weights(pytorch):
     weights = pytorch.put([[2, 1]], "float32").to(pytorch.xp.float8_e4m3fn)
     out = cuembed.forward(pytorch.put(counting_table()), [[1, 4]], weights=weights, mode="sum")

@@ -73,7 +73,7 @@ def test_operands_that_do_not_fit(backend):
         grad + gradient(backend, [1], num_rows=7)
     with pytest.raises(TypeError):
         grad + 1
-    for factor in (grad, "2", [2], np.ones(4)):
+    for factor in (grad, "2", [2], np.ones(4), 1j, np.array(1j)):
         with pytest.raises(TypeError):
             grad * factor
 

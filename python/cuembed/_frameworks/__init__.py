@@ -19,11 +19,17 @@ def load_adapter(name: str) -> Adapter:
     return adapter
 
 
+def _is_subclass(kind: type, module: str, name: str) -> bool:
+    return issubclass(kind, getattr(sys.modules.get(module), name, ()))
+
+
 def _adapter_name(kind: type) -> str | None:
-    if (jax := sys.modules.get("jax")) and issubclass(kind, jax.core.Tracer):
+    if _is_subclass(kind, "jax.core", "Tracer"):
         raise TypeError("got a JAX tracer, but these calls are eager: not for jit, grad or vmap")
+    if _is_subclass(kind, "numpy.ma", "MaskedArray"):
+        raise TypeError("got a masked array, whose mask would be lost; pass array.filled(...)")
     for name, array_class in _ARRAY_CLASSES.items():
-        if issubclass(kind, getattr(sys.modules.get(name), array_class, ())):
+        if _is_subclass(kind, name, array_class):
             return name
     return "generic" if hasattr(kind, "__dlpack__") and not issubclass(kind, np.generic) else None
 

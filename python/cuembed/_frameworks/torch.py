@@ -1,5 +1,4 @@
 from contextlib import AbstractContextManager
-from functools import cache
 from typing import Any
 
 import torch
@@ -9,7 +8,6 @@ from .base import TYPE_ALIASES, Adapter
 from .host import FLOAT_TYPES, to_host
 
 
-@cache
 def _dtype_for(name: str) -> Any:
     return getattr(torch, TYPE_ALIASES.get(name, name))
 
@@ -37,8 +35,9 @@ class TorchAdapter(Adapter):
         if array.layout != torch.strided:
             raise TypeError(f"got a tensor of layout {array.layout}, expected a dense one")
         array = array.detach()
-        if not (array.is_floating_point() or integers):
-            raise TypeError(f"got entries of type {array.dtype}, expected floats")
+        if array.is_complex() or array.is_floating_point() == integers:
+            expected = "integers" if integers else "floats"
+            raise TypeError(f"got entries of type {array.dtype}, expected {expected}")
         if not integers:
             is_known = array.dtype in map(_dtype_for, FLOAT_TYPES)
             return _copy(array, array.dtype if is_known else torch.float32)
