@@ -124,7 +124,7 @@ void Mark::order_before(Stream other) const {
   }
 }
 
-void keep_until_done(Stream stream, std::vector<nanobind::object> objects) {
+void keep_until_done(Stream stream, std::vector<nanobind::object>&& objects) {
   kept().push_back(
       {is_capturing(stream) ? watch_graph(stream) : watch_stream(stream), std::move(objects)});
 }

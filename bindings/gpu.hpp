@@ -33,7 +33,7 @@ class DeviceGuard {
   DeviceGuard& operator=(const DeviceGuard&) = delete;
 
  private:
-  int previous_ = -1;
+  int previous_ = -1;  // NOLINT(clang-diagnostic-unused-private-field): only without CUDA
 };
 
 bool is_capturing(Stream stream);
@@ -54,7 +54,7 @@ class Mark {
 
 /// Holds the objects until a later `release_finished` finds that `stream` has got this far or, if
 /// it is being captured, that its graph is gone.
-void keep_until_done(Stream stream, std::vector<nanobind::object> objects);
+void keep_until_done(Stream stream, std::vector<nanobind::object>&& objects);
 void release_finished();
 
 /// The record of a stream of the current device. It is made on first use and kept for good, as a

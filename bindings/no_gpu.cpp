@@ -17,7 +17,7 @@ void Mark::order_before(Stream other) const { order(stream_, other); }
 
 bool is_capturing(Stream /*stream*/) { unavailable(); }
 void order(Stream /*before*/, Stream /*after*/) { unavailable(); }
-void keep_until_done(Stream /*stream*/, std::vector<nanobind::object> /*objects*/) {
+void keep_until_done(Stream /*stream*/, std::vector<nanobind::object>&& /*objects*/) {
   unavailable();
 }
 void release_finished() { unavailable(); }
