@@ -5,6 +5,7 @@
 #include <cstdint>
 
 #include "cuembed/cpu/context.hpp"
+#include "cuembed/cpu/simd.hpp"
 
 namespace cuembed::detail::cpu {
 
@@ -13,15 +14,25 @@ template <class IsBad>
 std::int64_t find_first(CpuContext& context, std::int64_t first, std::int64_t last,
                         const IsBad& is_bad) {
   std::atomic<std::int64_t> found{last};
-  context.run_ranges(last - first, 4 * tuning::task_indices,
-                     [&](std::int64_t begin, std::int64_t end) {
-                       std::int64_t i = first + begin;
-                       while (i < first + end && !is_bad(i)) ++i;
-                       if (i == first + end) return;
-                       std::int64_t earliest = found.load();
-                       while (i < earliest && !found.compare_exchange_weak(earliest, i)) {
-                       }
-                     });
+  const auto search = [&](std::int64_t begin, std::int64_t end) {
+    // Counting has no early exit, so it is vectorised.
+    std::int64_t bad = 0;
+    with_best_math([&](auto math) {
+      math.run([&] {
+        const IsBad local = is_bad;
+        std::int64_t count = 0;
+        for (std::int64_t i = first + begin; i < first + end; ++i) count += local(i) ? 1 : 0;
+        bad = count;
+      });
+    });
+    if (bad == 0) return;
+    std::int64_t i = first + begin;
+    while (i < first + end - 1 && !is_bad(i)) ++i;
+    std::int64_t earliest = found.load();
+    while (i < earliest && !found.compare_exchange_weak(earliest, i)) {
+    }
+  };
+  context.run_ranges(last - first, 4 * tuning::task_indices, search);
   return found.load();
 }
 
@@ -46,7 +57,12 @@ inline void check_entries(CpuContext& context, const Lookups& lookups) {
   with_integers(lookups.indices, [&](const auto* indices) {
     check(
         is_csr ? lookups.offset(0) : 0, is_csr ? lookups.offset(lookups.batch) : lookups.nnz,
-        [&](std::int64_t i) { return lookups.is_bad(indices[i]); },
+        [lookups, indices](std::int64_t i) {
+          // As `is_bad`, without its branches.
+          const bool is_inside = lookups.in_table(indices[i]);
+          const bool is_padding = lookups.padding == indices[i];
+          return !(is_inside | (lookups.has_padding & is_padding));
+        },
         [&](std::int64_t i) { return lookups.index_fault(indices[i], i); });
   });
 }

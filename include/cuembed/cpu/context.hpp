@@ -8,6 +8,7 @@
 
 #include "cuembed/core/arena.hpp"
 #include "cuembed/core/devices.hpp"
+#include "cuembed/cpu/huge_pages.hpp"
 #include "cuembed/cpu/thread_pool.hpp"
 #include "cuembed/cpu/threads.hpp"
 
@@ -36,6 +37,7 @@ class CpuContext {
     Arena sizing;
     sizing.take<T>(count);
     Memory memory(new char[sizing.bytes_needed()]);
+    prefer_huge_pages(memory.get(), sizing.bytes_needed());
     scratch_.push_back(std::move(memory));
     return Arena(scratch_.back().get()).take<T>(count);
   }

@@ -8,9 +8,10 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <utility>
 #include <vector>
 
-#include "cuembed/cpu/partial_row.hpp"
+#include "cuembed/cpu/entry_reader.hpp"
 #include "cuembed/cpu/row_copy.hpp"
 
 namespace cuembed::detail::cpu {
@@ -41,57 +42,6 @@ Chunks cut_into_chunks(const Walk& walk, std::int64_t row_bytes) {
   return chunks;
 }
 
-/// Reads the entries of a chunk in order, decoding them a window at a time.
-template <class Math, class Walk, class Source, class Reducer>
-class EntryReader {
- public:
-  EntryReader(const Walk& walk, const Source& source, std::int64_t begin, std::int64_t end,
-              std::int64_t row_bytes)
-      : walk_(walk),
-        source_(source),
-        next_(begin),
-        end_(end),
-        window_begin_(begin),
-        window_end_(begin),
-        ahead_(prefetch_distance(row_bytes)) {}
-
-  std::int64_t next() const { return next_; }
-
-  /// Makes `row` the reduction of the entries up to `end`.
-  void reduce_until(std::int64_t end, const PartialRow<Reducer>& row) {
-    bool starts_row = true;
-    do {
-      if (next_ == window_end_ && next_ < end) slide_window();
-      const auto count = static_cast<int>(
-          std::min<std::int64_t>(std::min(end, window_end_) - next_, tuning::block));
-      const Decoded* entries = window_ + (next_ - window_begin_);
-      AddEntries<Math, Source, Reducer>{source_, entries, count, ahead_, starts_row}.to(row);
-      next_ += count;
-      starts_row = false;
-    } while (next_ < end);
-  }
-
- private:
-  using Decoded = Entry<Source, Reducer>;
-
-  void slide_window() {
-    window_begin_ = next_;
-    window_end_ = std::min(next_ + tuning::window, end_);
-    const auto count = static_cast<int>(std::min(window_end_ + ahead_, end_) - next_);
-    walk_.decode(source_, next_, count, window_);
-    std::fill(window_ + count, window_ + (window_end_ - next_) + ahead_, window_[count - 1]);
-  }
-
-  const Walk& walk_;
-  const Source source_;
-  std::int64_t next_;
-  std::int64_t end_;
-  std::int64_t window_begin_;
-  std::int64_t window_end_;
-  int ahead_;
-  Decoded window_[tuning::window + tuning::max_prefetch_rows];
-};
-
 template <class Walk, class Source, class Reducer, class Sink>
 class GatherReduce {
  public:
@@ -102,7 +52,10 @@ class GatherReduce {
         sink_(sink),
         row_bytes_(source.width() * std::int64_t{sizeof(typename Source::Element)}),
         chunks_(cut_into_chunks(walk, row_bytes_)),
-        rows_(context, 2 * chunks_.splits + context.seats(chunks_.count()), source.width()) {}
+        group_rows_(std::clamp<std::int64_t>(tuning::group_bytes / Rows::row_bytes(source.width()),
+                                             1, tuning::max_group_rows)),
+        rows_(Rows::take(context, 2 * chunks_.splits + context.seats(chunks_.count()) * group_rows_,
+                         source.width())) {}
 
   template <class Math>
   void run() const {
@@ -113,31 +66,54 @@ class GatherReduce {
   }
 
  private:
-  using Row = PartialRow<Reducer>;
+  using Rows = PartialRows<Reducer>;
 
   // A split has two rows: the part of the segment in the chunk before it, and, if the segment ends
-  // in the chunk after it, that part. Then comes a row for each thread.
-  Row part_before(std::int64_t cut) const { return rows_[2 * chunks_.splits_before[cut]]; }
-  Row last_part(std::int64_t cut) const { return rows_[2 * chunks_.splits_before[cut] + 1]; }
-  Row own_row(int seat) const { return rows_[2 * chunks_.splits + seat]; }
+  // in the chunk after it, that part. Then comes a group of rows for each thread.
+  Rows part_before(std::int64_t cut) const { return rows_.from(2 * chunks_.splits_before[cut]); }
+  Rows last_part(std::int64_t cut) const { return part_before(cut).from(1); }
+  Rows own_rows(int seat) const { return rows_.from(2 * chunks_.splits + seat * group_rows_); }
 
   template <class Math>
   void reduce_chunk(std::int64_t chunk, int seat) const {
     const Cut from = chunks_.cuts[chunk];
     const Cut to = chunks_.cuts[chunk + 1];
-    const Row own = own_row(seat);
     EntryReader<Math, Walk, Source, Reducer> reader(walk_, source_, from.entry, to.entry,
                                                     row_bytes_);
-    const std::int64_t last = to.splits_segment() ? to.segment : to.segment - 1;
-    for (std::int64_t segment = from.segment; segment <= last; ++segment) {
-      const std::int64_t begin = reader.next();
-      const bool goes_on = segment == to.segment;
-      const bool is_whole = !goes_on && (segment != from.segment || !from.splits_segment());
-      Row row = own;
-      if (!is_whole) row = goes_on ? part_before(chunk + 1) : last_part(chunk);
-      reader.reduce_until(goes_on ? to.entry : walk_.end_of(segment, begin), row);
-      if (is_whole) row.template write<Math>(sink_, walk_.claim(segment, begin));
+    std::int64_t segment = from.segment;
+    if (from.splits_segment() && segment != to.segment) {
+      reader.reduce_until(walk_.end_of(segment++, from.entry), last_part(chunk));
     }
+    while (segment < to.segment) {
+      segment += reduce_whole<Math>(reader, segment, to.segment, own_rows(seat));
+    }
+    if (to.splits_segment()) reader.reduce_until(to.entry, part_before(chunk + 1));
+  }
+
+  /// Reduces and writes a group of short segments, or one long one. Returns how many.
+  template <class Math, class Reader>
+  int reduce_whole(Reader& reader, std::int64_t first, std::int64_t last, const Rows& rows) const {
+    const Walk walk = walk_;  // which the stores below cannot alias
+    const std::int64_t most = std::min(group_rows_, last - first);
+    const std::int64_t base = reader.next();
+    int ends[tuning::max_group_rows];
+    std::uint32_t segments[tuning::max_group_rows];
+    int count = 0;
+    std::int64_t end = base;
+    for (; count < most; ++count) {
+      const std::int64_t begin = std::exchange(end, walk.end_of(first + count, end));
+      if (end - base > tuning::group_entries) break;
+      ends[count] = static_cast<int>(end - base);
+      segments[count] = walk.claim(first + count, begin);
+    }
+    if (count > 0) {
+      reader.reduce_group(ends, count, rows);
+    } else {
+      reader.reduce_until(end, rows);
+      segments[count++] = walk.claim(first, base);
+    }
+    write_rows<Math>(rows, segments, count, sink_);
+    return count;
   }
 
   template <class Math>
@@ -145,10 +121,11 @@ class GatherReduce {
     for (std::int64_t cut = 1; cut < chunks_.count(); ++cut) {
       const Cut first = chunks_.cuts[cut];
       if (!first.splits_segment()) continue;
-      const Row row = part_before(cut);
+      const Rows row = part_before(cut);
       while (chunks_.cuts[cut + 1].segment == first.segment) row.merge(part_before(++cut));
       row.merge(last_part(cut));
-      row.template write<Math>(sink_, walk_.claim(first.segment, first.segment_begin));
+      const std::uint32_t segment = walk_.claim(first.segment, first.segment_begin);
+      write_rows<Math>(row, &segment, 1, sink_);
     }
   }
 
@@ -158,7 +135,8 @@ class GatherReduce {
   Sink sink_;
   std::int64_t row_bytes_;
   Chunks chunks_;
-  PartialRows<Reducer> rows_;
+  std::int64_t group_rows_;
+  Rows rows_;
 };
 
 template <class Reducer, class Walk, class Source, class Sink>

@@ -6,7 +6,7 @@
 #include <cstring>
 
 #include "cuembed/cpu/check_entries.hpp"
-#include "cuembed/cpu/simd.hpp"
+#include "cuembed/cpu/prefetch.hpp"
 
 namespace cuembed::detail::cpu {
 
@@ -34,10 +34,20 @@ void copy_rows(CpuContext& context, const Job& job, OutMatrix out) {
   const int ahead = prefetch_distance(bytes);
   // The processor follows a long row by itself once it has seen the start.
   const std::int64_t lead_bytes = std::min<std::int64_t>(bytes, 8 * tuning::cache_line);
-  const auto source = [&](std::int64_t i) { return job.locate(i, job.read(i), IgnoreFault{}); };
   context.run_ranges(out.rows, rows_per_task(bytes), [&](std::int64_t begin, std::int64_t end) {
+    const void* sources[tuning::window];
+    const auto source = [&](std::int64_t i) -> const void*& {
+      return sources[static_cast<std::size_t>(i) % tuning::window];
+    };
+    std::int64_t located = begin;
     for (std::int64_t i = begin; i < end; ++i) {
-      if (i + ahead < out.rows) prefetch(source(i + ahead), 0, lead_bytes);
+      while (located < std::min(i + tuning::touch_lead, end)) {
+        for (const auto stop = std::min(located + tuning::burst, end); located < stop; ++located) {
+          source(located) = job.locate(located, job.read(located), IgnoreFault{});
+          touch(source(located));
+        }
+      }
+      if (i + ahead < located) prefetch(source(i + ahead), 0, lead_bytes);
       if (const void* row = source(i)) {
         std::memcpy(row_address(out, i), row, static_cast<std::size_t>(bytes));
       } else {

@@ -5,6 +5,7 @@
 #include <cstdint>
 
 #include "cuembed/cpu/check_entries.hpp"
+#include "cuembed/cpu/prefetch.hpp"
 #include "cuembed/cpu/simd.hpp"
 
 namespace cuembed::detail::cpu {

@@ -1,8 +1,8 @@
 // Bags and runs as the gather-reduce engine walks them.
 //
 // A walk is `steps()` of work, and `cut(step)` is the place after that many. `end_of` says where
-// the segment that has reached an entry ends, `decode` turns entries into rows and tags, and
-// `claim` gives the number under which a finished segment goes to the sink.
+// the segment that has reached an entry ends, `decode` hands `put` the rows and tags of entries,
+// and `claim` gives the number under which a finished segment goes to the sink.
 #pragma once
 
 #include <algorithm>
@@ -30,6 +30,16 @@ struct Entry {
   static Entry absent() { return {Source::absent(), Reducer::absent()}; }
 };
 
+/// `Lookups::weight`, with the processor's own conversion.
+template <class Math, class Weight>
+Weight weight_at(InFloats weights, std::int32_t position) {
+  if (!weights) return 1;
+  return with_dtype(weights.dtype, [&](auto type) {
+    const auto* values = static_cast<const typename decltype(type)::type*>(weights.data);
+    return Math::template cast<Weight>(load<1>(values + position))[0];
+  });
+}
+
 /// Fixed or CSR bags. Finishing a bag is a step too, so that empty bags are shared out as well.
 struct BagWalk {
   Lookups lookups;
@@ -50,9 +60,8 @@ struct BagWalk {
     return {begin_of(0) + step - bag, bag, begin_of(bag)};
   }
 
-  template <class Source, class Reducer>
-  void decode(const Source& source, std::int64_t first, int count,
-              Entry<Source, Reducer>* entries) const {
+  template <class Math, class Reducer, class Source, class Put>
+  void decode(const Source& source, std::int64_t first, int count, const Put& put) const {
     using Decoded = Entry<Source, Reducer>;
     const Lookups local = lookups;  // which the stores below cannot alias
     const auto decode_all = [&](const auto& position_of, const auto& weight_of) {
@@ -60,10 +69,9 @@ struct BagWalk {
         for (int i = 0; i < count; ++i) {
           const std::int32_t position = position_of(static_cast<std::int32_t>(first + i));
           const std::int64_t index = indices[position];
-          entries[i] = local.is_present(index)
-                           ? Decoded{source.locate(index, position),
-                                     Reducer::tag(weight_of(position), position)}
-                           : Decoded::absent();
+          put(i, local.is_present(index) ? Decoded{source.locate(index, position),
+                                                   Reducer::tag(weight_of(position), position)}
+                                         : Decoded::absent());
         }
       });
     };
@@ -71,8 +79,9 @@ struct BagWalk {
     if (local.order == nullptr && !local.weights) {
       return decode_all([](std::int32_t i) { return i; }, [](std::int32_t) { return Weight{1}; });
     }
-    decode_all([&](std::int32_t i) { return local.order != nullptr ? local.order[i] : i; },
-               [&](std::int32_t position) { return local.weight<Weight>(position); });
+    decode_all(
+        [&](std::int32_t i) { return local.order != nullptr ? local.order[i] : i; },
+        [&](std::int32_t position) { return weight_at<Math, Weight>(local.weights, position); });
   }
 
   static std::uint32_t claim(std::int64_t bag, std::int64_t /*first_entry*/) {
@@ -92,7 +101,11 @@ struct RunWalk {
   Cut cut(std::int64_t entry) const {
     const Runs& runs = segments.runs;
     if (entry == steps()) return {entry, runs.summary->distinct_rows, entry};
-    const std::uint32_t* begin = std::lower_bound(runs.rows, runs.rows + entry, runs.rows[entry]);
+    // Most runs are short, and a search of all the entries would miss the cache at every step.
+    const std::uint32_t row = runs.rows[entry];
+    std::int64_t first = std::max<std::int64_t>(entry - 32, 0);
+    if (runs.rows[first] == row) first = 0;
+    const std::uint32_t* begin = std::lower_bound(runs.rows + first, runs.rows + entry, row);
     return {entry, runs.run_of(static_cast<std::int32_t>(entry)), begin - runs.rows};
   }
 
@@ -105,19 +118,24 @@ struct RunWalk {
     return entry + count_bits(ends ^ (ends - 1));
   }
 
-  template <class Source, class Reducer>
-  void decode(const Source& source, std::int64_t first, int count,
-              Entry<Source, Reducer>* entries) const {
+  template <class Math, class Reducer, class Source, class Put>
+  void decode(const Source& source, std::int64_t first, int count, const Put& put) const {
     const Runs runs = segments.runs;  // which the stores below cannot alias
+    if (!runs.weights && runs.totals == nullptr && runs.positions == nullptr) {
+      for (int i = 0; i < count; ++i) {
+        put(i, {source.locate(runs.bags[first + i], 0), Reducer::tag(1, 0)});
+      }
+      return;
+    }
     for (int i = 0; i < count; ++i) {
       const auto entry = static_cast<std::int32_t>(first + i);
       const std::uint32_t bag = runs.bags[entry];
       const std::int32_t position = runs.positions != nullptr ? runs.positions[entry] : 0;
       if (runs.passes_gradient(bag)) {
-        entries[i] = {source.locate(bag, position),
-                      Reducer::tag(runs.weight<typename Reducer::Weight>(entry, bag), position)};
+        put(i, {source.locate(bag, position),
+                Reducer::tag(runs.weight<typename Reducer::Weight>(entry, bag), position)});
       } else {
-        entries[i] = Entry<Source, Reducer>::absent();
+        put(i, Entry<Source, Reducer>::absent());
       }
     }
   }

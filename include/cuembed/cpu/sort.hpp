@@ -3,82 +3,127 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <functional>
 #include <utility>
 
 #include "cuembed/cpu/context.hpp"
+#include "cuembed/cpu/prefetch.hpp"
 
 namespace cuembed::detail::cpu {
 
-struct alignas(8) KeyedPosition {
-  std::uint32_t key;
-  std::int32_t position;
+struct KeyedPositions {
+  std::uint32_t* keys;
+  std::uint32_t* positions;
 };
 
-/// Sorts `items` by their keys, none above `largest_key`, and returns where they ended up: in
-/// `items` or in `spare`, which is as long.
-inline KeyedPosition* sort_by_key(CpuContext& context, KeyedPosition* items, KeyedPosition* spare,
-                                  std::int64_t count, std::uint32_t largest_key) {
-  const int key_bits = bit_width(largest_key);
-  if (count < 2 || key_bits == 0) return items;
-  // A short input is not worth many more counters than it has items.
-  const int widest_digit = std::clamp(bit_width(count), 4, tuning::max_digit_bits);
-  const int digit_bits = ceil_div(key_bits, ceil_div(key_bits, widest_digit));
-  const std::int64_t digits = std::int64_t{1} << digit_bits;
-  const auto mask = static_cast<std::uint32_t>(digits - 1);
-  const std::int64_t parts = context.seats(count / tuning::task_indices);
-  const std::int64_t length = ceil_div(count, parts);
-  auto* counters = context.take<std::uint32_t>(parts * digits);
-  std::fill_n(counters, parts * digits, 0U);
-
-  for (int shift = 0; shift < key_bits; shift += digit_bits) {
-    context.run_ranges(count, length, [=](std::int64_t begin, std::int64_t end) {
-      std::uint32_t* counts = counters + begin / length * digits;
-      const int low_bits = shift;  // a local, which the stores below cannot alias
-      const std::uint32_t digit_mask = mask;
-      for (std::int64_t i = begin; i < end; ++i) ++counts[(items[i].key >> low_bits) & digit_mask];
-    });
-    std::uint32_t before = 0;
-    for (std::int64_t digit = 0; digit < digits; ++digit) {
-      for (std::int64_t part = 0; part < parts; ++part) {
-        before += std::exchange(counters[part * digits + digit], before);
-      }
-    }
-    context.run_ranges(count, length, [=](std::int64_t begin, std::int64_t end) {
-      std::uint32_t* next = counters + begin / length * digits;
-      const int low_bits = shift;
-      const std::uint32_t digit_mask = mask;
-      for (std::int64_t i = begin; i < end; ++i) {
-        const KeyedPosition item = items[i];
-        spare[next[(item.key >> low_bits) & digit_mask]++] = item;
-      }
-      std::fill_n(next, digits, 0U);
-    });
-    std::swap(items, spare);
+/// The passes of a sort of `count` items, at least one. Each thread has its own part of them.
+class RadixPasses {
+ public:
+  RadixPasses(CpuContext& context, std::int64_t count, std::uint32_t largest_key)
+      : context_(context),
+        count_(count),
+        length_(ceil_div<std::int64_t>(count, context.seats(count / tuning::task_indices))),
+        parts_(ceil_div(count, length_)) {
+    const int key_bits = std::max(bit_width(largest_key), 1);
+    // A short part is not worth many more counters than it has items.
+    const int worth = bit_width(length_) - (parts_ > 1 ? tuning::shared_digit_slack_bits : 0);
+    passes_ = ceil_div(key_bits, std::clamp(worth, 4, tuning::max_digit_bits));
+    digit_bits_ = ceil_div(key_bits, passes_);
+    counters_ = context.take<std::uint32_t>((parts_ + 1) << digit_bits_);
   }
-  return items;
-}
 
-struct SortedPositions {
-  const KeyedPosition* items;
-  /// As many numbers as there are items, free for other use.
-  std::int32_t* spare;
+  int count() const { return passes_; }
+
+  /// Orders the items by this pass's digit.
+  template <class KeyOf, class PositionOf>
+  void run(int pass, const KeyOf& shared_key_of, const PositionOf& position_of,
+           KeyedPositions to) const {
+    const Digit shared_digit{pass * digit_bits_, digits() - 1};
+    // Both loops copy what their stores could otherwise alias.
+    context_.run_ranges(count_, length_, [&](std::int64_t begin, std::int64_t end) {
+      const KeyOf key_of = shared_key_of;
+      const Digit digit = shared_digit;
+      std::uint32_t* counts = counters_of(begin / length_);
+      std::fill_n(counts, digits(), 0U);
+      for (std::int64_t i = begin; i < end; ++i) ++counts[digit.of(key_of(i))];
+    });
+    turn_counts_into_places();
+    context_.run_ranges(count_, length_, [&](std::int64_t begin, std::int64_t end) {
+      const KeyOf key_of = shared_key_of;
+      const Digit digit = shared_digit;
+      std::uint32_t* next = counters_of(begin / length_);
+      for (std::int64_t i = begin; i < end; ++i) {
+        const std::uint32_t key = key_of(i);
+        const std::uint32_t position = position_of(i);
+        const std::uint32_t place = next[digit.of(key)]++;
+        to.keys[place] = key;
+        to.positions[place] = position;
+        touch(to.keys + place, tuning::cache_line);
+        touch(to.positions + place, tuning::cache_line);
+      }
+    });
+  }
+
+ private:
+  struct Digit {
+    int shift;
+    std::uint32_t mask;
+
+    std::uint32_t of(std::uint32_t key) const { return (key >> shift) & mask; }
+  };
+
+  std::uint32_t digits() const { return 1U << digit_bits_; }
+  std::uint32_t* counters_of(std::int64_t part) const { return counters_ + part * digits(); }
+
+  /// The serial part of a pass, in loops that are vectorised.
+  void turn_counts_into_places() const {
+    const std::int64_t count = digits();
+    std::uint32_t* next = counters_of(parts_);
+    std::fill_n(next, count, 0U);
+    for (std::int64_t part = 0; part < parts_; ++part) {
+      std::transform(next, next + count, counters_of(part), next, std::plus<>());
+    }
+    std::uint32_t before = 0;
+    for (std::int64_t i = 0; i < count; ++i) before += std::exchange(next[i], before);
+    for (std::int64_t part = 0; part < parts_; ++part) {
+      std::uint32_t* counts = counters_of(part);
+      for (std::int64_t i = 0; i < count; ++i) next[i] += std::exchange(counts[i], next[i]);
+    }
+  }
+
+  CpuContext& context_;
+  std::int64_t count_;
+  std::int64_t length_;
+  std::int64_t parts_;
+  int passes_ = 0;
+  int digit_bits_ = 0;
+  std::uint32_t* counters_ = nullptr;
 };
 
-/// The positions below `count`, sorted by `key_of(position)`.
+/// Writes the positions below `count` and their keys to `sorted`, in the order of the keys.
+/// `key_of(position)` is at most `largest_key`. Returns `count` numbers free for other use.
 template <class KeyOf>
-SortedPositions sort_positions(CpuContext& context, std::int64_t count, std::uint32_t largest_key,
-                               const KeyOf& key_of) {
-  auto* first = context.take<KeyedPosition>(2 * count);
-  KeyedPosition* second = first + count;
-  for_each(context, count, [&](std::int32_t i) { first[i] = {key_of(i), i}; });
-  const KeyedPosition* sorted = sort_by_key(context, first, second, count, largest_key);
-  return {sorted, reinterpret_cast<std::int32_t*>(sorted == first ? second : first)};
+std::uint32_t* sort_positions(CpuContext& context, std::int64_t count, std::uint32_t largest_key,
+                              const KeyOf& key_of, KeyedPositions sorted) {
+  if (count == 0) return nullptr;
+  auto* scratch = context.take<std::uint32_t>(2 * count);
+  const KeyedPositions spare{scratch, scratch + count};
+  const RadixPasses passes(context, count, largest_key);
+  const auto after = [&](int pass) { return (passes.count() - pass) % 2 == 1 ? sorted : spare; };
+
+  passes.run(0, key_of, [](std::int64_t i) { return static_cast<std::uint32_t>(i); }, after(0));
+  for (int pass = 1; pass < passes.count(); ++pass) {
+    const KeyedPositions from = after(pass - 1);
+    passes.run(
+        pass, [from](std::int64_t i) { return from.keys[i]; },
+        [from](std::int64_t i) { return from.positions[i]; }, after(pass));
+  }
+  return scratch;
 }
 
-/// How many of the sorted items have a key below `key`.
-inline std::int32_t count_below(const KeyedPosition* items, std::int64_t count, std::uint32_t key) {
-  const auto is_below = [key](KeyedPosition item) { return item.key < key; };
-  return static_cast<std::int32_t>(std::partition_point(items, items + count, is_below) - items);
+/// How many of the sorted keys are below `key`.
+inline std::int32_t count_below(const std::uint32_t* keys, std::int64_t count, std::uint32_t key) {
+  return static_cast<std::int32_t>(std::lower_bound(keys, keys + count, key) - keys);
 }
 
 }  // namespace cuembed::detail::cpu

@@ -7,10 +7,11 @@
 #include <chrono>
 #include <condition_variable>
 #include <cstdint>
+#include <exception>
 #include <memory>
 #include <mutex>
-#include <system_error>
 #include <thread>
+#include <utility>
 #include <vector>
 
 #if !defined(_WIN32)
@@ -73,63 +74,114 @@ class ThreadPool {
 #endif
   }
 
+  /// Workers that are awake all come for a job at once. A mutex would put them to sleep in turn.
+  class SpinLock {
+   public:
+    void lock() {
+      while (held_.exchange(true, std::memory_order_acquire)) {
+        for (int looks = 0; held_.load(std::memory_order_relaxed); ++looks) {
+          if (looks > tuning::looks_before_yield) std::this_thread::yield();
+        }
+      }
+    }
+    void unlock() { held_.store(false, std::memory_order_release); }
+
+   private:
+    std::atomic<bool> held_{false};
+  };
+
   void open(Job& job) {
     {
-      const std::lock_guard<std::mutex> lock(mutex_);
-      hire(job.seats - 1);
+      const std::lock_guard<SpinLock> lock(jobs_lock_);
       open_jobs_.push_back(&job);
-      has_open_jobs_ = true;
+      free_seats_ += job.seats - 1;
     }
-    for (int seat = 1; seat < job.seats; ++seat) wake_.notify_one();
+    hire(job.seats - 1);
+    wake_some();
   }
 
   void close(Job& job) {
-    const std::lock_guard<std::mutex> lock(mutex_);
+    const std::lock_guard<SpinLock> lock(jobs_lock_);
     withdraw(job);
   }
 
   void withdraw(Job& job) {
     open_jobs_.erase(std::remove(open_jobs_.begin(), open_jobs_.end(), &job), open_jobs_.end());
-    has_open_jobs_ = !open_jobs_.empty();
+    free_seats_ -= job.seats - job.seats_taken;
   }
 
-  void hire(int workers) {
+  void hire(int workers) noexcept {
+    if (workers_ >= workers) return;
+    const std::lock_guard<std::mutex> lock(sleep_mutex_);
     try {
       for (; workers_ < workers; ++workers_) std::thread([this] { serve(); }).detach();
-    } catch (const std::system_error&) {  // NOLINT(bugprone-empty-catch)
+    } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch)
       // The system gives no more threads. Those that we have do the same work.
     }
   }
 
-  void stay_awake() const {
+  /// Waking a thread takes microseconds, so the caller wakes only a few, and those wake more.
+  void wake_some() {
+    const int wanted = std::min(free_seats_ - idle_, tuning::wakes_per_thread);
+    if (wanted <= 0) return;
+    // Whoever saw no free seat is asleep by the time this lock is had.
+    sleep_mutex_.lock();
+    sleep_mutex_.unlock();
+    for (int i = 0; i < wanted; ++i) wake_.notify_one();
+  }
+
+  /// Returns the job and a seat in it, or null if none is open.
+  std::pair<Job*, int> take_seat() {
+    if (free_seats_ == 0) return {};
+    const std::lock_guard<SpinLock> lock(jobs_lock_);
+    if (open_jobs_.empty()) return {};
+    Job& job = *open_jobs_.front();
+    const int seat = job.seats_taken++;
+    ++job.helpers;
+    --free_seats_;
+    if (job.seats_taken == job.seats) withdraw(job);
+    return {&job, seat};
+  }
+
+  /// Helps with jobs until none has come for a while.
+  void stay_awake() {
     using Clock = std::chrono::steady_clock;
-    const auto until = Clock::now() + std::chrono::microseconds(tuning::spin_microseconds);
-    while (!has_open_jobs_.load() && Clock::now() < until) std::this_thread::yield();
+    constexpr std::chrono::microseconds patience(tuning::spin_microseconds);
+    ++idle_;
+    for (auto until = Clock::now() + patience; Clock::now() < until;) {
+      const auto [job, seat] = take_seat();
+      if (job == nullptr) {
+        std::this_thread::yield();
+        continue;
+      }
+      --idle_;
+      wake_some();
+      std::fesetenv(&job->float_environment);
+      job->work(seat);
+      ++idle_;
+      --job->helpers;  // the job may be gone after this
+      until = Clock::now() + patience;
+    }
+    --idle_;
   }
 
   [[noreturn]] void serve() {
     for (;;) {
       stay_awake();
-      std::unique_lock<std::mutex> lock(mutex_);
-      wake_.wait(lock, [this] { return !open_jobs_.empty(); });
-      Job& job = *open_jobs_.front();
-      const int seat = job.seats_taken++;
-      if (job.seats_taken == job.seats) withdraw(job);
-      ++job.helpers;
-      lock.unlock();
-
-      std::fesetenv(&job.float_environment);
-      job.work(seat);
-      --job.helpers;  // the job may be gone after this
+      std::unique_lock<std::mutex> lock(sleep_mutex_);
+      // No loop: a worker that wakes too late for one stage stays up for the next.
+      if (free_seats_ == 0) wake_.wait(lock);  // NOLINT(bugprone-spuriously-wake-up-functions)
     }
   }
 
   const std::int64_t process_ = process_id();
-  std::mutex mutex_;
-  std::condition_variable wake_;
+  SpinLock jobs_lock_;
   std::vector<Job*> open_jobs_;
-  std::atomic<bool> has_open_jobs_{false};
-  int workers_ = 0;
+  std::atomic<int> free_seats_{0};
+  std::atomic<int> idle_{0};  // awake and without a job
+  std::atomic<int> workers_{0};
+  std::mutex sleep_mutex_;
+  std::condition_variable wake_;
 };
 
 }  // namespace cuembed::detail::cpu

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <utility>
 
 #include "cuembed/core/transposed.hpp"
 #include "cuembed/cpu/sort.hpp"
@@ -11,17 +12,20 @@ namespace cuembed::detail::cpu {
 
 inline Lookups group_by_bag(CpuContext& context, const Lookups& lookups) {
   const std::int32_t nnz = lookups.nnz;
-  const SortedPositions sorted = sort_positions(
+  const KeyedPositions sorted{context.take<std::uint32_t>(nnz), context.take<std::uint32_t>(nnz)};
+  sort_positions(
       context, nnz, static_cast<std::uint32_t>(lookups.batch),
-      [&](std::int32_t position) { return static_cast<std::uint32_t>(lookups.cuts[position]); });
-  for_each(context, nnz, [&](std::int32_t i) { sorted.spare[i] = sorted.items[i].position; });
+      [ids = lookups.cuts](std::int64_t position) {
+        return static_cast<std::uint32_t>(ids[position]);
+      },
+      sorted);
 
   const std::int64_t cuts = std::int64_t{lookups.batch} + 1;
   auto* offsets = context.take<std::int32_t>(cuts);
   context.run_ranges(cuts, tuning::task_indices, [&](std::int64_t begin, std::int64_t end) {
-    std::int32_t entry = count_below(sorted.items, nnz, static_cast<std::uint32_t>(begin));
+    std::int32_t entry = count_below(sorted.keys, nnz, static_cast<std::uint32_t>(begin));
     for (std::int64_t bag = begin; bag < end; ++bag) {
-      while (entry < nnz && sorted.items[entry].key < bag) ++entry;
+      while (entry < nnz && sorted.keys[entry] < bag) ++entry;
       offsets[bag] = entry;
     }
   });
@@ -29,7 +33,7 @@ inline Lookups group_by_bag(CpuContext& context, const Lookups& lookups) {
   Lookups grouped = lookups;
   grouped.layout = Layout::csr;
   grouped.cuts = offsets;
-  grouped.order = sorted.spare;
+  grouped.order = reinterpret_cast<const std::int32_t*>(sorted.positions);
   return grouped;
 }
 
@@ -51,52 +55,84 @@ inline Lookups with_bag_ids(CpuContext& context, const Lookups& lookups, std::in
   return listed;
 }
 
-/// Fills `runs.words` from `runs.rows`, and returns the number of runs.
-inline std::int32_t mark_runs(CpuContext& context, const Runs& runs, std::int64_t entries) {
-  const auto words = ceil_div<std::int64_t>(runs.nnz, 32);
-  context.run_ranges(words, tuning::task_indices / 8, [&](std::int64_t begin, std::int64_t end) {
-    for (std::int64_t word = begin; word < end; ++word) {
-      const std::uint32_t* rows = runs.rows + word * 32;
-      const std::int64_t last = entries - 1 - word * 32;
-      std::uint32_t ends = last >= 0 && last < 32 ? 1U << last : 0U;
-      for (std::int64_t i = 0; i < std::min<std::int64_t>(last, 32); ++i) {
-        ends |= static_cast<std::uint32_t>(rows[i] != rows[i + 1]) << i;
-      }
-      runs.words[word] = {ends, static_cast<std::uint32_t>(count_bits(ends))};
-    }
-  });
-  std::uint32_t before = 0;
-  for (std::int64_t word = 0; word < words; ++word) {
-    before += std::exchange(runs.words[word].runs_before, before);
+/// Divides numbers below 2^31 by a multiplication.
+class Divisor {
+ public:
+  explicit Divisor(std::uint32_t divisor)
+      : shift_(31 + bit_width(divisor - 1)), factor_((std::uint64_t{1} << shift_) / divisor + 1) {}
+
+  std::uint32_t into(std::uint32_t number) const {
+    return static_cast<std::uint32_t>((number * factor_) >> shift_);
   }
-  return static_cast<std::int32_t>(before);
+
+ private:
+  int shift_;
+  std::uint64_t factor_;
+};
+
+/// The sort leaves positions in `runs.bags`. This copies what they point to, and turns them into
+/// bags. `lookups` are fixed or COO.
+inline void describe_entries(const Lookups& lookups, const Runs& runs, std::int64_t begin,
+                             std::int64_t end) {
+  std::uint32_t* const found = runs.bags;
+  if (runs.positions != nullptr) std::copy(found + begin, found + end, runs.positions + begin);
+  if (runs.weights) {
+    with_dtype(lookups.weights.dtype, [&](auto type) {
+      using T = typename decltype(type)::type;
+      const auto* given = static_cast<const T*>(lookups.weights.data);
+      auto* kept = static_cast<Wide<T>*>(runs.weights.data);
+      for (std::int64_t i = begin; i < end; ++i) kept[i] = cast<Wide<T>>(given[found[i]]);
+    });
+  }
+  if (lookups.layout == Layout::fixed) {
+    const Divisor hotness(lookups.hotness);
+    for (std::int64_t i = begin; i < end; ++i) found[i] = hotness.into(found[i]);
+    return;
+  }
+  with_integers(lookups.cuts, [&](const auto* bag_ids) {
+    for (std::int64_t i = begin; i < end; ++i)
+      found[i] = static_cast<std::uint32_t>(bag_ids[found[i]]);
+  });
+}
+
+/// Bit i says whether `rows[i]` is the last of its run, when `count` rows are left.
+inline std::uint32_t run_ends(const std::uint32_t* rows, std::int64_t count) {
+  std::uint32_t ends = count >= 1 && count <= 32 ? 1U << (count - 1) : 0U;
+  for (std::int64_t i = 0; i < std::min<std::int64_t>(count - 1, 32); ++i) {
+    ends |= static_cast<std::uint32_t>(rows[i] != rows[i + 1]) << i;
+  }
+  return ends;
 }
 
 inline void sort_by_row(CpuContext& context, const Lookups& lookups, const Runs& runs) {
   // Absent entries sort behind all rows.
   const auto absent = static_cast<std::uint32_t>(lookups.num_rows);
-  const SortedPositions sorted = with_integers(lookups.indices, [&](const auto* indices) {
-    return sort_positions(context, lookups.nnz, absent, [&](std::int32_t position) {
-      const bool is_present =
-          lookups.is_present(indices[position]) && (!lookups.partial || lookups.covers(position));
-      return is_present ? static_cast<std::uint32_t>(indices[position]) : absent;
-    });
+  const std::int64_t first = lookups.partial ? lookups.offset(0) : 0;
+  const std::int64_t last = lookups.partial ? lookups.offset(lookups.batch) : lookups.nnz;
+  std::uint32_t* spare = with_integers(lookups.indices, [&](const auto* indices) {
+    const auto key_of = [=](std::int64_t position) {
+      const std::int64_t index = indices[position];
+      const bool is_present = lookups.is_present(index) && position >= first && position < last;
+      return is_present ? static_cast<std::uint32_t>(index) : absent;
+    };
+    return sort_positions(context, lookups.nnz, absent, key_of, {runs.rows, runs.bags});
   });
-  const std::int32_t entries = count_below(sorted.items, lookups.nnz, absent);
+  const std::int64_t entries = count_below(runs.rows, lookups.nnz, absent);
 
-  const Lookups listed = with_bag_ids(context, lookups, sorted.spare);
-  for_each(context, entries, [&](std::int32_t entry) {
-    const KeyedPosition item = sorted.items[entry];
-    runs.rows[entry] = item.key;
-    runs.bags[entry] = static_cast<std::uint32_t>(listed.bag_of(item.position));
-    if (runs.positions != nullptr) runs.positions[entry] = item.position;
+  const Lookups listed = with_bag_ids(context, lookups, reinterpret_cast<std::int32_t*>(spare));
+  static_assert(tuning::task_indices % 32 == 0, "a task has whole words");
+  context.run_ranges(lookups.nnz, tuning::task_indices, [&](std::int64_t begin, std::int64_t end) {
+    if (begin < entries) describe_entries(listed, runs, begin, std::min(end, entries));
+    for (std::int64_t entry = begin; entry < end; entry += 32) {
+      const std::uint32_t ends = run_ends(runs.rows + entry, entries - entry);
+      runs.words[entry / 32] = {ends, static_cast<std::uint32_t>(count_bits(ends))};
+    }
   });
-  if (runs.weights) {
-    for_each(context, entries, [&](std::int32_t entry) {
-      runs.weights.set(entry, lookups.weight<double>(sorted.items[entry].position));
-    });
+  std::uint32_t before = 0;
+  for (std::int64_t word = 0; word < ceil_div<std::int64_t>(lookups.nnz, 32); ++word) {
+    before += std::exchange(runs.words[word].runs_before, before);
   }
-  *runs.summary = {entries, mark_runs(context, runs, entries), 0};
+  *runs.summary = {static_cast<std::int32_t>(entries), static_cast<std::int32_t>(before), 0};
 }
 
 }  // namespace cuembed::detail::cpu

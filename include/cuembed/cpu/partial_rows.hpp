@@ -1,0 +1,104 @@
+// The states of reductions over all the columns of some rows, and their way to a sink.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+#include <type_traits>
+
+#include "cuembed/cpu/context.hpp"
+#include "cuembed/cpu/simd.hpp"
+
+namespace cuembed::detail::cpu {
+
+template <class Sink, class = void>
+inline constexpr bool has_output_matrix = false;
+template <class Sink>
+inline constexpr bool has_output_matrix<Sink, std::void_t<decltype(Sink::out.dtype)>> = true;
+
+/// Calls `f` with a copy of the sink, which its stores cannot alias, and whose output type the
+/// compiler knows, which takes the choice of it out of the loops.
+template <class Sink, class F>
+void with_local_sink(const Sink& sink, const F& f) {
+  if constexpr (has_output_matrix<Sink>) {
+    with_dtype(sink.out.dtype, [&](auto type) {
+      Sink local = sink;
+      local.out.dtype = dtype_of<typename decltype(type)::type>();
+      f(local);
+    });
+  } else {
+    f(Sink(sink));
+  }
+}
+
+/// A view of consecutive rows. Each is blocks of 8 columns, then 4, 2 and 1 as the width has them.
+template <class Reducer>
+struct PartialRows {
+  template <int N>
+  using State = typename Reducer::template State<N>;
+
+  // Rows lie on cache lines of their own, since a neighbour may belong to another thread.
+  struct alignas(tuning::cache_line) Rest {
+    State<4> four;
+    State<2> two;
+    State<1> one;
+  };
+
+  State<8>* blocks;
+  Rest* rests;
+  int width;
+  std::int64_t pitch;  // the blocks from one row to the next
+
+  static std::int64_t pitch_for(int width) { return round_up(width / 8, 4); }
+
+  static std::int64_t row_bytes(int width) {
+    return static_cast<std::int64_t>(pitch_for(width) * sizeof(State<8>) + sizeof(Rest));
+  }
+
+  static PartialRows take(CpuContext& context, std::int64_t count, int width) {
+    const std::int64_t pitch = pitch_for(width);
+    return {context.take<State<8>>(count * pitch), context.take<Rest>(count), width, pitch};
+  }
+
+  PartialRows from(std::int64_t row) const {
+    return {blocks + row * pitch, rests + row, width, pitch};
+  }
+
+  /// Calls `f(column, pick)` for each member of `Rest` in use, where `pick` names the member.
+  template <class F>
+  void for_rest(const F& f) const {
+    if ((width & 7) == 0) return;
+    if ((width & 4) != 0) f(width & ~7, &Rest::four);
+    if ((width & 2) != 0) f(width & ~3, &Rest::two);
+    if ((width & 1) != 0) f(width & ~1, &Rest::one);
+  }
+
+  /// Merges the first row of `later` into the first of these.
+  void merge(const PartialRows& later) const {
+    for (int block = 0; block < width / 8; ++block) blocks[block].merge(later.blocks[block]);
+    for_rest([&](int /*column*/, auto pick) { (rests->*pick).merge(later.rests->*pick); });
+  }
+};
+
+/// Hands the first `count` rows to the sink, row i as `segments[i]`.
+template <class Math, class Reducer, class Sink>
+void write_rows(const PartialRows<Reducer>& shared_rows, const std::uint32_t* segments, int count,
+                const Sink& shared_sink) {
+  Math::run([&] {
+    with_local_sink(shared_sink, [&, rows = shared_rows, count](const Sink& sink) {
+      for (int i = 0; i < count; ++i) {
+        const auto* blocks = rows.from(i).blocks;
+        const std::uint32_t segment = segments[i];
+        for (int block = 0; block < rows.width / 8; ++block) {
+          sink.template write<Math>(segment, block * 8, blocks[block]);
+        }
+      }
+      rows.for_rest([&](int column, auto pick) {
+        for (int i = 0; i < count; ++i) {
+          sink.template write<Math>(segments[i], column, rows.rests[i].*pick);
+        }
+      });
+    });
+  });
+}
+
+}  // namespace cuembed::detail::cpu
