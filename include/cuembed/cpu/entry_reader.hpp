@@ -66,7 +66,7 @@ struct AddGroup {
     for (int k = 0; k < Blocks; ++k) states[k] = starts_rows ? StateOf<N>{} : saved[k];
     for (; entry != last; ++entry) {
       prefetch(source.address(entry[ahead].row), column * element_bytes,
-               Blocks * N * element_bytes);
+               element_bytes * Blocks * N);
       const auto [row, tag] = *entry;
       CUEMBED_CPU_UNROLL
       for (int k = 0; k < Blocks; ++k) {

@@ -6,6 +6,7 @@
 #pragma once
 
 #include <algorithm>
+#include <cstddef>
 #include <cstdint>
 
 #include "cuembed/cpu/tuning.hpp"
@@ -32,6 +33,26 @@ inline void touch([[maybe_unused]] const void* row, [[maybe_unused]] std::int64_
 inline void prefetch(const void* row, std::int64_t offset, std::int64_t bytes) {
   for (std::int64_t at = 0; at < bytes; at += tuning::cache_line) touch(row, offset + at);
   touch(row, offset + bytes - 1);
+}
+
+/// Calls `use(i, locate(i))` for each i of a range. What `locate` returns has a `row` to prefetch.
+template <class Locate, class Use>
+void for_each_row(std::int64_t begin, std::int64_t end, std::int64_t row_bytes,
+                  const Locate& locate, const Use& use) {
+  const int ahead = prefetch_distance(row_bytes);
+  const std::int64_t lead_bytes = std::min(row_bytes, tuning::row_lead_bytes);
+  decltype(locate(begin)) ring[tuning::window];
+  const auto place_of = [](std::int64_t i) { return static_cast<std::size_t>(i) % tuning::window; };
+  std::int64_t located = begin;
+  for (std::int64_t i = begin; i < end; ++i) {
+    while (located < std::min(i + tuning::touch_lead, end)) {
+      for (const auto stop = std::min(located + tuning::burst, end); located < stop; ++located) {
+        touch((ring[place_of(located)] = locate(located)).row);
+      }
+    }
+    if (i + ahead < located) prefetch(ring[place_of(i + ahead)].row, 0, lead_bytes);
+    use(i, ring[place_of(i)]);
+  }
 }
 
 }  // namespace cuembed::detail::cpu

@@ -1,7 +1,6 @@
 // The row copy: each output row is a source row or zeros.
 #pragma once
 
-#include <algorithm>
 #include <cstdint>
 #include <cstring>
 
@@ -30,30 +29,22 @@ inline void zero_rows(CpuContext& context, OutMatrix out, std::int64_t first = 0
 
 template <class Job>
 void copy_rows(CpuContext& context, const Job& job, OutMatrix out) {
+  struct Source {
+    const void* row;
+  };
   const std::int64_t bytes = row_bytes(out);
-  const int ahead = prefetch_distance(bytes);
-  // The processor follows a long row by itself once it has seen the start.
-  const std::int64_t lead_bytes = std::min<std::int64_t>(bytes, 8 * tuning::cache_line);
-  context.run_ranges(out.rows, rows_per_task(bytes), [&](std::int64_t begin, std::int64_t end) {
-    const void* sources[tuning::window];
-    const auto source = [&](std::int64_t i) -> const void*& {
-      return sources[static_cast<std::size_t>(i) % tuning::window];
-    };
-    std::int64_t located = begin;
-    for (std::int64_t i = begin; i < end; ++i) {
-      while (located < std::min(i + tuning::touch_lead, end)) {
-        for (const auto stop = std::min(located + tuning::burst, end); located < stop; ++located) {
-          source(located) = job.locate(located, job.read(located), IgnoreFault{});
-          touch(source(located));
-        }
-      }
-      if (i + ahead < located) prefetch(source(i + ahead), 0, lead_bytes);
-      if (const void* row = source(i)) {
-        std::memcpy(row_address(out, i), row, static_cast<std::size_t>(bytes));
-      } else {
-        std::memset(row_address(out, i), 0, static_cast<std::size_t>(bytes));
-      }
+  const auto locate = [&](std::int64_t i) {
+    return Source{job.locate(i, job.read(i), IgnoreFault{})};
+  };
+  const auto copy = [&](std::int64_t i, Source source) {
+    if (source.row != nullptr) {
+      std::memcpy(row_address(out, i), source.row, static_cast<std::size_t>(bytes));
+    } else {
+      std::memset(row_address(out, i), 0, static_cast<std::size_t>(bytes));
     }
+  };
+  context.run_ranges(out.rows, rows_per_task(bytes), [&](std::int64_t begin, std::int64_t end) {
+    for_each_row(begin, end, bytes, locate, copy);
   });
 }
 

@@ -1,7 +1,6 @@
 // The row reduce: one number from all the columns of a row.
 #pragma once
 
-#include <algorithm>
 #include <cstdint>
 
 #include "cuembed/cpu/check_entries.hpp"
@@ -14,31 +13,28 @@ namespace cuembed::detail::cpu {
 template <class Math, int N, class Job>
 typename Job::Acc reduce_columns(const Job& job, typename Job::Operands operands, int& column) {
   if (column + N > job.width()) return 0;
-  vec<typename Job::Acc, N> sums{};
+  using Sums = vec<typename Job::Acc, N>;
+  Sums sums{};
   for (; column + N <= job.width(); column += N) {
-    sums = job.template multiply_add<Math>(operands, column, job.template load<N>(operands, column),
-                                           sums);
+    // GCC would keep sums that pass through the job in scalar registers.
+    const Sums products = job.template multiply_add<Math>(
+        operands, column, job.template load<N>(operands, column), Sums{});
+    sums = Math::fma(1, products, sums);
   }
   return sum(sums);
 }
 
 template <class Math, class Job>
 void reduce_range(const Job& job, std::int64_t row_bytes, std::int64_t begin, std::int64_t end) {
-  const int together = prefetch_distance(row_bytes);
-  typename Job::Operands operands[tuning::max_prefetch_rows];
-  for (std::int64_t first = begin; first < end; first += together) {
-    const auto count = static_cast<int>(std::min<std::int64_t>(together, end - first));
-    for (int i = 0; i < count; ++i) {
-      operands[i] = job.locate(static_cast<std::int32_t>(first + i), IgnoreFault{});
-      prefetch(operands[i].row, 0, std::min(row_bytes, tuning::prefetch_bytes));
-    }
-    for (int i = 0; i < count; ++i) {
-      int column = 0;
-      const auto blocks = reduce_columns<Math, 8>(job, operands[i], column);
-      const auto rest = reduce_columns<Math, 1>(job, operands[i], column);
-      job.write(static_cast<std::int32_t>(first + i), blocks + rest);
-    }
-  }
+  const auto locate = [&](std::int64_t i) {
+    return job.locate(static_cast<std::int32_t>(i), IgnoreFault{});
+  };
+  for_each_row(begin, end, row_bytes, locate, [&](std::int64_t i, typename Job::Operands operands) {
+    int column = 0;
+    const auto blocks = reduce_columns<Math, 8>(job, operands, column);
+    const auto rest = reduce_columns<Math, 1>(job, operands, column);
+    job.write(static_cast<std::int32_t>(i), blocks + rest);
+  });
 }
 
 template <class Job>

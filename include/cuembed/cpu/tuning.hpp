@@ -35,6 +35,8 @@ inline constexpr int window = 512;
 /// How far ahead of the arithmetic the lines of rows are prefetched. Half of either is slower.
 inline constexpr std::int64_t prefetch_bytes = 8 << 10;
 inline constexpr int max_prefetch_rows = 32;
+/// A row that is read from end to end needs only its start prefetched.
+inline constexpr std::int64_t row_lead_bytes = 512;
 
 static_assert(max_prefetch_rows <= touch_lead && group_entries + touch_lead + burst <= window);
 
