@@ -60,6 +60,22 @@ TEST(ScratchSizes, DoNotWrapAt32Bits) {
   }
 }
 
+TEST(ScratchSizes, ExistForEveryShapeOfFixedBags) {
+  const int index = 0;
+  for (const Mode mode : {Mode::sum, Mode::mean, Mode::max, Mode::concat}) {
+    for (const std::int64_t width : {1, 50, 4096}) {
+      for (const std::int64_t batch : {0, 1, 3, 20'000}) {
+        for (const std::int64_t hotness : {0, 1, 5, 100'000}) {
+          const Matrix<const float> table{nullptr, 10, width};
+          const FixedBags bags{&index, batch, hotness};
+          EXPECT_LE(forward_scratch_bytes(table, bags, mode),
+                    forward_and_transpose_scratch_bytes(table, bags, mode));
+        }
+      }
+    }
+  }
+}
+
 TEST(ScratchSizes, RefuseImpossibleShapes) {
   const FixedBags bags{unread, 2, 2};
   EXPECT_THROW(transposed_bytes(bags, Mode::max), std::invalid_argument);

@@ -38,6 +38,8 @@ struct Lookups {
   std::int64_t num_rows = 0;
   std::int64_t padding = 0;
   std::int32_t nnz = 0;
+  /// What to plan for: `nnz`, unless that is only a bound.
+  std::int32_t expected_nnz = 0;
   std::int32_t batch = 0;
   std::int32_t hotness = 0;
   bool has_padding = false;
@@ -134,7 +136,7 @@ inline Lookups make_lookups(Operation operation, const Bags& bags, Mode mode,
   lookups.padding = bags.padding_idx.value_or(0);
   lookups.has_padding = bags.padding_idx.has_value();
   lookups.partial = bags.partial;
-  lookups.nnz = static_cast<std::int32_t>(bags.nnz());
+  lookups.nnz = lookups.expected_nnz = static_cast<std::int32_t>(bags.nnz());
   lookups.batch = static_cast<std::int32_t>(bags.output_rows(mode));
   if (layout == Layout::fixed && lookups.batch > 0) lookups.hotness = lookups.nnz / lookups.batch;
   return lookups;

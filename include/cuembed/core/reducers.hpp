@@ -109,7 +109,10 @@ struct Max {
     }
 
     CUEMBED_HD void offer(int i, Acc value, Tag tag) {
-      const bool wins = (tag != absent()) & ((winner[i] == absent()) | (value > best[i]));
+      const bool is_present = tag != absent();
+      const bool is_first = winner[i] == absent();
+      const bool is_larger = value > best[i];
+      const bool wins = is_present & (is_first | is_larger);
       best[i] = wins ? value : best[i];
       winner[i] = wins ? tag : winner[i];
     }

@@ -2,6 +2,8 @@
 //
 // `locate` turns an entry into a small `Row` handle, once, and `load<N>` reads N columns of it.
 // `absent()` is the handle of no row, and loads as zeros without touching memory.
+// `read<N>` saves that test. It takes a located row, or a `stand_in` for an absent one, which
+// reads `zeros` as its columns from `first_column` on.
 // `access_width()` is the largest N that the source's addresses are aligned for on the GPU.
 // `address` is for prefetching.
 #pragma once
@@ -38,6 +40,7 @@ struct MatrixRows {
 
   Matrix<const T> matrix;
 
+  std::int64_t rows() const { return matrix.rows; }
   int width() const { return static_cast<int>(matrix.width); }
   int access_width() const { return detail::access_width(matrix); }
 
@@ -48,7 +51,16 @@ struct MatrixRows {
   template <int N>
   CUEMBED_HD vec<T, N> load(Row row, int column) const {
     if (row == absent()) return {};
-    return load_input<N>(row + column);
+    return read<N>(row, column);
+  }
+
+  CUEMBED_HD static Row stand_in(const void* zeros, int first_column) {
+    return static_cast<Row>(zeros) - first_column;
+  }
+
+  template <int N>
+  CUEMBED_HD vec<T, N> read(Row row, int column) const {
+    return load_input<N>(row + static_cast<std::uint32_t>(column));
   }
 };
 
@@ -64,6 +76,7 @@ struct WonColumns {
   Matrix<const T> gradient;
   const std::int32_t* winners;
 
+  std::int64_t rows() const { return gradient.rows; }
   int width() const { return static_cast<int>(gradient.width); }
   int access_width() const { return detail::access_width(gradient); }
 
@@ -82,6 +95,13 @@ struct WonColumns {
     for (int i = 0; i < N; ++i) values[i] = won_by[i] == row.position ? values[i] : T{};
     return values;
   }
+
+  CUEMBED_HD static Row stand_in(const void* /*zeros*/, int /*first_column*/) { return absent(); }
+
+  template <int N>
+  CUEMBED_HD vec<T, N> read(Row row, int column) const {
+    return load<N>(row, column);
+  }
 };
 
 /// One number for each position, as rows of width 1. Without `values` they are all zero.
@@ -90,6 +110,11 @@ struct PositionValues : MatrixRows<double> {
 
   CUEMBED_HD Row locate(std::int64_t /*id*/, std::int32_t position) const {
     return matrix.data != nullptr ? matrix.row(position) : absent();
+  }
+
+  template <int N>
+  CUEMBED_HD vec<double, N> read(Row row, int column) const {
+    return load<N>(row, column);
   }
 };
 

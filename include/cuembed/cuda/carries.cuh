@@ -13,6 +13,12 @@ __device__ __forceinline__ State merged(State earlier, const State& later) {
   return earlier;
 }
 
+/// Word by word, since a branch makes the compiler copy whole states between registers.
+template <class State>
+__device__ __forceinline__ State zeros_if(bool clears, const State& state) {
+  return map_words(state, [&](std::uint32_t word) { return clears ? 0U : word; });
+}
+
 /// A segmented scan over a warp's groups. `tail` is what follows the group's last segment end, and
 /// `closed` whether it has one. Returns the unfinished segment as it stands after this group.
 template <class State>
@@ -29,32 +35,30 @@ __device__ __forceinline__ State scan_groups(LaneGroups groups, State tail, bool
   return tail;
 }
 
-template <class State>
-struct OpenSegment {
-  State state;
-  /// False if it may have begun before the first chunk.
-  bool is_complete;
-};
-
 /// The segment that is unfinished where chunk `end` begins. The whole warp takes part, and every
-/// group gets the result for its `piece`; a negative piece reads nothing.
-template <int in_flight, class State>
-__device__ __forceinline__ OpenSegment<State> open_before(const Carries<State>& carries, int end,
-                                                          LaneGroups groups, int piece) {
+/// group gets the result for its `piece`.
+template <class State>
+__device__ __forceinline__ State open_before(const Carries<State>& carries, int end,
+                                             LaneGroups groups, int piece) {
+  constexpr int in_flight = 4;
   const auto tail_of = [&](int chunk) {
-    return piece >= 0 ? carries.tails[std::int64_t{chunk} * carries.pieces + piece] : State{};
+    return carries.tails[std::int64_t{chunk} * carries.pieces + piece];
   };
   const State nearest = end > 0 ? tail_of(end - 1) : State{};
-  int start = 0;
-  bool is_complete = false;
-  for (int top = end - 1; top >= 0 && !is_complete; top -= warp_lanes) {
-    const int chunk = top - lane_id();
-    const unsigned closed =
-        __ballot_sync(all_lanes, chunk >= 0 && carries.segments[chunk] != no_segment);
-    is_complete = closed != 0;
-    if (is_complete) start = top + 1 - __ffs(closed);
+  int start = -1;
+  for (int top = end - 1; top >= 0 && start < 0; top -= in_flight * warp_lanes) {
+    vec<std::int32_t, in_flight> chunks;
+    CUEMBED_UNROLL
+    for (int i = 0; i < in_flight; ++i) chunks[i] = top - i * warp_lanes - lane_id();
+    const auto segments = gather_typed<std::uint32_t, std::uint32_t>(carries.segments, chunks);
+    CUEMBED_UNROLL
+    for (int i = 0; i < in_flight; ++i) {
+      const unsigned closed = __ballot_sync(all_lanes, chunks[i] >= 0 && segments[i] != no_segment);
+      if (start < 0 && closed != 0) start = top - i * warp_lanes + 1 - __ffs(closed);
+    }
   }
-  if (start >= end - 1) return {nearest, is_complete};
+  start = max(start, 0);
+  if (start >= end - 1) return nearest;
 
   const int share = groups.share(end - 1 - start);
   const int first = start + groups.group() * share;
@@ -63,12 +67,12 @@ __device__ __forceinline__ OpenSegment<State> open_before(const Carries<State>& 
   for (int chunk = first; chunk < last; chunk += in_flight) {
     State tails[in_flight];
     CUEMBED_UNROLL
-    for (int i = 0; i < in_flight; ++i) tails[i] = chunk + i < last ? tail_of(chunk + i) : State{};
+    for (int i = 0; i < in_flight; ++i) tails[i] = tail_of(min(chunk + i, last - 1));
     CUEMBED_UNROLL
-    for (const State& tail : tails) sum.merge(tail);
+    for (int i = 0; i < in_flight; ++i) sum.merge(zeros_if(chunk + i >= last, tails[i]));
   }
   sum = from_lane(scan_groups(groups, sum, false), lane_id() | -groups.lanes());
-  return {merged(sum, nearest), is_complete};
+  return merged(sum, nearest);
 }
 
 inline constexpr int join_block_warps = 4;
@@ -76,7 +80,7 @@ inline constexpr int join_block_warps = 4;
 /// The second launch of the by-chunk schedule: a warp finishes the segment that ends first in a
 /// block, for a few columns. Narrow groups leave many of them to share a long segment's carries.
 template <int N, class State, class Items, class Sink>
-__global__ void __launch_bounds__(join_block_warps* warp_lanes)
+__global__ void __launch_bounds__(join_block_warps* warp_lanes, 4)
     join_blocks_kernel(const Items items, const Sink sink, const Carries<State> carries, int blocks,
                        LaneGroups groups) {
   await_earlier_kernels();
@@ -85,14 +89,14 @@ __global__ void __launch_bounds__(join_block_warps* warp_lanes)
   const int block = static_cast<int>(job / slices);
   if (block < blocks) {
     const int piece = static_cast<int>(job % slices) * groups.lanes() + groups.member();
-    const bool active = piece < carries.pieces;
+    const int read_piece = min(piece, carries.pieces - 1);
     const std::uint32_t segment = carries.segments[block];
     if (segment != no_segment) {
-      const bool writes = active && groups.group() == 0;
-      const State head =
-          writes ? carries.heads[std::int64_t{block} * carries.pieces + piece] : State{};
-      const State open = open_before<4>(carries, block, groups, active ? piece : -1).state;
-      if (writes) sink.template write<PortableMath>(segment, piece * N, merged(open, head));
+      const State head = carries.heads[std::int64_t{block} * carries.pieces + read_piece];
+      const State open = open_before(carries, block, groups, read_piece);
+      if (piece == read_piece && groups.group() == 0) {
+        sink.template write<PortableMath>(segment, piece * N, merged(open, head));
+      }
     }
   }
   items.finish();

@@ -30,6 +30,30 @@ struct Reporter {
   }
 };
 
+/// Every kernel starts with this. From Hopper on, a kernel may be launched while the one before it
+/// still runs, and waits here, which hides most of the gap between the two.
+__device__ inline void await_earlier_kernels(bool depends_on_them = true) {
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 900
+  if (depends_on_them) asm volatile("griddepcontrol.wait;" ::: "memory");
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+/// Lets a kernel run beside the one before it, on the same stream. One more block waits in place of
+/// all the others, so that whatever follows this kernel still follows both.
+struct Overlap {
+  bool is_allowed = false;
+
+  std::int64_t blocks_for(std::int64_t working) const { return working + (is_allowed ? 1 : 0); }
+
+  /// In place of `await_earlier_kernels`. Returns whether this block has work.
+  __device__ bool begin() const {
+    const bool only_waits = is_allowed && blockIdx.x == gridDim.x - 1;
+    await_earlier_kernels(!is_allowed || only_waits);
+    return !only_waits;
+  }
+};
+
 class CudaContext {
  public:
   static constexpr bool on_gpu = true;
@@ -52,9 +76,16 @@ class CudaContext {
     return array;
   }
 
+  std::size_t mark() const { return arena_.mark(); }
+  void rewind(std::size_t mark) { arena_.rewind(mark); }
+
+  /// Says that the rest of the call is a sort and then a pooling that needs nothing from it.
+  void overlap_sort_and_pooling() { overlap.is_allowed = true; }
+
   cudaStream_t stream;
   Reporter report;
   Tuning tuning;
+  Overlap overlap;
 
  private:
   Arena arena_;
@@ -64,20 +95,17 @@ class CudaContext {
 /// The kernels check entries as they read them.
 inline void check_entries(CudaContext& /*context*/, const Lookups& /*lookups*/) {}
 
-/// Every kernel starts with this. From Hopper on, a kernel may be launched while the one before it
-/// still runs, and waits here, which hides most of the gap between the two.
-__device__ inline void await_earlier_kernels() {
-#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.wait;" ::: "memory");
-  asm volatile("griddepcontrol.launch_dependents;");
-#endif
-}
+enum class Start : std::uint8_t {
+  early,     // while the kernel before it still runs, where the device can
+  in_order,  // after it
+  together,  // after it, and with all blocks resident at once
+};
 
 struct LaunchShape {
   std::int64_t blocks;
   int threads;
   std::size_t shared_bytes = 0;
-  bool cooperative = false;
+  Start start = Start::early;
 };
 
 struct KernelTraits {
@@ -87,8 +115,7 @@ struct KernelTraits {
   int multiprocessors;
 };
 
-/// The first call for a kernel on a device also allows it `shared_bytes` of shared memory.
-inline KernelTraits traits_of(const void* kernel, std::size_t shared_bytes) {
+inline KernelTraits traits_of(const void* kernel) {
   static std::mutex mutex;
   static std::map<std::pair<const void*, int>, KernelTraits> known;
   int device = 0;
@@ -103,11 +130,6 @@ inline KernelTraits traits_of(const void* kernel, std::size_t shared_bytes) {
   };
   cudaFuncAttributes attributes{};
   check(cudaFuncGetAttributes(&attributes, kernel), "to load a kernel for this GPU");
-  if (shared_bytes > static_cast<std::size_t>(attributes.maxDynamicSharedSizeBytes)) {
-    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                               static_cast<int>(shared_bytes)),
-          "to reserve shared memory (cuembed needs an Ampere or newer GPU)");
-  }
   // Graphs can capture an early start only from CUDA 12.3.
   const KernelTraits traits{attributes.ptxVersion >= 90 && CUDART_VERSION >= 12030,
                             device_attribute(cudaDevAttrCooperativeLaunch) != 0,
@@ -121,9 +143,10 @@ void launch(const CudaContext& context, void (*kernel)(Parameters...), LaunchSha
   if (shape.blocks == 0) return;
   require(shape.blocks <= INT32_MAX, context.report.operation, "the input needs ", shape.blocks,
           " blocks, more than one launch can have");
-  const KernelTraits traits = traits_of(reinterpret_cast<const void*>(kernel), shape.shared_bytes);
+  const KernelTraits traits = traits_of(reinterpret_cast<const void*>(kernel));
   cudaLaunchAttribute attribute{};
-  if (shape.cooperative) {
+  const bool cooperates = shape.start == Start::together;
+  if (cooperates) {
     attribute.id = cudaLaunchAttributeCooperative;
     attribute.val.cooperative = 1;
   } else {
@@ -136,7 +159,7 @@ void launch(const CudaContext& context, void (*kernel)(Parameters...), LaunchSha
   config.dynamicSmemBytes = shape.shared_bytes;
   config.stream = context.stream;
   config.attrs = &attribute;
-  config.numAttrs = shape.cooperative || traits.may_start_early ? 1 : 0;
+  config.numAttrs = cooperates || (shape.start == Start::early && traits.may_start_early) ? 1 : 0;
   check(cudaLaunchKernelEx(&config, kernel, arguments...), "to launch a kernel");
 }
 

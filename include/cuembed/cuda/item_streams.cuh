@@ -9,28 +9,20 @@
 
 #include <cstdint>
 
-#include "cuembed/core/row_jobs.hpp"
 #include "cuembed/core/transposed.hpp"
-#include "cuembed/cuda/context.cuh"
-#include "cuembed/cuda/warp.cuh"
+#include "cuembed/cuda/staging.cuh"
 
 namespace cuembed::detail::cuda {
 
-inline constexpr int lane_items = 4;
 inline constexpr int round_items = lane_items * warp_lanes;
 inline constexpr std::uint32_t no_segment = 0xffffffffU;
 
 using LanePositions = vec<std::int32_t, lane_items>;
 
 template <class Weight>
-struct LaneItems {
-  vec<std::int64_t, lane_items> id;  // negative: no row
-  LanePositions position;
-  vec<Weight, lane_items> weight;
+struct LaneItems : LaneEntries<Weight, lane_items> {
   vec<std::uint32_t, lane_items> ends = vec<std::uint32_t, lane_items>::filled(no_segment);
 };
-
-struct NoCursor {};
 
 /// This lane's part of `count` consecutive positions; -1 past them.
 __device__ inline LanePositions consecutive_positions(std::uint32_t first, int count) {
@@ -43,74 +35,9 @@ __device__ inline LanePositions consecutive_positions(std::uint32_t first, int c
   return positions;
 }
 
-/// Fills in the rows and weights of the items' positions, and reports bad indices.
-template <class Weight>
-__device__ __forceinline__ void read_entries(const Lookups& lookups, const Reporter& report,
-                                             LaneItems<Weight>& items) {
-  const auto indices = gather(lookups.indices, items.position);
-  items.weight = gather_weights<Weight>(lookups.weights, items.position);
-  int bad = -1;
-  std::int64_t bad_index = 0;
-  CUEMBED_UNROLL
-  for (int j = 0; j < lane_items; ++j) {
-    const bool wanted = items.position[j] >= 0 && !lookups.is_padding(indices[j]);
-    const bool valid = lookups.in_table(indices[j]);
-    items.id[j] = wanted && valid ? indices[j] : -1;
-    if (wanted && !valid && bad < 0) {
-      bad = items.position[j];
-      bad_index = indices[j];
-    }
-  }
-  if (bad >= 0) report(lookups.index_fault(bad_index, bad));
-}
-
-/// Division by a number that the host knows, for dividends below 2^31.
-class Divisor {
- public:
-  explicit Divisor(std::uint32_t divisor)
-      : shift_(31 + bit_width(divisor > 0 ? divisor - 1 : 0)),
-        multiplier_(static_cast<std::uint32_t>(
-            ceil_div<std::uint64_t>(std::uint64_t{1} << shift_, divisor > 0 ? divisor : 1))) {}
-
-  __device__ std::uint32_t divide(std::uint32_t dividend) const {
-    return static_cast<std::uint32_t>((std::uint64_t{dividend} * multiplier_) >> shift_);
-  }
-
- private:
-  int shift_;
-  std::uint32_t multiplier_;
-};
-
-/// Bags of one length, at least 1: an item for each index.
-struct FixedItems {
-  Lookups lookups;
-  Reporter report;
-  Divisor hotness;
-
-  __device__ std::uint32_t size() const { return lookups.nnz; }
-  __device__ NoCursor seek(std::uint32_t /*first*/, int /*slice*/) const { return {}; }
-  __device__ void finish() const {}
-
-  template <class Weight>
-  __device__ __forceinline__ LaneItems<Weight> read(NoCursor& /*cursor*/, std::uint32_t first,
-                                                    int count) const {
-    LaneItems<Weight> items;
-    items.position = consecutive_positions(first, count);
-    read_entries(lookups, report, items);
-    CUEMBED_UNROLL
-    for (int j = 0; j < lane_items; ++j) {
-      const auto position = static_cast<std::uint32_t>(items.position[j]);
-      const std::uint32_t bag = hotness.divide(position);
-      const bool is_last = position + 1 == (bag + 1) * lookups.hotness;
-      if (items.position[j] >= 0 && is_last) items.ends[j] = bag;
-    }
-    return items;
-  }
-};
-
-/// CSR bags along the merge path: a bag's indices, then one more item that ends it. So an empty bag
+/// Bags along the merge path: a bag's indices, then one more item that ends it. So an empty bag
 /// is work like any other. With bad offsets the items are meaningless, but all in range.
-struct RaggedItems {
+struct BagItems {
   struct Cursor {
     std::int32_t first_offset;
     std::uint32_t bags_ended;
@@ -120,12 +47,11 @@ struct RaggedItems {
   Reporter report;
 
   __device__ std::uint32_t size() const {
-    return max(lookups.offset(lookups.batch) - lookups.offset(0), 0) +
-           static_cast<std::uint32_t>(lookups.batch);
+    return max(offset(lookups.batch) - offset(0), 0) + static_cast<std::uint32_t>(lookups.batch);
   }
 
   __device__ Cursor seek(std::uint32_t first, int /*slice*/) const {
-    const std::int32_t start = lookups.offset(0);
+    const std::int32_t start = offset(0);
     const auto ends_later = [&](std::uint32_t bag) { return end_item(bag, start) >= first; };
     return {start, first_where(lookups.batch, ends_later)};
   }
@@ -160,8 +86,12 @@ struct RaggedItems {
   }
 
  private:
+  __device__ std::int32_t offset(std::uint32_t i) const {
+    return lookups.layout == Layout::fixed ? i * lookups.hotness : lookups.offset(i);
+  }
+
   __device__ std::uint32_t end_item(std::uint32_t bag, std::int32_t first_offset) const {
-    return max(lookups.offset(bag + 1) - first_offset, 0) + bag;
+    return max(offset(bag + 1) - first_offset, 0) + bag;
   }
 
   /// A bit for each item of the round that ends a bag.
@@ -183,6 +113,24 @@ struct RaggedItems {
     return ends;
   }
 };
+
+/// With the whole grid.
+__device__ inline void zero_rows_from(const OutMatrix& m, std::int64_t first_row) {
+  const std::int64_t row_bytes = m.width * size_of(m.dtype);
+  const std::int64_t pitch = m.stride * size_of(m.dtype);
+  char* const first = static_cast<char*>(m.data) + first_row * pitch;
+  const auto fill = [&](auto zero) {
+    using Piece = decltype(zero);
+    const std::int64_t pieces = row_bytes / sizeof(Piece);
+    const GridStride grid = grid_stride();
+    for (std::int64_t i = grid.first; i < (m.rows - first_row) * pieces; i += grid.step) {
+      const std::int64_t row = pitch == row_bytes ? 0 : i / pieces;
+      reinterpret_cast<Piece*>(first + row * pitch)[i - row * pieces] = zero;
+    }
+  };
+  const bool aligned = (reinterpret_cast<std::uintptr_t>(first) | row_bytes | pitch) % 16 == 0;
+  aligned ? fill(uint4{}) : fill(std::uint16_t{});
+}
 
 /// The sorted entries of a transpose: an item for each, naming its bag's row of the gradient.
 struct RunItems {
@@ -257,23 +205,6 @@ struct RunItems {
       if (totals[j] == 0) items.id[j] = -1;
       items.weight[j] /= totals[j];
     }
-  }
-
-  __device__ static void zero_rows_from(const OutMatrix& m, std::int64_t first_row) {
-    const std::int64_t row_bytes = m.width * size_of(m.dtype);
-    const std::int64_t pitch = m.stride * size_of(m.dtype);
-    char* const first = static_cast<char*>(m.data) + first_row * pitch;
-    const auto fill = [&](auto zero) {
-      using Piece = decltype(zero);
-      const std::int64_t pieces = row_bytes / sizeof(Piece);
-      const GridStride grid = grid_stride();
-      for (std::int64_t i = grid.first; i < (m.rows - first_row) * pieces; i += grid.step) {
-        const std::int64_t row = pitch == row_bytes ? 0 : i / pieces;
-        reinterpret_cast<Piece*>(first + row * pitch)[i - row * pieces] = zero;
-      }
-    };
-    const bool aligned = (reinterpret_cast<std::uintptr_t>(first) | row_bytes | pitch) % 16 == 0;
-    aligned ? fill(uint4{}) : fill(std::uint16_t{});
   }
 };
 

@@ -4,16 +4,17 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <optional>
 
 #include "cuembed/core/lookups.hpp"
+#include "cuembed/cuda/divisor.hpp"
 #include "cuembed/cuda/tuning.hpp"
 
 namespace cuembed::detail::cuda {
 
-struct RowShape {
-  std::int64_t width;
-  int element_bytes;
-};
+/// A lane stages up to this many items at once, and fetches staged items in fours.
+inline constexpr int lane_items = 4;
+inline constexpr int quad_items = 4;
 
 /// The columns that a lane loads at once: 16 bytes, else a pair, else one.
 inline int columns_per_lane(int access_width, int element_bytes) {
@@ -26,57 +27,137 @@ inline int lane_bits_for(std::int64_t pieces, int most_lanes = warp_lanes) {
   return bit_width(std::clamp<std::int64_t>(pieces, 1, most_lanes) - 1);
 }
 
-/// Each warp takes a chunk of consecutive items in one column slice. Its lanes form groups of
-/// `1 << lane_bits`, and a group reads one row at a time.
-struct ReducePlan {
-  int lane_bits = 0;
-  /// For each slice.
-  int blocks = 0;
-  /// The by-segment schedule: a chunk is this many items, all whole bags. With 0, the by-chunk
-  /// schedule, the device cuts equal chunks and segments cross them.
-  std::uint32_t whole_bag_items = 0;
-  bool slice_by_slice = false;
+struct RowShape {
+  std::int64_t width;
+  int element_bytes;
 
-  CUEMBED_HD bool has_carries() const { return whole_bag_items == 0; }
+  /// The loads that an aligned row takes.
+  std::int64_t pieces() const {
+    return width / columns_per_lane(static_cast<int>(widest_access(width)), element_bytes);
+  }
+
+  int lane_bits(int slice_bytes) const {
+    const auto piece_bytes = static_cast<int>(width / pieces()) * element_bytes;
+    return lane_bits_for(pieces(), std::min(slice_bytes / piece_bytes, warp_lanes));
+  }
 };
 
-/// `hotness` is 0 unless all segments have that length.
-inline ReducePlan plan_reduce(const ReduceTuning& tuning, std::int64_t items, std::int64_t hotness,
-                              RowShape row) {
-  const int columns =
-      columns_per_lane(static_cast<int>(widest_access(row.width)), row.element_bytes);
-  const std::int64_t pieces = row.width / columns;
-  const int slice_lanes = tuning.slice_bytes / (columns * row.element_bytes);
+/// A warp's lanes form groups of `1 << lane_bits`, and a group reads one row at a time. A row that
+/// needs more lanes is cut into column slices, each with `blocks` blocks of its own.
+struct SlicedGrid {
+  int lane_bits = 0;
+  int blocks = 0;
+  bool slice_by_slice = false;
 
-  ReducePlan plan;
-  plan.slice_by_slice = tuning.slice_by_slice;
-  plan.lane_bits = lane_bits_for(pieces, std::min(slice_lanes, warp_lanes));
-  const auto groups = [&] { return std::int64_t{warp_lanes >> plan.lane_bits}; };
-  const auto even_share = [&] {
-    const auto slices = ceil_div<std::int64_t>(pieces, 1 << plan.lane_bits);
-    return std::max(ceil_div<std::int64_t>(items * slices, tuning.warps),
-                    tuning.min_loads * groups());
-  };
+  /// The loads that a row takes.
+  int pieces = 0;
+  /// Of blocks and slices, the count of those that change faster.
+  Divisor inner;
 
-  // A few long bags: narrower slices put more lanes on each.
-  constexpr int narrowest_lane_bits = 3;
-  while (hotness > 2 * even_share() && plan.lane_bits > narrowest_lane_bits) --plan.lane_bits;
-
-  std::int64_t chunk = even_share();
-  if (hotness > 0 && hotness <= 4 * chunk) {
-    chunk = std::max<std::int64_t>(chunk / hotness, 1) * hotness;
-    plan.whole_bag_items = static_cast<std::uint32_t>(std::min(chunk, std::max(items, hotness)));
+  /// Comes last, since the width of a load depends on the addresses.
+  void cut_row(std::int64_t row_pieces) {
+    pieces = static_cast<int>(row_pieces);
+    inner = Divisor(slice_by_slice ? blocks : slices());
   }
-  plan.blocks =
-      static_cast<int>(std::max<std::int64_t>(ceil_div(items, chunk * reduce_block_warps), 1));
+
+  int groups() const { return warp_lanes >> lane_bits; }
+  std::int64_t slices() const { return ceil_div<std::int64_t>(pieces, 1 << lane_bits); }
+  std::int64_t all_blocks() const { return blocks * slices(); }
+};
+
+inline SlicedGrid slice_rows(RowShape row, int slice_bytes, bool slice_by_slice) {
+  SlicedGrid grid;
+  grid.lane_bits = row.lane_bits(slice_bytes);
+  grid.slice_by_slice = slice_by_slice;
+  grid.cut_row(row.pieces());
+  return grid;
+}
+
+/// A bag is cut into `1 << part_bits` parts, for neighbouring lane groups, so a warp takes
+/// `1 << turn_bag_bits` bags at once. Long parts are staged in several rounds; short ones for
+/// several turns in one.
+struct SegmentPlan {
+  SlicedGrid grid;
+  int part_bits = 0;
+  int turn_bag_bits = 0;
+  /// A part's length, and the most of it that is staged at once, both rounded up to whole quads.
+  int part_slots = 0;
+  int round = 0;
+  int turns = 1;
+  int warp_quads = 0;
+  int turn_multiplier = 0;
+
+  /// Divides a slot of a round by `part_slots`.
+  CUEMBED_HD int turn_of(int slot) const { return (slot * turn_multiplier) >> 16; }
+};
+
+/// Empty unless the bags have one length, and are many enough to fill the GPU.
+inline std::optional<SegmentPlan> plan_by_segment(const Tuning& all_tuning, const Lookups& lookups,
+                                                  RowShape row) {
+  if (lookups.layout != Layout::fixed || lookups.nnz == 0) return {};
+  const SegmentTuning& tuning = all_tuning.fixed;
+  SegmentPlan plan;
+  SlicedGrid& grid = plan.grid = slice_rows(row, tuning.slice_bytes, tuning.slice_by_slice);
+  const auto part_length = [&] {
+    return ceil_div<std::int64_t>(lookups.hotness, 1 << plan.part_bits);
+  };
+  const auto slice_turns = [&] {
+    return ceil_div<std::int64_t>(std::int64_t{lookups.batch} << plan.part_bits, grid.groups());
+  };
+  const auto has_few_warps = [&] { return slice_turns() * grid.slices() < tuning.warps; };
+
+  while (part_length() >= 2 * tuning.min_loads &&
+         (has_few_warps() || 1 << (grid.lane_bits + plan.part_bits) < tuning.min_bag_lanes)) {
+    if (1 << plan.part_bits == grid.groups()) {
+      // Narrower slices make room for more parts.
+      if (1 << grid.lane_bits <= tuning.min_slice_lanes) break;
+      --grid.lane_bits;
+    }
+    ++plan.part_bits;
+  }
+  if (has_few_warps() && part_length() > tuning.max_loads) return {};
+
+  plan.turn_bag_bits = bit_width(grid.groups() - 1) - plan.part_bits;
+  plan.part_slots = static_cast<int>(round_up<std::int64_t>(part_length(), quad_items));
+  const int most_slots = std::min(lane_items << grid.lane_bits, tuning.round);
+  plan.round = std::min(plan.part_slots, most_slots);
+  plan.turns = static_cast<int>(std::clamp<std::int64_t>(
+      slice_turns() * grid.slices() / tuning.turn_warps, 1, most_slots / plan.round));
+  plan.warp_quads = plan.turns * plan.round / quad_items * grid.groups();
+  plan.turn_multiplier = plan.turns > 1 ? ceil_div(1 << 16, plan.part_slots) : 0;
+  grid.blocks =
+      static_cast<int>(ceil_div<std::int64_t>(slice_turns(), plan.turns * segment_block_warps));
   return plan;
 }
 
-inline ReducePlan plan_reduce(const Tuning& tuning, const Lookups& lookups, RowShape row) {
-  if (lookups.layout == Layout::fixed) {
-    return plan_reduce(tuning.fixed, lookups.nnz, lookups.hotness, row);
-  }
-  return plan_reduce(tuning.ragged, std::int64_t{lookups.nnz} + lookups.batch, 0, row);
+/// The device cuts the items into equal chunks, one for each warp.
+inline SlicedGrid plan_chunks(const ChunkTuning& tuning, std::int64_t items, RowShape row) {
+  SlicedGrid grid = slice_rows(row, tuning.slice_bytes, tuning.slice_by_slice);
+  const std::int64_t slices = grid.slices();
+  const std::int64_t loads = ceil_div<std::int64_t>(items * slices, grid.groups());
+  // Whole waves of warps: one, unless that makes the chunks long.
+  const std::int64_t waves = std::clamp<std::int64_t>(
+      loads / (std::int64_t{tuning.wave} * tuning.wave_loads), 1, tuning.waves);
+  const std::int64_t warps = std::min(waves * tuning.wave, loads / tuning.min_loads);
+  grid.blocks = static_cast<int>(std::max<std::int64_t>(warps / (slices * chunk_block_warps), 1));
+  return grid;
+}
+
+/// Each bag's end is an item too.
+inline SlicedGrid plan_bag_chunks(const Tuning& tuning, const Lookups& lookups, RowShape row) {
+  return plan_chunks(tuning.ragged, std::int64_t{lookups.expected_nnz} + lookups.batch, row);
+}
+
+/// It has the most blocks, and so takes the most scratch, with no `source_rows`.
+inline SlicedGrid plan_run_chunks(const Tuning& tuning, std::int64_t entries,
+                                  std::int64_t source_rows, RowShape row) {
+  ChunkTuning chunks = tuning.backward;
+  const SlicedGrid wide = plan_chunks(chunks, entries, row);
+  if (source_rows * chunks.slice_bytes <= tuning.cached_bytes) return wide;
+  chunks.slice_bytes /= 2;
+  SlicedGrid narrow = plan_chunks(chunks, entries, row);
+  narrow.blocks = std::min(narrow.blocks, wide.blocks);
+  return narrow;
 }
 
 }  // namespace cuembed::detail::cuda

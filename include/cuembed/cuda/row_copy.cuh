@@ -16,9 +16,9 @@ inline constexpr int copy_rows_in_flight = 4;
 template <int bytes, class Job>
 __global__ void __launch_bounds__(copy_threads)
     copy_rows_kernel(const Job job, const Reporter report, const Matrix<std::uint16_t> out,
-                     int lane_bits, unsigned slices) {
+                     int lane_bits, unsigned slices, Overlap overlap) {
   constexpr int N = bytes / 2;
-  await_earlier_kernels();
+  if (!overlap.begin()) return;
   const int rows_at_once = copy_threads >> lane_bits;
   const std::int64_t piece =
       (std::int64_t{blockIdx.x % slices} << lane_bits) + (threadIdx.x & ((1 << lane_bits) - 1));
@@ -78,9 +78,10 @@ void copy_rows(CudaContext& context, const Job& job, OutMatrix out) {
     const int lane_bits = lane_bits_for(pieces, copy_threads);
     const auto slices = static_cast<unsigned>(ceil_div<std::int64_t>(pieces, 1 << lane_bits));
     const std::int64_t block_rows = (copy_threads >> lane_bits) * copy_rows_in_flight;
+    const Overlap overlap = context.overlap;
     launch(context, copy_rows_kernel<decltype(piece_bytes)::value, BatchedCopyJob<Job>>,
-           {ceil_div(out.rows, block_rows) * slices, copy_threads}, BatchedCopyJob<Job>{job},
-           context.report, halves, lane_bits, slices);
+           {overlap.blocks_for(ceil_div(out.rows, block_rows) * slices), copy_threads},
+           BatchedCopyJob<Job>{job}, context.report, halves, lane_bits, slices, overlap);
   };
   if (bytes == 16) return run(std::integral_constant<int, 16>{});
   if (bytes >= 4) return run(std::integral_constant<int, 4>{});

@@ -13,7 +13,6 @@ namespace cuembed::detail::cuda {
 /// What each block of the sort tells the others between its phases.
 struct BlockTally {
   std::uint32_t runs;
-  std::uint32_t entries;
   std::uint32_t faulty;
 };
 
@@ -27,24 +26,36 @@ struct SortScratch {
 
 template <class Memory>
 SortScratch take_sort_scratch(Memory& memory, std::int64_t count) {
-  const std::int64_t blocks = std::clamp<std::int64_t>(count, 1, sort_max_blocks);
   return {memory.template take<std::uint32_t>(count), memory.template take<std::uint32_t>(count),
-          memory.template take<std::uint32_t>(blocks << sort_digit_bits),
-          memory.template take<BlockTally>(blocks)};
+          memory.template take<std::uint32_t>(phase_max_blocks << sort_digit_bits),
+          memory.template take<BlockTally>(phase_max_blocks)};
 }
+
+/// What the sort looks up by an entry's position, in one read.
+struct alignas(8) EntryDetails {
+  std::uint32_t bag;
+  float weight;
+};
 
 /// COO bags sorted by bag id.
 struct GroupedBags {
-  std::uint32_t* bags;
   std::uint32_t* order;
   std::int32_t* offsets;
+  // These two last only while that sort runs.
+  std::uint32_t* bags;
+  SortScratch sort;
 };
 
 template <class Memory>
 GroupedBags take_grouped_bags(Memory& memory, const Lookups& lookups) {
-  return {memory.template take<std::uint32_t>(lookups.nnz),
-          memory.template take<std::uint32_t>(lookups.nnz),
-          memory.template take<std::int32_t>(std::int64_t{lookups.batch} + 1)};
+  GroupedBags grouped{};
+  grouped.order = memory.template take<std::uint32_t>(lookups.nnz);
+  grouped.offsets = memory.template take<std::int32_t>(std::int64_t{lookups.batch} + 1);
+  const std::size_t lasting = memory.mark();
+  grouped.bags = memory.template take<std::uint32_t>(lookups.nnz);
+  grouped.sort = take_sort_scratch(memory, lookups.nnz);
+  memory.rewind(lasting);
+  return grouped;
 }
 
 /// Unfinished segments at the two ends of each of several chunks, in `pieces` states each.
@@ -60,38 +71,50 @@ struct Carries {
 };
 
 template <class State, class Memory>
-Carries<State> take_carries(Memory& memory, const ReducePlan& plan, int pieces) {
-  if (!plan.has_carries()) return {};
-  const std::int64_t states = std::int64_t{plan.blocks} * pieces;
+Carries<State> take_carries(Memory& memory, const SlicedGrid& grid, int pieces) {
+  const std::int64_t states = std::int64_t{grid.blocks} * pieces;
   return {memory.template take<State>(states), memory.template take<State>(states),
-          memory.template take<std::uint32_t>(plan.blocks), pieces};
+          memory.template take<std::uint32_t>(grid.blocks), pieces};
 }
 
 /// States of single columns take the most room, so they bound every load width.
 template <template <class> class Reducer>
-void count_carries(Arena& arena, const ReducePlan& plan, RowShape row) {
+void count_carries(Arena& arena, const SlicedGrid& grid, RowShape row) {
   const auto width = static_cast<int>(row.width);
   if (row.element_bytes == 8) {
-    take_carries<typename Reducer<double>::template State<1>>(arena, plan, width);
+    take_carries<typename Reducer<double>::template State<1>>(arena, grid, width);
   } else {
-    take_carries<typename Reducer<float>::template State<1>>(arena, plan, width);
+    take_carries<typename Reducer<float>::template State<1>>(arena, grid, width);
+  }
+}
+
+template <template <class> class Reducer>
+void count_bag_carries(Arena& arena, const Lookups& lookups, RowShape row) {
+  if (plan_by_segment(Tuning{}, lookups, row)) return;
+  count_carries<Reducer>(arena, plan_bag_chunks(Tuning{}, lookups, row), row);
+}
+
+inline void count_pooling(Arena& arena, const Lookups& lookups, Mode mode, RowShape row) {
+  if (mode == Mode::max) {
+    count_bag_carries<Max>(arena, lookups, row);
+  } else if (mode == Mode::mean) {
+    count_bag_carries<SumAndTotal>(arena, lookups, row);
+  } else {
+    count_bag_carries<Sum>(arena, lookups, row);
   }
 }
 
 inline void count_grouping(Arena& arena, const Lookups& lookups) {
-  if (lookups.layout != Layout::coo) return;
-  take_grouped_bags(arena, lookups);
-  take_sort_scratch(arena, lookups.nnz);
+  if (lookups.layout == Layout::coo) take_grouped_bags(arena, lookups);
 }
 
 inline void count_bag_sums(Arena& arena, const Lookups& lookups) {
-  constexpr RowShape one_double{1, 8};
-  count_carries<SumAndTotal>(arena, plan_reduce(Tuning{}, lookups, one_double), one_double);
+  count_bag_carries<SumAndTotal>(arena, lookups, {1, sizeof(double)});
 }
 
-inline void count_sort_by_row(Arena& arena, const Lookups& lookups) {
-  if (lookups.layout == Layout::csr) arena.take<std::uint32_t>(lookups.nnz);
+inline void count_sort_by_row(Arena& arena, const Lookups& lookups, Mode mode) {
   take_sort_scratch(arena, lookups.nnz);
+  if (lookups.weights || mode == Mode::max) arena.take<EntryDetails>(lookups.nnz);
 }
 
 inline RowShape checked_row_shape(Operation operation, InMatrix m) {
@@ -103,16 +126,11 @@ inline RowShape checked_row_shape(Operation operation, InMatrix m) {
 inline std::size_t forward_scratch(InMatrix table, const Bags& bags, Mode mode, bool transposes) {
   const Lookups lookups = make_lookups(Operation::forward, bags, mode, 0);
   const RowShape row = checked_row_shape(Operation::forward, table);
-  const ReducePlan plan = plan_reduce(Tuning{}, lookups, row);
   Arena arena;
   count_grouping(arena, lookups);
-  if (mode == Mode::max) {
-    count_carries<Max>(arena, plan, row);
-  } else {
-    count_carries<SumAndTotal>(arena, plan, row);
-  }
   if (transposes && mode == Mode::mean) count_bag_sums(arena, lookups);
-  if (transposes) count_sort_by_row(arena, lookups);
+  if (transposes) count_sort_by_row(arena, lookups, mode);
+  count_pooling(arena, lookups, mode, row);
   return arena.bytes_needed();
 }
 
@@ -123,7 +141,7 @@ inline std::size_t transpose_scratch(const Bags& bags, Mode mode) {
     count_grouping(arena, lookups);
     count_bag_sums(arena, lookups);
   }
-  count_sort_by_row(arena, lookups);
+  count_sort_by_row(arena, lookups, mode);
   return arena.bytes_needed();
 }
 
@@ -132,7 +150,7 @@ inline std::size_t backward_scratch(InMatrix grad_output, std::int64_t nnz) {
           ", expected 0 to 2^31 - 1");
   const RowShape row = checked_row_shape(Operation::backward, grad_output);
   Arena arena;
-  count_carries<Sum>(arena, plan_reduce(Tuning{}.backward, nnz, 0, row), row);
+  count_carries<Sum>(arena, plan_run_chunks(Tuning{}, nnz, 0, row), row);
   return arena.bytes_needed();
 }
 
@@ -140,10 +158,10 @@ inline std::size_t weights_grad_scratch(const Bags& bags, Mode mode) {
   const Lookups lookups = make_lookups(Operation::weights_grad, bags, mode, 0);
   Arena arena;
   if (mode == Mode::mean) {
+    count_grouping(arena, lookups);
     arena.take<double>(lookups.nnz);
     arena.take<double>(lookups.batch);
     arena.take<double>(lookups.batch);
-    count_grouping(arena, lookups);
     count_bag_sums(arena, lookups);
   }
   return arena.bytes_needed();

@@ -1,200 +1,125 @@
-// A stable radix sort of 32-bit pairs on only the bits needed, in one cooperative launch.
+// A stable radix sort of 32-bit pairs, on only the bits needed.
 //
-// Each block keeps one stretch of the input. A pass has two phases, with a grid barrier between
-// them: blocks count their digits, then scatter tile by tile, staged in shared memory so that equal
-// digits leave together. No state outlives a phase but in global memory, so a device without
-// cooperative launches runs the phases as launches of their own, with the same result.
+// A pass has two phases. Blocks count the digits of their stretch; then they scatter it tile by
+// tile, ordered in shared memory so that equal digits leave together. A block orders its first tile
+// while the other blocks' counts are on their way.
 #pragma once
 
-#include <cooperative_groups.h>
-
-#include <algorithm>
-#include <cub/block/block_scan.cuh>
-
-#include "cuembed/cuda/context.cuh"
+#include "cuembed/cuda/phases.cuh"
 #include "cuembed/cuda/scratch.hpp"
-#include "cuembed/cuda/warp.cuh"
 
 namespace cuembed::detail::cuda {
 
-inline constexpr int sort_threads = 1024;
-inline constexpr int sort_warps = sort_threads / warp_lanes;
-inline constexpr int sort_lane_keys = 8;
-inline constexpr int sort_tile = sort_threads * sort_lane_keys;
 inline constexpr int sort_digits = 1 << sort_digit_bits;
+static_assert(sort_digits <= phase_min_threads, "each digit has a thread of its own");
 
-using SortScan = cub::BlockScan<std::uint32_t, sort_threads, cub::BLOCK_SCAN_WARP_SCANS>;
-using LaneKeys = vec<std::uint32_t, sort_lane_keys>;
-using KeyPositions = vec<std::int32_t, sort_lane_keys>;
+using LaneKeys = SpanOf<std::uint32_t>;
 
-struct SortMemory {
-  uint2 staged[sort_tile];
-  std::uint16_t ranks[sort_warps][sort_digits + 2];  // padded against bank conflicts in the scan
-  std::uint32_t totals[sort_digits];
-  std::uint32_t shifts[sort_digits];
-  SortScan::TempStorage scan;
-};
-
-__device__ inline SortMemory& sort_memory() {
-  extern __shared__ uint4 sort_shared[];
-  return *reinterpret_cast<SortMemory*>(sort_shared);
-}
-
-struct Scanned {
-  std::uint32_t before;
-  std::uint32_t total;
-};
-
-/// A prefix sum over the block's threads. It is a barrier too.
-__device__ inline Scanned scan_block(std::uint32_t value) {
-  Scanned result{};
-  SortScan(sort_memory().scan).ExclusiveSum(value, result.before, result.total);
-  __syncthreads();
-  return result;
-}
-
-/// Steps through a kernel's phases: all of them, with barriers between, or only one.
-class Phases {
- public:
-  static constexpr int all = -1;
-
-  __device__ explicit Phases(int only) : only_(only) {}
-
-  /// Whether this launch runs the next phase.
-  __device__ bool next() {
-    const int phase = next_++;
-    if (only_ != all) return phase == only_;
-    if (phase > 0) gridDim.x == 1 ? __syncthreads() : cooperative_groups::this_grid().sync();
-    return true;
-  }
-
-  /// Whether this launch runs the next phase, for work that precedes it without a grid barrier.
-  __device__ bool shares_next() const { return only_ == all || only_ == next_; }
-
- private:
-  int only_;
-  int next_ = 0;
-};
-
-/// The positions that this block works on. It starts at a multiple of 32.
-struct Stretch {
-  std::uint32_t begin;
-  std::uint32_t end;
-
-  __device__ explicit Stretch(std::uint32_t count) {
-    const std::uint32_t length = round_up<std::uint32_t>(ceil_div(count, gridDim.x), warp_lanes);
-    begin = length * blockIdx.x;
-    end = max(min(begin + length, count), begin);
-  }
-
-  /// Calls `f(positions, rounds, size)` for each tile. A warp holds consecutive positions, 32 in
-  /// each of `rounds` rounds; those past the end are -1.
-  template <class F>
-  __device__ __forceinline__ void for_each_tile(const F& f) const {
-    for (std::uint32_t first = begin; first < end; first += sort_tile) {
-      const auto size = static_cast<int>(min(end - first, std::uint32_t{sort_tile}));
-      const int rounds = ceil_div(size, sort_threads);
-      KeyPositions positions;
-      CUEMBED_UNROLL
-      for (int j = 0; j < sort_lane_keys; ++j) {
-        const int i = (warp_id() * rounds + j) * warp_lanes + lane_id();
-        positions[j] = j < rounds && i < size ? static_cast<std::int32_t>(first + i) : -1;
-      }
-      f(positions, rounds, size);
-    }
-  }
-};
-
-/// Pairs in memory. Any input of the sort has `keys` and `values` like these; its `keys` is told
-/// whether this is the first reading.
 struct Pairs {
-  std::uint32_t* key_array;
-  std::uint32_t* value_array;
+  std::uint32_t* keys;
+  std::uint32_t* values;
+};
 
-  __device__ LaneKeys keys(const KeyPositions& at, bool /*is_first*/) const {
-    return gather_typed<std::uint32_t, std::uint32_t>(key_array, at);
+struct LanePairs {
+  LaneKeys keys;
+  LaneKeys values;
+};
+
+/// A block's shared memory. After it come each warp's digit counts, and then the ordered tile.
+struct alignas(16) SortMemory {
+  std::uint32_t counts[sort_digits];
+  std::uint32_t earlier_counts[sort_digits];
+  /// From a place in the ordered tile to the output.
+  std::uint32_t shifts[sort_digits];
+
+  static std::size_t bytes(int threads) {
+    return sizeof(SortMemory) + threads / warp_lanes * sort_digits * sizeof(std::uint16_t) +
+           threads * span_length * sizeof(uint2);
   }
-  __device__ LaneKeys values(const KeyPositions& at) const {
-    return gather_typed<std::uint32_t, std::uint32_t>(value_array, at);
+
+  __device__ static SortMemory& get() {
+    extern __shared__ uint4 sort_shared[];
+    return *reinterpret_cast<SortMemory*>(sort_shared);
   }
+  __device__ std::uint16_t* ranks(int warp) {
+    return reinterpret_cast<std::uint16_t*>(this + 1) + warp * sort_digits;
+  }
+  __device__ uint2* tile() { return reinterpret_cast<uint2*>(ranks(blockDim.x / warp_lanes)); }
 };
 
 struct Digit {
   int shift;
-  int bits;
+  int bits;  // at least 2, so that a block's counts are whole 16-byte words
 
-  __device__ std::uint32_t of(std::uint32_t key) const {
-    return (key >> shift) & ((1U << bits) - 1U);
-  }
+  __device__ int count() const { return 1 << bits; }
+  __device__ std::uint32_t of(std::uint32_t key) const { return (key >> shift) & (count() - 1U); }
 };
 
 CUEMBED_HD constexpr int sort_passes(int key_bits) {
   return key_bits > 0 ? ceil_div(key_bits, sort_digit_bits) : 1;
 }
 
-template <class Input>
-__device__ __forceinline__ void count_digits(const Input& input, const Stretch& stretch,
-                                             Digit digit, std::uint32_t* digit_counts) {
-  SortMemory& memory = sort_memory();
-  if (threadIdx.x < sort_digits) memory.totals[threadIdx.x] = 0;
+template <class ReadKeys>
+__device__ __forceinline__ void count_digits(const Stretch& stretch, Digit digit,
+                                             std::uint32_t* block_counts,
+                                             const ReadKeys& read_keys) {
+  std::uint32_t* const counts = SortMemory::get().counts;
+  if (threadIdx.x < sort_digits) counts[threadIdx.x] = 0;
   __syncthreads();
-  stretch.for_each_tile([&](const KeyPositions& positions, int /*rounds*/, int /*size*/) {
-    const LaneKeys keys = input.keys(positions, true);
+  stretch.for_each_span([&](LaneSpan span) {
+    const LaneKeys keys = read_keys(span);
     CUEMBED_UNROLL
-    for (int j = 0; j < sort_lane_keys; ++j) {
-      if (positions[j] >= 0) atomicAdd(&memory.totals[digit.of(keys[j])], 1U);
+    for (int j = 0; j < span_length; ++j) {
+      if (span.has(j)) atomicAdd(&counts[digit.of(keys[j])], 1U);
     }
   });
   __syncthreads();
-  if (threadIdx.x < sort_digits) {
-    digit_counts[blockIdx.x * sort_digits + threadIdx.x] = memory.totals[threadIdx.x];
+  if (threadIdx.x < digit.count()) {
+    block_counts[(blockIdx.x << digit.bits) + threadIdx.x] = counts[threadIdx.x];
   }
 }
 
-// In the scans, four neighbouring threads share a digit.
-inline constexpr int digit_sharers = sort_threads / sort_digits;
-__device__ inline int own_digit() { return static_cast<int>(threadIdx.x) / digit_sharers; }
-__device__ inline int own_share() { return static_cast<int>(threadIdx.x) % digit_sharers; }
-
-__device__ inline std::uint32_t sum_of_sharers(std::uint32_t value) {
-  CUEMBED_UNROLL
-  for (int distance = 1; distance < digit_sharers; distance *= 2) {
-    value += __shfl_xor_sync(all_lanes, value, distance);
-  }
-  return value;
-}
-
-/// Where this block's first key with `own_digit()` goes, from every block's counts.
-__device__ inline std::uint32_t first_destination(const std::uint32_t* digit_counts, Digit digit) {
+/// Where this block's first key with the digit `threadIdx.x` goes, from every block's counts.
+__device__ __forceinline__ std::uint32_t first_destination(const std::uint32_t* block_counts,
+                                                           Digit digit) {
   using Four = vec<std::uint32_t, 4>;
-  constexpr int row_threads = sort_digits / 4;
-  constexpr int readers = sort_threads / row_threads;
-  const int column = static_cast<int>(threadIdx.x) % row_threads * 4;
-  const int reader = static_cast<int>(threadIdx.x) / row_threads;
+  constexpr int in_flight = 6;
+  SortMemory& memory = SortMemory::get();
+  if (threadIdx.x < sort_digits) {
+    memory.counts[threadIdx.x] = memory.earlier_counts[threadIdx.x] = 0;
+  }
+  const int row_bits = digit.bits - 2;
+  const unsigned readers = blockDim.x >> row_bits;
+  const unsigned reader = threadIdx.x >> row_bits;
+  const unsigned word = threadIdx.x & ((1U << row_bits) - 1U);
+  const bool reads = reader < min(readers, gridDim.x);
   Four all{};
   Four earlier{};
-  if (column < 1 << digit.bits) {
-#pragma unroll 3
-    for (unsigned block = reader; block < gridDim.x; block += readers) {
-      const Four counts = load<4>(digit_counts + block * sort_digits + column);
-      all = all + counts;
-      if (block < blockIdx.x) earlier = earlier + counts;
+  for (unsigned first = reader; reads && first < gridDim.x; first += in_flight * readers) {
+    Four counts[in_flight] = {};
+    CUEMBED_UNROLL
+    for (int i = 0; i < in_flight; ++i) {
+      const unsigned block = first + i * readers;
+      if (block < gridDim.x) counts[i] = load<4>(block_counts + ((block << row_bits) + word) * 4);
+    }
+    CUEMBED_UNROLL
+    for (int i = 0; i < in_flight; ++i) {
+      all = all + counts[i];
+      if (first + i * readers < blockIdx.x) earlier = earlier + counts[i];
     }
   }
-  constexpr int pitch = sort_digits + 8;
-  auto* const partial = reinterpret_cast<std::uint32_t*>(sort_memory().staged);
-  store(partial + reader * pitch + column, all);
-  store(partial + (readers + reader) * pitch + column, earlier);
+  // Digit d is summed in this slot, so that neighbouring threads use different banks.
+  const auto slot = [](unsigned d) { return d % 4 * (sort_digits / 4) + d / 4; };
   __syncthreads();
-  std::uint32_t total = 0;
-  std::uint32_t before = 0;
   CUEMBED_UNROLL
-  for (int r = 0; r < readers; r += digit_sharers) {
-    total += partial[(r + own_share()) * pitch + own_digit()];
-    before += partial[(readers + r + own_share()) * pitch + own_digit()];
+  for (int i = 0; i < 4; ++i) {
+    if (!reads) break;
+    atomicAdd(&memory.counts[slot(word * 4 + i)], all[i]);
+    atomicAdd(&memory.earlier_counts[slot(word * 4 + i)], earlier[i]);
   }
-  const std::uint32_t smaller_digits = scan_block(total).before;
-  return __shfl_sync(all_lanes, smaller_digits, 0, digit_sharers) + sum_of_sharers(before);
+  __syncthreads();
+  const unsigned own = slot(threadIdx.x % sort_digits);
+  return scan_block(memory.counts[own]).before + memory.earlier_counts[own];
 }
 
 /// The lanes whose digit equals this lane's.
@@ -202,25 +127,26 @@ __device__ __forceinline__ unsigned lanes_with_same(std::uint32_t digit) {
   unsigned same = all_lanes;
   CUEMBED_UNROLL
   for (int bit = 0; bit < sort_digit_bits; ++bit) {
-    const bool is_set = ((digit >> bit) & 1U) != 0;
-    const unsigned set = __ballot_sync(all_lanes, is_set);
-    same &= is_set ? set : ~set;
+    // In C++ the test, the vote and the flip do not share one predicate.
+    unsigned agree = 0;
+    asm volatile(
+        "{ .reg .pred is_set; and.b32 %0, %1, %2; setp.ne.u32 is_set, %0, 0;"
+        "  vote.sync.ballot.b32 %0, is_set, 0xffffffff; @!is_set not.b32 %0, %0; }"
+        : "=r"(agree)
+        : "r"(digit), "r"(1U << bit));
+    same &= agree;
   }
   return same;
 }
 
-/// Each key's rank among those of its warp with the same digit. Leaves the warp's counts in
-/// `ranks`.
-__device__ __forceinline__ LaneKeys rank_in_warp(const LaneKeys& keys, int rounds, Digit digit) {
-  std::uint16_t* const counts = sort_memory().ranks[warp_id()];
+/// Each key's rank among its warp's keys with the same digit. Leaves the warp's counts in `ranks`.
+__device__ __forceinline__ LaneKeys rank_in_warp(const LaneKeys& keys, Digit digit) {
+  std::uint16_t* const counts = SortMemory::get().ranks(warp_id());
+  store(counts + lane_id() * (sort_digits / warp_lanes),
+        vec<std::uint16_t, sort_digits / warp_lanes>{});
+  LaneKeys ranks;
   CUEMBED_UNROLL
-  for (int i = 0; i < sort_digits / 2; i += warp_lanes) {
-    reinterpret_cast<std::uint32_t*>(counts)[i + lane_id()] = 0;
-  }
-  LaneKeys ranks{};
-  CUEMBED_UNROLL
-  for (int j = 0; j < sort_lane_keys; ++j) {
-    if (j >= rounds) break;
+  for (int j = 0; j < span_length; ++j) {
     const std::uint32_t own = digit.of(keys[j]);
     const unsigned same = lanes_with_same(own);
     __syncwarp();
@@ -231,113 +157,124 @@ __device__ __forceinline__ LaneKeys rank_in_warp(const LaneKeys& keys, int round
   return ranks;
 }
 
-/// Turns the warps' counts into their first places in the staged tile, sets the shift from there to
-/// the output for each digit, and returns the tile's count of `own_digit()`.
-__device__ __forceinline__ std::uint32_t place_digits(std::uint32_t destination) {
-  constexpr int share = sort_warps / digit_sharers;
-  SortMemory& memory = sort_memory();
-  vec<std::uint32_t, share> counts;
-  CUEMBED_UNROLL
-  for (int i = 0; i < share; ++i) counts[i] = memory.ranks[own_share() * share + i][own_digit()];
-  const std::uint32_t own = sum(counts);
-  std::uint32_t place = 0;
-  SortScan(memory.scan).ExclusiveSum(own, place);
-  if (own_share() == 0) memory.shifts[own_digit()] = destination - place;
-  CUEMBED_UNROLL
-  for (int i = 0; i < share; ++i) {
-    memory.ranks[own_share() * share + i][own_digit()] = static_cast<std::uint16_t>(place);
-    place += counts[i];
-  }
-  return sum_of_sharers(own);
-}
-
-template <class Input>
-__device__ __forceinline__ void scatter_pairs(const Input& input, const Stretch& stretch,
-                                              Digit digit, const std::uint32_t* digit_counts,
-                                              Pairs out) {
-  SortMemory& memory = sort_memory();
-  std::uint32_t destination = first_destination(digit_counts, digit);
-  stretch.for_each_tile([&](const KeyPositions& positions, int rounds, int size) {
-    LaneKeys keys = input.keys(positions, false);
-    const LaneKeys values = input.values(positions);
-    // Places past the end take the last digit, so they are staged last and never written.
-    CUEMBED_UNROLL
-    for (int j = 0; j < sort_lane_keys; ++j) keys[j] = positions[j] >= 0 ? keys[j] : ~0U;
-    const LaneKeys ranks = rank_in_warp(keys, rounds, digit);
-    __syncthreads();
-    destination += place_digits(destination);
-    __syncthreads();
-    CUEMBED_UNROLL
-    for (int j = 0; j < sort_lane_keys; ++j) {
-      if (j >= rounds) break;
-      memory.staged[memory.ranks[warp_id()][digit.of(keys[j])] + ranks[j]] = {keys[j], values[j]};
-    }
-    __syncthreads();
-#pragma unroll 4
-    for (int i = static_cast<int>(threadIdx.x); i < size; i += sort_threads) {
-      const uint2 pair = memory.staged[i];
-      const std::uint32_t to = memory.shifts[digit.of(pair.x)] + i;
-      out.key_array[to] = pair.x;
-      out.value_array[to] = pair.y;
-    }
-  });
-}
-
-/// The job's own input in the first pass, and the pass before's output in the others.
-template <class Input>
-struct PassInput {
-  const Input& original;
-  Pairs previous;
-  bool is_first_pass;
-
-  __device__ __forceinline__ LaneKeys keys(const KeyPositions& at, bool is_first) const {
-    return is_first_pass ? original.keys(at, is_first) : previous.keys(at, is_first);
-  }
-  __device__ __forceinline__ LaneKeys values(const KeyPositions& at) const {
-    return is_first_pass ? original.values(at) : previous.values(at);
-  }
+/// Where the keys with the digit `threadIdx.x` lie in the ordered tile.
+struct DigitPlace {
+  std::uint32_t start;
+  std::uint32_t count;
 };
 
-/// Sorts `input` into `out`, in `2 * sort_passes(key_bits)` phases.
-template <class Input>
-__device__ __forceinline__ void sort_pairs(Phases& phases, const Input& input, std::uint32_t count,
-                                           int key_bits, const SortScratch& scratch, Pairs out) {
-  const Stretch stretch(count);
+/// Orders a tile of `size` pairs by digit, in shared memory. Keys past its end are all ones.
+__device__ __forceinline__ DigitPlace order_tile(const LanePairs& pairs, int size, Digit digit) {
+  SortMemory& memory = SortMemory::get();
+  const int warps = ceil_div(size, warp_span);
+  const bool has_keys = __any_sync(all_lanes, warp_id() < warps);
+  LaneKeys ranks{};
+  if (has_keys) ranks = rank_in_warp(pairs.keys, digit);
+  __syncthreads();
+
+  const int digit_warps = threadIdx.x < digit.count() ? warps : 0;
+  DigitPlace place{};
+#pragma unroll 8
+  for (int warp = 0; warp < digit_warps; ++warp) place.count += memory.ranks(warp)[threadIdx.x];
+  place.start = scan_block(place.count).before;
+  std::uint32_t next = place.start;
+#pragma unroll 8
+  for (int warp = 0; warp < digit_warps; ++warp) {
+    const std::uint32_t count = memory.ranks(warp)[threadIdx.x];
+    memory.ranks(warp)[threadIdx.x] = static_cast<std::uint16_t>(next);
+    next += count;
+  }
+  __syncthreads();
+
+  if (!has_keys) return place;
+  CUEMBED_UNROLL
+  for (int j = 0; j < span_length; ++j)
+    ranks[j] += memory.ranks(warp_id())[digit.of(pairs.keys[j])];
+  CUEMBED_UNROLL
+  for (int j = 0; j < span_length; ++j) memory.tile()[ranks[j]] = {pairs.keys[j], pairs.values[j]};
+  return place;
+}
+
+__device__ __forceinline__ void write_tile(int size, Digit digit, Pairs to) {
+  constexpr int in_flight = 4;
+  SortMemory& memory = SortMemory::get();
+  for (int first = threadIdx.x; first < size; first += in_flight * blockDim.x) {
+    uint2 pairs[in_flight];
+    std::uint32_t places[in_flight];
+    CUEMBED_UNROLL
+    for (int i = 0; i < in_flight; ++i) {
+      // Places past the end repeat the last one, which keeps this free of branches.
+      const int place = min(first + i * static_cast<int>(blockDim.x), size - 1);
+      pairs[i] = memory.tile()[place];
+      places[i] = memory.shifts[digit.of(pairs[i].x)] + place;
+    }
+    CUEMBED_UNROLL
+    for (int i = 0; i < in_flight; ++i) {
+      if (first + i * static_cast<int>(blockDim.x) >= size) break;
+      to.keys[places[i]] = pairs[i].x;
+      to.values[places[i]] = pairs[i].y;
+    }
+  }
+}
+
+__device__ __forceinline__ void scatter_pairs(Phases& phases, const Stretch& stretch, Digit digit,
+                                              const std::uint32_t* block_counts, Pairs from,
+                                              Pairs to) {
+  const auto read = [&](std::uint32_t start) {
+    const LaneSpan span = stretch.span(start);
+    return LanePairs{span.load(from.keys, ~0U), span.load(from.values)};
+  };
+  LanePairs pairs = read(stretch.begin);
+  std::uint32_t destination = 0;
+  std::uint32_t start = stretch.begin;
+  do {
+    const auto size = static_cast<int>(min(stretch.end - start, Stretch::tile_length()));
+    const DigitPlace place = order_tile(pairs, size, digit);
+    if (start == stretch.begin) {
+      phases.await_other_blocks();
+      destination = first_destination(block_counts, digit);
+    }
+    start += Stretch::tile_length();
+    if (start < stretch.end) pairs = read(start);
+    if (threadIdx.x < sort_digits)
+      SortMemory::get().shifts[threadIdx.x] = destination - place.start;
+    destination += place.count;
+    __syncthreads();
+    write_tile(size, digit, to);
+  } while (start < stretch.end);
+}
+
+/// Sorts the pairs that `make_pairs(span)` gives into `out`, in `2 * sort_passes(key_bits)` phases.
+/// Keys may differ only in their low `key_bits`.
+template <class MakePairs>
+__device__ __forceinline__ void sort_pairs(Phases& phases, const Stretch& stretch, int key_bits,
+                                           const SortScratch& scratch, Pairs out,
+                                           const MakePairs& make_pairs) {
   const Pairs spare{scratch.keys, scratch.values};
   const int passes = sort_passes(key_bits);
-  const int bits = ceil_div(key_bits, passes);
+  const int bits = max(ceil_div(key_bits, passes), 2);
   for (int pass = 0; pass < passes; ++pass) {
     const Digit digit{pass * bits, bits};
     const bool lands_in_out = (passes - pass) % 2 == 1;
-    const PassInput<Input> from{input, lands_in_out ? spare : out, pass == 0};
-    if (phases.next()) count_digits(from, stretch, digit, scratch.digit_counts);
+    const Pairs from = lands_in_out ? spare : out;
     if (phases.next()) {
-      scatter_pairs(from, stretch, digit, scratch.digit_counts, lands_in_out ? out : spare);
+      count_digits(stretch, digit, scratch.digit_counts, [&](LaneSpan span) {
+        if (pass > 0) return span.load(from.keys);
+        const LanePairs pairs = make_pairs(span);
+        span.store(from.keys, pairs.keys);
+        span.store(from.values, pairs.values);
+        return pairs.keys;
+      });
+    }
+    if (phases.next_early()) {
+      scatter_pairs(phases, stretch, digit, scratch.digit_counts, from, lands_in_out ? out : spare);
     }
   }
 }
 
-template <class Job>
-__global__ void __launch_bounds__(sort_threads, 1)
-    phased_kernel(const __grid_constant__ Job job, int only) {
-  await_earlier_kernels();
-  Phases phases(only);
-  job(phases);
-}
-
-/// Runs `job(phases)`, which has at most `phase_count` phases, on blocks enough for `count` keys.
-template <class Job>
-void launch_phases(CudaContext& context, const Job& job, std::int64_t count, int phase_count) {
-  const auto kernel = phased_kernel<Job>;
-  const KernelTraits traits = traits_of(reinterpret_cast<const void*>(kernel), sizeof(SortMemory));
-  // One block for each multiprocessor is always resident at once.
-  const std::int64_t wanted = count <= sort_tile ? 1 : count / context.tuning.sort_min_keys;
-  LaunchShape shape{std::min<std::int64_t>({wanted, traits.multiprocessors, sort_max_blocks}),
-                    sort_threads, sizeof(SortMemory)};
-  shape.cooperative = shape.blocks > 1 && traits.may_cooperate && context.tuning.cooperative;
-  if (shape.cooperative || shape.blocks == 1)
-    return launch(context, kernel, shape, job, Phases::all);
-  for (int phase = 0; phase < phase_count; ++phase) launch(context, kernel, shape, job, phase);
-}
+/// What the jobs that call `sort_pairs` share.
+struct SortJob {
+  static std::size_t shared_bytes(int threads) { return SortMemory::bytes(threads); }
+};
 
 }  // namespace cuembed::detail::cuda

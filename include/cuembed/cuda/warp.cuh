@@ -3,27 +3,40 @@
 
 #include <cstdint>
 
-#include "cuembed/core/views.hpp"
+#include "cuembed/core/lookups.hpp"
 #include "cuembed/cuda/tuning.hpp"
 
 namespace cuembed::detail::cuda {
 
 inline constexpr unsigned all_lanes = 0xffffffffU;
 
-__device__ inline int lane_id() { return static_cast<int>(threadIdx.x) % warp_lanes; }
-__device__ inline int warp_id() { return static_cast<int>(threadIdx.x) / warp_lanes; }
+__device__ inline int lane_id() { return static_cast<int>(threadIdx.x % warp_lanes); }
+__device__ inline int warp_id() { return static_cast<int>(threadIdx.x / warp_lanes); }
+/// `value`, but new to the compiler, so that what follows from it is not kept in registers around a
+/// loop that needs them.
+template <class T>
+__device__ __forceinline__ T afresh(T value) {
+  asm volatile("" : "+r"(value));
+  return value;
+}
+
 __device__ inline unsigned lanes_below() { return (1U << lane_id()) - 1U; }
 
-/// The `value` of another lane, for any plain type.
-template <class T>
-__device__ __forceinline__ T from_lane(const T& value, int lane) {
+/// Applies `f` to each 32 bits of any plain type.
+template <class T, class F>
+__device__ __forceinline__ T map_words(const T& value, const F& f) {
   std::uint32_t words[(sizeof(T) + 3) / 4] = {};
   memcpy(words, &value, sizeof(T));
   CUEMBED_UNROLL
-  for (std::uint32_t& word : words) word = __shfl_sync(all_lanes, word, lane);
+  for (std::uint32_t& word : words) word = f(word);
   T result;
   memcpy(&result, words, sizeof(T));
   return result;
+}
+
+template <class T>
+__device__ __forceinline__ T from_lane(const T& value, int lane) {
+  return map_words(value, [&](std::uint32_t word) { return __shfl_sync(all_lanes, word, lane); });
 }
 
 __device__ inline std::uint32_t or_of_lanes(std::uint32_t bits) {
@@ -34,6 +47,24 @@ __device__ inline std::uint32_t or_of_lanes(std::uint32_t bits) {
     bits |= __shfl_xor_sync(all_lanes, bits, distance);
   }
   return bits;
+#endif
+}
+
+/// The sum of this lane's value and all lower lanes'.
+__device__ inline std::uint32_t scan_lanes(std::uint32_t value) {
+  CUEMBED_UNROLL
+  for (int distance = 1; distance < warp_lanes; distance *= 2) {
+    const std::uint32_t lower = __shfl_up_sync(all_lanes, value, distance);
+    if (lane_id() >= distance) value += lower;
+  }
+  return value;
+}
+
+__device__ inline std::uint32_t sum_of_lanes(std::uint32_t value) {
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 800
+  return __reduce_add_sync(all_lanes, value);
+#else
+  return __shfl_sync(all_lanes, scan_lanes(value), warp_lanes - 1);
 #endif
 }
 
@@ -63,29 +94,37 @@ struct LaneGroups {
   __device__ int member() const { return lane_id() & (lanes() - 1); }
   /// Each group's share of `items`, rounded up.
   __device__ int share(int items) const {
-    return ((items << lane_bits) + warp_lanes - 1) / warp_lanes;
+    return static_cast<int>(ceil_div<unsigned>(items << lane_bits, warp_lanes));
   }
 };
+
+/// What is read `once` leaves the caches first.
+enum class Use : std::uint8_t { again, once };
 
 // These branch on the type once, around all the loads, so that the loads are in flight together.
 // A negative position is skipped and gives zero.
 
-template <class As, class T, int N>
+template <class As, class T, Use use = Use::again, int N>
 __device__ __forceinline__ vec<As, N> gather_typed(const void* array,
                                                    const vec<std::int32_t, N>& at) {
   vec<T, N> values{};
   CUEMBED_UNROLL
   for (int i = 0; i < N; ++i) {
-    if (at[i] >= 0) values[i] = static_cast<const T*>(array)[at[i]];
+    if (at[i] < 0) continue;
+    if constexpr (use == Use::once) {
+      values[i] = __ldcs(static_cast<const T*>(array) + at[i]);
+    } else {
+      values[i] = static_cast<const T*>(array)[at[i]];
+    }
   }
   return cast<As>(values);
 }
 
-template <int N>
+template <Use use = Use::again, int N>
 __device__ __forceinline__ vec<std::int64_t, N> gather(InIntegers array,
                                                        const vec<std::int32_t, N>& at) {
-  return array.is_64_bit ? gather_typed<std::int64_t, std::int64_t>(array.data, at)
-                         : gather_typed<std::int64_t, std::int32_t>(array.data, at);
+  return array.is_64_bit ? gather_typed<std::int64_t, std::int64_t, use>(array.data, at)
+                         : gather_typed<std::int64_t, std::int32_t, use>(array.data, at);
 }
 
 /// Without weights, ones.

@@ -43,11 +43,12 @@ void run_weights_grad(const Device& device, InMatrix grad_output, Matrix<const T
   if (mode != Mode::mean) {
     return reduce_rows(context, lookups, RowDots<T>{lookups, table, grad_output, out});
   }
+  const Lookups ordered = in_bag_order(context, lookups);
   auto* dots = context.template take<double>(lookups.nnz);
   const StoreBagTotals per_bag{context.template take<double>(lookups.batch),
                                context.template take<double>(lookups.batch)};
   reduce_rows(context, lookups, RowDots<T>{lookups, table, grad_output, dots});
-  sum_bags(context, in_bag_order(context, lookups), dots, per_bag);
+  sum_bags(context, ordered, dots, per_bag);
   for_each(context, lookups.nnz, WriteMeanWeightGrad{lookups, dots, per_bag, out});
 }
 

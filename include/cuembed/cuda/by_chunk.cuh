@@ -1,0 +1,239 @@
+// The gather-reduce engine's schedule for segments of any length.
+//
+// A warp takes an equal chunk of the item stream in one column slice, and stages 128 items in each
+// round. Segments that cross lane groups are joined with shuffles, those that cross warps in shared
+// memory, and those that cross blocks by a second launch.
+#pragma once
+
+#include <algorithm>
+
+#include "cuembed/cuda/carries.cuh"
+
+namespace cuembed::detail::cuda {
+
+template <class Source, class Reducer>
+struct ChunkQuad : Quad<Source, Reducer> {
+  vec<std::uint32_t, quad_items> ends;
+};
+
+/// A warp's shared memory.
+template <class Staged, class State>
+struct ChunkMemory {
+  union {
+    Staged staged[round_items / quad_items];
+    /// After the last round: what follows the chunk's last segment end.
+    State tail[warp_lanes];
+  };
+  /// A group's first segment of a round may have begun in an earlier group, so it awaits the join.
+  State group_heads[warp_lanes];
+  /// The first segment that ends in the chunk, or `no_segment`.
+  std::uint32_t head_segment;
+
+  static std::size_t bytes(int lane_bits) {
+    return chunk_block_warps * (sizeof(ChunkMemory) + (sizeof(State) << lane_bits));
+  }
+
+  __device__ static ChunkMemory& of(int warp) { return reduce_memory<ChunkMemory>()[warp]; }
+
+  /// The chunk's part of `head_segment`, for this lane's columns.
+  __device__ static State& own_head(LaneGroups groups) {
+    auto* const heads = reinterpret_cast<State*>(&of(chunk_block_warps));
+    return heads[warp_id() * groups.lanes() + groups.member()];
+  }
+};
+
+/// One lane's walk over its warp's chunk.
+template <int N, class Source, class Reducer, class Sink>
+struct ChunkWalker {
+  using State = typename Reducer::template State<N>;
+  using Staged = ChunkQuad<Source, Reducer>;
+  using Loaded = typename Staged::template Loaded<N>;
+  using Memory = ChunkMemory<Staged, State>;
+  static constexpr int quads_in_flight =
+      chunk_shape<Reducer, typename Source::Element, N>.quads_in_flight;
+
+  const Source& source;
+  const ShortCutSink<typename Source::Element, Sink>& sink;
+  LaneColumns<N> place;
+  /// Whether a segment may have begun before the chunk and has not ended yet.
+  bool awaits_head = true;
+  /// In the first group, the segment that earlier rounds left unfinished.
+  State state{};
+
+  template <class Weight>
+  __device__ __forceinline__ void stage(const LaneItems<Weight>& items) const {
+    const unsigned lane = afresh(lane_id());
+    Staged* const own = Memory::of(warp_id()).staged + lane / quad_items;
+    __syncwarp();
+    CUEMBED_UNROLL
+    for (int j = 0; j < lane_items; ++j) {
+      Staged& quad = own[j * warp_lanes / quad_items];
+      quad.set(lane % quad_items, source, place.first_column(), items, j);
+      quad.ends[lane % quad_items] = items.ends[j];
+    }
+    __syncwarp();
+  }
+
+  __device__ __forceinline__ void walk_round(int count) {
+    std::uint32_t head = no_segment;
+    int quads = place.groups.share(ceil_div(count, quad_items));
+    const Staged* next = Memory::of(warp_id()).staged + place.groups.group() * quads;
+#pragma unroll 1
+    for (; quads > 0; quads -= quads_in_flight, next += quads_in_flight) {
+      Loaded loaded[quads_in_flight];
+      CUEMBED_UNROLL
+      for (int q = 0; q < quads_in_flight; ++q) {
+        if (q == 0 || q < quads) loaded[q] = next[q].template load<N>(source, place.column);
+      }
+      CUEMBED_UNROLL
+      for (int q = 0; q < quads_in_flight; ++q) {
+        if (q == 0 || q < quads) consume(next[q], loaded[q], head);
+      }
+    }
+    join_groups(head);
+  }
+
+  /// `head` is the first segment that this group has ended in the round.
+  __device__ __forceinline__ void consume(const Staged& quad, Loaded loaded, std::uint32_t& head) {
+    auto ends = quad.ends;
+    if (__all_sync(all_lanes, (ends[0] & ends[1] & ends[2] & ends[3]) == no_segment)) {
+      return quad.add_to(state, loaded);
+    }
+    auto tags = quad.tags;
+    sink.use([&](const auto& to) {
+      // Other sinks than the bare store are long, so their code is here only once.
+      constexpr int unrolled = std::is_same_v<decltype(to), const Sink&> ? 1 : quad_items;
+#pragma unroll unrolled
+      for (int turn = 0; turn < quad_items; ++turn) {
+        state.template add<PortableMath>(loaded[0], tags[0]);
+        const bool is_end = ends[0] != no_segment;
+        if (is_end && head == no_segment) Memory::of(warp_id()).group_heads[lane_id()] = state;
+        if (is_end && head != no_segment && place.active) {
+          to.template write<PortableMath>(ends[0], place.column, state);
+        }
+        head = head == no_segment ? ends[0] : head;
+        state = zeros_if(is_end, state);
+        // The items move up, since registers cannot be indexed.
+        CUEMBED_UNROLL
+        for (int i = 1; i < quad_items; ++i) {
+          loaded[i - 1] = loaded[i];
+          tags[i - 1] = tags[i];
+          ends[i - 1] = ends[i];
+        }
+      }
+    });
+  }
+
+  __device__ __forceinline__ void write(std::uint32_t segment, const State& whole) const {
+    if (!place.active) return;
+    sink.use(
+        [&](const auto& to) { to.template write<PortableMath>(segment, place.column, whole); });
+  }
+
+  __device__ __forceinline__ void join_groups(std::uint32_t head) {
+    const LaneGroups groups = place.groups;
+    const bool closed = head != no_segment;
+    // Each group takes what is open before it; the first takes what is open after the last.
+    const State open = from_lane(scan_groups(groups, state, closed), lane_id() - groups.lanes());
+    state = zeros_if(groups.group() != 0, open);
+    const unsigned closed_lanes = __ballot_sync(all_lanes, closed);
+    if (closed) {
+      Memory& memory = Memory::of(warp_id());
+      const State whole =
+          merged(zeros_if(groups.group() == 0, open), memory.group_heads[lane_id()]);
+      if (awaits_head && groups.group() == (__ffs(closed_lanes) - 1) >> groups.lane_bits) {
+        Memory::own_head(groups) = whole;
+        if (groups.member() == 0) memory.head_segment = head;
+      } else {
+        write(head, whole);
+      }
+    }
+    awaits_head = awaits_head && closed_lanes == 0;
+  }
+
+  /// Finishes the segments that lie within the block, and leaves the rest in `blocks`.
+  __device__ __forceinline__ void join_warps(const Carries<State>& blocks) const {
+    Memory& memory = Memory::of(warp_id());
+    __syncwarp();
+    memory.tail[lane_id()] = state;
+    if (awaits_head && lane_id() == 0) memory.head_segment = no_segment;
+    __syncthreads();
+
+    const bool is_last = warp_id() == chunk_block_warps - 1;
+    if ((awaits_head && !is_last) || place.groups.group() != 0 || !place.active) return;
+    State open{};
+    bool began_here = false;
+#pragma unroll 1
+    for (int warp = 0; warp < warp_id(); ++warp) {
+      const bool closed = Memory::of(warp).head_segment != no_segment;
+      open = merged(zeros_if(closed, open), Memory::of(warp).tail[lane_id()]);
+      began_here = began_here || closed;
+    }
+    const std::int64_t slot = std::int64_t{place.block} * blocks.pieces + place.column / N;
+    if (is_last) blocks.tails[slot] = merged(zeros_if(!awaits_head, open), state);
+    if (!began_here && place.column == 0) blocks.segments[place.block] = memory.head_segment;
+    if (awaits_head) return;
+    const State whole = merged(open, Memory::own_head(place.groups));
+    if (began_here) {
+      write(memory.head_segment, whole);
+    } else {
+      blocks.heads[slot] = whole;
+    }
+  }
+};
+
+template <int N, class Items, class Source, class Reducer, class Sink,
+          class State = typename Reducer::template State<N>>
+__global__ void __launch_bounds__(chunk_block_warps* warp_lanes,
+                                  chunk_shape<Reducer, typename Source::Element, N>.resident_blocks)
+    by_chunk_kernel(const Items items, const Source source,
+                    const ShortCutSink<typename Source::Element, Sink> sink, const SlicedGrid grid,
+                    const Carries<State> carries, Overlap overlap) {
+  if (!overlap.begin()) return;
+  ChunkWalker<N, Source, Reducer, Sink> walker{source, sink, LaneColumns<N>(grid)};
+  const std::uint32_t size = items.size();
+  const std::uint32_t unit = walker.place.groups.count() * quad_items;
+  const std::uint32_t chunk =
+      ((size - min(size, 1U)) / (grid.blocks * chunk_block_warps) + unit) & -unit;
+  const std::uint64_t start =
+      std::uint64_t{chunk} * (walker.place.block * chunk_block_warps + warp_id());
+  if (start < size) {
+    auto first = static_cast<std::uint32_t>(start);
+    const std::uint32_t last = first + min(chunk, size - first);
+    auto cursor = items.seek(first, walker.place.slice);
+    while (first < last) {
+      const auto count = static_cast<int>(min(last - first, std::uint32_t{round_items}));
+      walker.stage(items.template read<typename Reducer::Weight>(cursor, first, count));
+      walker.walk_round(count);
+      first += count;
+    }
+  }
+  walker.join_warps(carries);
+}
+
+/// `finish_threads` is about how many threads the stream's `finish` can use.
+template <int N, class Reducer, class Items, class Source, class Sink>
+void launch_by_chunk(CudaContext& context, SlicedGrid grid, const Items& items,
+                     const Source& source, const Sink& sink, std::int64_t finish_threads) {
+  using Walker = ChunkWalker<N, Source, Reducer, Sink>;
+  using State = typename Walker::State;
+  const int pieces = source.width() / N;
+  grid.cut_row(pieces);
+  const Carries<State> carries = take_carries<State>(context, grid, pieces);
+  const Overlap overlap = context.overlap;
+  launch(context, by_chunk_kernel<N, Items, Source, Reducer, Sink>,
+         {overlap.blocks_for(grid.all_blocks()), chunk_block_warps * warp_lanes,
+          Walker::Memory::bytes(grid.lane_bits)},
+         items, source, ShortCutSink<typename Source::Element, Sink>(sink), grid, carries, overlap);
+
+  SlicedGrid joins = grid;
+  joins.lane_bits = lane_bits_for(pieces, context.tuning.join_lanes);
+  const std::int64_t warps =
+      std::max(joins.all_blocks(),
+               std::min<std::int64_t>(finish_threads / warp_lanes, context.tuning.finish_warps));
+  launch(context, join_blocks_kernel<N, State, Items, Sink>,
+         {ceil_div<std::int64_t>(warps, join_block_warps), join_block_warps * warp_lanes}, items,
+         sink, carries, grid.blocks, LaneGroups{joins.lane_bits});
+}
+
+}  // namespace cuembed::detail::cuda

@@ -1,0 +1,31 @@
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+
+#include "cuembed/core/lookups.hpp"
+
+namespace cuembed::detail::cuda {
+
+/// Division by a number that the host knows, for dividends below 2^31.
+class Divisor {
+ public:
+  explicit Divisor(std::int64_t divisor = 1)
+      : value_(static_cast<std::uint32_t>(std::clamp<std::int64_t>(divisor, 1, INT32_MAX))),
+        shift_(bit_width(value_ - 1)),
+        multiplier_(static_cast<std::uint32_t>(
+            ceil_div<std::uint64_t>(std::uint64_t{1} << (31 + shift_), value_))) {}
+
+  CUEMBED_HD std::uint32_t value() const { return value_; }
+
+  CUEMBED_HD std::uint32_t divide(std::uint32_t dividend) const {
+    return static_cast<std::uint32_t>((std::uint64_t{dividend << 1} * multiplier_) >> 32) >> shift_;
+  }
+
+ private:
+  std::uint32_t value_;
+  int shift_;
+  std::uint32_t multiplier_;
+};
+
+}  // namespace cuembed::detail::cuda
