@@ -20,6 +20,27 @@ class Case:
     alpha: float  # the exponent of the indices' power law; 0 is uniform
     index_dtype: torch.dtype
 
+    @property
+    def tables(self) -> tuple["Case", ...]:
+        return (self,)
+
+
+@dataclass(frozen=True)
+class SetCase:
+    """Many tables with one feature each."""
+
+    name: str
+    dtype: torch.dtype
+    batch: int
+    shapes: tuple[tuple[int, int, int], ...]  # rows, width and hotness
+
+    @property
+    def tables(self) -> tuple[Case, ...]:
+        return tuple(
+            Case(self.name, rows, width, self.dtype, self.batch, hotness, 1.05, int64)
+            for rows, width, hotness in self.shapes
+        )
+
 
 SUITE = [
     Case("headline", 10 * M, 256, float16, 65_536, 64, 1.15, int32),
@@ -48,4 +69,19 @@ CPU_SUITE = [
     for case in SUITE
 ]
 
-SETS = {"suite": SUITE, "sweep": SWEEP, "cpu": CPU_SUITE}
+# The tables of MLPerf's DLRM-DCNv2, with at most 10M rows, and their hotness.
+DLRM = (
+    *((10 * M, 3), (39_060, 2), (17_295, 1), (7_424, 2), (20_265, 6), (3, 1), (7_122, 1)),
+    *((1_543, 1), (63, 1), (10 * M, 7), (3_067_956, 3), (405_282, 8), (10, 1), (2_209, 6)),
+    *((11_938, 9), (155, 5), (4, 1), (976, 1), (14, 1), (10 * M, 12), (10 * M, 100)),
+    *((10 * M, 27), (590_152, 10), (12_973, 3), (108, 1), (36, 1)),
+)
+MANY_TABLES = tuple((100_000, 8 << t % 5, (1, 2, 5, 20)[t % 4]) for t in range(256))
+
+TRAIN = [
+    *SUITE,
+    SetCase("dlrm", float32, 8_192, tuple((rows, 128, hotness) for rows, hotness in DLRM)),
+    SetCase("many-tables", float16, 2_048, MANY_TABLES),
+]
+
+SETS = {"suite": SUITE, "sweep": SWEEP, "train": TRAIN, "cpu": CPU_SUITE}

@@ -13,6 +13,7 @@ from workload import Workload
 Figures = dict[str, float]
 
 STAGES = ("forward", "transpose", "backward", "step")
+UPDATES = ("sgd_step", "rowwise_step", "stochastic_sgd_step")
 
 # Measured on an H100 80GB: the smallest kernel, and a copy's bytes read plus written.
 LAUNCH_MICROSECONDS = 4.3
@@ -60,6 +61,7 @@ def measure_ours(work: Workload, exact: Step, timer: Timer) -> Figures:
         scratch = max(gpu_memory(call)[1] for call in (ours.forward_and_transpose, ours.backward))
         figures["scratch_bytes"] = scratch
         figures["scratch_per_index"] = scratch / work.nnz
+        figures["scratch_excess_mb"] = max(scratch - 32 * work.nnz, 0) / 1e6
         figures["transpose_per_index"] = gpu_memory(ours.transpose)[0] / work.nnz
     return figures
 

@@ -5,28 +5,36 @@ import statistics
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from measure import STAGES, Figures
+from measure import STAGES, UPDATES, Figures
 
 # A ratio is the first library's time over the second's.
 RATIOS = {
     "vs_cuembed": ("cuembed", "ours"),
     "vs_torch": ("torch", "ours"),
+    "vs_fbgemm": ("fbgemm", "ours"),
     "pointer_vs_cuembed": ("cuembed", "pointer"),
     "over_floor": ("ours", "floor"),
 }
 LEGEND = (
     "Times in microseconds. vs: how many times faster. pointer: through the pointer-style API.\n"
-    "error over rounding: of a 16-bit gradient, against rounding the exact sum once."
+    "error over rounding: of a 16-bit gradient, against rounding the exact sum once.\n"
+    "scratch excess: what lies beyond 32 bytes an index. Means against FBGEMM leave ragged out."
 )
 
-TIMES = [f"ours_{stage}" for stage in (*STAGES, "waiting_step")]
+TIMES = [f"ours_{stage}" for stage in (*STAGES, "waiting_step", *UPDATES)]
 SPEEDUPS = [f"{stage}_vs_cuembed" for stage in STAGES] + [
     f"{stage}_{ratio}"
     for ratio in ("vs_torch", "pointer_vs_cuembed")
     for stage in ("forward", "step")
 ]
+SPEEDUPS += [f"{stage}_vs_fbgemm" for stage in ("forward", *UPDATES)]
 FLOORS = ["forward_over_floor", "step_over_floor"]
-QUALITIES = ["ours_error_over_rounding", "ours_same_bits", "ours_scratch_per_index"]
+QUALITIES = [
+    "ours_error_over_rounding",
+    "ours_same_bits",
+    "ours_scratch_per_index",
+    "ours_scratch_excess_mb",
+]
 
 
 @dataclass
@@ -41,15 +49,22 @@ class Result:
 
     def add_ratios(self) -> None:
         for ratio, libraries in RATIOS.items():
-            for stage in STAGES:
+            for stage in (*STAGES, *UPDATES):
                 above, below = (self.figures.get(f"{library}_{stage}") for library in libraries)
                 if above and below:
                     self.figures[f"{stage}_{ratio}"] = above / below
 
 
-def recorded_cuembed() -> dict[str, Figures]:
-    with (Path(__file__).parent / "baselines" / "cuembed-h100.csv").open(newline="") as file:
-        return {row["case"]: {s: float(row[s]) for s in STAGES} for row in csv.DictReader(file)}
+def recorded(library: str, case: str) -> Figures:
+    """Empty for a case that the library does not run."""
+    with (Path(__file__).parent / "baselines" / f"{library}-h100.csv").open(newline="") as file:
+        row = {row.pop("case"): row for row in csv.DictReader(file)}.get(case, {})
+    return {stage: float(time) for stage, time in row.items()}
+
+
+def counts_in_mean(name: str, result: Result) -> bool:
+    """FBGEMM's steps on ragged also compute the gradient of the weights."""
+    return not (name.endswith("fbgemm") and result.case == "ragged")
 
 
 def write_csv(path: Path, results: list[Result], setting: str) -> None:
@@ -70,7 +85,11 @@ def format_table(results: list[Result], with_cases: bool) -> str:
     names = present(TIMES + SPEEDUPS + FLOORS + QUALITIES, results)
     columns = {name: [r.figures[name] for r in results if name in r.figures] for name in names}
     rows = [(r.case, r.figures) for r in results if with_cases]
-    means = {n: statistics.geometric_mean(columns[n]) for n in names if n not in QUALITIES}
+    means = {}
+    for name in names:
+        values = [r.figures[name] for r in results if name in r.figures and counts_in_mean(name, r)]
+        if values and name not in QUALITIES:
+            means[name] = statistics.geometric_mean(values)
     rows.append(("geometric mean", means))
     rows.append(("minimum", {name: min(columns[name]) for name in names}))
     rows.append(("maximum", {name: max(columns[name]) for name in names}))
@@ -84,7 +103,7 @@ def format_table(results: list[Result], with_cases: bool) -> str:
     lines += [(label, [cell(name, figures) for name in names]) for label, figures in rows]
     margin = max(len(label) for label, _ in lines)
     return "\n".join(
-        label.ljust(margin) + "".join(text.rjust(10) for text in cells) for label, cells in lines
+        label.ljust(margin) + "".join(text.rjust(11) for text in cells) for label, cells in lines
     )
 
 
@@ -98,7 +117,14 @@ def write_plot(path: Path, results: list[Result], setting: str) -> None:
     figure.suptitle(setting, fontsize="medium", wrap=True)
     all_axes = figure.subplots(1, len(panels), sharey=True, squeeze=False)[0]
     for axes, ratio in zip(all_axes, panels, strict=True):
-        for stage, marker in (("forward", "o"), ("step", "s")):
+        for stage, marker in {
+            "forward": "o",
+            "step": "s",
+            "sgd_step": "D",
+            "rowwise_step": "x",
+        }.items():
+            if not present([f"{stage}_{ratio}"], results):
+                continue
             values = [r.figures.get(f"{stage}_{ratio}", float("nan")) for r in results]
             axes.plot(values, range(len(results)), marker, label=stage)
         axes.axvline(1, color="gray")

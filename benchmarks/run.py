@@ -1,4 +1,4 @@
-"""Checks and times cuembed against the floor, PyTorch and NVIDIA's cuEmbed. See README.md."""
+"""Checks and times cuembed against the floor, PyTorch, cuEmbed and FBGEMM. See README.md."""
 
 import argparse
 import ctypes
@@ -14,10 +14,11 @@ import measure
 import report
 import targets
 import torch
-from cases import SETS, Case
+from cases import SETS, Case, SetCase
 from pointer_api import PointerApi, load_library
 from reference import exact_step
 from timing import GpuTimer, Timer
+from training import measure_training
 from workload import make_workload
 
 import cuembed
@@ -37,9 +38,9 @@ def parse_arguments() -> argparse.Namespace:
     add("--out", type=Path, default=Path("benchmark-results"), help="the folder for CSV and plot")
     args = parser.parse_args()
     if args.set != "cpu" and not has_gpu:
-        parser.error(f"the {args.set} needs a GPU that PyTorch can use; try 'cpu'")
-    if args.set == "cpu" and (args.cuembed or args.pointer_api):
-        parser.error("the pointer-style API runs only on a GPU")
+        parser.error(f"'{args.set}' needs a GPU that PyTorch can use; try 'cpu'")
+    if args.set in ("cpu", "train") and (args.cuembed or args.pointer_api):
+        parser.error("the pointer-style API runs only the suite and the sweep")
     if min(args.threads, args.repeats) < 1:
         parser.error("--threads and --repeats must be positive")
     for path in (args.cuembed, args.pointer_api):
@@ -54,8 +55,9 @@ def parse_arguments() -> argparse.Namespace:
 def describe_setting(args: argparse.Namespace) -> str:
     if args.set == "cpu":
         return f"CPU, {args.threads} threads, PyTorch {torch.__version__}"
-    peer = "timed in this run" if args.cuembed else "NOT timed: figures recorded on an H100 80GB"
-    return f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}, cuEmbed {peer}"
+    peer = "FBGEMM" if args.set == "train" else "cuEmbed"
+    source = "timed in this run" if args.cuembed else "NOT timed: figures recorded on an H100 80GB"
+    return f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}, {peer} {source}"
 
 
 @contextmanager
@@ -67,28 +69,51 @@ def recording_failure(result: report.Result, what: str) -> Iterator[None]:
         result.failures.append(f"{what}: {type(error).__name__}: {error}")
 
 
+def run_training(case: Case | SetCase, result: report.Result, timer: Timer) -> None:
+    works = [make_workload(table, torch.device("cuda")) for table in case.tables]
+    result.figures["nnz"] = sum(work.nnz for work in works)
+    result.figures["distinct_rows"] = sum(work.distinct_rows for work in works)
+    result.add("fbgemm", report.recorded("fbgemm", case.name))
+    with recording_failure(result, "ours"):
+        result.add("ours", measure_training(works, timer))
+
+
+def run_lookups(
+    case: Case,
+    result: report.Result,
+    args: argparse.Namespace,
+    libraries: dict[str, ctypes.CDLL],
+    timer: Timer,
+) -> None:
+    work = make_workload(case, torch.device("cpu" if args.set == "cpu" else "cuda"))
+    exact = exact_step(work)
+    result.figures |= {"nnz": work.nnz, "distinct_rows": work.distinct_rows}
+    if work.table.is_cuda:
+        result.add("floor", measure.floors(work))
+        if "cuembed" not in libraries:
+            result.add("cuembed", report.recorded("cuembed", case.name))
+    with recording_failure(result, "ours"):
+        result.add("ours", measure.measure_ours(work, exact, timer))
+    for name, library in libraries.items():
+        with recording_failure(result, name):
+            api = PointerApi(library, work)
+            result.add(name, measure.measure_stages(api, exact, timer, name == "cuembed"))
+    if not args.no_torch:
+        with recording_failure(result, "torch"):
+            with_step = args.set != "sweep"
+            result.add("torch", measure.measure_pytorch(work, exact, timer, with_step))
+
+
 def run_case(
-    case: Case, args: argparse.Namespace, libraries: dict[str, ctypes.CDLL], timer: Timer
+    case: Case | SetCase, args: argparse.Namespace, libraries: dict[str, ctypes.CDLL], timer: Timer
 ) -> report.Result:
     result = report.Result(case.name, str(case.dtype).removeprefix("torch."))
+    torch.manual_seed(0)
     with recording_failure(result, "the workload"):
-        work = make_workload(case, torch.device("cpu" if args.set == "cpu" else "cuda"))
-        exact = exact_step(work)
-        result.figures |= {"nnz": work.nnz, "distinct_rows": work.distinct_rows}
-        if work.table.is_cuda:
-            result.add("floor", measure.floors(work))
-            if "cuembed" not in libraries:
-                result.add("cuembed", report.recorded_cuembed()[case.name])
-        with recording_failure(result, "ours"):
-            result.add("ours", measure.measure_ours(work, exact, timer))
-        for name, library in libraries.items():
-            with recording_failure(result, name):
-                api = PointerApi(library, work)
-                result.add(name, measure.measure_stages(api, exact, timer, name == "cuembed"))
-        if not args.no_torch:
-            with recording_failure(result, "torch"):
-                with_step = args.set != "sweep"
-                result.add("torch", measure.measure_pytorch(work, exact, timer, with_step))
+        if args.set == "train":
+            run_training(case, result, timer)
+        else:
+            run_lookups(case.tables[0], result, args, libraries, timer)
     result.add_ratios()
     return result
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from statistics import geometric_mean
 from typing import NamedTuple
 
-from report import Result
+from report import Result, counts_in_mean
 
 
 class Target(NamedTuple):
@@ -23,8 +23,18 @@ TARGETS = {
         Target("step_pointer_vs_cuembed", geometric_mean, 1.4),
         Target("step_pointer_vs_cuembed", min, 1),
         Target("ours_error_over_rounding", max, 1.1),
+        # The chunks' carries take up to 9 MB, and a few more are allowed beside them.
+        Target("ours_scratch_excess_mb", max, 12),
     ],
     "sweep": [],
+    "train": [
+        Target("sgd_step_vs_fbgemm", geometric_mean, 1.8),
+        Target("sgd_step_vs_fbgemm", min, 1.25),
+        Target("rowwise_step_vs_fbgemm", geometric_mean, 1.8),
+        Target("rowwise_step_vs_fbgemm", min, 1.25),
+        Target("forward_vs_fbgemm", min, 1.1, only_case="dlrm"),
+        Target("forward_vs_fbgemm", min, 2, only_case="many-tables"),
+    ],
     "cpu": [
         Target("forward_vs_torch", geometric_mean, 0.9),
         Target("step_vs_torch", geometric_mean, 2),
@@ -36,6 +46,8 @@ def verdicts(set_name: str, results: list[Result]) -> Iterator[str]:
     """A line for each target that was measured."""
     for figure, statistic, bound, only_case in TARGETS[set_name]:
         chosen = [r for r in results if only_case in (None, r.case) and figure in r.figures]
+        if statistic is geometric_mean:
+            chosen = [r for r in chosen if counts_in_mean(figure, r)]
         if chosen:
             found = statistic([r.figures[figure] for r in chosen])
             met = found <= bound if statistic is max else found >= bound

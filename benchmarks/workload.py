@@ -52,7 +52,6 @@ def make_workload(case: Case, device: torch.device) -> Workload:
     def uniform(low: float, *shape: int) -> Tensor:
         return torch.empty(shape, dtype=case.dtype, device=device).uniform_(low, 1)
 
-    torch.manual_seed(0)
     if case.hotness is None:
         lengths = (torch.randn(case.batch, device=device) * 1.5 + 2.5).exp().clamp(max=8192).long()
         ranks = power_law_ranks(case, int(lengths.sum()), device)
