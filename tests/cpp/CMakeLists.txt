@@ -42,6 +42,6 @@ cuembed_add_suite(cuembed_tests cuembed_precompiled ${tests}
   support/backend.cpp support/data.cpp support/memory.cpp support/reference.cpp)
 
 # This one includes the headers as a user's program does, so it compiles its own kernels.
-if(CUEMBED_WITH_CUDA AND EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/pointer_api_test.cu)
+if(CUEMBED_WITH_CUDA)
   cuembed_add_suite(pointer_api_tests cuembed::hdrs pointer_api_test.cu)
 endif()
