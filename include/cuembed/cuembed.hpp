@@ -3,6 +3,8 @@
 
 #include "cuembed/backward.hpp"
 #include "cuembed/forward.hpp"
+#include "cuembed/optimizers.hpp"
+#include "cuembed/table_set.hpp"
 #include "cuembed/transpose.hpp"
 #include "cuembed/vec.hpp"
 #include "cuembed/weights_grad.hpp"

@@ -17,7 +17,8 @@ inline std::size_t transposed_bytes(const Bags& bags, Mode mode, std::int64_t wi
   detail::require(mode != Mode::max || (width >= 1 && width <= 1 << 30), operation,
                   "mode max needs the table's width, got ", width);
   detail::Arena arena;
-  detail::lay_out_runs(arena, detail::make_lookups(operation, bags, mode, 0), mode, width);
+  const detail::Lookups lookups = detail::make_lookups(operation, bags, mode, 0);
+  detail::lay_out_runs(arena, lookups, detail::transpose_shape(lookups, mode, width));
   return arena.bytes_needed();
 }
 

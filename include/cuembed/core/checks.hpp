@@ -1,8 +1,10 @@
 // Checks of shapes and addresses, made before anything runs.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <utility>
+#include <vector>
 
 #include "cuembed/core/lookups.hpp"
 
@@ -64,6 +66,16 @@ inline void check_apart(Operation operation, const Region& output, const Lookups
   check_apart(operation, output,
               lookups.layout == Layout::csr ? region("offsets", lookups.cuts, lookups.batch + 1)
                                             : region("bag_ids", lookups.cuts, lookups.nnz));
+}
+
+inline void check_all_apart(Operation operation, std::vector<Region> outputs) {
+  std::sort(outputs.begin(), outputs.end(),
+            [](const Region& a, const Region& b) { return a.first < b.first; });
+  for (auto a = outputs.begin(); a != outputs.end(); ++a) {
+    for (auto b = a + 1; b != outputs.end() && b->first < a->end(); ++b) {
+      check_apart(operation, *a, *b);
+    }
+  }
 }
 
 inline void check_input(Operation operation, const char* name, InMatrix m) {

@@ -15,7 +15,16 @@ struct CudaError : std::runtime_error {
 
 namespace detail {
 
-enum class Operation : std::uint8_t { forward, transpose, backward, weights_grad, to_coo };
+enum class Operation : std::uint8_t {
+  forward,
+  transpose,
+  backward,
+  weights_grad,
+  to_coo,
+  table_set,
+  step,
+  apply
+};
 
 enum class FaultKind : std::uint8_t {
   none,
@@ -33,10 +42,13 @@ struct Fault {
   std::int64_t value = 0;
   std::int64_t position = 0;
   std::int64_t bound = 0;
+  /// For an index of a set of tables.
+  int feature = -1;
 };
 
 inline const char* name_of(Operation operation) {
-  constexpr const char* names[] = {"forward", "transpose", "backward", "weights_grad", "to_coo"};
+  constexpr const char* names[] = {"forward", "transpose", "backward", "weights_grad",
+                                   "to_coo",  "TableSet",  "step",     "apply"};
   return names[static_cast<int>(operation)];
 }
 
@@ -59,7 +71,9 @@ inline std::string describe(const Fault& fault) {
   };
   switch (fault.kind) {
     case FaultKind::index:
-      return join_text(entry("index"), " is out of range for a table of ", fault.bound, " rows");
+      return join_text(entry("index"),
+                       fault.feature < 0 ? "" : join_text(", of feature ", fault.feature, ","),
+                       " is out of range for a table of ", fault.bound, " rows");
     case FaultKind::bag_id:
       return join_text(entry("bag id"), " of bag_ids is out of range for a batch of ", fault.bound);
     case FaultKind::offset_range:

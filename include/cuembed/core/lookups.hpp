@@ -20,6 +20,30 @@ CUEMBED_HD constexpr T round_up(T a, T multiple) {
   return ceil_div(a, multiple) * multiple;
 }
 
+// The standard library's are not device functions.
+template <class T>
+CUEMBED_HD constexpr T larger(T a, T b) {
+  return a < b ? b : a;
+}
+
+template <class T>
+CUEMBED_HD constexpr T smaller(T a, T b) {
+  return b < a ? b : a;
+}
+
+/// The last i below `count` for which `holds(i)`, which 0 is taken to do. It stays in range even if
+/// `holds` is not monotone.
+template <class Integer, class Predicate>
+CUEMBED_HD Integer last_where(Integer count, const Predicate& holds) {
+  Integer found = 0;
+  while (count > 1) {
+    const Integer half = count / 2;
+    if (holds(found + half)) found += half;
+    count -= half;
+  }
+  return found;
+}
+
 /// The bits that numbers up to `largest` need.
 CUEMBED_HD constexpr int bit_width(std::uint64_t largest) {
   int bits = 0;
@@ -42,6 +66,9 @@ struct Lookups {
   std::int32_t expected_nnz = 0;
   std::int32_t batch = 0;
   std::int32_t hotness = 0;
+  /// For one feature of a set: its number and, in the fixed layout, where its indices start.
+  int feature = -1;
+  std::int32_t first_position = 0;
   bool has_padding = false;
   bool partial = false;
 
@@ -58,7 +85,7 @@ struct Lookups {
   CUEMBED_HD bool in_batch(std::int64_t bag) const { return bag >= 0 && bag < batch; }
 
   CUEMBED_HD Fault index_fault(std::int64_t index, std::int64_t position) const {
-    return {FaultKind::index, index, position, num_rows};
+    return {FaultKind::index, index, position, num_rows, feature};
   }
   CUEMBED_HD Fault bag_id_fault(std::int64_t position) const {
     return {FaultKind::bag_id, cuts[position], position, batch};
@@ -84,6 +111,12 @@ struct Lookups {
     return value > nnz ? nnz : static_cast<std::int32_t>(value);
   }
 
+  /// Where bag `i` of 0 to `batch` begins, in the fixed or the CSR layout.
+  CUEMBED_HD std::int32_t begin_of(std::int64_t i) const {
+    if (layout != Layout::fixed) return offset(i);
+    return first_position + static_cast<std::int32_t>(i) * hotness;
+  }
+
   /// Whether a position lies in a bag: partial offsets and bad bag ids leave some out.
   CUEMBED_HD bool covers(std::int32_t position) const {
     if (layout == Layout::csr)
@@ -95,13 +128,7 @@ struct Lookups {
   CUEMBED_HD std::int32_t bag_of(std::int32_t position) const {
     if (layout == Layout::fixed) return position / hotness;
     if (layout == Layout::coo) return static_cast<std::int32_t>(cuts[position]);
-    std::int32_t bag = 0;
-    for (std::int32_t left = batch; left > 1;) {
-      const std::int32_t half = left / 2;
-      if (cuts[bag + half] <= position) bag += half;
-      left -= half;
-    }
-    return bag;
+    return last_where(batch, [&](std::int32_t bag) { return cuts[bag] <= position; });
   }
 
   template <class Weight>
@@ -140,6 +167,10 @@ inline Lookups make_lookups(Operation operation, const Bags& bags, Mode mode,
   lookups.batch = static_cast<std::int32_t>(bags.output_rows(mode));
   if (layout == Layout::fixed && lookups.batch > 0) lookups.hotness = lookups.nnz / lookups.batch;
   return lookups;
+}
+
+inline void check_index_count(Operation operation, std::int64_t nnz) {
+  require(nnz >= 0 && nnz <= INT32_MAX, operation, "nnz is ", nnz, ", expected 0 to 2^31 - 1");
 }
 
 }  // namespace cuembed::detail

@@ -84,8 +84,9 @@ struct OwnRule {
 
   template <class Real, class F>
   CUEMBED_HD void visit(const RatedStep<Real>& step, Real /*row_state*/, const F& f) const {
-    f(Planes<Functor::state_size>{},
-      [&](Real& weight, Real grad, Real* state) { functor(weight, grad, state, Step<Real>(step)); });
+    f(Planes<Functor::state_size>{}, [&](Real& weight, Real grad, Real* state) {
+      functor(weight, grad, state, Step<Real>(step));
+    });
   }
 };
 
@@ -124,7 +125,8 @@ struct BuiltInRule {
       f(Planes<0>{}, [&](Real& w, Real g, Real* /*state*/) { w -= rate * (g + decay * w); });
     } else if (planes() == 0) {
       // A row whose squares are all zero has nothing to scale.
-      const Real scale = !is_rowwise() ? rate : over_root(row_state + eps != 0 ? rate : 0, row_state, eps);
+      const Real scale =
+          !is_rowwise() ? rate : over_root<Real>(row_state + eps != 0 ? rate : 0, row_state, eps);
       f(Planes<0>{}, [&](Real& w, Real g, Real* /*state*/) { w -= scale * g; });
     } else if (kind == Kind::momentum) {
       f(Planes<1>{}, [&](Real& w, Real g, Real* state) {
@@ -151,7 +153,8 @@ template <class Real, class Rule>
 auto rule_for(const Rule& rule) {
   using BuiltIn = BuiltInRule<Real>;
   using Kind = typename BuiltIn::Kind;
-  [[maybe_unused]] const auto checked = [](const char* name, double value, double limit = INFINITY) {
+  [[maybe_unused]] const auto checked = [](const char* name, double value,
+                                           double limit = INFINITY) {
     require(value >= 0 && value < limit, Operation::step, name, " is ", value,
             ", expected 0 or more and below ", limit);
     return static_cast<Real>(value);

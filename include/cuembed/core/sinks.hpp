@@ -77,6 +77,7 @@ struct StoreMean {
 struct StoreMax {
   OutMatrix out;
   std::int32_t* winners = nullptr;
+  std::int64_t winners_stride = out.width;
 
   int access_width() const { return detail::access_width(out); }
 
@@ -97,7 +98,7 @@ struct StoreMax {
       positions[i] = static_cast<std::int32_t>((nan_wins ? state.first : state.winner[i]) - 1U);
     }
     store_rounded<Math>(out, bag, column, values);
-    if (winners != nullptr) store_output(winners + bag * out.width + column, positions);
+    if (winners != nullptr) store_output(winners + bag * winners_stride + column, positions);
   }
 };
 

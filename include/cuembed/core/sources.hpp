@@ -10,7 +10,7 @@
 
 #include <cstdint>
 
-#include "cuembed/core/views.hpp"
+#include "cuembed/core/divisor.hpp"
 
 namespace cuembed::detail {
 
@@ -32,7 +32,7 @@ CUEMBED_HD vec<As, N> load_as(const UntypedMatrix<Void>& m, std::int64_t row, in
   });
 }
 
-/// The rows of a matrix: a table in forward, the output gradient in backward.
+/// The rows of a matrix.
 template <class T>
 struct MatrixRows {
   using Element = T;
@@ -41,7 +41,7 @@ struct MatrixRows {
   Matrix<const T> matrix;
 
   std::int64_t rows() const { return matrix.rows; }
-  int width() const { return static_cast<int>(matrix.width); }
+  CUEMBED_HD int width() const { return static_cast<int>(matrix.width); }
   int access_width() const { return detail::access_width(matrix); }
 
   CUEMBED_HD Row locate(std::int64_t id, std::int32_t /*position*/) const { return matrix.row(id); }
@@ -64,7 +64,50 @@ struct MatrixRows {
   }
 };
 
-/// The output gradient of a maximum: an entry sees only the columns that it won.
+struct FeatureInfo {
+  std::int32_t table;
+  /// Where its result starts in a row of the output.
+  std::int32_t column;
+  Mode mode;
+};
+
+/// Where a bag's result lies in the output. Without `features`, in the row of its number.
+struct FeatureMap {
+  struct Place {
+    std::uint32_t row;
+    std::int32_t column;
+    bool may_be_max;
+  };
+
+  const FeatureInfo* features = nullptr;
+  Divisor batch = Divisor(1);
+
+  CUEMBED_HD Place place(std::uint32_t bag) const {
+    if (features == nullptr) return {bag, 0, true};
+    const std::uint32_t feature = batch.divide(bag);
+    return {bag - feature * batch.value(), features[feature].column,
+            features[feature].mode == Mode::max};
+  }
+};
+
+/// The output gradient of each bag.
+template <class T>
+struct GradientRows : MatrixRows<T> {
+  FeatureMap map;
+
+  CUEMBED_HD const T* locate(std::int64_t bag, std::int32_t /*position*/) const {
+    const FeatureMap::Place place = map.place(static_cast<std::uint32_t>(bag));
+    return this->matrix.row(place.row) + place.column;
+  }
+
+  CUEMBED_HD GradientRows with_width(std::int64_t width) const {
+    GradientRows narrower = *this;
+    narrower.matrix.width = width;
+    return narrower;
+  }
+};
+
+/// The same with maxima among the bags: there an entry sees only the columns that it won.
 template <class T>
 struct WonColumns {
   using Element = T;
@@ -73,24 +116,32 @@ struct WonColumns {
     std::int32_t position;
   };
 
-  Matrix<const T> gradient;
+  GradientRows<T> gradient;
   const std::int32_t* winners;
+  std::int64_t winners_stride;
 
-  std::int64_t rows() const { return gradient.rows; }
-  int width() const { return static_cast<int>(gradient.width); }
-  int access_width() const { return detail::access_width(gradient); }
+  std::int64_t rows() const { return gradient.rows(); }
+  CUEMBED_HD int width() const { return gradient.width(); }
+  int access_width() const { return gradient.access_width(); }
+
+  CUEMBED_HD WonColumns with_width(std::int64_t width) const {
+    return {gradient.with_width(width), winners, winners_stride};
+  }
 
   CUEMBED_HD Row locate(std::int64_t bag, std::int32_t position) const {
     return {static_cast<std::int32_t>(bag), position};
   }
   CUEMBED_HD static Row absent() { return {-1, -1}; }
-  const void* address(Row row) const { return gradient.row(row.bag); }
+  const void* address(Row row) const { return row.bag < 0 ? nullptr : gradient.locate(row.bag, 0); }
 
   template <int N>
   CUEMBED_HD vec<T, N> load(Row row, int column) const {
     if (row.bag < 0) return {};
-    vec<T, N> values = load_input<N>(gradient.row(row.bag) + column);
-    const auto won_by = load_input<N>(winners + row.bag * gradient.width + column);
+    const FeatureMap::Place place = gradient.map.place(row.bag);
+    column += place.column;
+    vec<T, N> values = load_input<N>(gradient.matrix.row(place.row) + column);
+    if (!place.may_be_max) return values;
+    const auto won_by = load_input<N>(winners + place.row * winners_stride + column);
     CUEMBED_UNROLL
     for (int i = 0; i < N; ++i) values[i] = won_by[i] == row.position ? values[i] : T{};
     return values;

@@ -3,6 +3,7 @@
 
 #include <bitset>
 #include <cstdint>
+#include <vector>
 
 #include "cuembed/core/arena.hpp"
 
@@ -30,7 +31,37 @@ struct CompressedGrad {
   std::int32_t* faulty = nullptr;
 };
 
+/// A gradient for `apply`, which optimizers.hpp describes.
+struct StoredGrad {
+  InMatrix values;
+  InIntegers rows = nullptr;
+  const std::int32_t* faulty = nullptr;
+};
+
+/// What precedes a table in the transpose of a set: entries, and distinct rows.
+struct TableStart {
+  std::int32_t entries_before;
+  std::int32_t rows_before;
+};
+
 namespace detail {
+
+inline std::vector<CompressedGrad> without_rows(const std::vector<OutMatrix>& full) {
+  std::vector<CompressedGrad> grads;
+  grads.reserve(full.size());
+  for (const OutMatrix& values : full) grads.push_back({nullptr, values});
+  return grads;
+}
+
+/// The plain lookup whose output gradient `grad.values` is. A dense one has no indices yet.
+inline Lookups stored_rows(const StoredGrad& grad, std::int64_t num_rows) {
+  const std::int32_t placeholder = 0;
+  FixedBags bags(&placeholder, grad.values.rows, 1);
+  bags.padding_idx = -1;
+  Lookups lookups = make_lookups(Operation::apply, bags, Mode::concat, num_rows);
+  lookups.indices = grad.rows;
+  return lookups;
+}
 
 CUEMBED_HD int count_bits(std::uint32_t bits) {
 #if defined(__CUDA_ARCH__)
@@ -53,17 +84,35 @@ struct alignas(8) RunWord {
   }
 };
 
+/// One table's stretch of a transpose. Negative counts stand for all that there are.
+struct TableRuns {
+  std::uint32_t first_row = 0;
+  std::int32_t first_entry = 0;
+  std::int32_t first_run = 0;
+  std::int32_t entries = -1;
+  std::int32_t distinct_rows = -1;
+};
+
 /// The arrays of a transpose. Those with a number for each entry hold `summary->entries` of them.
 struct Runs {
   TransposeSummary* summary = nullptr;
   std::uint32_t* rows = nullptr;
   std::uint32_t* bags = nullptr;
   RunWord* words = nullptr;
-  OutFloats weights;                  // as given; float64 if they were, else float32
-  double* totals = nullptr;           // mean: each bag's divisor
-  std::int32_t* positions = nullptr;  // max: where each entry was in the input
-  std::int32_t* winners = nullptr;    // max: the winning position of each output element
+  OutFloats weights;                   // as given; float64 if they were, else float32
+  double* totals = nullptr;            // mean: each bag's divisor
+  std::int32_t* positions = nullptr;   // max: where each entry was in the input
+  std::int32_t* winners = nullptr;     // max: the winning position of each output element
+  TableStart* table_starts = nullptr;  // a set: one for each table, and one after the last
   std::int32_t nnz = 0;
+
+  CUEMBED_HD TableRuns of_table(int table, std::int64_t first_row) const {
+    if (table_starts == nullptr) return {};
+    const TableStart from = table_starts[table];
+    const TableStart to = table_starts[table + 1];
+    return {static_cast<std::uint32_t>(first_row), from.entries_before, from.rows_before,
+            to.entries_before - from.entries_before, to.rows_before - from.rows_before};
+  }
 
   CUEMBED_HD bool ends_run(std::int32_t entry) const {
     return words[entry / 32].ends_run(entry % 32);
@@ -86,22 +135,46 @@ struct Runs {
   }
 };
 
-inline Runs lay_out_runs(Arena& arena, const Lookups& lookups, Mode mode, std::int64_t width) {
+/// The forward that a transpose belongs to.
+struct TransposeShape {
+  Mode mode = Mode::sum;
+  bool has_means = false;
+  std::int64_t output_rows = 0;
+  /// Known under max, and for a set.
+  std::int64_t output_width = 0;
+  /// Both are 0 but for a set.
+  int tables = 0;
+  std::uint64_t fingerprint = 0;
+};
+
+inline TransposeShape transpose_shape(const Lookups& lookups, Mode mode, std::int64_t width) {
+  return {mode, mode == Mode::mean, lookups.batch, width};
+}
+
+inline void check_sortable(Operation operation, const Lookups& lookups) {
+  require(lookups.num_rows < UINT32_MAX, operation,
+          "a transpose takes fewer than 2^32 - 1 rows, got ", lookups.num_rows);
+}
+
+template <class Memory>
+Runs lay_out_runs(Memory& arena, const Lookups& lookups, const TransposeShape& shape) {
   const std::int64_t nnz = lookups.nnz;
   Runs runs;
   runs.nnz = lookups.nnz;
-  runs.summary = arena.take<TransposeSummary>(1);
-  runs.rows = arena.take<std::uint32_t>(nnz);
-  runs.bags = arena.take<std::uint32_t>(nnz);
-  runs.words = arena.take<RunWord>(ceil_div<std::int64_t>(nnz, 32));
+  runs.summary = arena.template take<TransposeSummary>(1);
+  runs.rows = arena.template take<std::uint32_t>(nnz);
+  runs.bags = arena.template take<std::uint32_t>(nnz);
+  runs.words = arena.template take<RunWord>(ceil_div<std::int64_t>(nnz, 32));
   if (lookups.weights) {
-    runs.weights = lookups.weights.dtype == DType::float64 ? OutFloats(arena.take<double>(nnz))
-                                                           : OutFloats(arena.take<float>(nnz));
+    runs.weights = lookups.weights.dtype == DType::float64
+                       ? OutFloats(arena.template take<double>(nnz))
+                       : OutFloats(arena.template take<float>(nnz));
   }
-  if (mode == Mode::mean) runs.totals = arena.take<double>(lookups.batch);
-  if (mode == Mode::max) {
-    runs.positions = arena.take<std::int32_t>(nnz);
-    runs.winners = arena.take<std::int32_t>(lookups.batch * width);
+  if (shape.has_means) runs.totals = arena.template take<double>(lookups.batch);
+  if (shape.tables > 0) runs.table_starts = arena.template take<TableStart>(shape.tables + 1);
+  if (shape.mode == Mode::max) {
+    runs.positions = arena.template take<std::int32_t>(nnz);
+    runs.winners = arena.template take<std::int32_t>(shape.output_rows * shape.output_width);
   }
   return runs;
 }
@@ -112,10 +185,19 @@ struct RunSegments {
   Runs runs;
   bool compressed = false;
   CompressedGrad grad;
+  /// Rows and slots count from the start of this.
+  TableRuns table = {};
+
+  CUEMBED_HD std::int32_t entries() const {
+    return table.entries >= 0 ? table.entries : runs.summary->entries;
+  }
+  CUEMBED_HD std::int32_t distinct_rows() const {
+    return table.distinct_rows >= 0 ? table.distinct_rows : runs.summary->distinct_rows;
+  }
 
   /// Writes the count and the mark of a compressed gradient, and returns its fault, if any.
   CUEMBED_HD Fault summarize() const {
-    const std::int64_t distinct = runs.summary->distinct_rows;
+    const std::int64_t distinct = distinct_rows();
     const bool fits = distinct <= grad.values.rows;
     if (grad.count) grad.count.set(0, fits ? distinct : grad.values.rows);
     if (grad.faulty != nullptr) *grad.faulty = runs.summary->faulty != 0 || !fits ? 1 : 0;
@@ -133,43 +215,41 @@ class Transposed {
  public:
   std::int64_t num_rows() const { return num_rows_; }
   /// The rows of the forward's output, and so of its gradient.
-  std::int64_t output_rows() const { return output_rows_; }
+  std::int64_t output_rows() const { return shape_.output_rows; }
   /// The indices of the batch, absent ones included.
   std::int64_t nnz() const { return runs_.nnz; }
-  Mode mode() const { return mode_; }
+  /// For a set, `Mode::max` if any feature has it, and otherwise the first one's.
+  Mode mode() const { return shape_.mode; }
   /// On the transpose's device; read it once that has run.
   const TransposeSummary* summary() const { return runs_.summary; }
+  /// Likewise. For a set, one for each table and one after the last; otherwise null.
+  const TableStart* table_starts() const { return runs_.table_starts; }
 
  private:
   friend struct detail::TransposedAccess;
 
   detail::Runs runs_;
   std::int64_t num_rows_ = 0;
-  std::int64_t output_rows_ = 0;
-  std::int64_t winners_width_ = 0;
+  detail::TransposeShape shape_;
   Buffer storage_;
-  Mode mode_ = Mode::sum;
   bool on_gpu_ = false;
 };
 
 namespace detail {
 
 struct TransposedAccess {
-  static Transposed make(Operation operation, const Lookups& lookups, Mode mode, std::int64_t width,
+  static Transposed make(Operation operation, const Lookups& lookups, const TransposeShape& shape,
                          Buffer storage, bool on_gpu) {
-    require(lookups.num_rows < UINT32_MAX, operation,
-            "a transpose takes fewer than 2^32 - 1 rows, got ", lookups.num_rows);
+    check_sortable(operation, lookups);
     Arena arena(storage.data);
     Transposed t;
-    t.runs_ = lay_out_runs(arena, lookups, mode, width);
+    t.runs_ = lay_out_runs(arena, lookups, shape);
     require(storage.data != nullptr && storage.bytes >= arena.bytes_needed(), operation,
             "storage has ", storage.bytes, " bytes, but the transpose needs ",
             arena.bytes_needed());
     t.num_rows_ = lookups.num_rows;
-    t.output_rows_ = lookups.batch;
-    t.winners_width_ = width;
+    t.shape_ = shape;
     t.storage_ = storage;
-    t.mode_ = mode;
     t.on_gpu_ = on_gpu;
     return t;
   }
@@ -181,7 +261,7 @@ struct TransposedAccess {
     return t.runs_;
   }
 
-  static std::int64_t winners_width(const Transposed& t) { return t.winners_width_; }
+  static const TransposeShape& shape(const Transposed& t) { return t.shape_; }
   static Buffer storage(const Transposed& t) { return t.storage_; }
 };
 

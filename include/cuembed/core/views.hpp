@@ -40,18 +40,25 @@ struct UntypedMatrix {
   std::int64_t stride = 0;
 
   UntypedMatrix() = default;
-  UntypedMatrix(Void* first, DType type, std::int64_t row_count, std::int64_t row_width,
-                std::int64_t row_stride)
+  CUEMBED_HD UntypedMatrix(Void* first, DType type, std::int64_t row_count, std::int64_t row_width,
+                           std::int64_t row_stride)
       : data(first), dtype(type), rows(row_count), width(row_width), stride(row_stride) {}
   template <class T>
   UntypedMatrix(Matrix<T> m) : UntypedMatrix(m.data, dtype_of<T>(), m.rows, m.width, m.stride) {}
   template <class Other>
-  UntypedMatrix(UntypedMatrix<Other> m)
+  CUEMBED_HD UntypedMatrix(UntypedMatrix<Other> m)
       : UntypedMatrix(m.data, m.dtype, m.rows, m.width, m.stride) {}
 
   template <class T>
   CUEMBED_HD Matrix<LikeVoid<Void, T>> as() const {
     return {static_cast<LikeVoid<Void, T>*>(data), rows, width, stride};
+  }
+
+  CUEMBED_HD UntypedMatrix block(std::int64_t row, std::int64_t column, std::int64_t row_count,
+                                 std::int64_t block_width) const {
+    if (data == nullptr) return {data, dtype, row_count, block_width, stride};
+    return {static_cast<LikeVoid<Void, char>*>(data) + (row * stride + column) * size_of(dtype),
+            dtype, row_count, block_width, stride};
   }
 };
 
@@ -90,7 +97,9 @@ struct UntypedIntegers {
   bool is_64_bit = false;
 
   UntypedIntegers() = default;
-  UntypedIntegers(std::nullptr_t) {}
+  CUEMBED_HD UntypedIntegers(std::nullptr_t) {}
+  template <class Other, class = std::enable_if_t<std::is_convertible_v<Other*, Void*>>>
+  UntypedIntegers(UntypedIntegers<Other> other) : data(other.data), is_64_bit(other.is_64_bit) {}
   template <class T>
   UntypedIntegers(T* first) : data(first), is_64_bit(sizeof(T) == 8) {
     static_assert(std::is_integral_v<T> && std::is_signed_v<T> && sizeof(T) >= 4,
@@ -98,6 +107,12 @@ struct UntypedIntegers {
   }
 
   CUEMBED_HD explicit operator bool() const { return data != nullptr; }
+
+  CUEMBED_HD UntypedIntegers from(std::int64_t i) const {
+    UntypedIntegers rest = *this;
+    rest.data = static_cast<LikeVoid<Void, char>*>(data) + i * (is_64_bit ? 8 : 4);
+    return rest;
+  }
 
   CUEMBED_HD std::int64_t operator[](std::int64_t i) const {
     return is_64_bit ? static_cast<const std::int64_t*>(data)[i]

@@ -36,40 +36,52 @@ std::int64_t find_first(CpuContext& context, std::int64_t first, std::int64_t la
   return found.load();
 }
 
-inline void check_entries(CpuContext& context, const Lookups& lookups) {
-  const auto check = [&](std::int64_t first, std::int64_t last, const auto& is_bad,
-                         const auto& fault_at) {
-    const std::int64_t bad = find_first(context, first, last, is_bad);
-    if (bad != last) throw_fault(context.operation(), fault_at(bad));
-  };
+template <class IsBad, class FaultAt>
+void check_range(CpuContext& context, std::int64_t first, std::int64_t last, const IsBad& is_bad,
+                 const FaultAt& fault_at) {
+  const std::int64_t bad = find_first(context, first, last, is_bad);
+  if (bad != last) throw_fault(context.operation(), fault_at(bad));
+}
 
-  const bool is_csr = lookups.layout == Layout::csr;
-  if (is_csr) {
-    check(
-        0, std::int64_t{lookups.batch} + 1,
+inline void check_cuts(CpuContext& context, const Lookups& lookups) {
+  if (lookups.layout == Layout::csr) {
+    check_range(
+        context, 0, std::int64_t{lookups.batch} + 1,
         [&](std::int64_t i) { return lookups.offset_fault(i).kind != FaultKind::none; },
         [&](std::int64_t i) { return lookups.offset_fault(i); });
   } else if (lookups.layout == Layout::coo) {
-    check(
-        0, lookups.nnz, [&](std::int64_t i) { return !lookups.in_batch(lookups.cuts[i]); },
+    check_range(
+        context, 0, lookups.nnz, [&](std::int64_t i) { return !lookups.in_batch(lookups.cuts[i]); },
         [&](std::int64_t i) { return lookups.bag_id_fault(i); });
   }
-  with_integers(lookups.indices, [&](const auto* indices) {
-    check(
-        is_csr ? lookups.offset(0) : 0, is_csr ? lookups.offset(lookups.batch) : lookups.nnz,
-        [lookups, indices](std::int64_t i) {
+}
+
+inline void check_indices(CpuContext& context, const Lookups& lookups) {
+  const bool is_coo = lookups.layout == Layout::coo;
+  const auto check = [&](const auto* indices, const auto& position_of) {
+    check_range(
+        context, is_coo ? 0 : lookups.begin_of(0),
+        is_coo ? lookups.nnz : lookups.begin_of(lookups.batch),
+        [lookups, indices, position_of](std::int64_t i) {
           // As `is_bad`, without its branches.
-          const bool is_inside = lookups.in_table(indices[i]);
-          const bool is_padding = lookups.padding == indices[i];
+          const std::int64_t index = indices[position_of(i)];
+          const bool is_inside = lookups.in_table(index);
+          const bool is_padding = lookups.padding == index;
           return !(is_inside | (lookups.has_padding & is_padding));
         },
-        [&](std::int64_t i) { return lookups.index_fault(indices[i], i); });
+        [&](std::int64_t i) {
+          return lookups.index_fault(indices[position_of(i)], position_of(i));
+        });
+  };
+  with_integers(lookups.indices, [&](const auto* indices) {
+    if (lookups.order == nullptr) return check(indices, [](std::int64_t i) { return i; });
+    check(indices, [order = lookups.order](std::int64_t i) { return order[i]; });
   });
 }
 
-/// The `report` of a job. `check_entries` has left nothing to report.
-struct IgnoreFault {
-  CUEMBED_HD void operator()(const Fault& /*fault*/) const {}
-};
+inline void check_entries(CpuContext& context, const Lookups& lookups) {
+  check_cuts(context, lookups);
+  check_indices(context, lookups);
+}
 
 }  // namespace cuembed::detail::cpu

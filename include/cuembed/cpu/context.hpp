@@ -14,9 +14,15 @@
 
 namespace cuembed::detail::cpu {
 
+/// The `report` of a job. `check_entries` has left nothing to report.
+struct IgnoreFault {
+  CUEMBED_HD void operator()(const Fault& /*fault*/) const {}
+};
+
 class CpuContext {
  public:
   static constexpr bool on_gpu = false;
+  IgnoreFault report;
 
   CpuContext(const Cpu& device, Operation operation) : operation_(operation) {
     require(device.threads >= 0, operation, "threads must not be negative, got ", device.threads);
@@ -41,6 +47,10 @@ class CpuContext {
     scratch_.push_back(std::move(memory));
     return Arena(scratch_.back().get()).take<T>(count);
   }
+
+  /// What is taken between a mark and the rewind to it is freed.
+  std::size_t mark() const { return scratch_.size(); }
+  void rewind(std::size_t mark) { scratch_.resize(mark); }
 
   /// Calls `f(task, seat)`, which must not throw, for each task. See `ThreadPool::Task`.
   template <class F>

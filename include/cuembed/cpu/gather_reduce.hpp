@@ -158,7 +158,7 @@ inline void frame_compressed(CpuContext& context, const RunSegments& segments) {
   const Fault fault = segments.summarize();
   if (fault.kind != FaultKind::none) throw_fault(context.operation(), fault);
   const CompressedGrad& grad = segments.grad;
-  const std::int64_t used = segments.runs.summary->distinct_rows;
+  const std::int64_t used = segments.distinct_rows();
   for (std::int64_t slot = used; slot < grad.values.rows; ++slot) grad.rows.set(slot, -1);
   zero_rows(context, grad.values, used);
 }

@@ -5,7 +5,9 @@
 #include <cstdint>
 #include <type_traits>
 
+#include "cuembed/core/update_rows.hpp"
 #include "cuembed/cpu/context.hpp"
+#include "cuembed/cpu/prefetch.hpp"
 #include "cuembed/cpu/simd.hpp"
 
 namespace cuembed::detail::cpu {
@@ -98,6 +100,37 @@ void write_rows(const PartialRows<Reducer>& shared_rows, const std::uint32_t* se
         }
       });
     });
+  });
+}
+
+/// The same for an update, which reads what it writes and may need each whole row first.
+template <class Math, class Reducer, class G, class Rule>
+void write_rows(const PartialRows<Reducer>& rows, const std::uint32_t* segments, int count,
+                const UpdateRows<G, Rule>& shared_sink) {
+  Math::run([&] {
+    const UpdateRows<G, Rule> sink = shared_sink;  // which its stores cannot alias
+    const int prefetched = std::min(rows.width, tuning::update_lead_columns);
+    for (int i = 0; i < count; ++i) {
+      for (int column = 0; column < prefetched; column += tuning::cache_line / sizeof(Wide<G>)) {
+        sink.for_each_address(segments[i], column, [](const void* address) { touch(address); });
+      }
+    }
+    for (int i = 0; i < count; ++i) {
+      const PartialRows<Reducer> row = rows.from(i);
+      const auto for_each_state = [&](const auto& f) {
+        for (int block = 0; block < row.width / 8; ++block) f(block * 8, row.blocks[block]);
+        row.for_rest([&](int column, auto pick) { f(column, row.rests->*pick); });
+      };
+      Wide<G> row_state = 0;
+      if (sink.sums_squares()) {
+        for_each_state(
+            [&](int /*column*/, const auto& state) { row_state += squares_of(state.sum); });
+        row_state = sink.add_squares(segments[i], row_state);
+      }
+      for_each_state([&](int column, const auto& state) {
+        sink.template write<Math>(segments[i], column, state, row_state);
+      });
+    }
   });
 }
 

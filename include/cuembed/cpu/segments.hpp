@@ -44,19 +44,13 @@ Weight weight_at(InFloats weights, std::int32_t position) {
 struct BagWalk {
   Lookups lookups;
 
-  std::int64_t begin_of(std::int64_t bag) const {
-    return lookups.layout == Layout::fixed ? bag * lookups.hotness : lookups.offset(bag);
-  }
+  std::int64_t begin_of(std::int64_t bag) const { return lookups.begin_of(bag); }
   std::int64_t end_of(std::int64_t bag, std::int64_t /*entry*/) const { return begin_of(bag + 1); }
   std::int64_t steps() const { return steps_before(lookups.batch); }
 
   Cut cut(std::int64_t step) const {
-    std::int64_t bag = 0;
-    for (std::int64_t left = std::int64_t{lookups.batch} + 1; left > 1;) {
-      const std::int64_t half = left / 2;
-      if (steps_before(bag + half) <= step) bag += half;
-      left -= half;
-    }
+    const std::int64_t bag = last_where(std::int64_t{lookups.batch} + 1,
+                                        [&](std::int64_t i) { return steps_before(i) <= step; });
     return {begin_of(0) + step - bag, bag, begin_of(bag)};
   }
 
@@ -96,17 +90,19 @@ struct BagWalk {
 struct RunWalk {
   RunSegments segments;
 
-  std::int64_t steps() const { return segments.runs.summary->entries; }
+  std::int64_t steps() const { return segments.entries(); }
 
-  Cut cut(std::int64_t entry) const {
+  Cut cut(std::int64_t step) const {
     const Runs& runs = segments.runs;
-    if (entry == steps()) return {entry, runs.summary->distinct_rows, entry};
+    const std::int64_t entry = segments.table.first_entry + step;
+    if (step == steps()) return {entry, segments.distinct_rows(), entry};
     // Most runs are short, and a search of all the entries would miss the cache at every step.
     const std::uint32_t row = runs.rows[entry];
     std::int64_t first = std::max<std::int64_t>(entry - 32, 0);
     if (runs.rows[first] == row) first = 0;
     const std::uint32_t* begin = std::lower_bound(runs.rows + first, runs.rows + entry, row);
-    return {entry, runs.run_of(static_cast<std::int32_t>(entry)), begin - runs.rows};
+    const std::int64_t run = runs.run_of(static_cast<std::int32_t>(entry));
+    return {entry, run - segments.table.first_run, begin - runs.rows};
   }
 
   std::int64_t end_of(std::int64_t /*run*/, std::int64_t entry) const {
@@ -141,7 +137,7 @@ struct RunWalk {
   }
 
   std::uint32_t claim(std::int64_t run, std::int64_t first_entry) const {
-    const std::uint32_t row = segments.runs.rows[first_entry];
+    const std::uint32_t row = segments.runs.rows[first_entry] - segments.table.first_row;
     if (!segments.compressed) return row;
     segments.grad.rows.set(run, row);
     return static_cast<std::uint32_t>(run);

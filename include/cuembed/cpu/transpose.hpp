@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <utility>
 
+#include "cuembed/core/divisor.hpp"
 #include "cuembed/core/transposed.hpp"
 #include "cuembed/cpu/sort.hpp"
 
@@ -55,21 +56,6 @@ inline Lookups with_bag_ids(CpuContext& context, const Lookups& lookups, std::in
   return listed;
 }
 
-/// Divides numbers below 2^31 by a multiplication.
-class Divisor {
- public:
-  explicit Divisor(std::uint32_t divisor)
-      : shift_(31 + bit_width(divisor - 1)), factor_((std::uint64_t{1} << shift_) / divisor + 1) {}
-
-  std::uint32_t into(std::uint32_t number) const {
-    return static_cast<std::uint32_t>((number * factor_) >> shift_);
-  }
-
- private:
-  int shift_;
-  std::uint64_t factor_;
-};
-
 /// The sort leaves positions in `runs.bags`. This copies what they point to, and turns them into
 /// bags. `lookups` are fixed or COO.
 inline void describe_entries(const Lookups& lookups, const Runs& runs, std::int64_t begin,
@@ -86,7 +72,7 @@ inline void describe_entries(const Lookups& lookups, const Runs& runs, std::int6
   }
   if (lookups.layout == Layout::fixed) {
     const Divisor hotness(lookups.hotness);
-    for (std::int64_t i = begin; i < end; ++i) found[i] = hotness.into(found[i]);
+    for (std::int64_t i = begin; i < end; ++i) found[i] = hotness.divide(found[i]);
     return;
   }
   with_integers(lookups.cuts, [&](const auto* bag_ids) {

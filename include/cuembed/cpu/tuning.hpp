@@ -52,4 +52,7 @@ inline constexpr int looks_before_yield = 1000;
 inline constexpr int wakes_per_thread = 4;
 inline constexpr int max_threads = 1024;
 
+/// An update asks for this much of each row of a group, and of its state, before it starts.
+inline constexpr int update_lead_columns = 256;
+
 }  // namespace cuembed::detail::cpu::tuning

@@ -1,7 +1,7 @@
 // The bag that each position belongs to.
 #pragma once
 
-#include "cuembed/cuda/divisor.hpp"
+#include "cuembed/core/divisor.hpp"
 #include "cuembed/cuda/phases.cuh"
 
 namespace cuembed::detail::cuda {

@@ -6,8 +6,8 @@
 #include <cstdint>
 #include <optional>
 
+#include "cuembed/core/divisor.hpp"
 #include "cuembed/core/lookups.hpp"
-#include "cuembed/cuda/divisor.hpp"
 #include "cuembed/cuda/tuning.hpp"
 
 namespace cuembed::detail::cuda {

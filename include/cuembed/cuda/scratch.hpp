@@ -146,8 +146,7 @@ inline std::size_t transpose_scratch(const Bags& bags, Mode mode) {
 }
 
 inline std::size_t backward_scratch(InMatrix grad_output, std::int64_t nnz) {
-  require(nnz >= 0 && nnz <= INT32_MAX, Operation::backward, "nnz is ", nnz,
-          ", expected 0 to 2^31 - 1");
+  check_index_count(Operation::backward, nnz);
   const RowShape row = checked_row_shape(Operation::backward, grad_output);
   Arena arena;
   count_carries<Sum>(arena, plan_run_chunks(Tuning{}, nnz, 0, row), row);

@@ -57,6 +57,7 @@ struct Tuning {
   SegmentTuning fixed{256, true, 4096, 4, 8, 4, 64, 128, 8192};
   ChunkTuning ragged{256, true, 4224, 8, 96, 8};
   ChunkTuning backward{256, true, 4224, 8, 96, 8};
+  ChunkTuning update{256, true, 3168, 8, 96, 8};
   /// Backward halves its slices if one of the output gradient would be larger than this.
   int cached_bytes = 24 << 20;
   /// The most lanes in a group of the join launch.

@@ -3,18 +3,26 @@
 // With CUEMBED_PRECOMPILED a file sees only these declarations and links their instantiations,
 // which is how our own bindings and tests avoid compiling the kernels again.
 //
-// A back end is a context type, made from `(device, operation)`, with `on_gpu`, `take<T>(count)`
-// for scratch arrays, and these functions, found by argument-dependent lookup:
+// A back end is a context type, made from `(device, operation)`, with `on_gpu`, `report`,
+// `take<T>(count)`, `mark()` and `rewind(mark)` for scratch arrays, and these functions, found by
+// argument-dependent lookup:
 //
 //   check_entries(context, lookups)      throws on a bad entry, unless the kernels report them
+//   check_cuts(context, lookups)         the same for offsets and bag ids that no kernel checks
 //   group_by_bag(context, lookups)       COO bags as CSR ones, with `order` set
 //   gather_reduce(context, segments, source, reducer, sink)   on Lookups or RunSegments
+//   gather_reduce_parts(context, parts, shape, reducer)       several; see core/parts.hpp
+//   upload(context, vector, destination) zero_gradients(context, gradients, uploaded)
 //   copy_rows(context, job, out)         zero_rows(context, out)
 //   reduce_rows(context, lookups, job)   for_each(context, count, function)
 //   sort_by_row(context, lookups, runs)  fills all of `runs` but its totals and winners
 #pragma once
 
+#include <vector>
+
 #include "cuembed/core/devices.hpp"
+#include "cuembed/core/rules.hpp"
+#include "cuembed/core/set_layout.hpp"
 #include "cuembed/core/transposed.hpp"
 
 namespace cuembed::detail {
@@ -42,5 +50,29 @@ void run_backward(const Device& device, Matrix<const T> grad_output, const Trans
 template <class Device, class T>
 void run_weights_grad(const Device& device, InMatrix grad_output, Matrix<const T> table,
                       const Bags& bags, Mode mode, OutFloats out);
+
+/// Describes the set in `storage`.
+template <class Device>
+void run_place_set(const Device& device, SetLayout& layout, Buffer storage);
+
+template <class Device, class T>
+Transposed run_set_forward(const Device& device, const SetLayout& layout, const Bags& bags,
+                           OutMatrix out, Sums sums, const Buffer* storage);
+
+template <class Device>
+Transposed run_set_transpose(const Device& device, const SetLayout& layout, const Bags& bags,
+                             Buffer storage);
+
+template <class Device, class T>
+void run_set_backward(const Device& device, const SetLayout& layout, Matrix<const T> grad_output,
+                      const Transposed& t, const std::vector<CompressedGrad>& grads, GradForm form);
+
+template <class Device, class G, class Rule>
+void run_step(const Device& device, const Update<Rule>& update, const SetLayout& layout,
+              Matrix<const G> grad_output, const Transposed& t);
+
+template <class Device, class G, class Rule>
+void run_apply(const Device& device, const Update<Rule>& update, const SetLayout& layout,
+               const std::vector<StoredGrad>& grads);
 
 }  // namespace cuembed::detail

@@ -21,7 +21,8 @@ Transposed run_forward(const Device& device, Matrix<const T> table, const Bags& 
   if (storage != nullptr) {
     check_apart(operation, region("storage", *storage), region("table", table));
     check_apart(operation, region("storage", *storage), region("out", out));
-    t = place_transpose<Ctx>(operation, lookups, mode, table.width, *storage);
+    t = place_transpose<Ctx>(operation, lookups, transpose_shape(lookups, mode, table.width),
+                             *storage);
     runs = TransposedAccess::runs(operation, t, Ctx::on_gpu);
   }
 

@@ -21,10 +21,15 @@ void sum_bags(Ctx& context, const Lookups& ordered, const double* values, StoreB
 }
 
 template <class Ctx>
-Transposed place_transpose(Operation operation, const Lookups& lookups, Mode mode,
-                           std::int64_t width, Buffer storage) {
+Transposed place_transpose(Operation operation, const Lookups& lookups, const TransposeShape& shape,
+                           Buffer storage) {
   check_apart(operation, region("storage", storage), lookups);
-  return TransposedAccess::make(operation, lookups, mode, width, storage, Ctx::on_gpu);
+  return TransposedAccess::make(operation, lookups, shape, storage, Ctx::on_gpu);
+}
+
+inline void check_needs_no_winners(bool has_max) {
+  require(!has_max, Operation::transpose,
+          "the transpose of mode max holds the winners, so only forward can make it");
 }
 
 template <class Device>
@@ -32,10 +37,10 @@ Transposed run_transpose(const Device& device, const Bags& bags, std::int64_t nu
                          Buffer storage) {
   using Ctx = Context<Device>;
   constexpr Operation operation = Operation::transpose;
-  require(mode != Mode::max, operation,
-          "the transpose of mode max holds the winners, so only forward can make it");
+  check_needs_no_winners(mode == Mode::max);
   const Lookups lookups = make_lookups(operation, bags, mode, num_rows);
-  const Transposed t = place_transpose<Ctx>(operation, lookups, mode, 0, storage);
+  const Transposed t =
+      place_transpose<Ctx>(operation, lookups, transpose_shape(lookups, mode, 0), storage);
   const Runs& runs = TransposedAccess::runs(operation, t, Ctx::on_gpu);
 
   Ctx context(device, operation);
@@ -63,9 +68,9 @@ struct WriteCooEntry {
   }
 };
 
-inline void check_holds_rows(Operation operation, OutIntegers rows, const Transposed& t) {
-  require(rows.is_64_bit || t.num_rows() - 1 <= INT32_MAX, operation,
-          "rows is int32, which cannot name every one of ", t.num_rows(), " rows");
+inline void check_holds_rows(Operation operation, OutIntegers rows, std::int64_t num_rows) {
+  require(rows.is_64_bit || num_rows - 1 <= INT32_MAX, operation,
+          "rows is int32, which cannot name every one of ", num_rows, " rows");
 }
 
 template <class Device>
@@ -75,7 +80,7 @@ void run_to_coo(const Device& device, const Transposed& t, OutIntegers rows, Out
   constexpr Operation operation = Operation::to_coo;
   const Runs& runs = TransposedAccess::runs(operation, t, Ctx::on_gpu);
   require((rows && bag_ids) || runs.nnz == 0, operation, "rows or bag_ids is null");
-  check_holds_rows(operation, rows, t);
+  check_holds_rows(operation, rows, t.num_rows());
   Ctx context(device, operation);
   for_each(context, runs.nnz, WriteCooEntry{runs, rows, bag_ids, weights});
 }

@@ -1,17 +1,17 @@
 #pragma once
 
-#include <algorithm>
 #include <cstdint>
 
 #include "cuembed/core/lookups.hpp"
 
-namespace cuembed::detail::cuda {
+namespace cuembed::detail {
 
-/// Division by a number that the host knows, for dividends below 2^31.
+/// Division by a number that is known beforehand, for dividends and divisors below 2^31.
 class Divisor {
  public:
-  explicit Divisor(std::int64_t divisor = 1)
-      : value_(static_cast<std::uint32_t>(std::clamp<std::int64_t>(divisor, 1, INT32_MAX))),
+  /// 0 divides as 1 does.
+  CUEMBED_HD explicit Divisor(std::int64_t divisor = 1)
+      : value_(static_cast<std::uint32_t>(larger<std::int64_t>(divisor, 1))),
         shift_(bit_width(value_ - 1)),
         multiplier_(static_cast<std::uint32_t>(
             ceil_div<std::uint64_t>(std::uint64_t{1} << (31 + shift_), value_))) {}
@@ -28,4 +28,4 @@ class Divisor {
   std::uint32_t multiplier_;
 };
 
-}  // namespace cuembed::detail::cuda
+}  // namespace cuembed::detail

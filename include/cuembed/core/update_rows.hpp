@@ -1,0 +1,114 @@
+// The sink that applies an optimizer's rule to a table.
+//
+// It may need a whole row first. If it `sums_squares()`, the engine gives `add_squares` the sum of
+// the row's squared gradient, at once or in parts, and passes the `row_state` after that to
+// `write`.
+#pragma once
+
+#include "cuembed/core/rounding.hpp"
+#include "cuembed/core/rules.hpp"
+#include "cuembed/core/sinks.hpp"
+
+namespace cuembed::detail {
+
+template <class Real, int N>
+CUEMBED_HD Real squares_of(const vec<Real, N>& v) {
+  return sum(fma(v, v, vec<Real, N>{}));
+}
+
+/// For gradients of type G.
+template <class G, class Rule>
+struct UpdateRows {
+  using Real = Wide<G>;
+
+  OutMatrix out;
+  /// This table's part of the first plane.
+  float* state;
+  std::int64_t plane_floats;
+  Rule rule;
+  RatedStep<Real> step;
+  Noise noise;
+  bool is_stochastic;
+
+  CUEMBED_HD bool sums_squares() const { return rule.is_rowwise(); }
+  CUEMBED_HD Real row_state(std::uint32_t row) const { return state[row]; }
+
+  CUEMBED_HD Real add_squares(std::uint32_t row, Real squares) const {
+    return state[row] = static_cast<float>(state[row] + squares / static_cast<Real>(out.width));
+  }
+
+  /// Calls `f` with each address that a `write` at this column starts reading from.
+  template <class F>
+  CUEMBED_HD void for_each_address(std::uint32_t row, int column, const F& f) const {
+    f(static_cast<const char*>(out.data) + (row * out.stride + column) * size_of(out.dtype));
+    if (sums_squares()) f(state + row);
+    for (int plane = 0; plane < rule.planes(); ++plane) f(state_at(plane, row, column));
+  }
+
+  template <class Math, class State>
+  CUEMBED_HD void write(std::uint32_t row, int column, const State& sums, Real row_sum) const {
+    update<Math>(row, column, sums.sum, row_sum);
+  }
+
+ private:
+  CUEMBED_HD float* state_at(int plane, std::uint32_t row, int column) const {
+    return state + plane * plane_floats + row * out.width + column;
+  }
+
+  template <class F>
+  CUEMBED_HD void with_table_type(const F& f) const {
+    if constexpr (std::is_same_v<G, float>) {
+      if (out.dtype == DType::float16) return f(Type<float16>{});
+      if (out.dtype == DType::bfloat16) return f(Type<bfloat16>{});
+    }
+    f(Type<G>{});
+  }
+
+  template <class Math, int N>
+  CUEMBED_HD void update(std::uint32_t row, int column, const vec<Real, N>& grad,
+                         Real row_sum) const {
+    const std::int64_t element = row * out.stride + column;
+    vec<Real, N> weights;
+    with_table_type([&](auto type) {
+      using T = typename decltype(type)::type;
+      weights = Math::template cast<Real>(load<N>(static_cast<const T*>(out.data) + element));
+    });
+
+    rule.visit(step, row_sum, [&](auto planes, const auto& update_one) {
+      constexpr int count = decltype(planes)::value;
+      vec<float, N> kept[count + 1];  // an array cannot be empty
+      CUEMBED_UNROLL
+      for (int k = 0; k < count; ++k) kept[k] = load<N>(state_at(k, row, column));
+      CUEMBED_UNROLL
+      for (int i = 0; i < N; ++i) {
+        Real own[count + 1] = {};
+        CUEMBED_UNROLL
+        for (int k = 0; k < count; ++k) own[k] = kept[k][i];
+        update_one(weights[i], grad[i], own);
+        CUEMBED_UNROLL
+        for (int k = 0; k < count; ++k) kept[k][i] = static_cast<float>(own[k]);
+      }
+      CUEMBED_UNROLL
+      for (int k = 0; k < count; ++k) store_output(state_at(k, row, column), kept[k]);
+    });
+
+    with_table_type([&](auto type) {
+      using T = typename decltype(type)::type;
+      if constexpr (is_16_bit_float<T>) {
+        if (is_stochastic) {
+          const auto bits = noise.template at<N>(row, column);
+          CUEMBED_UNROLL
+          for (int i = 0; i < N; ++i) weights[i] = round_stochastically<T>(weights[i], bits[i]);
+        }
+      }
+      store_output(static_cast<T*>(out.data) + element, Math::template cast<T>(weights));
+    });
+  }
+};
+
+template <class Sink>
+inline constexpr bool is_update = false;
+template <class G, class Rule>
+inline constexpr bool is_update<UpdateRows<G, Rule>> = true;
+
+}  // namespace cuembed::detail

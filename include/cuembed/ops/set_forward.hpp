@@ -1,0 +1,77 @@
+#pragma once
+
+#include "cuembed/core/parts.hpp"
+#include "cuembed/ops/set_transpose.hpp"
+
+namespace cuembed::detail {
+
+/// The features of one mode, each with its columns of the output or, under concat, its rows.
+template <class T, class Sink>
+struct FeatureParts {
+  SetLookups lookups;
+  Mode mode;
+  Sink sink;
+
+  CUEMBED_HD Part<Lookups, MatrixRows<T>, Sink> operator()(int feature) const {
+    const FeatureInfo info = lookups.set.features[feature];
+    const InMatrix table = lookups.table_of(feature).matrix;
+    Part<Lookups, MatrixRows<T>, Sink> part{lookups.of(feature), {table.as<T>()}, sink};
+    if (info.mode != mode) part.source.matrix.width = 0;
+    part.sink.out = sink.out.block(lookups.is_concat ? part.segments.first_position : 0,
+                                   info.column, part.segments.batch, table.width);
+    if constexpr (std::is_same_v<Sink, StoreMax>) {
+      if (sink.winners != nullptr) part.sink.winners += info.column;
+    }
+    return part;
+  }
+
+  CUEMBED_HD void done() const {}
+};
+
+template <class T, class Ctx>
+void pool_features(Ctx& context, const SetFacts& set, const SetLookups& ordered, OutMatrix out,
+                   Sums sums, std::int32_t* winners) {
+  PartsShape shape = feature_parts(set, ordered.items());
+  shape.access_width = std::min(shape.access_width, access_width(out));
+  const auto pool = [&](Mode mode, auto reducer, auto sink) {
+    if (!set.has(mode)) return;
+    gather_reduce_parts(context, FeatureParts<T, decltype(sink)>{ordered, mode, sink}, shape,
+                        reducer);
+  };
+  const auto add_up = [&](auto type) {
+    using Acc = typename decltype(type)::type;
+    pool(ordered.is_concat ? Mode::concat : Mode::sum, Sum<Acc>{}, StoreSum{out});
+    pool(Mode::mean, SumAndTotal<Acc>{}, StoreMean{out});
+  };
+  if (ordered.is_concat && ordered.all.partial) zero_rows(context, out);
+  sums == Sums::table_type ? add_up(Type<T>{}) : add_up(Type<Wide<T>>{});
+  pool(Mode::max, Max<Wide<T>>{}, StoreMax{out, winners});
+}
+
+template <class Device, class T>
+Transposed run_set_forward(const Device& device, const SetLayout& layout, const Bags& bags,
+                           OutMatrix out, Sums sums, const Buffer* storage) {
+  using Ctx = Context<Device>;
+  constexpr Operation operation = Operation::forward;
+  const SetFacts& set = SetAccess::on(operation, layout, Ctx::on_gpu);
+  const SetLookups lookups = make_set_lookups(operation, set, bags);
+  check_output(operation, "out", out, lookups.output_rows(), set.output_width);
+  check_apart(operation, region("out", out), set);
+  check_apart(operation, region("out", out), lookups.all);
+
+  Transposed t;
+  Runs runs;
+  if (storage != nullptr) {
+    check_apart(operation, region("storage", *storage), region("out", out));
+    t = place_set_transpose<Ctx>(operation, set, lookups, *storage);
+    runs = TransposedAccess::runs(operation, t, Ctx::on_gpu);
+  }
+
+  Ctx context(device, operation);
+  const SetLookups ordered = checked_in_bag_order(context, lookups);
+  pool_features<T>(context, set, ordered, out, sums, runs.winners);
+  if (storage != nullptr) sort_set(context, set, lookups, ordered.all, runs);
+  return t;
+}
+
+}  // namespace cuembed::detail

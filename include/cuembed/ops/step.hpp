@@ -1,0 +1,104 @@
+#pragma once
+
+#include "cuembed/core/update_rows.hpp"
+#include "cuembed/ops/set_backward.hpp"
+
+namespace cuembed::detail {
+
+/// An update of tables from `first_table` on. A step's last one counts the step.
+template <class Rule>
+struct TablesUpdate {
+  Update<Rule> update;
+  SetView set;
+  std::int64_t plane_floats;
+  /// Not 0 if the input was bad.
+  const std::int32_t* veto;
+  int first_table = 0;
+  bool is_last = true;
+};
+
+template <class Source, class Rule>
+struct UpdateParts : TablesUpdate<Rule> {
+  using Sink = UpdateRows<typename Source::Element, Rule>;
+  using Real = typename Sink::Real;
+
+  Runs runs;
+  Source source;
+
+  bool sums_squares() const { return this->update.rule.is_rowwise(); }
+
+  CUEMBED_HD Part<RunSegments, Source, Sink> operator()(int part) const {
+    const Update<Rule>& update = this->update;
+    const TableInfo table = this->set.table(this->first_table + part);
+    const std::int64_t number = *update.step_count + 1;
+    const double lr = *update.lr;
+    const Sink sink{
+        table.matrix,
+        update.state == nullptr
+            ? nullptr
+            : update.state + (update.rule.is_rowwise() ? table.first_row : table.first_element),
+        this->plane_floats,
+        update.rule,
+        {{static_cast<Real>(lr), number}, static_cast<Real>(update.rule.rate(lr, number))},
+        Noise::of(update.seed != nullptr ? *update.seed : 0, number, this->first_table + part),
+        update.seed != nullptr};
+    return {{runs, false, {}, runs.of_table(part, table.first_row)},
+            source.with_width(*this->veto == 0 ? table.matrix.width : 0),
+            sink};
+  }
+
+  CUEMBED_HD void done() const {
+    if (this->is_last && *this->veto == 0) ++*this->update.step_count;
+  }
+};
+
+template <class Ctx, class Rule, class G>
+void update_tables(Ctx& context, const TablesUpdate<Rule>& tables, const PartsShape& shape,
+                   Matrix<const G> gradient, const Runs& runs, const FeatureMap& features) {
+  with_gradient_source(gradient, runs, features, [&](const auto& source) {
+    using Parts = UpdateParts<std::decay_t<decltype(source)>, Rule>;
+    gather_reduce_parts(context, Parts{tables, runs, source}, shape, Sum<Wide<G>>{});
+  });
+}
+
+/// `inputs` are what the update reads while it writes.
+template <class Rule>
+void check_update(Operation operation, const Update<Rule>& update, const SetFacts& set,
+                  DType gradient, const std::vector<Region>& inputs) {
+  require(gradient == set.dtype() || (gradient == DType::float32 && size_of(set.dtype()) == 2),
+          operation, "a gradient has its table's type, or is float32 for a 16-bit table");
+  require(update.lr != nullptr && update.step_count != nullptr, operation,
+          "the optimizer's lr or step_count is null");
+  const std::int64_t floats = state_floats(update.rule, set);
+  require(floats == 0 ||
+              (update.state != nullptr && reinterpret_cast<std::uintptr_t>(update.state) % 16 == 0),
+          operation, "the optimizer's state is null or not aligned to 16 bytes");
+  std::vector<Region> outputs{region("the state", OutFloats(update.state), floats)};
+  for (const TableInfo& table : set.tables) {
+    check_output(operation, "table", table.matrix, table.matrix.rows, table.matrix.width);
+    outputs.push_back(region("a table", table.matrix));
+  }
+  for (const Region& output : outputs) {
+    for (const Region& input : inputs) check_apart(operation, output, input);
+  }
+  check_all_apart(operation, outputs);
+}
+
+template <class Device, class G, class Rule>
+void run_step(const Device& device, const Update<Rule>& update, const SetLayout& layout,
+              Matrix<const G> grad_output, const Transposed& t) {
+  using Ctx = Context<Device>;
+  constexpr Operation operation = Operation::step;
+  const SetFacts& set = SetAccess::on(operation, layout, Ctx::on_gpu);
+  const Runs& runs = TransposedAccess::runs(operation, t, Ctx::on_gpu);
+  check_set_gradient(operation, set, grad_output, t);
+  check_update(operation, update, set, dtype_of<G>(),
+               {region("grad_output", grad_output), region("t", TransposedAccess::storage(t))});
+
+  Ctx context(device, operation);
+  update_tables(context,
+                TablesUpdate<Rule>{update, set.view, set.total_elements, &runs.summary->faulty},
+                table_parts(set, grad_output, runs.nnz), grad_output, runs, feature_map(set, t));
+}
+
+}  // namespace cuembed::detail
