@@ -12,6 +12,7 @@
 ///       }
 ///     };
 ///
+/// The functor is copied to the device, and may have about 100 bytes of members.
 /// `grad` is the sum over the row's duplicates. `Real` is float, or double for such a table.
 ///
 /// Gradients have the table's type, or are float32 for a 16-bit table. One made from bad input, or

@@ -33,6 +33,9 @@ CUEMBED_HD constexpr T smaller(T a, T b) {
 
 /// The last i below `count` for which `holds(i)`, which 0 is taken to do. It stays in range even if
 /// `holds` is not monotone.
+#if defined(__CUDACC__)
+#pragma nv_exec_check_disable
+#endif
 template <class Integer, class Predicate>
 CUEMBED_HD Integer last_where(Integer count, const Predicate& holds) {
   Integer found = 0;

@@ -24,9 +24,8 @@ struct PartsShape {
   int element_bytes;
   /// The entries and, for bags, their ends.
   std::int64_t items;
-  /// Only these two may differ from when the scratch was sized.
-  int access_width = 1;
-  std::int64_t gradient_rows = 0;
+  /// Only this may differ from when the scratch was sized.
+  int access_width;
 };
 
 inline PartsShape feature_parts(const SetFacts& set, std::int64_t items) {
@@ -38,8 +37,7 @@ inline PartsShape feature_parts(const SetFacts& set, std::int64_t items) {
 inline PartsShape table_parts(const SetFacts& set, InMatrix gradient, std::int64_t entries) {
   return {set.table_count(), set.total_width,
           set.max_width,     size_of(gradient.dtype),
-          entries,           std::min(set.access_width, access_width(gradient)),
-          gradient.rows};
+          entries,           std::min(set.access_width, access_width(gradient))};
 }
 
 }  // namespace cuembed::detail

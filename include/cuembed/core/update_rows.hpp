@@ -37,12 +37,17 @@ struct UpdateRows {
     return state[row] = static_cast<float>(state[row] + squares / static_cast<Real>(out.width));
   }
 
-  /// Calls `f` with each address that a `write` at this column starts reading from.
+  /// Calls `f(address in row 0, bytes from row to row)` for each array that a `write` at this
+  /// column reads, or with `only_sums`, for the one that `add_squares` does.
   template <class F>
-  CUEMBED_HD void for_each_address(std::uint32_t row, int column, const F& f) const {
-    f(static_cast<const char*>(out.data) + (row * out.stride + column) * size_of(out.dtype));
-    if (sums_squares()) f(state + row);
-    for (int plane = 0; plane < rule.planes(); ++plane) f(state_at(plane, row, column));
+  CUEMBED_HD void for_each_array(int column, bool only_sums, const F& f) const {
+    if (sums_squares()) f(state, std::int64_t{sizeof(float)});
+    if (only_sums) return;
+    const int size = size_of(out.dtype);
+    f(static_cast<const char*>(out.data) + std::int64_t{column} * size, out.stride * size);
+    for (int plane = 0; plane < rule.planes(); ++plane) {
+      f(state_at(plane, 0, column), out.width * std::int64_t{sizeof(float)});
+    }
   }
 
   template <class Math, class State>

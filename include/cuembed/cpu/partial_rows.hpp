@@ -110,10 +110,10 @@ void write_rows(const PartialRows<Reducer>& rows, const std::uint32_t* segments,
   Math::run([&] {
     const UpdateRows<G, Rule> sink = shared_sink;  // which its stores cannot alias
     const int prefetched = std::min(rows.width, tuning::update_lead_columns);
-    for (int i = 0; i < count; ++i) {
-      for (int column = 0; column < prefetched; column += tuning::cache_line / sizeof(Wide<G>)) {
-        sink.for_each_address(segments[i], column, [](const void* address) { touch(address); });
-      }
+    for (int column = 0; column < prefetched; column += tuning::cache_line / sizeof(Wide<G>)) {
+      sink.for_each_array(column, false, [&](const void* first, std::int64_t pitch) {
+        for (int i = 0; i < count; ++i) touch(first, segments[i] * pitch);
+      });
     }
     for (int i = 0; i < count; ++i) {
       const PartialRows<Reducer> row = rows.from(i);

@@ -3,6 +3,8 @@
 
 #include "cuembed/cuda/context.cuh"
 #include "cuembed/cuda/gather_reduce.cuh"
+#include "cuembed/cuda/parts.cuh"
 #include "cuembed/cuda/row_copy.cuh"
 #include "cuembed/cuda/row_reduce.cuh"
 #include "cuembed/cuda/transpose.cuh"
+#include "cuembed/cuda/upload.cuh"

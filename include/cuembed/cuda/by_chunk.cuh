@@ -43,22 +43,42 @@ struct ChunkMemory {
 };
 
 /// One lane's walk over its warp's chunk.
-template <int N, class Source, class Reducer, class Sink>
+template <class Job>
 struct ChunkWalker {
-  using State = typename Reducer::template State<N>;
-  using Staged = ChunkQuad<Source, Reducer>;
+  static constexpr int N = Job::columns;
+  static constexpr int quads_in_flight = Job::shape.quads_in_flight;
+  using State = typename Job::State;
+  using Staged = ChunkQuad<typename Job::Source, typename Job::Reducer>;
   using Loaded = typename Staged::template Loaded<N>;
   using Memory = ChunkMemory<Staged, State>;
-  static constexpr int quads_in_flight =
-      chunk_shape<Reducer, typename Source::Element, N>.quads_in_flight;
 
-  const Source& source;
-  const ShortCutSink<typename Source::Element, Sink>& sink;
+  const Job& job;
   LaneColumns<N> place;
   /// Whether a segment may have begun before the chunk and has not ended yet.
   bool awaits_head = true;
   /// In the first group, the segment that earlier rounds left unfinished.
   State state{};
+
+  __device__ __forceinline__ void walk() {
+    const std::uint32_t size = job.items.size();
+    const std::uint32_t unit = place.groups.count() * quad_items;
+    const std::uint32_t chunk =
+        ((size - min(size, 1U)) / (job.grid.blocks * chunk_block_warps) + unit) & -unit;
+    const std::uint64_t start =
+        std::uint64_t{chunk} * (place.block * chunk_block_warps + warp_id());
+    if (start < size) {
+      auto first = static_cast<std::uint32_t>(start);
+      const std::uint32_t last = first + min(chunk, size - first);
+      auto cursor = job.items.seek(first, place.slice);
+      while (first < last) {
+        const auto count = static_cast<int>(min(last - first, std::uint32_t{round_items}));
+        stage(job.items.template read<typename Job::Reducer::Weight>(cursor, first, count));
+        walk_round(count);
+        first += count;
+      }
+    }
+    join_warps(job.carries);
+  }
 
   template <class Weight>
   __device__ __forceinline__ void stage(const LaneItems<Weight>& items) const {
@@ -68,7 +88,7 @@ struct ChunkWalker {
     CUEMBED_UNROLL
     for (int j = 0; j < lane_items; ++j) {
       Staged& quad = own[j * warp_lanes / quad_items];
-      quad.set(lane % quad_items, source, place.first_column(), items, j);
+      quad.set(lane % quad_items, job.source, place.first_column(), items, j);
       quad.ends[lane % quad_items] = items.ends[j];
     }
     __syncwarp();
@@ -78,12 +98,16 @@ struct ChunkWalker {
     std::uint32_t head = no_segment;
     int quads = place.groups.share(ceil_div(count, quad_items));
     const Staged* next = Memory::of(warp_id()).staged + place.groups.group() * quads;
+    if constexpr (is_update<typename Job::Sink>) prefetch_rows<Job>(next->ends, place.column);
 #pragma unroll 1
     for (; quads > 0; quads -= quads_in_flight, next += quads_in_flight) {
       Loaded loaded[quads_in_flight];
       CUEMBED_UNROLL
       for (int q = 0; q < quads_in_flight; ++q) {
-        if (q == 0 || q < quads) loaded[q] = next[q].template load<N>(source, place.column);
+        if (q == 0 || q < quads) loaded[q] = next[q].template load<N>(job.source, place.column);
+      }
+      if constexpr (is_update<typename Job::Sink>) {
+        if (quads > 1) prefetch_rows<Job>(next[1].ends, place.column);
       }
       CUEMBED_UNROLL
       for (int q = 0; q < quads_in_flight; ++q) {
@@ -100,17 +124,17 @@ struct ChunkWalker {
       return quad.add_to(state, loaded);
     }
     auto tags = quad.tags;
-    sink.use([&](const auto& to) {
+    job.sink.use([&](const auto& to) {
       // Other sinks than the bare store are long, so their code is here only once.
-      constexpr int unrolled = std::is_same_v<decltype(to), const Sink&> ? 1 : quad_items;
+      constexpr int unrolled =
+          std::is_same_v<decltype(to), const typename Job::Sink&> ? 1 : quad_items;
 #pragma unroll unrolled
       for (int turn = 0; turn < quad_items; ++turn) {
         state.template add<PortableMath>(loaded[0], tags[0]);
         const bool is_end = ends[0] != no_segment;
         if (is_end && head == no_segment) Memory::of(warp_id()).group_heads[lane_id()] = state;
-        if (is_end && head != no_segment && place.active) {
-          to.template write<PortableMath>(ends[0], place.column, state);
-        }
+        if (is_end && head != no_segment)
+          deliver<Job>(to, ends[0], place.column, place.active, state);
         head = head == no_segment ? ends[0] : head;
         state = zeros_if(is_end, state);
         // The items move up, since registers cannot be indexed.
@@ -125,9 +149,8 @@ struct ChunkWalker {
   }
 
   __device__ __forceinline__ void write(std::uint32_t segment, const State& whole) const {
-    if (!place.active) return;
-    sink.use(
-        [&](const auto& to) { to.template write<PortableMath>(segment, place.column, whole); });
+    job.sink.use(
+        [&](const auto& to) { deliver<Job>(to, segment, place.column, place.active, whole); });
   }
 
   __device__ __forceinline__ void join_groups(std::uint32_t head) {
@@ -160,7 +183,7 @@ struct ChunkWalker {
     __syncthreads();
 
     const bool is_last = warp_id() == chunk_block_warps - 1;
-    if ((awaits_head && !is_last) || place.groups.group() != 0 || !place.active) return;
+    if ((awaits_head && !is_last) || place.groups.group() != 0) return;
     State open{};
     bool began_here = false;
 #pragma unroll 1
@@ -170,70 +193,64 @@ struct ChunkWalker {
       began_here = began_here || closed;
     }
     const std::int64_t slot = std::int64_t{place.block} * blocks.pieces + place.column / N;
-    if (is_last) blocks.tails[slot] = merged(zeros_if(!awaits_head, open), state);
+    if (is_last && place.active) blocks.tails[slot] = merged(zeros_if(!awaits_head, open), state);
     if (!began_here && place.column == 0) blocks.segments[place.block] = memory.head_segment;
     if (awaits_head) return;
     const State whole = merged(open, Memory::own_head(place.groups));
     if (began_here) {
       write(memory.head_segment, whole);
-    } else {
+    } else if (place.active) {
       blocks.heads[slot] = whole;
     }
   }
 };
 
-template <int N, class Items, class Source, class Reducer, class Sink,
-          class State = typename Reducer::template State<N>>
-__global__ void __launch_bounds__(chunk_block_warps* warp_lanes,
-                                  chunk_shape<Reducer, typename Source::Element, N>.resident_blocks)
-    by_chunk_kernel(const Items items, const Source source,
-                    const ShortCutSink<typename Source::Element, Sink> sink, const SlicedGrid grid,
-                    const Carries<State> carries, Overlap overlap) {
-  if (!overlap.begin()) return;
-  ChunkWalker<N, Source, Reducer, Sink> walker{source, sink, LaneColumns<N>(grid)};
-  const std::uint32_t size = items.size();
-  const std::uint32_t unit = walker.place.groups.count() * quad_items;
-  const std::uint32_t chunk =
-      ((size - min(size, 1U)) / (grid.blocks * chunk_block_warps) + unit) & -unit;
-  const std::uint64_t start =
-      std::uint64_t{chunk} * (walker.place.block * chunk_block_warps + warp_id());
-  if (start < size) {
-    auto first = static_cast<std::uint32_t>(start);
-    const std::uint32_t last = first + min(chunk, size - first);
-    auto cursor = items.seek(first, walker.place.slice);
-    while (first < last) {
-      const auto count = static_cast<int>(min(last - first, std::uint32_t{round_items}));
-      walker.stage(items.template read<typename Reducer::Weight>(cursor, first, count));
-      walker.walk_round(count);
-      first += count;
-    }
+template <class Job>
+__global__ void __launch_bounds__(chunk_block_warps* warp_lanes, Job::shape.resident_blocks)
+    by_chunk_kernel(const __grid_constant__ ChunkJobs<Job> jobs, Overlap overlap) {
+  if (!overlap.begin() || !jobs.fetch()) return;
+  const Job& job = Job::own();
+  LaneColumns<Job::columns> place(job.grid, blockIdx.x - job.first_block);
+  while (true) {
+    ChunkWalker<Job>{job, place}.walk();
+    if (!is_update<typename Job::Sink> || !job.grid.is_serial) return;
+    if (place.slice + 1 == job.grid.slices()) return;
+    place.move_to(place.slice + 1, job.grid);
+    __syncthreads();
   }
-  walker.join_warps(carries);
 }
 
-/// `finish_threads` is about how many threads the stream's `finish` can use.
+/// `lane_bits` is the most of any job. `finish_threads` is about how many threads the stream's
+/// `finish` can use.
+template <class Job>
+void launch_jobs(CudaContext& context, const ChunkJobs<Job>& jobs, std::int64_t blocks,
+                 int lane_bits, bool joins_whole_slices, std::int64_t finish_threads) {
+  launch(context, by_chunk_kernel<Job>,
+         {context.overlap.blocks_for(blocks), chunk_block_warps * warp_lanes,
+          ChunkWalker<Job>::Memory::bytes(lane_bits)},
+         jobs, context.overlap);
+
+  const int join_bits = joins_whole_slices ? lane_bits : lane_bits_for(1 << lane_bits, join_lanes);
+  const int threads = warp_lanes << (lane_bits - join_bits);
+  const std::int64_t finish_blocks =
+      std::min<std::int64_t>(finish_threads, context.tuning.finish_warps * warp_lanes) / threads;
+  launch(context, join_blocks_kernel<Job>, {std::max(blocks, finish_blocks), threads}, jobs,
+         join_bits);
+}
+
 template <int N, class Reducer, class Items, class Source, class Sink>
 void launch_by_chunk(CudaContext& context, SlicedGrid grid, const Items& items,
                      const Source& source, const Sink& sink, std::int64_t finish_threads) {
-  using Walker = ChunkWalker<N, Source, Reducer, Sink>;
-  using State = typename Walker::State;
-  const int pieces = source.width() / N;
-  grid.cut_row(pieces);
-  const Carries<State> carries = take_carries<State>(context, grid, pieces);
-  const Overlap overlap = context.overlap;
-  launch(context, by_chunk_kernel<N, Items, Source, Reducer, Sink>,
-         {overlap.blocks_for(grid.all_blocks()), chunk_block_warps * warp_lanes,
-          Walker::Memory::bytes(grid.lane_bits)},
-         items, source, ShortCutSink<typename Source::Element, Sink>(sink), grid, carries, overlap);
-
-  SlicedGrid joins = grid;
-  joins.lane_bits = lane_bits_for(pieces, context.tuning.join_lanes);
-  const std::int64_t warps =
-      std::max(joins.all_blocks(),
-               std::min<std::int64_t>(finish_threads / warp_lanes, context.tuning.finish_warps));
-  launch(context, join_blocks_kernel<N, State, Items, Sink>,
-         {ceil_div<std::int64_t>(warps, join_block_warps), join_block_warps * warp_lanes}, items,
-         sink, carries, grid.blocks, LaneGroups{joins.lane_bits});
+  using Job = ChunkJob<N, Items, Source, Reducer, Sink>;
+  grid.cut_row(source.width() / N);
+  const Job job{items,
+                source,
+                decltype(Job::sink)(sink),
+                grid,
+                take_carries<typename Job::State>(context, grid, grid.pieces),
+                0};
+  launch_jobs(context, ChunkJobs<Job>{job}, grid.all_blocks(), grid.lane_bits, false,
+              finish_threads);
 }
 
 }  // namespace cuembed::detail::cuda

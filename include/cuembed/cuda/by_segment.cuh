@@ -85,7 +85,7 @@ __global__ void __launch_bounds__(segment_block_warps* warp_lanes, resident_bloc
                       const SegmentPlan plan, Overlap overlap) {
   using Walker = BagWalker<N, quads_in_flight, Source, Reducer>;
   if (!overlap.begin()) return;
-  Walker walker{lookups, report, source, plan, LaneColumns<N>(plan.grid)};
+  Walker walker{lookups, report, source, plan, LaneColumns<N>(plan.grid, blockIdx.x)};
   const LaneGroups groups = walker.place.groups;
   int first = 0;
   int turn = 0;

@@ -2,8 +2,7 @@
 // depends only on the input, so no floating-point atomic is needed and the bits never vary.
 #pragma once
 
-#include "cuembed/cuda/item_streams.cuh"
-#include "cuembed/cuda/scratch.hpp"
+#include "cuembed/cuda/chunk_job.cuh"
 
 namespace cuembed::detail::cuda {
 
@@ -75,31 +74,37 @@ __device__ __forceinline__ State open_before(const Carries<State>& carries, int 
   return merged(sum, nearest);
 }
 
-inline constexpr int join_block_warps = 4;
+inline constexpr int join_max_threads = warp_lanes * warp_lanes / join_lanes;
 
-/// The second launch of the by-chunk schedule: a warp finishes the segment that ends first in a
-/// block, for a few columns. Narrow groups leave many of them to share a long segment's carries.
-template <int N, class State, class Items, class Sink>
-__global__ void __launch_bounds__(join_block_warps* warp_lanes, 4)
-    join_blocks_kernel(const Items items, const Sink sink, const Carries<State> carries, int blocks,
-                       LaneGroups groups) {
+/// The second launch of the by-chunk schedule: a block finishes the segment that ends first in the
+/// block of its number. Its warps share the slice out, in groups of at most `1 << lane_bits`:
+/// narrow groups leave many of them to share a long segment's carries.
+template <class Job>
+__global__ void __launch_bounds__(join_max_threads, 4)
+    join_blocks_kernel(const __grid_constant__ ChunkJobs<Job> jobs, int lane_bits) {
+  // The first launch has already waited for the jobs.
+  const bool has_job = jobs.fetch();
   await_earlier_kernels();
-  const int slices = ceil_div(carries.pieces, groups.lanes());
-  const std::uint32_t job = blockIdx.x * join_block_warps + warp_id();
-  const int block = static_cast<int>(job / slices);
-  if (block < blocks) {
-    const int piece = static_cast<int>(job % slices) * groups.lanes() + groups.member();
+  if (!has_job) return;
+  const Job& job = Job::own();
+  const SlicedGrid& grid = job.grid;
+  const Carries<typename Job::State> carries = job.carries;
+  const std::uint32_t index = blockIdx.x - job.first_block;
+  const LaneColumns<Job::columns> place(grid, index);
+  const LaneGroups groups{min(lane_bits, grid.lane_bits)};
+  const bool joins = index < grid.all_blocks() && warp_id() * groups.lanes() < place.groups.lanes();
+  const std::uint32_t segment = joins ? carries.segments[place.block] : no_segment;
+  const int last_slice = grid.is_serial ? static_cast<int>(grid.slices()) - 1 : place.slice;
+  for (int slice = place.slice; segment != no_segment && slice <= last_slice; ++slice) {
+    const int piece = (slice << grid.lane_bits) + warp_id() * groups.lanes() + groups.member();
     const int read_piece = min(piece, carries.pieces - 1);
-    const std::uint32_t segment = carries.segments[block];
-    if (segment != no_segment) {
-      const State head = carries.heads[std::int64_t{block} * carries.pieces + read_piece];
-      const State open = open_before(carries, block, groups, read_piece);
-      if (piece == read_piece && groups.group() == 0) {
-        sink.template write<PortableMath>(segment, piece * N, merged(open, head));
-      }
-    }
+    const auto head = carries.heads[std::int64_t{place.block} * carries.pieces + read_piece];
+    const auto whole = merged(open_before(carries, place.block, groups, read_piece), head);
+    if (groups.group() != 0) continue;
+    deliver<Job>(job.sink.sink, segment, piece * Job::columns, piece == read_piece, whole);
   }
-  items.finish();
+  const std::int64_t blocks = jobs.parts != nullptr ? grid.all_blocks() : gridDim.x;
+  job.items.finish({std::int64_t{index} * blockDim.x + threadIdx.x, blocks * blockDim.x});
 }
 
 }  // namespace cuembed::detail::cuda

@@ -207,6 +207,21 @@ __device__ inline bool check_cuts(const Lookups& lookups, const Reporter& report
   return false;
 }
 
+template <class Report>
+__global__ void check_cuts_kernel(const Lookups lookups, const Report report) {
+  await_earlier_kernels();
+  check_cuts(lookups, report);
+}
+
+/// Bag ids are left to `group_by_bag`. A template, so that only its callers compile the kernel.
+template <class Report = Reporter>
+void check_cuts(CudaContext& context, const Lookups& lookups) {
+  constexpr int threads = 256;
+  if (lookups.layout != Layout::csr) return;
+  launch(context, check_cuts_kernel<Report>, {lookups.batch / threads + 1, threads}, lookups,
+         context.report);
+}
+
 /// Calls `f` with the columns that a lane loads at once, as a compile-time constant. Rarely used
 /// kernels leave out the pairs, to save compile time.
 template <class T, bool with_pairs = true, class F>

@@ -15,15 +15,16 @@ template <class T>
 inline constexpr bool is_common_reduction<Sum<Wide<T>>, MatrixRows<T>> = true;
 template <class T>
 inline constexpr bool is_common_reduction<SumAndTotal<Wide<T>>, MatrixRows<T>> = true;
+template <class T>
+inline constexpr bool is_common_reduction<Sum<Wide<T>>, GradientRows<T>> = true;
 
 /// Calls `f` with the columns that a lane takes, as a compile-time constant.
-template <class Reducer, class Source, class Sink, class F>
-void with_load_width(const Source& source, const Sink& sink, const F& f) {
+template <class Reducer, class Source, class F>
+void with_load_width(int access, const F& f) {
   using T = typename Source::Element;
   if constexpr (std::is_same_v<Source, PositionValues>) {
     f(std::integral_constant<int, 1>{});
   } else {
-    const int access = std::min(source.access_width(), sink.access_width());
     with_columns_per_lane<T, is_common_reduction<Reducer, Source>>(
         columns_per_lane(access, sizeof(T)), f);
   }
@@ -37,10 +38,11 @@ RowShape row_shape(const Source& source) {
 template <class Reducer, class Items, class Source, class Sink>
 void reduce_by_chunk(CudaContext& context, const SlicedGrid& grid, const Items& items,
                      const Source& source, const Sink& sink, std::int64_t finish_threads = 0) {
-  with_load_width<Reducer>(source, sink, [&](auto columns) {
-    launch_by_chunk<decltype(columns)::value, Reducer>(context, grid, items, source, sink,
-                                                       finish_threads);
-  });
+  with_load_width<Reducer, Source>(std::min(source.access_width(), sink.access_width()),
+                                   [&](auto columns) {
+                                     launch_by_chunk<decltype(columns)::value, Reducer>(
+                                         context, grid, items, source, sink, finish_threads);
+                                   });
 }
 
 /// Over fixed or CSR bags.
@@ -49,9 +51,11 @@ void gather_reduce(CudaContext& context, const Lookups& lookups, const Source& s
                    Reducer /*reducer*/, const Sink& sink) {
   const RowShape row = row_shape(source);
   if (const auto plan = plan_by_segment(context.tuning, lookups, row)) {
-    return with_load_width<Reducer>(source, sink, [&](auto columns) {
-      launch_by_segment<decltype(columns)::value, Reducer>(context, *plan, lookups, source, sink);
-    });
+    return with_load_width<Reducer, Source>(std::min(source.access_width(), sink.access_width()),
+                                            [&](auto columns) {
+                                              launch_by_segment<decltype(columns)::value, Reducer>(
+                                                  context, *plan, lookups, source, sink);
+                                            });
   }
   reduce_by_chunk<Reducer>(context, plan_bag_chunks(context.tuning, lookups, row),
                            BagItems{lookups, context.report}, source, sink);

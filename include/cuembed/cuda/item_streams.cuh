@@ -4,7 +4,7 @@
 //   size()                       its items, known on the device
 //   seek(first, slice)           a cursor for reading from there on
 //   read<Weight>(cursor, first, count)   a round; lane l gets items l, l + 32, ...
-//   finish()                     other work that the whole grid does once
+//   finish(threads)              other work that all the stream's blocks do once
 #pragma once
 
 #include <cstdint>
@@ -47,16 +47,20 @@ struct BagItems {
   Reporter report;
 
   __device__ std::uint32_t size() const {
-    return max(offset(lookups.batch) - offset(0), 0) + static_cast<std::uint32_t>(lookups.batch);
+    return max(lookups.begin_of(lookups.batch) - lookups.begin_of(0), 0) +
+           static_cast<std::uint32_t>(lookups.batch);
   }
 
   __device__ Cursor seek(std::uint32_t first, int /*slice*/) const {
-    const std::int32_t start = offset(0);
+    const std::int32_t start = lookups.begin_of(0);
     const auto ends_later = [&](std::uint32_t bag) { return end_item(bag, start) >= first; };
     return {start, first_where(lookups.batch, ends_later)};
   }
 
-  __device__ void finish() const { check_cuts(lookups, report); }
+  /// A set's offsets are checked as a whole, beforehand.
+  __device__ void finish(GridStride /*threads*/) const {
+    if (lookups.feature < 0) check_cuts(lookups, report);
+  }
 
   template <class Weight>
   __device__ __forceinline__ LaneItems<Weight> read(Cursor& cursor, std::uint32_t first,
@@ -86,12 +90,8 @@ struct BagItems {
   }
 
  private:
-  __device__ std::int32_t offset(std::uint32_t i) const {
-    return lookups.layout == Layout::fixed ? i * lookups.hotness : lookups.offset(i);
-  }
-
   __device__ std::uint32_t end_item(std::uint32_t bag, std::int32_t first_offset) const {
-    return max(offset(bag + 1) - first_offset, 0) + bag;
+    return max(lookups.begin_of(bag + 1) - first_offset, 0) + bag;
   }
 
   /// A bit for each item of the round that ends a bag.
@@ -114,15 +114,13 @@ struct BagItems {
   }
 };
 
-/// With the whole grid.
-__device__ inline void zero_rows_from(const OutMatrix& m, std::int64_t first_row) {
+__device__ inline void zero_rows_from(const OutMatrix& m, std::int64_t first_row, GridStride grid) {
   const std::int64_t row_bytes = m.width * size_of(m.dtype);
   const std::int64_t pitch = m.stride * size_of(m.dtype);
   char* const first = static_cast<char*>(m.data) + first_row * pitch;
   const auto fill = [&](auto zero) {
     using Piece = decltype(zero);
     const std::int64_t pieces = row_bytes / sizeof(Piece);
-    const GridStride grid = grid_stride();
     for (std::int64_t i = grid.first; i < (m.rows - first_row) * pieces; i += grid.step) {
       const std::int64_t row = pitch == row_bytes ? 0 : i / pieces;
       reinterpret_cast<Piece*>(first + row * pitch)[i - row * pieces] = zero;
@@ -141,14 +139,14 @@ struct RunItems {
   RunSegments segments;
   Reporter report;
 
-  __device__ std::uint32_t size() const { return segments.runs.summary->entries; }
+  __device__ std::uint32_t size() const { return segments.entries(); }
   __device__ Cursor seek(std::uint32_t /*first*/, int slice) const { return {slice == 0}; }
 
   template <class Weight>
   __device__ __forceinline__ LaneItems<Weight> read(Cursor& cursor, std::uint32_t first,
                                                     int count) const {
     const Runs& runs = segments.runs;
-    const LanePositions entries = consecutive_positions(first, count);
+    const LanePositions entries = consecutive_positions(segments.table.first_entry + first, count);
     const auto bags = gather_typed<std::uint32_t, std::uint32_t>(runs.bags, entries);
     const auto rows = gather_typed<std::uint32_t, std::uint32_t>(runs.rows, entries);
     RunWord words[lane_items] = {};
@@ -166,25 +164,24 @@ struct RunItems {
     for (int j = 0; j < lane_items; ++j) {
       items.id[j] = entries[j] >= 0 ? std::int64_t{bags[j]} : -1;
       if (!words[j].ends_run(entries[j] & 31)) continue;
-      items.ends[j] = segments.compressed
-                          ? claim_slot(words[j].run_of(entries[j] & 31), rows[j], cursor.names_rows)
-                          : rows[j];
+      const std::uint32_t row = rows[j] - segments.table.first_row;
+      const std::uint32_t slot = words[j].run_of(entries[j] & 31) - segments.table.first_run;
+      items.ends[j] = segments.compressed ? claim_slot(slot, row, cursor.names_rows) : row;
     }
     if (runs.totals != nullptr) divide_by_totals(items, cast<std::int32_t>(items.id));
     return items;
   }
 
   /// Completes a compressed gradient: its count, its mark and its unused rows.
-  __device__ void finish() const {
+  __device__ void finish(GridStride grid) const {
     if (!segments.compressed) return;
-    const GridStride grid = grid_stride();
     if (grid.first == 0) report(segments.summarize());
     const OutMatrix& values = segments.grad.values;
-    const std::int64_t used = segments.runs.summary->distinct_rows;
+    const std::int64_t used = segments.distinct_rows();
     for (std::int64_t slot = used + grid.first; slot < values.rows; slot += grid.step) {
       segments.grad.rows.set(slot, -1);
     }
-    if (used < values.rows) zero_rows_from(values, used);
+    if (used < values.rows) zero_rows_from(values, used, grid);
   }
 
  private:

@@ -23,8 +23,8 @@ inline int columns_per_lane(int access_width, int element_bytes) {
 }
 
 /// The log2 of the lanes that a row of `pieces` loads takes.
-inline int lane_bits_for(std::int64_t pieces, int most_lanes = warp_lanes) {
-  return bit_width(std::clamp<std::int64_t>(pieces, 1, most_lanes) - 1);
+CUEMBED_HD int lane_bits_for(std::int64_t pieces, int most_lanes = warp_lanes) {
+  return bit_width(larger<std::int64_t>(smaller<std::int64_t>(pieces, most_lanes), 1) - 1);
 }
 
 struct RowShape {
@@ -48,21 +48,23 @@ struct SlicedGrid {
   int lane_bits = 0;
   int blocks = 0;
   bool slice_by_slice = false;
+  /// One block takes all the slices in turn.
+  bool is_serial = false;
 
   /// The loads that a row takes.
   int pieces = 0;
   /// Of blocks and slices, the count of those that change faster.
-  Divisor inner;
+  Divisor inner = Divisor(1);
 
   /// Comes last, since the width of a load depends on the addresses.
-  void cut_row(std::int64_t row_pieces) {
+  CUEMBED_HD void cut_row(std::int64_t row_pieces) {
     pieces = static_cast<int>(row_pieces);
     inner = Divisor(slice_by_slice ? blocks : slices());
   }
 
   int groups() const { return warp_lanes >> lane_bits; }
-  std::int64_t slices() const { return ceil_div<std::int64_t>(pieces, 1 << lane_bits); }
-  std::int64_t all_blocks() const { return blocks * slices(); }
+  CUEMBED_HD std::int64_t slices() const { return (pieces + (1 << lane_bits) - 1) >> lane_bits; }
+  CUEMBED_HD std::int64_t all_blocks() const { return is_serial ? blocks : blocks * slices(); }
 };
 
 inline SlicedGrid slice_rows(RowShape row, int slice_bytes, bool slice_by_slice) {
@@ -135,10 +137,15 @@ inline SlicedGrid plan_chunks(const ChunkTuning& tuning, std::int64_t items, Row
   SlicedGrid grid = slice_rows(row, tuning.slice_bytes, tuning.slice_by_slice);
   const std::int64_t slices = grid.slices();
   const std::int64_t loads = ceil_div<std::int64_t>(items * slices, grid.groups());
+  const std::int64_t columns = row.width / row.pieces();
+  const KernelShape shape = pick_chunk_shape(
+      columns * row.element_bytes, columns * std::max(row.element_bytes, 4), tuning.updates);
+  const std::int64_t wave =
+      std::int64_t{tuning.multiprocessors} * shape.resident_blocks * chunk_block_warps;
   // Whole waves of warps: one, unless that makes the chunks long.
-  const std::int64_t waves = std::clamp<std::int64_t>(
-      loads / (std::int64_t{tuning.wave} * tuning.wave_loads), 1, tuning.waves);
-  const std::int64_t warps = std::min(waves * tuning.wave, loads / tuning.min_loads);
+  const std::int64_t waves =
+      std::clamp<std::int64_t>(loads / (wave * tuning.wave_loads), 1, tuning.waves);
+  const std::int64_t warps = std::min(waves * wave, loads / tuning.min_loads);
   grid.blocks = static_cast<int>(std::max<std::int64_t>(warps / (slices * chunk_block_warps), 1));
   return grid;
 }

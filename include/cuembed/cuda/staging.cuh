@@ -46,11 +46,16 @@ struct LaneColumns {
   /// False for lanes past the row's end. They read the slice's first columns and write nothing.
   bool active;
 
-  __device__ explicit LaneColumns(const SlicedGrid& grid) : groups{grid.lane_bits} {
-    const std::uint32_t outer = grid.inner.divide(blockIdx.x);
-    const std::uint32_t inner = blockIdx.x - outer * grid.inner.value();
-    slice = static_cast<int>(grid.slice_by_slice ? outer : inner);
+  /// For the block that is number `index` in the grid.
+  __device__ LaneColumns(const SlicedGrid& grid, std::uint32_t index) : groups{grid.lane_bits} {
+    const std::uint32_t outer = grid.inner.divide(index);
+    const std::uint32_t inner = index - outer * grid.inner.value();
     block = static_cast<int>(grid.slice_by_slice ? inner : outer);
+    move_to(static_cast<int>(grid.slice_by_slice ? outer : inner), grid);
+  }
+
+  __device__ void move_to(int new_slice, const SlicedGrid& grid) {
+    slice = new_slice;
     active = slice * groups.lanes() + groups.member() < grid.pieces;
     column = first_column() + (active ? groups.member() * N : 0);
   }
@@ -115,13 +120,14 @@ struct BareStore {
   }
 };
 
-/// Most sinks store sums in the source's own type, and that takes a few instructions once the host
-/// has made the tests of type and stride.
+/// Most sinks store sums in the source's own type, and that takes a few instructions once the tests
+/// of type and stride have been made.
 template <class T, class Sink>
 struct ShortCutSink {
   static constexpr bool may_be_bare = std::is_same_v<Sink, StoreSum>;
 
-  explicit ShortCutSink(const Sink& any_sink) : sink(any_sink) {
+  ShortCutSink() = default;
+  CUEMBED_HD explicit ShortCutSink(const Sink& any_sink) : sink(any_sink) {
     if constexpr (may_be_bare) {
       const auto pitch = static_cast<std::uint64_t>(sink.out.stride) * sizeof(T);
       is_bare = sink.out.dtype == dtype_of<T>() && !sink.accumulate && pitch <= UINT32_MAX;

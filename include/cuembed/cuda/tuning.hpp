@@ -32,12 +32,13 @@ struct SegmentTuning {
 struct ChunkTuning {
   int slice_bytes;
   bool slice_by_slice;
-  /// The warps that are resident at once, and the most waves of them.
-  int wave;
+  /// The most waves of warps; a wave is what `multiprocessors` hold at once.
   int waves;
   /// The row loads of a lane that justify another wave, and the fewest worth giving it.
   int wave_loads;
   int min_loads;
+  bool updates = false;
+  int multiprocessors = 132;
 };
 
 /// Work in phases, such as the sort.
@@ -55,13 +56,11 @@ inline constexpr int sort_digit_bits = 8;
 
 struct Tuning {
   SegmentTuning fixed{256, true, 4096, 4, 8, 4, 64, 128, 8192};
-  ChunkTuning ragged{256, true, 4224, 8, 96, 8};
-  ChunkTuning backward{256, true, 4224, 8, 96, 8};
-  ChunkTuning update{256, true, 3168, 8, 96, 8};
+  ChunkTuning ragged{256, true, 8, 96, 8};
+  ChunkTuning backward{256, true, 8, 96, 8};
+  ChunkTuning update{256, true, 8, 96, 8, true};
   /// Backward halves its slices if one of the output gradient would be larger than this.
   int cached_bytes = 24 << 20;
-  /// The most lanes in a group of the join launch.
-  int join_lanes = 8;
   /// The most warps that the join launch has for clearing, and the elements worth a thread.
   int finish_warps = 4224;
   int finish_elements = 256;
@@ -74,6 +73,8 @@ struct Tuning {
 
 inline constexpr int segment_block_warps = 4;
 inline constexpr int chunk_block_warps = 4;
+/// The most lanes in a group of the join launch.
+inline constexpr int join_lanes = 8;
 
 /// What is fixed when a kernel is compiled.
 struct KernelShape {
@@ -90,9 +91,10 @@ constexpr KernelShape pick_segment_shape(std::size_t load, std::size_t state) {
   return {load >= 8 ? 2 : 5, 8};
 }
 
-constexpr KernelShape pick_chunk_shape(std::size_t load, std::size_t state) {
+constexpr KernelShape pick_chunk_shape(std::size_t load, std::size_t state, bool updates) {
+  if (updates) return {1, state > 16 ? 5 : 7};
   if (state > 32) return {1, state > 48 ? 4 : 6};
-  return {load == 16 ? 1 : 2, 8};
+  return {load == 16 ? 1 : 2, state > 16 ? 7 : 8};
 }
 
 /// For sums of full loads whose lanes have one quad at a time, where only more warps help.
@@ -101,9 +103,5 @@ inline constexpr KernelShape short_segment_shape{1, 10};
 template <class Reducer, class T, int N>
 inline constexpr KernelShape segment_shape =
     pick_segment_shape(N * sizeof(T), sizeof(typename Reducer::template State<N>));
-
-template <class Reducer, class T, int N>
-inline constexpr KernelShape chunk_shape =
-    pick_chunk_shape(N * sizeof(T), sizeof(typename Reducer::template State<N>));
 
 }  // namespace cuembed::detail::cuda

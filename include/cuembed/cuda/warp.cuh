@@ -92,6 +92,20 @@ struct LaneGroups {
   __device__ int count() const { return warp_lanes >> lane_bits; }
   __device__ int group() const { return lane_id() >> lane_bits; }
   __device__ int member() const { return lane_id() & (lanes() - 1); }
+  __device__ unsigned own_lanes() const {
+    return (all_lanes >> (warp_lanes - lanes())) << (lane_id() - member());
+  }
+
+  /// Over this group alone, which may call it without the others.
+  template <class T>
+  __device__ T sum(T value) const {
+#pragma unroll 1
+    for (int distance = 1; distance < lanes(); distance *= 2) {
+      value += __shfl_xor_sync(own_lanes(), value, distance);
+    }
+    return value;
+  }
+
   /// Each group's share of `items`, rounded up.
   __device__ int share(int items) const {
     return static_cast<int>(ceil_div<unsigned>(items << lane_bits, warp_lanes));

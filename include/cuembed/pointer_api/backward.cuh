@@ -64,10 +64,10 @@ struct SortedItems {
   }
 
   /// Slots are numbered without gaps, so only those after the last are unwritten.
-  __device__ void finish() const {
+  __device__ void finish(cuda::GridStride threads) const {
     if (!clears || !slots) return;
     const std::int64_t used = slots[nnz - 1] + 1;
-    if (used >= 0 && used < grad.rows) cuda::zero_rows_from(grad, used);
+    if (used >= 0 && used < grad.rows) cuda::zero_rows_from(grad, used, threads);
   }
 };
 
