@@ -91,7 +91,8 @@ class Stages:
 
     def finish(self):
         if self.failures:
-            pytest.fail("\n".join(self.failures), pytrace=False)
+            lines = [*self.failures[:16], f"{len(self.failures)} failed in all"]
+            pytest.fail("\n".join(lines), pytrace=False)
 
 
 def check_coo(target, t, reference):

@@ -87,12 +87,16 @@ class Reference:
     def _gradients(self, grad_output):
         return grad_output.reshape(self.bag_count, grad_output.shape[-1])[self.bags]
 
+    def gradient_terms(self, grad_output):
+        """What each entry adds to its row's gradient."""
+        return self._weigh(self._gradients(grad_output))
+
     def compressed_backward(self, grad_output):
         rows, slots = np.unique(self.rows, return_inverse=True)
-        return rows, sum_by(slots, self._weigh(self._gradients(grad_output)), len(rows))
+        return rows, sum_by(slots, self.gradient_terms(grad_output), len(rows))
 
     def backward(self, grad_output, num_rows):
-        return sum_by(self.rows, self._weigh(self._gradients(grad_output)), num_rows)
+        return sum_by(self.rows, self.gradient_terms(grad_output), num_rows)
 
     def weights_grad(self, grad_output):
         products = self.table[self.rows] * self._gradients(grad_output)
