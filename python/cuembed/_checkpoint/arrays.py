@@ -1,0 +1,198 @@
+"""Copies blocks of any framework's arrays to and from the host, bit for bit."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Hashable, Iterator
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .._arguments import dtype_name
+from .._frameworks import FRAMEWORKS, load_adapter
+from .._frameworks.generic import _stand_in
+from .._types import Array
+
+BLOCK_BYTES = 8 << 20
+
+Block: TypeAlias = tuple[slice, slice]
+Buffer: TypeAlias = NDArray[np.signedinteger[Any]]
+
+
+class BlockArray(ABC):
+    """An array of up to two axes, seen as a matrix of integers, which every framework can copy."""
+
+    def __init__(self, array: Array) -> None:
+        self.array = array
+        self.shape: tuple[int, ...] = tuple(array.shape)
+        self.dtype = str(dtype_name(array.dtype))
+        self.itemsize: int = array.dtype.itemsize
+        self.nbytes = math.prod(self.shape) * self.itemsize
+        self._integer = f"int{8 * self.itemsize}"
+
+    def blocks(self) -> Iterator[tuple[Block, Buffer]]:
+        """The blocks in row-major order, each with a buffer of its shape that the next reuses."""
+        if self.nbytes == 0:
+            return
+        rows, width = (*self.shape, 1, 1)[:2]
+        columns_each = min(width, BLOCK_BYTES // self.itemsize)
+        rows_each = min(rows, BLOCK_BYTES // self.itemsize // columns_each)
+        buffer = np.empty((rows_each, columns_each), self._integer)
+        for row in range(0, rows, rows_each):
+            for column in range(0, width, columns_each):
+                part = buffer[: rows - row, : width - column]
+                height, length = part.shape
+                yield (slice(row, row + height), slice(column, column + length)), part
+
+    @abstractmethod
+    def read(self, block: Block, buffer: Buffer) -> None: ...
+
+    @abstractmethod
+    def write(self, block: Block, buffer: Buffer) -> None: ...
+
+    @abstractmethod
+    def address(self) -> int: ...
+
+    def strides(self) -> tuple[int, ...]:
+        """In bytes."""
+        return tuple(self.array.strides)
+
+    def identity(self) -> Hashable:
+        """Equal for two views of the same elements, such as a parameter and its `detach()`."""
+        steps = (step for step, extent in self._axes() if extent > 1)
+        return self.address(), self.dtype, self.shape, *steps
+
+    def why_read_only(self) -> str | None:
+        reach = self.itemsize
+        for step, extent in sorted((abs(step), extent) for step, extent in self._axes()):
+            if extent > 1 and step < reach and self.nbytes > 0:
+                return "its elements share memory, as in a broadcast view"
+            reach += step * (extent - 1)
+        return None
+
+    def wait(self) -> None:
+        """For all work on the array's device."""
+        return
+
+    def is_capturing(self) -> bool:
+        return FRAMEWORKS.adapter_of(self.array).is_capturing()
+
+    def _axes(self) -> Iterator[tuple[int, int]]:
+        return zip(self.strides(), self.shape, strict=True)
+
+    def _as_matrix(self, array: Array) -> Array:
+        return array[(..., *[None] * (2 - len(self.shape)))]
+
+
+class _NumPyArray(BlockArray):
+    def read(self, block: Block, buffer: Buffer) -> None:
+        buffer[...] = self._bits()[block]
+
+    def write(self, block: Block, buffer: Buffer) -> None:
+        self._bits()[block] = buffer
+
+    def address(self) -> int:
+        return int(self.array.ctypes.data)
+
+    def why_read_only(self) -> str | None:
+        if not self.array.flags.writeable:
+            return "its writeable flag is off"
+        return super().why_read_only()
+
+    def _bits(self) -> Array:
+        return self._as_matrix(np.asarray(self.array).view(self._integer))
+
+
+class _TorchArray(BlockArray):
+    def __init__(self, array: Array) -> None:
+        self._torch = FRAMEWORKS.adapter_of(array).namespace(array)
+        is_dense = array.layout == self._torch.strided and not array.is_nested
+        if not is_dense or array.device.type not in ("cpu", "cuda"):
+            raise ValueError("expected a dense tensor on the CPU or one CUDA device")
+        if array.is_neg():
+            raise ValueError("it is a lazily negated view; call resolve_neg() on it")
+        super().__init__(array)
+
+    def read(self, block: Block, buffer: Buffer) -> None:
+        self._torch.from_numpy(buffer).copy_(self._bits()[block])
+
+    def write(self, block: Block, buffer: Buffer) -> None:
+        # The one mode that may write to every tensor: parameters, and those made in this mode.
+        with self._torch.inference_mode():
+            self._bits()[block].copy_(self._torch.from_numpy(buffer))
+        FRAMEWORKS.adapter_of(self.array).mark_written(self.array)
+
+    def address(self) -> int:
+        return int(self.array.data_ptr())
+
+    def strides(self) -> tuple[int, ...]:
+        return tuple(step * self.itemsize for step in self.array.stride())
+
+    def wait(self) -> None:
+        if self.array.is_cuda:
+            self._torch.cuda.synchronize(self.array.device)
+
+    def _bits(self) -> Array:
+        return self._as_matrix(self.array.detach().view(getattr(self._torch, self._integer)))
+
+
+class _CuPyArray(BlockArray):
+    def read(self, block: Block, buffer: Buffer) -> None:
+        with self.array.device:
+            self._bits()[block].copy().get(out=buffer)
+
+    def write(self, block: Block, buffer: Buffer) -> None:
+        cupy = FRAMEWORKS.adapter_of(self.array).namespace(self.array)
+        with self.array.device:
+            staged = cupy.empty(buffer.shape, buffer.dtype)
+            staged.set(buffer)
+            self._bits()[block] = staged
+            cupy.cuda.get_current_stream().synchronize()
+
+    def address(self) -> int:
+        return int(self.array.data.ptr)
+
+    def wait(self) -> None:
+        self.array.device.synchronize()
+
+    def _bits(self) -> Array:
+        return self._as_matrix(self.array.view(self._integer))
+
+
+class _JaxArray(BlockArray):
+    def read(self, block: Block, buffer: Buffer) -> None:
+        from jax import lax
+
+        # Unlike indexing, this never gives the array itself, which would keep its host copy.
+        part = lax.dynamic_slice(self.array, [axis.start for axis in block], buffer.shape)
+        buffer[...] = np.asarray(part).view(self._integer)
+
+    def write(self, block: Block, buffer: Buffer) -> None:
+        raise ValueError(self.why_read_only())
+
+    def address(self) -> int:
+        return id(self.array)
+
+    def identity(self) -> Hashable:
+        return self.address()
+
+    def why_read_only(self) -> str | None:
+        return "every JAX array is immutable; load into a NumPy array and jax.device_put that"
+
+
+_CLASSES: dict[str, type[BlockArray]] = {
+    "numpy": _NumPyArray,
+    "torch": _TorchArray,
+    "cupy": _CuPyArray,
+    "jax": _JaxArray,
+}
+
+
+def block_array(array: Array) -> BlockArray:
+    adapter = FRAMEWORKS[type(array)][0]
+    if adapter is None:
+        raise TypeError(f"got a {type(array).__name__}, expected an array with __dlpack__")
+    if adapter is load_adapter("generic"):
+        adapter, example = _stand_in(array)
+        array = adapter.namespace(example).from_dlpack(array)
+    return _CLASSES[type(adapter).__module__.rpartition(".")[2]](array)

@@ -1,0 +1,83 @@
+"""A checkpoint's bytes: safetensors, with a format version and a checksum for each array."""
+
+import zlib
+from collections.abc import Iterator, Mapping
+from io import BufferedReader, BufferedWriter
+
+from . import header
+from .arrays import Block, BlockArray, Buffer
+
+_VERSION = "1"
+_VERSION_KEY = "cuembed.format_version"
+_CHECKSUM_PREFIX = "cuembed.crc32."
+
+
+def write(file: BufferedWriter, arrays: Mapping[str, BlockArray]) -> None:
+    entries, end = {}, 0
+    # With the widest types first, every array is aligned for readers that map the file.
+    for key, array in sorted(arrays.items(), key=lambda item: -item[1].itemsize):
+        entries[key] = header.Entry(array.dtype, array.shape, end, end + array.nbytes)
+        end += array.nbytes
+    checksums = dict.fromkeys(entries, 0)
+    # The header is written last. Its length does not depend on the checksums.
+    file.seek(len(header.encode(_metadata(checksums), entries)))
+    for key in entries:
+        # Through a buffer even on the host, so that the checksum is of the very bytes written.
+        for block, buffer in arrays[key].blocks():
+            arrays[key].read(block, buffer)
+            checksums[key] = zlib.crc32(buffer.data, checksums[key])
+            file.write(buffer.data)
+    file.seek(0)
+    file.write(header.encode(_metadata(checksums), entries))
+
+
+def _metadata(checksums: Mapping[str, int]) -> dict[str, str]:
+    texts = {_CHECKSUM_PREFIX + key: _checksum_text(value) for key, value in checksums.items()}
+    return {_VERSION_KEY: _VERSION} | texts
+
+
+def _checksum_text(checksum: int) -> str:
+    return f"{checksum:08x}"
+
+
+class Reader:
+    """An open file whose header is sound, fits the file's length and is of a known version."""
+
+    def __init__(self, file: BufferedReader) -> None:
+        self._file = file
+        self._metadata, self.entries = header.read(file)
+        self._data_start = file.tell()
+        if (version := self._metadata.get(_VERSION_KEY, _VERSION)) != _VERSION:
+            raise ValueError(
+                f"the file has format version {version}, but this release of cuembed reads only "
+                f"version {_VERSION}; a newer release may read it"
+            )
+
+    def verify(self, arrays: Mapping[str, BlockArray]) -> None:
+        """Reads all that `copy_to` will, but for other programs' arrays, which have no checksum."""
+        for key, array in self._in_file_order(arrays):
+            if (expected := self._metadata.get(_CHECKSUM_PREFIX + key)) is None:
+                continue
+            checksum = 0
+            for _, buffer in self._blocks(key, array):
+                checksum = zlib.crc32(buffer.data, checksum)
+            if (found := _checksum_text(checksum)) != expected:
+                raise ValueError(
+                    f"{key!r} is damaged, or was edited after it was saved: its checksum is "
+                    f"{found}, expected {expected}"
+                )
+
+    def copy_to(self, arrays: Mapping[str, BlockArray]) -> None:
+        for key, array in self._in_file_order(arrays):
+            for block, buffer in self._blocks(key, array):
+                array.write(block, buffer)
+
+    def _in_file_order(self, arrays: Mapping[str, BlockArray]) -> list[tuple[str, BlockArray]]:
+        return sorted(arrays.items(), key=lambda item: self.entries[item[0]].start)
+
+    def _blocks(self, key: str, array: BlockArray) -> Iterator[tuple[Block, Buffer]]:
+        self._file.seek(self._data_start + self.entries[key].start)
+        for block, buffer in array.blocks():
+            if self._file.readinto(buffer.data) != buffer.nbytes:
+                raise ValueError(f"the file was truncated while {key!r} was being read")
+            yield block, buffer
