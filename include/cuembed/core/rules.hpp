@@ -90,6 +90,16 @@ struct OwnRule {
   }
 };
 
+template <class Real>
+struct Descent {
+  Real kept;
+  Real scale;
+
+  CUEMBED_HD void operator()(Real& weight, Real grad, Real* /*state*/) const {
+    weight = kept * weight - scale * grad;
+  }
+};
+
 /// The four of them behind a uniform branch, so that they share their kernels.
 template <class Real>
 struct BuiltInRule {
@@ -116,21 +126,22 @@ struct BuiltInRule {
     return lr * std::sqrt(1 - std::pow(beta2, number)) / (1 - std::pow(beta1, number));
   }
 
+  /// The rules that keep no plane.
+  CUEMBED_HD Descent<Real> descent(const RatedStep<Real>& step, Real row_state) const {
+    if (!is_rowwise()) return {1 - step.rate * decay, step.rate};
+    // With no eps, a row whose squares are all zero has nothing to scale.
+    return {1, over_root<Real>(row_state + eps != 0 ? step.rate : 0, row_state, eps)};
+  }
+
   template <class F>
   CUEMBED_HD void visit(const RatedStep<Real>& step, Real row_state, const F& f) const {
     const Real rate = step.rate;
-    // A select, so that an infinite weight does not become NaN through a decay of zero.
-    const auto decayed = [&](Real w, Real g) { return decay != 0 ? g + decay * w : g; };
-    if (kind == Kind::sgd && decay != 0) {
-      f(Planes<0>{}, [&](Real& w, Real g, Real* /*state*/) { w -= rate * (g + decay * w); });
-    } else if (planes() == 0) {
-      // A row whose squares are all zero has nothing to scale.
-      const Real scale =
-          !is_rowwise() ? rate : over_root<Real>(row_state + eps != 0 ? rate : 0, row_state, eps);
-      f(Planes<0>{}, [&](Real& w, Real g, Real* /*state*/) { w -= scale * g; });
+    if (planes() == 0) {
+      f(Planes<0>{}, descent(step, row_state));
     } else if (kind == Kind::momentum) {
       f(Planes<1>{}, [&](Real& w, Real g, Real* state) {
-        state[0] = momentum * state[0] + decayed(w, g);
+        // A select, so that an infinite weight does not become NaN through a decay of zero.
+        state[0] = momentum * state[0] + (decay != 0 ? g + decay * w : g);
         w -= rate * state[0];
       });
     } else if (kind == Kind::adagrad) {

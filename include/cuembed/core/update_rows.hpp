@@ -1,8 +1,7 @@
 // The sink that applies an optimizer's rule to a table.
 //
-// It may need a whole row first. If it `sums_squares()`, the engine gives `add_squares` the sum of
-// the row's squared gradient, at once or in parts, and passes the `row_state` after that to
-// `write`.
+// It may need a whole row first. If it `sums_squares()`, the engine takes `state[row]` through
+// `with_squares`, for the whole row at once or in parts, and then passes that to `write`.
 #pragma once
 
 #include "cuembed/core/rounding.hpp"
@@ -29,20 +28,19 @@ struct UpdateRows {
   RatedStep<Real> step;
   Noise noise;
   bool is_stochastic;
+  Real inverse_width = 1 / static_cast<Real>(out.width);
 
   CUEMBED_HD bool sums_squares() const { return rule.is_rowwise(); }
-  CUEMBED_HD Real row_state(std::uint32_t row) const { return state[row]; }
 
-  CUEMBED_HD Real add_squares(std::uint32_t row, Real squares) const {
-    return state[row] = static_cast<float>(state[row] + squares / static_cast<Real>(out.width));
+  CUEMBED_HD float with_squares(Real row_state, Real squares) const {
+    return static_cast<float>(row_state + squares * inverse_width);
   }
 
   /// Calls `f(address in row 0, bytes from row to row)` for each array that a `write` at this
-  /// column reads, or with `only_sums`, for the one that `add_squares` does.
+  /// column reads.
   template <class F>
-  CUEMBED_HD void for_each_array(int column, bool only_sums, const F& f) const {
+  CUEMBED_HD void for_each_array(int column, const F& f) const {
     if (sums_squares()) f(state, std::int64_t{sizeof(float)});
-    if (only_sums) return;
     const int size = size_of(out.dtype);
     f(static_cast<const char*>(out.data) + std::int64_t{column} * size, out.stride * size);
     for (int plane = 0; plane < rule.planes(); ++plane) {
@@ -53,6 +51,18 @@ struct UpdateRows {
   template <class Math, class State>
   CUEMBED_HD void write(std::uint32_t row, int column, const State& sums, Real row_sum) const {
     update<Math>(row, column, sums.sum, row_sum);
+  }
+
+  template <class Math, class T, int N>
+  CUEMBED_HD vec<T, N> rounded(std::uint32_t row, int column, vec<Real, N> weights) const {
+    if constexpr (is_16_bit_float<T>) {
+      if (is_stochastic) {
+        const auto bits = noise.template at<N>(row, column);
+        CUEMBED_UNROLL
+        for (int i = 0; i < N; ++i) weights[i] = round_stochastically<T>(weights[i], bits[i]);
+      }
+    }
+    return Math::template cast<T>(weights);
   }
 
  private:
@@ -99,14 +109,7 @@ struct UpdateRows {
 
     with_table_type([&](auto type) {
       using T = typename decltype(type)::type;
-      if constexpr (is_16_bit_float<T>) {
-        if (is_stochastic) {
-          const auto bits = noise.template at<N>(row, column);
-          CUEMBED_UNROLL
-          for (int i = 0; i < N; ++i) weights[i] = round_stochastically<T>(weights[i], bits[i]);
-        }
-      }
-      store_output(static_cast<T*>(out.data) + element, Math::template cast<T>(weights));
+      store_output(static_cast<T*>(out.data) + element, rounded<Math, T>(row, column, weights));
     });
   }
 };

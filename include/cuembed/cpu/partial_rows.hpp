@@ -111,7 +111,7 @@ void write_rows(const PartialRows<Reducer>& rows, const std::uint32_t* segments,
     const UpdateRows<G, Rule> sink = shared_sink;  // which its stores cannot alias
     const int prefetched = std::min(rows.width, tuning::update_lead_columns);
     for (int column = 0; column < prefetched; column += tuning::cache_line / sizeof(Wide<G>)) {
-      sink.for_each_array(column, false, [&](const void* first, std::int64_t pitch) {
+      sink.for_each_array(column, [&](const void* first, std::int64_t pitch) {
         for (int i = 0; i < count; ++i) touch(first, segments[i] * pitch);
       });
     }
@@ -125,7 +125,8 @@ void write_rows(const PartialRows<Reducer>& rows, const std::uint32_t* segments,
       if (sink.sums_squares()) {
         for_each_state(
             [&](int /*column*/, const auto& state) { row_state += squares_of(state.sum); });
-        row_state = sink.add_squares(segments[i], row_state);
+        float& kept = sink.state[segments[i]];
+        row_state = kept = sink.with_squares(kept, row_state);
       }
       for_each_state([&](int column, const auto& state) {
         sink.template write<Math>(segments[i], column, state, row_state);

@@ -98,7 +98,7 @@ struct ChunkWalker {
     std::uint32_t head = no_segment;
     int quads = place.groups.share(ceil_div(count, quad_items));
     const Staged* next = Memory::of(warp_id()).staged + place.groups.group() * quads;
-    if constexpr (is_update<typename Job::Sink>) prefetch_rows<Job>(next->ends, place.column);
+    prefetch(next);
 #pragma unroll 1
     for (; quads > 0; quads -= quads_in_flight, next += quads_in_flight) {
       Loaded loaded[quads_in_flight];
@@ -106,9 +106,7 @@ struct ChunkWalker {
       for (int q = 0; q < quads_in_flight; ++q) {
         if (q == 0 || q < quads) loaded[q] = next[q].template load<N>(job.source, place.column);
       }
-      if constexpr (is_update<typename Job::Sink>) {
-        if (quads > 1) prefetch_rows<Job>(next[1].ends, place.column);
-      }
+      if (quads > 1) prefetch(next + 1);
       CUEMBED_UNROLL
       for (int q = 0; q < quads_in_flight; ++q) {
         if (q == 0 || q < quads) consume(next[q], loaded[q], head);
@@ -117,11 +115,44 @@ struct ChunkWalker {
     join_groups(head);
   }
 
-  /// `head` is the first segment that this group has ended in the round.
+  __device__ __forceinline__ void prefetch(const Staged* quad) const {
+    if constexpr (is_update<typename Job::Sink>) {
+      if (job.sink.is_bare == 0) prefetch_rows<Job>(quad->ends, place.column);
+    }
+  }
+
+  /// After an item has been added: if it ends a segment, calls `finish` and starts the next. The
+  /// group's first segment of the round is not finished, but becomes the `head`.
+  template <class Finish>
+  __device__ __forceinline__ void pass(std::uint32_t end, std::uint32_t& head,
+                                       const Finish& finish) {
+    const bool is_end = end != no_segment;
+    if (is_end && head == no_segment) Memory::of(warp_id()).group_heads[lane_id()] = state;
+    if (is_end && head != no_segment) finish();
+    head = head == no_segment ? end : head;
+    state = zeros_if(is_end, state);
+  }
+
+  __device__ __forceinline__ void descend(const Staged& quad, const Loaded& loaded,
+                                          const QuadRows& ends, std::uint32_t& head) {
+    QuadDescent<Job> descent(ends, place.column);
+    const auto tags = quad.tags;
+    vec<State, quad_items> sums;
+    QuadRows finished = QuadRows::filled(no_segment);
+    CUEMBED_UNROLL
+    for (int i = 0; i < quad_items; ++i) {
+      state.template add<PortableMath>(loaded[i], tags[i]);
+      sums[i] = state;
+      pass(ends[i], head, [&] { finished[i] = ends[i]; });
+    }
+    descent.update(finished, place.active, sums);
+  }
+
   __device__ __forceinline__ void consume(const Staged& quad, Loaded loaded, std::uint32_t& head) {
     auto ends = quad.ends;
-    if (__all_sync(all_lanes, (ends[0] & ends[1] & ends[2] & ends[3]) == no_segment)) {
-      return quad.add_to(state, loaded);
+    if (!__any_sync(all_lanes, names_any(ends))) return quad.add_to(state, loaded);
+    if constexpr (decltype(job.sink)::may_descend) {
+      if (job.sink.is_bare != 0) return descend(quad, loaded, ends, head);
     }
     auto tags = quad.tags;
     job.sink.use([&](const auto& to) {
@@ -131,12 +162,7 @@ struct ChunkWalker {
 #pragma unroll unrolled
       for (int turn = 0; turn < quad_items; ++turn) {
         state.template add<PortableMath>(loaded[0], tags[0]);
-        const bool is_end = ends[0] != no_segment;
-        if (is_end && head == no_segment) Memory::of(warp_id()).group_heads[lane_id()] = state;
-        if (is_end && head != no_segment)
-          deliver<Job>(to, ends[0], place.column, place.active, state);
-        head = head == no_segment ? ends[0] : head;
-        state = zeros_if(is_end, state);
+        pass(ends[0], head, [&] { deliver<Job>(to, ends[0], place.column, place.active, state); });
         // The items move up, since registers cannot be indexed.
         CUEMBED_UNROLL
         for (int i = 1; i < quad_items; ++i) {

@@ -2,7 +2,7 @@
 // depends only on the input, so no floating-point atomic is needed and the bits never vary.
 #pragma once
 
-#include "cuembed/cuda/chunk_job.cuh"
+#include "cuembed/cuda/updates.cuh"
 
 namespace cuembed::detail::cuda {
 

@@ -17,6 +17,10 @@ namespace cuembed::detail::cuda {
 inline constexpr int round_items = lane_items * warp_lanes;
 inline constexpr std::uint32_t no_segment = 0xffffffffU;
 
+__device__ inline bool names_any(const vec<std::uint32_t, quad_items>& segments) {
+  return (segments[0] & segments[1] & segments[2] & segments[3]) != no_segment;
+}
+
 using LanePositions = vec<std::int32_t, lane_items>;
 
 template <class Weight>
@@ -152,7 +156,7 @@ struct RunItems {
     RunWord words[lane_items] = {};
     CUEMBED_UNROLL
     for (int j = 0; j < lane_items; ++j) {
-      if (entries[j] >= 0) words[j] = runs.words[entries[j] / 32];
+      if (entries[j] >= 0) words[j] = *in_global(runs.words + entries[j] / 32);
     }
 
     LaneItems<Weight> items;

@@ -3,7 +3,7 @@
 // its lanes. A lane group then loads its items' rows, several at a time.
 #pragma once
 
-#include "cuembed/core/sinks.hpp"
+#include "cuembed/core/update_rows.hpp"
 #include "cuembed/cuda/context.cuh"
 #include "cuembed/cuda/plan.hpp"
 #include "cuembed/cuda/warp.cuh"
@@ -112,33 +112,39 @@ struct BareStore {
   T* data;
   std::uint32_t pitch;
 
+  __device__ __forceinline__ T* at(std::uint32_t row, int column) const {
+    char* const lane_start = reinterpret_cast<char*>(data + static_cast<std::uint32_t>(column));
+    return reinterpret_cast<T*>(lane_start + std::uint64_t{row} * pitch);
+  }
+
   template <class Math, class State>
   __device__ __forceinline__ void write(std::uint32_t row, int column, const State& state) const {
-    char* const lane_start = reinterpret_cast<char*>(data + static_cast<std::uint32_t>(column));
-    store_output(reinterpret_cast<T*>(lane_start + std::uint64_t{row} * pitch),
-                 Math::template cast<T>(state.sum));
+    store_output(at(row, column), Math::template cast<T>(state.sum));
   }
 };
 
-/// Most sinks store sums in the source's own type, and that takes a few instructions once the tests
-/// of type and stride have been made.
+/// Most sinks store sums in the source's own type, or descend by them in a table of that type. That
+/// takes a few instructions, once the tests of type and stride have been made.
 template <class T, class Sink>
 struct ShortCutSink {
-  static constexpr bool may_be_bare = std::is_same_v<Sink, StoreSum>;
+  static constexpr bool may_store = std::is_same_v<Sink, StoreSum>;
+  static constexpr bool may_descend = std::is_same_v<Sink, UpdateRows<T, BuiltInRule<Wide<T>>>>;
 
   ShortCutSink() = default;
   CUEMBED_HD explicit ShortCutSink(const Sink& any_sink) : sink(any_sink) {
-    if constexpr (may_be_bare) {
+    if constexpr (may_store) is_bare = !sink.accumulate;
+    if constexpr (may_descend) is_bare = sink.rule.planes() == 0;
+    if constexpr (may_store || may_descend) {
       const auto pitch = static_cast<std::uint64_t>(sink.out.stride) * sizeof(T);
-      is_bare = sink.out.dtype == dtype_of<T>() && !sink.accumulate && pitch <= UINT32_MAX;
+      is_bare = is_bare != 0 && sink.out.dtype == dtype_of<T>() && pitch <= UINT32_MAX;
       bare = {static_cast<T*>(sink.out.data), static_cast<std::uint32_t>(pitch)};
     }
   }
 
-  /// Calls `f` with the one of the two that applies.
+  /// Calls `f` with the bare store if that will do, and otherwise with the sink.
   template <class F>
   __device__ __forceinline__ void use(const F& f) const {
-    if constexpr (may_be_bare) {
+    if constexpr (may_store) {
       if (is_bare != 0) return f(bare);
     }
     f(sink);

@@ -58,7 +58,7 @@ struct Tuning {
   SegmentTuning fixed{256, true, 4096, 4, 8, 4, 64, 128, 8192};
   ChunkTuning ragged{256, true, 8, 96, 8};
   ChunkTuning backward{256, true, 8, 96, 8};
-  ChunkTuning update{256, true, 8, 96, 8, true};
+  ChunkTuning update{256, true, 8, 48, 8, true};
   /// Backward halves its slices if one of the output gradient would be larger than this.
   int cached_bytes = 24 << 20;
   /// The most warps that the join launch has for clearing, and the elements worth a thread.
@@ -92,7 +92,7 @@ constexpr KernelShape pick_segment_shape(std::size_t load, std::size_t state) {
 }
 
 constexpr KernelShape pick_chunk_shape(std::size_t load, std::size_t state, bool updates) {
-  if (updates) return {1, state > 16 ? 5 : 7};
+  if (updates) return {1, state > 16 ? 5 : 6};
   if (state > 32) return {1, state > 48 ? 4 : 6};
   return {load == 16 ? 1 : 2, state > 16 ? 7 : 8};
 }

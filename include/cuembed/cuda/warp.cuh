@@ -96,14 +96,16 @@ struct LaneGroups {
     return (all_lanes >> (warp_lanes - lanes())) << (lane_id() - member());
   }
 
-  /// Over this group alone, which may call it without the others.
-  template <class T>
-  __device__ T sum(T value) const {
+  /// The sums over each group. `callers` are whole groups. It is a barrier among them too.
+  template <class T, int N>
+  __device__ __forceinline__ vec<T, N> sum(vec<T, N> values, unsigned callers) const {
 #pragma unroll 1
     for (int distance = 1; distance < lanes(); distance *= 2) {
-      value += __shfl_xor_sync(own_lanes(), value, distance);
+      CUEMBED_UNROLL
+      for (int i = 0; i < N; ++i) values[i] += __shfl_xor_sync(callers, values[i], distance);
     }
-    return value;
+    __syncwarp(callers);
+    return values;
   }
 
   /// Each group's share of `items`, rounded up.
@@ -111,6 +113,22 @@ struct LaneGroups {
     return static_cast<int>(ceil_div<unsigned>(items << lane_bits, warp_lanes));
   }
 };
+
+/// An address that was read from memory could be of any space, which makes its use slower.
+template <class T>
+__device__ __forceinline__ T* in_global(T* address) {
+  __builtin_assume(__isGlobal(address));
+  return address;
+}
+
+/// Zeros unless `wanted`. As whole words, since the compiler would unpack 16-bit elements at once.
+template <int N, class T>
+__device__ __forceinline__ vec<T, N> load_words(const T* address, bool wanted) {
+  static_assert(word_count<vec<T, N>> == 1);
+  Word<vec<T, N>> word{};
+  if (wanted) word = *in_global(reinterpret_cast<const Word<vec<T, N>>*>(address));
+  return bit_cast<vec<T, N>>(word);
+}
 
 /// What is read `once` leaves the caches first.
 enum class Use : std::uint8_t { again, once };
@@ -128,7 +146,7 @@ __device__ __forceinline__ vec<As, N> gather_typed(const void* array,
     if constexpr (use == Use::once) {
       values[i] = __ldcs(static_cast<const T*>(array) + at[i]);
     } else {
-      values[i] = static_cast<const T*>(array)[at[i]];
+      values[i] = *in_global(static_cast<const T*>(array) + at[i]);
     }
   }
   return cast<As>(values);

@@ -1,0 +1,120 @@
+// How the by-chunk schedule applies an optimizer. An update reads what it writes, so its speed is
+// that of getting those reads under way early.
+#pragma once
+
+#include "cuembed/cuda/chunk_job.cuh"
+
+namespace cuembed::detail::cuda {
+
+using QuadRows = vec<std::uint32_t, quad_items>;
+
+/// Whether this pass meets all of a row's squares: the row fits in a slice, or it walks them all.
+__device__ inline bool meets_whole_rows(const SlicedGrid& grid) {
+  return grid.is_serial || grid.pieces <= 1 << grid.lane_bits;
+}
+
+/// Any rule is long, so a kernel has its code once. All the lanes of a group call it together.
+template <class Job>
+__device__ __noinline__ void update_row(std::uint32_t row, int column, bool active,
+                                        typename Job::State sums) {
+  const SlicedGrid& grid = Job::own().grid;
+  const auto& sink = Job::own().sink.sink;
+  Wide<typename Job::Element> row_state = 0;
+  if (sink.sums_squares()) {
+    row_state = sink.state[row];
+    if (meets_whole_rows(grid)) {
+      const LaneGroups groups{grid.lane_bits};
+      const vec<decltype(row_state), 1> squares{active ? squares_of(sums.sum) : 0};
+      row_state = sink.with_squares(row_state, groups.sum(squares, groups.own_lanes())[0]);
+      if (groups.member() == 0) sink.state[row] = row_state;
+      __syncwarp(groups.own_lanes());
+    }
+  }
+  if (active && !grid.is_serial) sink.template write<PortableMath>(row, column, sums, row_state);
+}
+
+/// Asks the L2 cache for what `update_row` will read.
+template <class Job>
+__device__ __forceinline__ void prefetch_rows(const QuadRows& rows, int column) {
+  if (!names_any(rows)) return;
+  Job::own().sink.sink.for_each_array(column, [&](const void* first, std::int64_t pitch) {
+    CUEMBED_UNROLL
+    for (int i = 0; i < quad_items; ++i) {
+      if (rows[i] == no_segment) continue;
+      const char* const address = static_cast<const char*>(first) + rows[i] * pitch;
+      asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+    }
+  });
+}
+
+/// The short cut for a rule that only descends, on a table of the gradient's type: a whole warp
+/// updates a quad's rows together, and loads them while their gradients are still on the way.
+template <class Job>
+class QuadDescent {
+ public:
+  static constexpr int N = Job::columns;
+  using T = typename Job::Element;
+  using Real = Wide<T>;
+
+  __device__ __forceinline__ QuadDescent(const QuadRows& rows, int column) : column_(column) {
+    const bool writes = !Job::own().grid.is_serial;
+    const bool sums_squares = sink().sums_squares();
+    CUEMBED_UNROLL
+    for (int i = 0; i < quad_items; ++i) {
+      weights_[i] = load_words<N>(address(rows[i]), writes && rows[i] != no_segment);
+      row_states_[i] =
+          sums_squares && rows[i] != no_segment ? *in_global(sink().state + rows[i]) : 0;
+    }
+  }
+
+  /// `rows` are among those loaded.
+  __device__ __forceinline__ void update(const QuadRows& rows, bool active,
+                                         const vec<typename Job::State, quad_items>& sums) {
+    const SlicedGrid& grid = Job::own().grid;
+    if (sink().sums_squares() && meets_whole_rows(grid)) {
+      const LaneGroups groups{grid.lane_bits};
+      vec<Real, quad_items> squares;
+      CUEMBED_UNROLL
+      for (int i = 0; i < quad_items; ++i) squares[i] = active ? squares_of(sums[i].sum) : 0;
+      squares = groups.sum(squares, all_lanes);
+      CUEMBED_UNROLL
+      for (int i = 0; i < quad_items; ++i) {
+        row_states_[i] = sink().with_squares(row_states_[i], squares[i]);
+        if (rows[i] != no_segment && groups.member() == 0)
+          *in_global(sink().state + rows[i]) = row_states_[i];
+      }
+      if (grid.is_serial) return;
+    }
+    CUEMBED_UNROLL
+    for (int i = 0; i < quad_items; ++i) {
+      if (rows[i] == no_segment || !active) continue;
+      const auto descend = sink().rule.descent(sink().step, row_states_[i]);
+      vec<Real, N> weights = cast<Real>(weights_[i]);
+      CUEMBED_UNROLL
+      for (int k = 0; k < N; ++k) descend(weights[k], sums[i].sum[k], nullptr);
+      store_output(address(rows[i]),
+                   sink().template rounded<PortableMath, T>(rows[i], column_, weights));
+    }
+  }
+
+ private:
+  __device__ static const auto& sink() { return Job::own().sink.sink; }
+  __device__ T* address(std::uint32_t row) const { return Job::own().sink.bare.at(row, column_); }
+
+  int column_;
+  vec<vec<T, N>, quad_items> weights_;
+  vec<Real, quad_items> row_states_;
+};
+
+/// Hands a finished segment to `sink`, which is the job's or its bare store.
+template <class Job, class Sink>
+__device__ __forceinline__ void deliver(const Sink& sink, std::uint32_t segment, int column,
+                                        bool active, const typename Job::State& whole) {
+  if constexpr (is_update<Sink>) {
+    update_row<Job>(segment, column, active, whole);
+  } else if (active) {
+    sink.template write<PortableMath>(segment, column, whole);
+  }
+}
+
+}  // namespace cuembed::detail::cuda
