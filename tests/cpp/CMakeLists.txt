@@ -28,7 +28,12 @@ set(tests
   errors_test.cpp
   formats_test.cpp
   forward_test.cpp
+  optimizers_test.cpp
+  own_optimizer_test.cpp
+  rounding_test.cpp
   scratch_test.cpp
+  set_errors_test.cpp
+  table_set_test.cpp
   transpose_test.cpp
   vec_test.cpp
   weights_grad_test.cpp)
@@ -36,10 +41,11 @@ if(CUEMBED_WITH_CUDA)
   list(APPEND tests graph_test.cpp)
 endif()
 # The tests' bodies do little work themselves, and optimizing them would double their compile time.
-set_source_files_properties(${tests} PROPERTIES
+set_source_files_properties(${tests} support/device_set.cpp PROPERTIES
   COMPILE_OPTIONS $<$<CXX_COMPILER_ID:GNU,Clang,AppleClang>:-O0>)
 cuembed_add_suite(cuembed_tests cuembed_precompiled ${tests}
-  support/backend.cpp support/data.cpp support/memory.cpp support/reference.cpp)
+  support/backend.cpp support/data.cpp support/device_set.cpp support/memory.cpp
+  support/model.cpp support/reference.cpp)
 
 # This one includes the headers as a user's program does, so it compiles its own kernels.
 if(CUEMBED_WITH_CUDA)

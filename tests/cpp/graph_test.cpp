@@ -2,7 +2,7 @@
 #include <algorithm>
 
 #include "cuembed/cuda_errors.hpp"
-#include "support/backend.hpp"
+#include "support/device_set.hpp"
 
 namespace cuembed::test {
 namespace {
@@ -23,11 +23,14 @@ class Captured {
     cudaGraph_t graph = nullptr;
     detail::cuda::check(cudaStreamEndCapture(stream, &graph), "to end a capture");
     detail::cuda::check(cudaGraphInstantiate(&executable_, graph, 0), "to instantiate a graph");
+    detail::cuda::check(cudaGraphGetNodes(graph, nullptr, &nodes_), "to count a graph's nodes");
     cudaGraphDestroy(graph);
   }
   Captured(const Captured&) = delete;
   Captured& operator=(const Captured&) = delete;
   ~Captured() { cudaGraphExecDestroy(executable_); }
+
+  std::size_t nodes() const { return nodes_; }
 
   void replay() const {
     detail::cuda::check(cudaGraphLaunch(executable_, stream_), "to launch a graph");
@@ -37,6 +40,7 @@ class Captured {
  private:
   cudaStream_t stream_;
   cudaGraphExec_t executable_ = nullptr;
+  std::size_t nodes_ = 0;
 };
 
 void expect_replays_equal_plain_runs(const Backend& backend, Bags::Layout layout,
@@ -91,6 +95,53 @@ TEST_P(Graph, AStepReplaysOnNewIndices) {
       SCOPED_TRACE(testing::Message() << size << " bags, layout " << static_cast<int>(layout));
       expect_replays_equal_plain_runs(backend, layout, size);
     }
+  }
+}
+
+/// Captures a training step, checks its replays at two rates against plain runs, and returns its
+/// node count. The rows and the indices in all do not depend on `tables`.
+std::size_t nodes_of_a_training_step(const Backend& backend, Bags::Layout layout, int tables) {
+  Model model;
+  for (int i = 0; i < tables; ++i) {
+    model.tables.push_back(random_matrix(3000 / tables, 8 << (i % 3), {}, i));
+    model.features.push_back({i, all_modes[i % 3]});
+  }
+  const Batch batch = random_batch(model, layout, 2400 / tables, 4);
+  const RowwiseAdagrad rule;
+  const DeviceSet set(backend, model);
+  const DeviceSet plain_set(backend, model);
+  DeviceOptimizer optimizer(set, rule);
+  DeviceOptimizer plain(plain_set, rule);
+  const TableSet<float>& view = set.as<float>();
+  const DeviceBags bags(Where::gpu, batch);
+  const DeviceMatrix out(Where::gpu, view.output_rows(bags.view), view.output_width());
+  const Memory storage = Memory::workspace(Where::gpu, transposed_bytes(view, bags.view));
+  const Memory scratch =
+      Memory::workspace(Where::gpu, std::max(forward_and_transpose_scratch_bytes(view, bags.view),
+                                             step_scratch_bytes(view, out.view(), batch.nnz())));
+  const Cuda gpu = backend.cuda(scratch.buffer());
+
+  const Captured training(gpu.stream, [&] {
+    const Transposed t = forward_and_transpose(gpu, view, bags.view, out.view(), storage.buffer());
+    step(gpu, optimizer.with(rule), view, out.as<float>(), t);
+  });
+  for (const double lr : {0.5, 0.125}) {
+    optimizer.set_lr(lr);
+    plain.set_lr(lr);
+    training.replay();
+    const Snapshot snapshot = plain_set.forward_and_transpose(batch);
+    plain.step(snapshot.output, snapshot);
+    EXPECT_EQ(optimizer.read(), plain.read());
+  }
+  EXPECT_EQ(optimizer.read().steps, 2);
+  scratch.check_guards();
+  return training.nodes();
+}
+
+TEST_P(Graph, ATrainingStepFollowsTheRateAndHasAsManyNodesFor300TablesAsFor3) {
+  for (const Bags::Layout layout : all_layouts) {
+    EXPECT_EQ(nodes_of_a_training_step(backend, layout, 300),
+              nodes_of_a_training_step(backend, layout, 3));
   }
 }
 

@@ -76,6 +76,38 @@ TEST(ScratchSizes, ExistForEveryShapeOfFixedBags) {
   }
 }
 
+TEST(ScratchSizes, OfASetExistForEmptyBatchesAndGrowFromThere) {
+  for (const std::int64_t width : {1, 50, 4096}) {
+    const Matrix<const float> table{nullptr, 0, width};
+    for (const Mode mode : all_modes) {
+      std::vector<char> storage(table_set_bytes(2, 3));
+      const TableSet<const float> set(Cpu{}, {table, table}, {{0, mode}, {1, mode}, {0, mode}},
+                                      {storage.data(), storage.size()});
+      const auto sizes = [&](const Bags& bags) -> std::vector<std::size_t> {
+        const Matrix<const float> grad_output{nullptr, set.output_rows(bags), set.output_width()};
+        const Matrix<const float> values{nullptr, bags.nnz(), width};
+        return {transposed_bytes(set, bags),
+                forward_scratch_bytes(set, bags),
+                forward_and_transpose_scratch_bytes(set, bags),
+                transpose_scratch_bytes(set, bags),
+                backward_scratch_bytes(set, grad_output, bags.nnz()),
+                step_scratch_bytes(set, grad_output, bags.nnz()),
+                step_scratch_bytes(table, values, bags.nnz()),
+                apply_scratch_bytes({{values, unread}, {values}})};
+      };
+      for (int layout = 0; layout < (mode == Mode::concat ? 2 : 3); ++layout) {
+        const std::vector<std::size_t> full = sizes(each_layout(30000, 16)[layout]);
+        for (const std::int64_t batch : {0, 3}) {
+          const std::vector<std::size_t> empty = sizes(each_layout(batch, 0)[layout]);
+          for (std::size_t call = 0; call < full.size(); ++call) {
+            EXPECT_LT(empty[call], full[call]) << "call " << call << ", width " << width;
+          }
+        }
+      }
+    }
+  }
+}
+
 TEST(ScratchSizes, RefuseImpossibleShapes) {
   const FixedBags bags{unread, 2, 2};
   EXPECT_THROW(transposed_bytes(bags, Mode::max), std::invalid_argument);

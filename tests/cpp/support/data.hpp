@@ -17,6 +17,8 @@ using Numbers = std::vector<double>;
 inline constexpr DType all_dtypes[] = {DType::float32, DType::float16, DType::bfloat16,
                                        DType::float64};
 inline constexpr Mode all_modes[] = {Mode::sum, Mode::mean, Mode::max, Mode::concat};
+inline constexpr Bags::Layout all_layouts[] = {Bags::Layout::fixed, Bags::Layout::csr,
+                                               Bags::Layout::coo};
 
 /// How a matrix lies in memory.
 struct Format {

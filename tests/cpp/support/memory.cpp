@@ -94,6 +94,16 @@ DeviceMatrix::DeviceMatrix(Where where, const Dense& matrix)
       width_(matrix.width),
       format_(matrix.format),
       memory_(where, offset_of(rows_)) {
+  write(matrix);
+}
+
+DeviceMatrix DeviceMatrix::guarded(Where where, const Dense& matrix) {
+  DeviceMatrix result(where, matrix.rows, matrix.width, matrix.format);
+  result.write(matrix);
+  return result;
+}
+
+void DeviceMatrix::write(const Dense& matrix) {
   Bytes bytes = poison(offset_of(rows_));
   for (std::int64_t row = 0; row < rows_; ++row) {
     const OutFloats elements(&bytes[offset_of(row)], format_.dtype);

@@ -44,6 +44,9 @@ class DeviceMatrix {
   /// An input, with NaN in its gaps.
   DeviceMatrix(Where where, const Dense& matrix);
 
+  /// For what is both: it starts with these values, between guard bytes.
+  static DeviceMatrix guarded(Where where, const Dense& matrix);
+
   OutMatrix view() const;
   /// The view of a matrix of one column.
   OutFloats floats() const { return {view().data, format_.dtype}; }
@@ -52,6 +55,7 @@ class DeviceMatrix {
     return view().as<T>();
   }
 
+  void write(const Dense& matrix);
   /// Fails the test if anything but the matrix's own elements has been written.
   Dense read() const;
 

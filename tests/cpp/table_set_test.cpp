@@ -1,0 +1,144 @@
+#include "support/device_set.hpp"
+
+namespace cuembed::test {
+namespace {
+
+using Layout = Bags::Layout;
+
+CUEMBED_TEST_SUITE(Sets, Where::cpu, Where::gpu);
+
+std::vector<TableStart> table_starts(const Snapshot& snapshot, std::size_t tables) {
+  std::vector<TableStart> starts(tables + 1);
+  snapshot.storage.read(
+      starts.data(), starts.size() * sizeof(TableStart),
+      reinterpret_cast<const char*>(snapshot.t.table_starts()) - snapshot.storage.data());
+  return starts;
+}
+
+/// With room to spare in every other table, and none in the rest.
+void expect_compressed(const DeviceSet& set, const Dense& grad_output, const Snapshot& snapshot,
+                       const std::vector<TableGradient>& expected) {
+  const std::vector<TableStart> starts = table_starts(snapshot, expected.size());
+  Integers capacities;
+  for (std::size_t i = 0; i < expected.size(); ++i) {
+    const auto count = static_cast<std::int64_t>(expected[i].rows.size());
+    EXPECT_EQ(starts[i + 1].rows_before - starts[i].rows_before, count);
+    capacities.push_back(count + (i % 2 == 0 ? 3 : 0));
+  }
+  const std::vector<Sparse> sparse = set.backward_compressed(grad_output, snapshot, capacities);
+  for (std::size_t i = 0; i < expected.size(); ++i) {
+    Integers rows = expected[i].rows;
+    EXPECT_EQ(sparse[i].count, static_cast<std::int64_t>(rows.size()));
+    EXPECT_FALSE(sparse[i].faulty);
+    Expected values = expected[i].sums.select(rows);
+    for (Dense* part : {&values.exact, &values.magnitude, &values.terms}) {
+      part->rows = capacities[i];
+      part->values.resize(part->rows * part->width);
+    }
+    rows.resize(capacities[i], -1);
+    EXPECT_EQ(sparse[i].rows, rows);
+    EXPECT_TRUE(matches(sparse[i].values, values, grad_output.format.dtype)) << "table " << i;
+  }
+}
+
+void expect_gradients(const DeviceSet& set, const Model& model, const Dense& grad_output,
+                      const Snapshot& snapshot, std::vector<TableGradient> expected) {
+  expect_compressed(set, grad_output, snapshot, expected);
+  const std::vector<Dense> full = set.backward(grad_output, snapshot);
+  const std::vector<Dense> added = set.backward_accumulate(grad_output, snapshot, model.tables);
+  for (std::size_t i = 0; i < expected.size(); ++i) {
+    Expected& sums = expected[i].sums;
+    EXPECT_TRUE(matches(full[i], sums, grad_output.format.dtype)) << "table " << i;
+    const Dense& start = model.tables[i];
+    for (std::int64_t row = 0; row < start.rows; ++row) {
+      for (std::int64_t column = 0; column < start.width; ++column) {
+        sums.add(row, column, start.at(row, column));
+      }
+    }
+    EXPECT_TRUE(matches(added[i], sums, grad_output.format.dtype)) << "added to table " << i;
+  }
+}
+
+void expect_every_call_matches(const Backend& backend, const Model& model, const Batch& batch) {
+  const Format format = model.tables[0].format;
+  const DeviceSet set(backend, model);
+  const Expected output = reference::forward(model, batch);
+  EXPECT_TRUE(matches(set.forward(batch), output, format.dtype));
+  const Snapshot snapshot = set.forward_and_transpose(batch);
+  EXPECT_TRUE(matches(snapshot.output, output, format.dtype));
+
+  const Dense grad_output = random_matrix(output.exact.rows, output.exact.width, format, 9);
+  expect_gradients(set, model, grad_output, snapshot,
+                   reference::backward(grad_output, model, batch));
+  if (!model.has(Mode::max)) {
+    EXPECT_EQ(set.backward(grad_output, set.transpose(batch)), set.backward(grad_output, snapshot));
+  }
+}
+
+void expect_every_shape_matches(const Backend& backend, const std::vector<Mode>& modes) {
+  for (const Shapes& shapes : awkward_shapes()) {
+    const Model model = random_model(shapes, modes);
+    for (const Layout layout : all_layouts) {
+      if (layout == Layout::coo && model.has(Mode::concat)) continue;
+      SCOPED_TRACE(testing::Message() << shapes.name << ", layout " << static_cast<int>(layout));
+      expect_every_call_matches(backend, model, random_batch(model, layout, 2, 3));
+      Batch batch = random_batch(model, layout, 70, 5);
+      if (!model.has(Mode::max)) batch = randomly_weighted(batch);
+      batch.padding_idx = 1;
+      batch.int64_indices = batch.int64_cuts = true;
+      expect_every_call_matches(backend, model, batch);
+    }
+  }
+}
+
+TEST_P(Sets, SumsAndMeansMatchTheReference) {
+  expect_every_shape_matches(backend, {Mode::sum, Mode::mean});
+}
+
+TEST_P(Sets, MaximaAmongOtherModesMatchTheReference) {
+  expect_every_shape_matches(backend, {Mode::max, Mode::mean, Mode::max, Mode::sum});
+}
+
+TEST_P(Sets, SequencesMatchTheReference) { expect_every_shape_matches(backend, {Mode::concat}); }
+
+TEST_P(Sets, ALargeBatchMatchesTheReference) {
+  // In float64, which shows one lost term among thousands.
+  const Model model =
+      random_model({"", {2, 70, 8}, {DType::float64}}, {Mode::sum, Mode::mean, Mode::max});
+  for (const Layout layout : all_layouts) {
+    expect_every_call_matches(backend, model, random_batch(model, layout, 4000, 7));
+  }
+}
+
+TEST_P(Sets, ABatchMayHaveNoSamplesOrNoIndices) {
+  for (const Mode mode : all_modes) {
+    const Model model = random_model(awkward_shapes()[0], {mode});
+    for (const Layout layout : all_layouts) {
+      if (layout == Layout::coo && mode == Mode::concat) continue;
+      for (const std::int64_t size : {0, 3}) {
+        expect_every_call_matches(backend, model, random_batch(model, layout, size, 0));
+      }
+    }
+  }
+}
+
+TEST_P(Sets, PartialOffsetsSkipIndicesAtBothEnds) {
+  for (const Mode mode : all_modes) {
+    const Model model = random_model(awkward_shapes()[0], {mode});
+    Batch batch = csr_bags({999, 60, 3, 200, 6, 3, 0, 999}, {1, 3, 4, 5, 6, 7});
+    batch.partial = true;
+    expect_every_call_matches(backend, model, batch);
+  }
+}
+
+TEST_P(Sets, MoreTablesThanOneLaunchCanDescribeMatchTheReference) {
+  Model model;
+  for (int i = 0; i < 700; ++i) {
+    model.tables.push_back(random_matrix(1 + i % 5, 1 + i % 7, {}, i));
+    model.features.push_back({699 - i, all_modes[i % 3]});
+  }
+  expect_every_call_matches(backend, model, random_batch(model, Layout::csr, 2, 2));
+}
+
+}  // namespace
+}  // namespace cuembed::test
