@@ -86,11 +86,44 @@ std::optional<DType> read_dtype(const Call& call, Argument argument) {
   call.fail(PyExc_TypeError, argument.name, " is ", name, ", expected ", float_types);
 }
 
-Array read_table(Call& call, nb::handle table) {
-  const Argument argument{table, "table"};
+Mode read_mode(const Call& call, nb::handle mode) {
+  const bool is_text = nb::isinstance<nb::str>(mode);
+  const auto is = [&](const char* name) {
+    return is_text && PyUnicode_CompareWithASCIIString(mode.ptr(), name) == 0;
+  };
+  if (is("sum")) return Mode::sum;
+  if (is("mean")) return Mode::mean;
+  if (is("max")) return Mode::max;
+  if (is("concat")) return Mode::concat;
+  call.fail(is_text ? PyExc_ValueError : PyExc_TypeError, "mode is ", nb::repr(mode).c_str(),
+            ", expected 'sum', 'mean', 'max' or 'concat'");
+}
+
+Sums read_sums(const Call& call, nb::handle sum_dtype, DType table) {
+  const DType wide = wide_type(table);
+  const DType asked = read_dtype(call, {sum_dtype, "sum_dtype"}).value_or(wide);
+  if (asked == wide) return Sums::wide;
+  call.require(asked == table, "sum_dtype is ", name_of(asked), ", but a ", name_of(table),
+               " table sums in ", name_of(wide), table == wide ? "" : " or in its own type");
+  return Sums::table_type;
+}
+
+std::optional<std::int64_t> read_capacity(const Call& call, nb::handle capacity) {
+  const std::optional<std::int64_t> given = read_integer(call, {capacity, "capacity"});
+  if (given) {
+    call.require(*given >= 0 && *given <= INT32_MAX, "capacity is ", *given,
+                 ", expected 0 or more and below 2^31");
+  } else {
+    call.refuse_under_capture("a compressed gradient", "without a capacity waits for the GPU");
+  }
+  return given;
+}
+
+Array read_table(Call& call, nb::handle table, const char* name) {
+  const Argument argument{table, name};
   Array array = read_in_place(call, argument, call.framework_of(argument));
   if (array.ndim() != 2 || array.extent(1) == 0) {
-    call.fail(PyExc_ValueError, "table has shape ", to_text(array.shape()),
+    call.fail(PyExc_ValueError, name, " has shape ", to_text(array.shape()),
               ", expected (rows, width) with a width of 1 or more");
   }
   return array;
@@ -104,8 +137,13 @@ Array read_weights(Call& call, nb::handle weights) {
   return read_small(call, {weights, "weights"}, Content::weights);
 }
 
-Array read_gradient(Call& call, nb::handle grad_output) {
-  return read_small(call, {grad_output, "grad_output"}, Content::rows);
+Array read_gradient(Call& call, nb::handle gradient, const char* name) {
+  return read_small(call, {gradient, name}, Content::rows);
+}
+
+Array as_type(Call& call, Array gradient, const char* name, DType dtype) {
+  if (gradient.float_type() == dtype) return gradient;
+  return read_gradient(call, call.cast(name, gradient, dtype), name);
 }
 
 void check_shape(const Call& call, const char* name, const Array& array, const Shape& expected) {
@@ -114,18 +152,23 @@ void check_shape(const Call& call, const char* name, const Array& array, const S
             to_text(expected));
 }
 
-Output::Output(Call& call, nb::handle out, const Shape& shape, DType dtype) : given_(out) {
+void check_writable(const Call& call, const char* name, const Array& array, const char* advice) {
+  call.require(!array.is_read_only(), name, " is read-only, expected a writable array");
+  call.require(call.framework_of({array.object(), name}).is_mutable(), name,
+               " is read-only, as every JAX array is immutable; ", advice);
+}
+
+Output::Output(Call& call, nb::handle out, const Shape& shape, DType dtype, const char* name)
+    : given_(out) {
   if (out.is_none()) {
     array_ = call.allocate(shape, name_of(dtype));
     return;
   }
-  const Argument argument{out, "out"};
+  const Argument argument{out, name};
   framework_ = call.framework_of(argument);
   array_ = read_in_place(call, argument, framework_);
-  call.require(!array_.is_read_only(), "out is read-only, expected a writable array");
-  call.require(nb::cast<bool>(framework_.adapter.attr("is_mutable")),
-               "out is read-only, as every JAX array is immutable; leave it out for a new array");
-  check_shape(call, "out", array_, shape);
+  check_writable(call, name, array_, "leave it out for a new array");
+  check_shape(call, name, array_, shape);
 }
 
 nb::object Output::written() const {

@@ -13,20 +13,32 @@ std::optional<std::int64_t> read_integer(const Call& call, Argument argument);
 /// Empty for None. Takes the name of one of the four float types.
 std::optional<DType> read_dtype(const Call& call, Argument argument);
 
+Mode read_mode(const Call& call, nb::handle mode);
+Sums read_sums(const Call& call, nb::handle sum_dtype, DType table);
+/// Empty for None, which needs a wait for the count.
+std::optional<std::int64_t> read_capacity(const Call& call, nb::handle capacity);
+
+inline DType wide_type(DType dtype) { return dtype == DType::float64 ? dtype : DType::float32; }
+
 /// Never copied.
-Array read_table(Call& call, nb::handle table);
+Array read_table(Call& call, nb::handle table, const char* name = "table");
 
 /// Small inputs, which are copied if their type or layout needs it.
 Array read_integers(Call& call, Argument argument);
 Array read_weights(Call& call, nb::handle weights);
-Array read_gradient(Call& call, nb::handle grad_output);
+Array read_gradient(Call& call, nb::handle gradient, const char* name = "grad_output");
+/// The gradient itself if it has that type, and otherwise a copy.
+Array as_type(Call& call, Array gradient, const char* name, DType dtype);
 
 void check_shape(const Call& call, const char* name, const Array& array, const Shape& expected);
+
+/// `advice` follows the refusal of a JAX array.
+void check_writable(const Call& call, const char* name, const Array& array, const char* advice);
 
 /// The caller's `out`, which is never copied, or a new array if that is None.
 class Output {
  public:
-  Output(Call& call, nb::handle out, const Shape& shape, DType dtype);
+  Output(Call& call, nb::handle out, const Shape& shape, DType dtype, const char* name = "out");
 
   OutMatrix matrix() const { return array_.matrix(); }
   /// Tells the framework of the write, and gives what the call returns.

@@ -74,6 +74,13 @@ Array::Array(nb::handle object, const dlpack::ExchangeApi* api, std::optional<st
   }
 }
 
+std::optional<Array> Array::peek(nb::handle object, const dlpack::ExchangeApi* api) {
+  if (api == nullptr || api->export_borrowed == nullptr) return {};
+  Array array;
+  if (api->export_borrowed(object.ptr(), &array.tensor_) != 0) throw nb::python_error();
+  return array;
+}
+
 void Array::consume(nb::handle capsule) {
   if (auto* managed = take_from<dlpack::ManagedTensor>(capsule, "dltensor_versioned",
                                                        "used_dltensor_versioned")) {

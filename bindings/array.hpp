@@ -44,6 +44,10 @@ class Array {
   /// Through `api` if there is one. Otherwise `stream` is passed on to `__dlpack__`.
   Array(nb::handle object, const dlpack::ExchangeApi* api, std::optional<std::intptr_t> stream);
 
+  /// Much cheaper, but keeps nothing alive, and is valid only until Python code runs. Empty if
+  /// `api` has no such export.
+  static std::optional<Array> peek(nb::handle object, const dlpack::ExchangeApi* api);
+
   explicit operator bool() const { return object_.is_valid(); }
   const nb::object& object() const { return object_; }
   /// For a bfloat16 array that could be exported only as its bits.

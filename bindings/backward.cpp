@@ -1,5 +1,6 @@
 #include "cuembed/backward.hpp"
 
+#include "compressed.hpp"
 #include "operations.hpp"
 #include "snapshot.hpp"
 
@@ -15,6 +16,7 @@ struct Backward {
              stream),
         t(snapshot),
         gradient(read_gradient(call, grad_output)) {
+    t.check_made_for(call);
     t.lend_to(call);
     check_gradient_shape();
     rows = gradient.matrix();
@@ -29,9 +31,7 @@ struct Backward {
       call.fail(PyExc_ValueError, "grad_output has shape ", to_text(gradient.shape()),
                 ", expected ", to_text(t.leading_shape), " and then a width of 1 or more");
     }
-    Shape expected = t.leading_shape;
-    expected.push_back(t.width.value_or(gradient.extent(gradient.ndim() - 1)));
-    check_shape(call, "grad_output", gradient, expected);
+    t.check_gradient(call, gradient, t.width.value_or(gradient.extent(gradient.ndim() - 1)));
   }
 
   template <class Operation>
@@ -60,32 +60,18 @@ nb::object call_backward(nb::handle frameworks, nb::handle grad_output, const Sn
   return out.written();
 }
 
-std::int64_t read_capacity(const Call& call, nb::handle capacity, const Snapshot& t) {
-  if (const auto given = read_integer(call, {capacity, "capacity"})) {
-    call.require(*given >= 0 && *given <= INT32_MAX, "capacity is ", *given,
-                 ", expected 0 or more and below 2^31");
-    return *given;
-  }
-  call.refuse_under_capture("a compressed gradient", "without a capacity waits for the GPU");
-  return t.summary(call).distinct_rows;
-}
-
 nb::tuple call_backward_compressed(nb::handle frameworks, nb::handle grad_output, const Snapshot& t,
                                    nb::handle capacity, nb::handle out_dtype, nb::handle stream) {
   Backward pass(frameworks, grad_output, t, nb::none(), out_dtype, stream);
   Call& call = pass.call;
-  // These two come first, so that less is left to do after a wait for the count.
-  const Array count = call.allocate({}, "index");
-  const Array faulty = call.allocate({}, "int32");
-  const std::int64_t slots = read_capacity(call, capacity, t);
-  const Array rows = call.allocate({slots}, "index");
-  const Array values = call.allocate({slots, pass.rows.width}, name_of(pass.result_type));
-  const CompressedGrad grad{rows.integers(), values.matrix(), count.integers(),
-                            static_cast<std::int32_t*>(faulty.data())};
+  Compressed result(call);
+  const std::optional<std::int64_t> given = read_capacity(call, capacity);
+  const CompressedGrad grad = result.allocate(call, given ? *given : t.summary(call).distinct_rows,
+                                              pass.rows.width, pass.result_type);
   pass.run([&](const auto& device, auto typed) {
     backward_compressed(device, typed, t.transposed, grad);
   });
-  return nb::make_tuple(rows.object(), values.object(), count.object(), faulty.object());
+  return result.parts();
 }
 
 }  // namespace

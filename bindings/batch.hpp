@@ -1,6 +1,8 @@
 // The arguments that say what to look up.
 #pragma once
 
+#include <algorithm>
+
 #include "arguments.hpp"
 
 namespace cuembed::python {
@@ -16,6 +18,8 @@ struct BatchArguments {
 class Batch {
  public:
   Batch(Call& call, const BatchArguments& given);
+  /// For a set of tables, with a bag for each feature and sample. `given.mode` is not read.
+  Batch(Call& call, const BatchArguments& given, Mode mode, int features);
 
   const Bags& bags() const { return bags_; }
   Mode mode() const { return mode_; }
@@ -24,11 +28,17 @@ class Batch {
   /// The shape of the forward's output, without its last axis.
   Shape leading_shape() const;
   Shape output_shape(std::int64_t width) const;
+  /// For a transpose without a forward.
+  void check_needs_no_winners(const Call& call) const;
 
  private:
   Bags cut(Call& call, const BatchArguments& given);
+  void check_batch_size(const Call& call, const BatchArguments& given) const;
+  std::int64_t bags_per_sample() const { return std::max(features_, 1); }
 
   Mode mode_;
+  /// 0 for a single table.
+  int features_;
   Array indices_;
   Array cuts_;
   Array weights_;

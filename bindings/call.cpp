@@ -182,7 +182,7 @@ Array Call::import(Argument argument, const Framework& framework, bool may_conve
   }
   if (framework.api != nullptr) check_place(to_place(argument.name, array.device()));
   require(array.data() != nullptr || array.size() == 0, argument.name, " has no memory behind it");
-  if (is_capturing_ && !framework.reserves_graph_memory()) kept_.push_back(array.object());
+  if (is_capturing_ && !framework.reserves_graph_memory()) hold(array.object());
   return array;
 }
 
@@ -205,6 +205,15 @@ Array Call::convert(Argument argument, const Framework& framework, bool integers
   return import_made(converted, argument.name);
 }
 
+nb::object Call::cast(const char* name, const Array& array, DType dtype) const {
+  const Framework framework = framework_of({array.object(), name});
+  if (!framework.adapter.is(framework_.adapter)) {
+    refuse_under_capture(name, "needs a conversion on another framework's stream");
+  }
+  return on_behalf_of(
+      name, [&] { return framework.adapter.attr("astype")(array.object(), name_of(dtype)); });
+}
+
 Array Call::allocate(const Shape& shape, const char* element) {
   constexpr const char* name = "the result";
   const auto make = [&] {
@@ -221,6 +230,10 @@ Array Call::allocate_bytes(std::size_t bytes) {
   return allocate({static_cast<std::int64_t>(bytes)}, "uint8");
 }
 
+void Call::wait() const {
+  if (place_.on_gpu()) gpu::finish(place_.gpu, stream_);
+}
+
 void Call::read(void* host, const void* source, std::size_t bytes) const {
   if (!place_.on_gpu()) {
     std::memcpy(host, source, bytes);
@@ -231,7 +244,7 @@ void Call::read(void* host, const void* source, std::size_t bytes) const {
 }
 
 void Call::keep_until_done(const Array& array) {
-  if (!is_capturing_) kept_.push_back(array.object());
+  if (!is_capturing_) hold(array.object());
 }
 
 void Call::finish() {

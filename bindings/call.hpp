@@ -68,6 +68,9 @@ class Call {
   /// call's device.
   Array convert(Argument argument, const Framework& framework, bool integers);
 
+  /// A copy of an imported array in another float type, by the array's own framework.
+  nb::object cast(const char* name, const Array& array, DType dtype) const;
+
   /// A new, uninitialised array. `element` is a type's name, or "index" for the framework's own.
   Array allocate(const Shape& shape, const char* element);
   Array allocate_bytes(std::size_t bytes);
@@ -79,6 +82,8 @@ class Call {
   bool is_on_side_stream() const { return framework_on_stream_.has_value(); }
   /// Holds an array of another stream, whose allocator would reuse it without waiting for this one.
   void keep_until_done(const Array& array);
+  /// The same for any object. Under capture it is held for as long as the graph lives.
+  void hold(nb::handle object) { kept_.push_back(nb::borrow(object)); }
 
   /// Runs `operation(device)` without the GIL. `scratch_bytes()` is asked only on a GPU.
   template <class Scratch, class Operation>
@@ -93,6 +98,9 @@ class Call {
     }
     launch(operation, Cpu{cpu_threads()});
   }
+
+  /// On a GPU, waits for the call's stream.
+  void wait() const;
 
   /// Reads from the call's device. On a GPU it waits, and throws a fault that came meanwhile.
   void read(void* host, const void* source, std::size_t bytes) const;

@@ -71,7 +71,7 @@ struct ExchangeApi {
   void* allocate;
   int (*export_managed)(void* object, ManagedTensor** out);
   void* import_managed;
-  void* export_borrowed;
+  int (*export_borrowed)(void* object, Tensor* out);  // may be null
   int (*current_work_stream)(std::int32_t device_type, std::int32_t device_id, void** out);
 };
 

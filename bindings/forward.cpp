@@ -6,15 +6,6 @@
 namespace cuembed::python {
 namespace {
 
-Sums read_sums(const Call& call, nb::handle sum_dtype, DType table) {
-  const DType wide = table == DType::float64 ? DType::float64 : DType::float32;
-  const DType asked = read_dtype(call, {sum_dtype, "sum_dtype"}).value_or(wide);
-  if (asked == wide) return Sums::wide;
-  call.require(asked == table, "sum_dtype is ", name_of(asked), ", but a ", name_of(table),
-               " table sums in ", name_of(wide), table == wide ? "" : " or in its own type");
-  return Sums::table_type;
-}
-
 nb::object call_forward(nb::handle frameworks, nb::handle table_object, const nb::tuple& bags_tuple,
                         nb::handle out_object, nb::handle out_dtype, nb::handle sum_dtype,
                         bool return_transpose, nb::handle stream) {

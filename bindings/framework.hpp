@@ -41,6 +41,11 @@ struct Framework {
     return nb::cast<bool>(adapter.attr("reserves_graph_memory"));
   }
 
+  bool is_mutable() const { return nb::cast<bool>(adapter.attr("is_mutable")); }
+
+  /// Whether an array can be given other memory while it is exported.
+  bool swaps_memory() const { return nb::cast<bool>(adapter.attr("swaps_memory")); }
+
   gpu::Stream current_stream(int device) const {
     if (api == nullptr) {
       return to_stream(nb::cast<std::uintptr_t>(adapter.attr("current_stream")(device)));

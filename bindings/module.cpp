@@ -11,5 +11,9 @@ NB_MODULE(_core, module) {
   bind_forward(module);
   bind_backward(module);
   bind_weights_grad(module);
+  bind_tables(module);
+  bind_set_forward(module);
+  bind_set_backward(module);
+  bind_optimizer(module);
   bind_runtime(module);
 }

@@ -13,6 +13,10 @@ void bind_forward(nanobind::module_& module);
 void bind_transpose(nanobind::module_& module);
 void bind_backward(nanobind::module_& module);
 void bind_weights_grad(nanobind::module_& module);
+void bind_tables(nanobind::module_& module);
+void bind_set_forward(nanobind::module_& module);
+void bind_set_backward(nanobind::module_& module);
+void bind_optimizer(nanobind::module_& module);
 void bind_runtime(nanobind::module_& module);
 
 /// Adds a function of positional arguments. Its handles take None too, so that the message for a

@@ -1,5 +1,6 @@
 #include "snapshot.hpp"
 
+#include "cuembed/table_set.hpp"
 #include "cuembed/transpose.hpp"
 
 namespace cuembed::python {
@@ -17,6 +18,12 @@ Snapshot::Snapshot(Call& call, const Batch& batch, const Array& table)
   storage = call.allocate_bytes(transposed_bytes(batch.bags(), batch.mode(), width.value_or(0)));
 }
 
+Snapshot::Snapshot(Call& call, const Batch& batch, const detail::SetLayout& tables)
+    : storage(call.allocate_bytes(transposed_bytes(tables, batch.bags()))),
+      place(call.place()),
+      leading_shape(batch.leading_shape()),
+      stream_(call.stream()) {}
+
 void Snapshot::mark_made(const Call& call) {
   if (place.on_gpu() && !call.is_capturing()) made_.emplace(stream_);
 }
@@ -31,6 +38,23 @@ void Snapshot::lend_to(Call& call) const {
   if (call.is_capturing()) return;
   if (made_) made_->order_before(call.stream());
   if (call.stream() != stream_) call.keep_until_done(storage);
+}
+
+void Snapshot::check_made_for(const Call& call, const detail::SetLayout* tables) const {
+  const std::uint64_t own = detail::TransposedAccess::shape(transposed).fingerprint;
+  if (tables == nullptr) {
+    return call.require(own == 0, "t was made for a set of tables (a TableSet), not a single one");
+  }
+  call.require(own != 0, "t was made for a single table, not a set: get one from the TableSet");
+  call.require(own == detail::SetAccess::of(*tables).fingerprint,
+               "t was made for a set with other shapes or features");
+}
+
+void Snapshot::check_gradient(const Call& call, const Array& gradient,
+                              std::int64_t output_width) const {
+  Shape expected = leading_shape;
+  expected.push_back(output_width);
+  check_shape(call, "grad_output", gradient, expected);
 }
 
 TransposeSummary Snapshot::summary(const Call& call) const {

@@ -4,6 +4,7 @@
 #include <optional>
 
 #include "batch.hpp"
+#include "cuembed/core/set_layout.hpp"
 #include "cuembed/core/transposed.hpp"
 
 namespace cuembed::python {
@@ -11,13 +12,19 @@ namespace cuembed::python {
 struct Snapshot {
   /// Allocates the storage. `table` is false if the call has none.
   Snapshot(Call& call, const Batch& batch, const Array& table);
+  Snapshot(Call& call, const Batch& batch, const detail::SetLayout& tables);
 
   /// Notes where in its stream the transpose is complete.
   void mark_made(const Call& call);
   /// Checks the device, and orders `call` after the one that made the transpose.
   void lend_to(Call& call) const;
+  /// Refuses the transpose of a set, or with `tables`, that of anything but a set like it.
+  void check_made_for(const Call& call, const detail::SetLayout* tables = nullptr) const;
   /// On a GPU this waits.
   TransposeSummary summary(const Call& call) const;
+
+  /// Checks that `gradient` has the shape of the forward's output, for that width.
+  void check_gradient(const Call& call, const Array& gradient, std::int64_t output_width) const;
 
   Transposed transposed;
   Array storage;

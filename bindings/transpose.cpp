@@ -16,9 +16,7 @@ Snapshot call_transpose(nb::handle frameworks, const nb::tuple& bags_tuple, nb::
   call.require(*rows >= 0 && *rows < UINT32_MAX, "num_rows is ", *rows,
                ", expected 0 or more and fewer than 2^32 - 1");
   const Batch batch(call, given);
-  call.require(batch.mode() != Mode::max,
-               "the transpose of mode max holds the winners, so only forward can make it: use "
-               "forward(..., return_transpose=True)");
+  batch.check_needs_no_winners(call);
   Snapshot t(call, batch, Array());
   call.run([&] { return transpose_scratch_bytes(batch.bags(), batch.mode()); },
            [&](const auto& device) {
@@ -30,6 +28,7 @@ Snapshot call_transpose(nb::handle frameworks, const nb::tuple& bags_tuple, nb::
 
 nb::tuple call_to_coo(nb::handle frameworks, const Snapshot& t, nb::handle stream) {
   Call call("to_coo", frameworks, {{t.storage.object(), "t"}}, stream);
+  t.check_made_for(call);
   call.refuse_under_capture("the size of the result", "needs a wait for the GPU");
   t.lend_to(call);
   const Shape shape{t.summary(call).entries};

@@ -6,23 +6,29 @@
 Arrays are used where they lie, and results come in the caller's framework.
 """
 
-from . import _core
+from . import _core, optim
 from ._backward import backward, weights_grad
+from ._checkpoint import load, save
 from ._forward import forward
 from ._paths import get_include
 from ._runtime import get_num_threads, set_num_threads, synchronize
 from ._sparse_grad import SparseGrad
+from ._table_set import TableSet
 from ._transpose import Transposed, transpose
 
 __version__: str = _core.version
 
 __all__ = [
     "SparseGrad",
+    "TableSet",
     "Transposed",
     "backward",
     "forward",
     "get_include",
     "get_num_threads",
+    "load",
+    "optim",
+    "save",
     "set_num_threads",
     "synchronize",
     "transpose",

@@ -1,5 +1,6 @@
-"""Types and streams, from each framework's spelling to the one that the bindings take."""
+"""Types and streams, from each framework's spelling to the bindings', and lists of names."""
 
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
@@ -7,6 +8,7 @@ import numpy as np
 # Null, the legacy stream and the per-thread stream. Any other handle is an address.
 _LAST_NAMED_STREAM = 2
 _FIRST_ADDRESS = 4096
+_MOST_NAMES_SHOWN = 8
 
 
 def dtype_name(dtype: Any) -> str | None:
@@ -36,3 +38,15 @@ def stream_handle(stream: Any) -> int | None:
     if not (0 <= address <= _LAST_NAMED_STREAM or _FIRST_ADDRESS <= address < 2**64):
         raise ValueError(f"stream is {address}, expected the handle of a CUDA stream")
     return address
+
+
+def name_difference(found: Collection[str], wanted: Collection[str]) -> str:
+    """For an error's message. Empty if they hold the same names."""
+    parts = {"it lacks": set(wanted) - set(found), "it has": set(found) - set(wanted)}
+    return ", and ".join(f"{words} {_listing(names)}" for words, names in parts.items() if names)
+
+
+def _listing(names: Collection[str]) -> str:
+    shown = ", ".join(sorted(map(repr, names))[:_MOST_NAMES_SHOWN])
+    more = len(names) - _MOST_NAMES_SHOWN
+    return f"{shown} and {more} more" if more > 0 else shown

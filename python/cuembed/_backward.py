@@ -4,7 +4,7 @@ from . import _core
 from ._arguments import dtype_name, stream_handle
 from ._frameworks import FRAMEWORKS
 from ._sparse_grad import SparseGrad
-from ._transpose import Transposed
+from ._transpose import Transposed, snapshot_of
 from ._types import Array, ArrayLike, DType, Mode, Stream, SupportsDLPack
 
 
@@ -69,26 +69,24 @@ def backward(
         ValueError: There are more rows than `capacity`. On a GPU, `synchronize` or the next call on
             the stream raises it.
     """
-    if not isinstance(t, Transposed):
-        raise TypeError(
-            f"backward: t has type {type(t).__name__}, expected the result of cuembed.transpose or "
-            "the second result of forward(..., return_transpose=True)"
-        )
+    snapshot = snapshot_of("backward", t)
+    check_form(compressed, capacity, out, accumulate)
     dtype, handle = dtype_name(out_dtype), stream_handle(stream)
     if compressed:
-        if out is not None or accumulate:
-            raise ValueError("backward: out and accumulate are not for a compressed gradient")
         parts = _core.backward_compressed(
-            FRAMEWORKS, grad_output, t._snapshot, capacity, dtype, handle
+            FRAMEWORKS, grad_output, snapshot, capacity, dtype, handle
         )
         return SparseGrad(*parts, t.num_rows, capacity is not None)
-    if capacity is not None:
+    return _core.backward(FRAMEWORKS, grad_output, snapshot, out, bool(accumulate), dtype, handle)
+
+
+def check_form(compressed: bool, capacity: object, out: object, accumulate: bool) -> None:
+    if compressed and (out is not None or accumulate):
+        raise ValueError("backward: out and accumulate are not for a compressed gradient")
+    if capacity is not None and not compressed:
         raise ValueError("backward: capacity needs compressed=True")
     if accumulate and out is None:
         raise ValueError("backward: accumulate needs an out to add to")
-    return _core.backward(
-        FRAMEWORKS, grad_output, t._snapshot, out, bool(accumulate), dtype, handle
-    )
 
 
 def weights_grad(

@@ -5,6 +5,8 @@ from ._frameworks import Frameworks
 
 # indices, offsets, mode, weights, padding_idx, bag_ids, batch_size, partial
 _Batch: TypeAlias = tuple[object, object, object, object, object, object, object, object]
+# values, and for a sparse gradient its rows, its mark and its table's row count
+_StoredGrad: TypeAlias = tuple[object, object, object, int | None]
 
 version: str
 cuda_version: int
@@ -14,6 +16,12 @@ how_to_build_cuda: str
 class Snapshot:
     @property
     def num_rows(self) -> int: ...
+
+class Tables:
+    @property
+    def shapes(self) -> list[tuple[int, int]]: ...
+
+class Optimizer: ...
 
 def forward(
     frameworks: Frameworks,
@@ -52,6 +60,78 @@ def backward_compressed(
 def weights_grad(
     frameworks: Frameworks, grad_output: object, table: object, batch: _Batch, stream: int | None, /
 ) -> Any: ...
+def lone_table(frameworks: Frameworks, operation: str, table: object, /) -> Tables: ...
+def table_set(
+    frameworks: Frameworks,
+    labelled_tables: list[tuple[str, object]],
+    features: list[tuple[int, object]],
+    stream: int | None,
+    /,
+) -> Tables: ...
+def set_forward(
+    frameworks: Frameworks,
+    tables: Tables,
+    batch: _Batch,
+    out: object,
+    out_dtype: str | None,
+    sum_dtype: str | None,
+    return_transpose: bool,
+    stream: int | None,
+    /,
+) -> Any: ...
+def set_transpose(
+    frameworks: Frameworks, tables: Tables, batch: _Batch, stream: int | None, /
+) -> Snapshot: ...
+def set_backward(
+    frameworks: Frameworks,
+    tables: Tables,
+    grad_output: object,
+    t: Snapshot,
+    outs: list[Any],
+    accumulate: bool,
+    out_dtype: str | None,
+    stream: int | None,
+    /,
+) -> list[Any]: ...
+def set_backward_compressed(
+    frameworks: Frameworks,
+    tables: Tables,
+    grad_output: object,
+    t: Snapshot,
+    capacities: list[Any],
+    out_dtype: str | None,
+    stream: int | None,
+    /,
+) -> list[tuple[Any, Any, Any, Any]]: ...
+def optimizer(
+    frameworks: Frameworks,
+    tables: Tables,
+    rule: str,
+    hyperparameters: list[float],
+    stochastic_rounding: bool,
+    initialize: Callable[[Any, Any, Any, Any], None],
+    stream: int | None,
+    /,
+) -> Optimizer: ...
+def write_state(
+    frameworks: Frameworks,
+    optimizer: Optimizer,
+    operation: str,
+    write: Callable[[], None],
+    stream: int | None,
+    /,
+) -> None: ...
+def step(
+    frameworks: Frameworks,
+    optimizer: Optimizer,
+    grad_output: object,
+    t: Snapshot,
+    stream: int | None,
+    /,
+) -> None: ...
+def apply(
+    frameworks: Frameworks, optimizer: Optimizer, grads: list[_StoredGrad], stream: int | None, /
+) -> None: ...
 def beside(
     frameworks: Frameworks,
     operation: str,

@@ -21,7 +21,7 @@ class SparseGrad:
     array. Both work on the framework's current stream.
 
     With a `capacity`, the slots past `count` hold row -1 and zeros. As an index, -1 would name the
-    table's last row, so such a gradient is for code that applies it and skips those slots.
+    table's last row, so such a gradient is for an optimizer's `apply`, which skips those slots.
     """
 
     __slots__ = ("_count", "_faulty", "_has_capacity", "_num_rows", "_rows", "_values")
@@ -100,7 +100,8 @@ class SparseGrad:
         rows, values, count, faulty = _core.backward_compressed(
             FRAMEWORKS, values, self._sort(rows, None), capacity, None, None
         )
-        faulty = faulty | self._faulty | other._faulty
+        # NumPy makes a scalar of it, which is no array.
+        faulty = adapter.astype(faulty | self._faulty | other._faulty, "int32")
         return SparseGrad(rows, values, count, faulty, self._num_rows, has_capacity)
 
     def __mul__(self, scalar: SupportsFloat) -> SparseGrad:

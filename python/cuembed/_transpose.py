@@ -9,7 +9,8 @@ from ._types import Array, ArrayLike, Mode, Stream
 class Transposed:
     """A batch of bags sorted by table row, from `transpose` or `forward(return_transpose=True)`.
 
-    It is a snapshot that never rereads its inputs, for any number of `backward` calls.
+    It is a snapshot that never rereads its inputs, for any number of `backward` calls and
+    optimizer steps. One from a `TableSet` serves only sets of the same shapes and features.
     """
 
     __slots__ = ("_snapshot",)
@@ -19,11 +20,13 @@ class Transposed:
 
     @property
     def num_rows(self) -> int:
-        """The rows of the table."""
+        """The rows of the table, or of all the tables of a set."""
         return self._snapshot.num_rows
 
     def to_coo(self, *, stream: Stream | None = None) -> tuple[Array, Array, Array | None]:
         """Lists the entries, without the absent ones. On a GPU this waits for their count.
+
+        It is not for the transpose of a `TableSet`.
 
         Returns:
             `(rows, bag_ids, weights)`, sorted by row and stable in the input order. The weights are
@@ -34,6 +37,15 @@ class Transposed:
 
     def __repr__(self) -> str:
         return f"<cuembed.Transposed for a table of {self.num_rows} rows>"
+
+
+def snapshot_of(operation: str, t: object) -> _core.Snapshot:
+    if not isinstance(t, Transposed):
+        raise TypeError(
+            f"{operation}: t has type {type(t).__name__}, expected the result of cuembed.transpose "
+            "or the second result of forward(..., return_transpose=True)"
+        )
+    return t._snapshot
 
 
 def transpose(

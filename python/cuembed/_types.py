@@ -1,7 +1,7 @@
 """The names that the public signatures are written in."""
 
-from collections.abc import Sequence
-from typing import Any, Literal, Protocol, SupportsIndex, TypeAlias, TypedDict
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal, Protocol, SupportsIndex, TypeAlias, TypedDict, TypeVar
 
 
 class SupportsDLPack(Protocol):
@@ -15,6 +15,10 @@ Array: TypeAlias = Any
 
 ArrayLike: TypeAlias = SupportsDLPack | Sequence[Any] | float
 Mode: TypeAlias = Literal["sum", "mean", "max", "concat"]
+
+_Entry = TypeVar("_Entry")
+PerTable: TypeAlias = Sequence[_Entry] | Mapping[str, _Entry]
+"""An entry for each table, in order or by name."""
 
 DType: TypeAlias = object
 """A float type of any framework, or its name."""

@@ -1,8 +1,11 @@
-"""What the bindings and `SparseGrad` ask of an array library."""
+"""What the bindings, `SparseGrad` and the optimizers ask of an array library."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
+
+import numpy as np
 
 from .._types import Array
 from .host import to_host
@@ -17,6 +20,7 @@ class Adapter(ABC):
     has_current_stream = False
     reserves_graph_memory = False
     is_mutable = True
+    swaps_memory = False
 
     @abstractmethod
     def namespace(self, like: Array) -> Any:
@@ -48,8 +52,23 @@ class Adapter(ABC):
         """What to export for `array`. A tuple holds the bits of a bfloat16 array."""
         return array
 
-    def mark_written(self, array: Array) -> None:
+    def check_untracked(self, arrays: Sequence[Array]) -> None:
+        """Refuses arrays whose use autograd would expect to see."""
         return
+
+    def mark_written(self, arrays: Array | Sequence[Array]) -> None:
+        return
+
+    def fill(self, array: Array, value: float) -> None:
+        """In stream order, without a wait."""
+        array[...] = value
+
+    def to_numpy(self, array: Array) -> Array:
+        return np.asarray(array)
+
+    def assign(self, target: Array, source: Array) -> None:
+        """`source` is of this framework or of NumPy, with the shape and type of `target`."""
+        target[...] = self.upload(target, source) if isinstance(source, np.ndarray) else source
 
     def current_stream(self, device: int) -> int:
         return 0

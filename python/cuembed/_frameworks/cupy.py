@@ -39,6 +39,18 @@ class CuPyAdapter(Adapter):
             return cupy.where(copy < 0, np.iinfo(np.int64).max, copy)
         return copy
 
+    def fill(self, array: Array, value: float) -> None:
+        array.fill(value)
+
+    def to_numpy(self, array: Array) -> Array:
+        return array.get()
+
+    def assign(self, target: Array, source: Array) -> None:
+        if isinstance(source, np.ndarray):
+            target.set(np.asarray(source, order="C"))
+        else:
+            cupy.copyto(target, source)
+
     def current_stream(self, device: int) -> int:
         return int(cupy.cuda.get_current_stream(device).ptr)
 

@@ -43,7 +43,10 @@ class GenericAdapter(Adapter):
         return adapter.empty(example, shape, dtype)
 
     def astype(self, array: Array, dtype: str) -> Array:
-        return self.namespace(array).astype(array, self._dtype_for(array, dtype))
+        if hasattr(array, "__array_namespace__"):
+            return self.namespace(array).astype(array, self._dtype_for(array, dtype))
+        adapter, example = _stand_in(array)
+        return adapter.astype(adapter.namespace(example).from_dlpack(array), dtype)
 
     def convert(self, array: Array, integers: bool, on_gpu: bool) -> Array:
         adapter, example = _stand_in(array)
@@ -54,6 +57,10 @@ class GenericAdapter(Adapter):
             return self.namespace(like).asarray(host, device=like.device)
         adapter, example = _stand_in(like)
         return adapter.upload(example, host)
+
+    def to_numpy(self, array: Array) -> Array:
+        adapter, example = _stand_in(array)
+        return adapter.to_numpy(adapter.namespace(example).from_dlpack(array))
 
     def concatenate(self, first: Array, second: Array) -> Array:
         return self.namespace(first).concat([first, second])

@@ -1,11 +1,16 @@
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
+from operator import attrgetter
 from typing import Any
 
+import numpy as np
 import torch
 
 from .._types import Array
 from .base import TYPE_ALIASES, Adapter
 from .host import FLOAT_TYPES, to_host
+
+_requires_grad = attrgetter("requires_grad")
 
 
 def _dtype_for(name: str) -> Any:
@@ -21,6 +26,7 @@ def _stream_for(handle: int, device: int) -> Any:
 class TorchAdapter(Adapter):
     has_current_stream = True
     reserves_graph_memory = True
+    swaps_memory = True
 
     def namespace(self, like: Array) -> Any:
         return torch
@@ -55,19 +61,36 @@ class TorchAdapter(Adapter):
 
     def prepare(self, array: Array) -> Array:
         if array.requires_grad:
-            if torch.is_grad_enabled():
-                raise ValueError(
-                    "got a tensor that requires grad, but this call is not recorded by autograd "
-                    "(that is the job of cuembed.torch); pass tensor.detach(), or call it under "
-                    "torch.no_grad()"
-                )
+            self.check_untracked([array])
             array = array.detach()
         if array.is_neg():
             raise BufferError("it is a lazily negated view; call resolve_neg() on it")
         return array
 
-    def mark_written(self, array: Array) -> None:
-        torch.autograd.graph.increment_version(array)
+    def check_untracked(self, arrays: Sequence[Array]) -> None:
+        if torch.is_grad_enabled() and any(map(_requires_grad, arrays)):
+            raise ValueError(
+                "got a tensor that requires grad, but this call is not recorded by autograd "
+                "(that is the job of cuembed.torch); pass tensor.detach(), or call it under "
+                "torch.no_grad()"
+            )
+
+    def mark_written(self, arrays: Array | Sequence[Array]) -> None:
+        torch.autograd.graph.increment_version(arrays)
+
+    # Inference mode may write to every tensor, those made in that mode too.
+    def fill(self, array: Array, value: float) -> None:
+        with torch.inference_mode():
+            array.fill_(value)
+
+    def to_numpy(self, array: Array) -> Array:
+        return array.numpy(force=True)
+
+    def assign(self, target: Array, source: Array) -> None:
+        if not isinstance(source, torch.Tensor):
+            source = torch.from_numpy(np.require(source, requirements=["C", "W"]))
+        with torch.inference_mode():
+            target.copy_(source)
 
     def current_stream(self, device: int) -> int:
         return int(torch.cuda.current_stream(device).cuda_stream)

@@ -1,0 +1,149 @@
+#include "tables.hpp"
+
+#include <nanobind/stl/string.h>
+
+#include <algorithm>
+
+#include "operations.hpp"
+
+namespace cuembed::python {
+namespace {
+
+bool is_same_view(const Array& array, const OutMatrix& known) {
+  if (array.ndim() != 2 || array.float_type() != known.dtype) return false;
+  return array.extent(0) == known.rows && array.extent(1) == known.width &&
+         (known.rows == 0 || (array.data() == known.data && array.row_stride() == known.stride));
+}
+
+Tables import_lone_table(nb::handle frameworks, const std::string& operation, nb::handle table) {
+  Call call(operation.c_str(), frameworks, {{table, "table"}}, nb::none());
+  return {call, table};
+}
+
+Tables import_table_set(nb::handle frameworks, const nb::list& labelled, const nb::list& features,
+                        nb::handle stream) {
+  const nb::tuple first(labelled[0]);
+  const auto label = nb::cast<std::string>(first[0]);
+  Call call("TableSet", frameworks, {{first[1], label.c_str()}}, stream);
+  return {call, labelled, features};
+}
+
+nb::list shapes_of(const Tables& tables) {
+  nb::list shapes;
+  for (const Tables::Table& table : tables.all()) {
+    shapes.append(nb::make_tuple(table.matrix.rows, table.matrix.width));
+  }
+  return shapes;
+}
+
+}  // namespace
+
+Tables::Tables(Call& call, nb::handle table) {
+  add(call, "table", table);
+  view_ = tables_[0].matrix;
+}
+
+Tables::Tables(Call& call, const nb::list& labelled, const nb::list& features) {
+  Resident::refuse_under_capture(call);
+  for (const nb::handle pair : labelled) add(call, nb::cast<std::string>(pair[0]), pair[1]);
+  std::vector<Feature> described;
+  for (const nb::handle pair : features) {
+    described.push_back({nb::cast<int>(pair[0]), read_mode(call, pair[1])});
+  }
+  place(call, described);
+}
+
+void Tables::add(Call& call, std::string label, nb::handle object) {
+  Array array = read_table(call, object, label.c_str());
+  const OutMatrix matrix = array.matrix();
+  if (!tables_.empty() && matrix.dtype != dtype()) {
+    call.fail(PyExc_TypeError, label, " has type ", name_of(matrix.dtype), ", but ",
+              tables_[0].label, " has ", name_of(dtype()), ": the tables of a set share one type");
+  }
+  const Framework framework = call.framework_of({object, label.c_str()});
+  auto group = std::find_if(groups_.begin(), groups_.end(), [&](const Group& other) {
+    return other.framework.adapter.is(framework.adapter) && other.framework.api == framework.api;
+  });
+  if (group == groups_.end()) group = groups_.insert(group, {framework, nb::list(), {}});
+  group->objects.append(object);
+  group->members.push_back(tables_.size());
+  tables_.push_back({std::move(label), nb::borrow(object), std::move(array), matrix});
+}
+
+void Tables::place(Call& call, const std::vector<Feature>& features) {
+  const Array storage = call.allocate_bytes(table_set_bytes(tables_.size(), features.size()));
+  detail::with_dtype(dtype(), [&](auto type) {
+    using T = typename decltype(type)::type;
+    std::vector<Matrix<T>> matrices;
+    matrices.reserve(tables_.size());
+    for (const Table& table : tables_) matrices.push_back(table.matrix.as<T>());
+    call.run([] { return std::size_t{0}; },
+             [&](const auto& device) {
+               view_ = TableSet<T>(device, matrices, features, storage.bytes());
+             });
+  });
+  storage_ = Resident(call, "the set", nb::make_tuple(storage.object()));
+}
+
+const detail::SetLayout* Tables::layout() const {
+  const detail::SetLayout* found = nullptr;
+  visit_set([&](const auto& set) { found = &set; });
+  return found;
+}
+
+std::int64_t Tables::output_width() const {
+  std::int64_t width = tables_[0].matrix.width;
+  visit_set([&](const auto& set) { width = set.output_width(); });
+  return width;
+}
+
+void Tables::check_unmoved(Call& call, const Table& table, const Framework& framework) {
+  std::optional<Array> now = Array::peek(table.object, framework.api);
+  if (!now) now = call.import({table.object, table.label.c_str()}, framework);
+  call.require(is_same_view(*now, table.matrix), table.label,
+               " no longer has the memory, shape or type that it was given with, as after "
+               "tensor.data = ... or module.to(...); write to a table with copy_(), or make the "
+               "TableSet or optimizer again");
+}
+
+void Tables::lend_to(Call& call) const {
+  for (const Group& group : groups_) {
+    const Framework& framework = group.framework;
+    call.on_behalf_of("table", [&] { framework.adapter.attr("check_untracked")(group.objects); });
+    if (framework.swaps_memory()) {
+      for (const std::size_t i : group.members) check_unmoved(call, tables_[i], framework);
+    }
+    call.involve(tables_[group.members[0]].label.c_str(), framework);
+    if (call.is_capturing()) call.hold(group.objects);
+  }
+  storage_.lend_to(call);
+}
+
+Batch Tables::read_batch(Call& call, const nb::tuple& bags) const {
+  const detail::SetFacts& set = detail::SetAccess::of(*layout());
+  const Mode mode = set.has(Mode::max) ? Mode::max : set.features[0].mode;
+  return {call, BatchArguments(bags), mode, set.feature_count()};
+}
+
+void Tables::check_updatable(const Call& call) const {
+  std::vector<detail::Region> regions;
+  for (const auto& [label, object, array, matrix] : tables_) {
+    check_writable(call, label.c_str(), array, "an optimizer updates its tables in place");
+    call.require(matrix.rows <= 1 || std::abs(matrix.stride) >= matrix.width, "the rows of ", label,
+                 " overlap, as in a broadcast view, so it cannot be updated");
+    regions.push_back(detail::region(label.c_str(), matrix));
+  }
+  detail::check_all_apart(detail::Operation::table_set, regions);
+}
+
+void Tables::mark_written() const {
+  for (const Group& group : groups_) group.framework.adapter.attr("mark_written")(group.objects);
+}
+
+void bind_tables(nb::module_& module) {
+  nb::class_<Tables>(module, "Tables").def_prop_ro("shapes", shapes_of);
+  define(module, "lone_table", import_lone_table);
+  define(module, "table_set", import_table_set);
+}
+
+}  // namespace cuembed::python

@@ -1,0 +1,81 @@
+// The tables of a `TableSet`, or the one table of an optimizer: imported once, for many calls.
+#pragma once
+
+#include <string>
+#include <variant>
+#include <vector>
+
+#include "batch.hpp"
+#include "cuembed/table_set.hpp"
+#include "resident.hpp"
+
+namespace cuembed::python {
+
+class Tables {
+ public:
+  struct Table {
+    /// How errors name it.
+    std::string label;
+    nb::object object;
+    Array array;
+    /// As it was when it was imported.
+    OutMatrix matrix;
+  };
+
+  /// A lone table.
+  Tables(Call& call, nb::handle table);
+  /// `labelled` holds (label, table) pairs, and `features` (table number, mode) pairs.
+  Tables(Call& call, const nb::list& labelled, const nb::list& features);
+
+  // Not copyable, which nanobind cannot tell from a vector.
+  Tables(Tables&&) = default;
+
+  const std::vector<Table>& all() const { return tables_; }
+  DType dtype() const { return tables_[0].matrix.dtype; }
+  /// Null for a lone table.
+  const detail::SetLayout* layout() const;
+  std::int64_t output_width() const;
+
+  /// What leads a call on these tables.
+  Argument leader() const { return {tables_[0].object, tables_[0].label.c_str()}; }
+  /// Checks that they are still what was imported, and makes them part of `call`.
+  void lend_to(Call& call) const;
+  Batch read_batch(Call& call, const nb::tuple& bags) const;
+
+  void check_updatable(const Call& call) const;
+  void mark_written() const;
+
+  /// Calls `f` with the lone table's matrix, or with the `TableSet<T>`.
+  template <class F>
+  auto visit(const F& f) const {
+    return std::visit(f, view_);
+  }
+
+  /// The same for what is known to be a set.
+  template <class F>
+  void visit_set(const F& f) const {
+    visit([&](const auto& view) {
+      if constexpr (!std::is_same_v<decltype(view), const OutMatrix&>) f(view);
+    });
+  }
+
+ private:
+  /// The tables of one framework, which is asked about all of them at once.
+  struct Group {
+    Framework framework;
+    nb::list objects;
+    std::vector<std::size_t> members;
+  };
+
+  void add(Call& call, std::string label, nb::handle object);
+  void place(Call& call, const std::vector<Feature>& features);
+  static void check_unmoved(Call& call, const Table& table, const Framework& framework);
+
+  std::vector<Table> tables_;
+  std::vector<Group> groups_;
+  std::variant<OutMatrix, TableSet<float>, TableSet<double>, TableSet<float16>, TableSet<bfloat16>>
+      view_;
+  Resident storage_;
+};
+
+}  // namespace cuembed::python

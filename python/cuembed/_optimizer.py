@@ -1,0 +1,238 @@
+"""What the optimizers share."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, SupportsFloat, SupportsIndex
+
+import numpy as np
+
+from . import _core
+from ._arguments import dtype_name, name_difference, stream_handle
+from ._frameworks import FRAMEWORKS
+from ._sparse_grad import SparseGrad
+from ._table_set import TableSet
+from ._transpose import Transposed, snapshot_of
+from ._types import Array, ArrayLike, PerTable, Stream, SupportsDLPack
+
+# The one kind of state with a number for each row. The others have one for each element.
+ROW_SUM = "row_sum"
+# Each table's part of those starts at a multiple of this many floats.
+_STATE_ALIGNMENT = 4
+
+
+class Rule(NamedTuple):
+    name: str
+    # In the order of the members of its C++ struct.
+    hyperparameters: list[float]
+    # Of state, in the order in which they are stored.
+    kinds: list[str]
+
+
+class Optimizer:
+    """The base of the optimizers in `cuembed.optim`, which update tables in place.
+
+    An update sums the gradient of a row's duplicates first, and leaves every other row and its
+    state untouched: no momentum or decay reaches it. State is float32. It lives with the rate and
+    the step count on the tables' device, so a replayed CUDA graph advances and sees a new `lr`. On
+    a GPU the constructor, which allocates them, waits once.
+
+    Args:
+        table: A writable table, or a `TableSet` of them. JAX arrays are immutable, so not those.
+        lr: The learning rate.
+        seed: Keys the noise of stochastic rounding, with the step, table, row and column.
+        stochastic_rounding: Rounds 16-bit tables up or down at random, so that small updates add
+            up. Otherwise they round to nearest.
+        stream: The CUDA stream to set the state up on; by default the framework's current one.
+    """
+
+    __slots__ = ("_bound", "_lr", "_set", "_state", "_stochastic_rounding", "_tables")
+
+    def __init__(
+        self,
+        rule: Rule,
+        table: SupportsDLPack | TableSet,
+        lr: SupportsFloat,
+        seed: SupportsIndex,
+        stochastic_rounding: bool,
+        stream: Stream | None,
+        /,
+    ) -> None:
+        self._lr = number(f"{rule.name}: lr", lr)
+        self._stochastic_rounding = bool(stochastic_rounding)
+        first_seed = _checked_seed(rule.name, seed)
+        if isinstance(table, Mapping | list | tuple):
+            raise TypeError(
+                f"{rule.name}: table has type {type(table).__name__}, expected an array with "
+                "__dlpack__ or, for several tables, a cuembed.TableSet"
+            )
+        self._set = table if isinstance(table, TableSet) else None
+        self._tables = self._set.tables if self._set else {"table": table}
+        bound = self._set._bound if self._set else _core.lone_table(FRAMEWORKS, rule.name, table)
+
+        def initialize(floats: Array, rate: Array, step: Array, key: Array) -> None:
+            for array, value in ((floats, 0), (rate, self._lr), (step, 0), (key, first_seed)):
+                FRAMEWORKS.adapter_of(array).fill(array, value)
+            shapes = dict(zip(self._tables, bound.shapes, strict=True))
+            self._state = {"step": step, "seed": key, "lr": rate}
+            self._state.update(_state_views(floats, shapes, rule.kinds))
+
+        self._bound = _core.optimizer(
+            FRAMEWORKS,
+            bound,
+            rule.name,
+            rule.hyperparameters,
+            self._stochastic_rounding,
+            initialize,
+            stream_handle(stream),
+        )
+
+    @property
+    def lr(self) -> float:
+        """The learning rate. Setting it writes to the device on the current stream, with no wait.
+
+        Set it between the replays of a CUDA graph, not while one is being captured.
+        """
+        return self._lr
+
+    @lr.setter
+    def lr(self, lr: SupportsFloat) -> None:
+        value, array = number("lr", lr), self._state["lr"]
+        adapter = FRAMEWORKS.adapter_of(array)
+        _core.write_state(FRAMEWORKS, self._bound, "lr", lambda: adapter.fill(array, value), None)
+        self._lr = value
+
+    @property
+    def seed(self) -> int:
+        """The seed of stochastic rounding, as given or loaded. On a GPU, reading it waits."""
+        return int(self._state["seed"])
+
+    @property
+    def stochastic_rounding(self) -> bool:
+        """Whether 16-bit tables round stochastically."""
+        return self._stochastic_rounding
+
+    def step(self, grad_output: ArrayLike, t: Transposed, *, stream: Stream | None = None) -> None:
+        """Runs backward and the update in one pass, and stores no gradient.
+
+        A `t` made from bad input changes no row, state or step count.
+
+        Args:
+            grad_output: The gradient of the forward's output. It is used as it is if it has the
+                table's type, or is float32 for a 16-bit table; any other is converted first.
+            t: The transpose of that forward's batch.
+            stream: The CUDA stream to work on; by default the framework's current one.
+        """
+        snapshot = snapshot_of("step", t)
+        _core.step(FRAMEWORKS, self._bound, grad_output, snapshot, stream_handle(stream))
+
+    def apply(
+        self,
+        grad: SparseGrad | ArrayLike | PerTable[SparseGrad | ArrayLike],
+        *,
+        stream: Stream | None = None,
+    ) -> None:
+        """Makes the same update from a stored gradient, which may have been added up or scaled.
+
+        A `SparseGrad` made from bad input changes no row, state or step count, of any table.
+
+        Args:
+            grad: What `backward` returns: a `SparseGrad`, or a full gradient, whose rows of zeros
+                count as not named. For a `TableSet`, one for each table, in a list or a dict.
+            stream: The CUDA stream to work on; by default the framework's current one.
+        """
+        grads = self._set._each("apply: grad", grad) if self._set else [grad]
+        _core.apply(FRAMEWORKS, self._bound, list(map(_stored, grads)), stream_handle(stream))
+
+    def state_dict(self) -> dict[str, Array]:
+        """Views of the live state, on the tables' device. Copy them to keep a moment's values.
+
+        Returns:
+            `"step"` and `"seed"` (0-d int64), `"lr"` (0-d float64), and float32 arrays named
+            `"<table>.<kind>"`. A single table is named `"table"`.
+        """
+        return dict(self._state)
+
+    def load_state_dict(self, state: Mapping[str, Array], *, stream: Stream | None = None) -> None:
+        """Copies a `state_dict` in place: the state, the step count, the seed and the rate.
+
+        Its arrays may be of any framework and on any device. On a GPU this may wait.
+
+        Raises:
+            ValueError: It has other names, shapes or types. Nothing is changed.
+        """
+        if not isinstance(state, Mapping):
+            raise TypeError(
+                f"load_state_dict: state has type {type(state).__name__}, expected a dict"
+            )
+        if difference := name_difference(state, self._state):
+            raise ValueError(f"load_state_dict: the state is a different optimizer's: {difference}")
+
+        def write() -> None:
+            sources = {key: _source(key, state[key], own) for key, own in self._state.items()}
+            lr = number("load_state_dict: lr", sources["lr"])
+            if (step := int(sources["step"])) < 0:
+                raise ValueError(f"load_state_dict: step is {step}, expected 0 or more")
+            for key, own in self._state.items():
+                FRAMEWORKS.adapter_of(own).assign(own, sources[key])
+            self._lr = lr
+
+        _core.write_state(FRAMEWORKS, self._bound, "load_state_dict", write, stream_handle(stream))
+
+    def __repr__(self) -> str:
+        return f"<cuembed.optim.{type(self).__name__} with lr {self._lr}>"
+
+
+def number(subject: str, given: object, below: float = math.inf) -> float:
+    """A hyperparameter, which is never negative."""
+    if isinstance(given, bool | str) or not isinstance(given, SupportsFloat):
+        raise TypeError(f"{subject} has type {type(given).__name__}, expected a number")
+    value = float(given)
+    if not 0 <= value < below:
+        limit = "finite" if below == math.inf else f"below {below}"
+        raise ValueError(f"{subject} is {value}, expected 0 or more and {limit}")
+    return value
+
+
+def _checked_seed(rule: str, seed: object) -> int:
+    if isinstance(seed, bool) or not isinstance(seed, SupportsIndex):
+        raise TypeError(f"{rule}: seed has type {type(seed).__name__}, expected an integer")
+    value = operator.index(seed)
+    if not -(2**63) <= value < 2**63:
+        raise ValueError(f"{rule}: seed is {value}, which does not fit in int64")
+    return value
+
+
+def _state_views(
+    floats: Array, shapes: Mapping[str, tuple[int, int]], kinds: Sequence[str]
+) -> Iterator[tuple[str, Array]]:
+    """Cuts the state up as `state_floats` in optimizers.hpp lays it out."""
+    reshape = FRAMEWORKS.adapter_of(floats).namespace(floats).reshape
+    start = 0
+    for kind in kinds:
+        for name, table_shape in shapes.items():
+            shape = table_shape[:1] if kind == ROW_SUM else table_shape
+            size = math.prod(shape)
+            yield f"{name}.{kind}", reshape(floats[start : start + size], shape)
+            start += size if kind == ROW_SUM else size + -size % _STATE_ALIGNMENT
+
+
+def _stored(grad: object) -> tuple[object, object, object, int | None]:
+    if isinstance(grad, SparseGrad):
+        return grad._values, grad._rows, grad._faulty, grad._num_rows
+    return grad, None, None, None
+
+
+def _source(key: str, given: Any, own: Array) -> Array:
+    """`given` as an array of NumPy or of the framework of `own`, whose shape and type it has."""
+    adapter = FRAMEWORKS[type(given)][0]
+    if adapter is None:
+        given = np.asarray(given)
+    elif adapter is not FRAMEWORKS.adapter_of(own) or not hasattr(given, "dtype"):
+        given = adapter.to_numpy(given)
+    found, expected = (f"{dtype_name(a.dtype)} of shape {tuple(a.shape)}" for a in (given, own))
+    if found != expected:
+        raise ValueError(f"load_state_dict: {key!r} is {found}, expected {expected}")
+    return given

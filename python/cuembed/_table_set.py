@@ -1,0 +1,266 @@
+from __future__ import annotations
+
+import operator
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Literal, SupportsIndex, TypeAlias, overload
+
+from . import _core
+from ._arguments import dtype_name, name_difference, stream_handle
+from ._backward import check_form
+from ._frameworks import FRAMEWORKS
+from ._sparse_grad import SparseGrad
+from ._transpose import Transposed, snapshot_of
+from ._types import Array, ArrayLike, DType, ForwardOptions, Mode, PerTable, Stream, SupportsDLPack
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+
+class TableSet:
+    """Many tables, of any rows and widths, in a number of launches that does not grow with them.
+
+    A feature is one input of a model, and looks up one table. A batch has a bag for each feature
+    and sample, feature-major, as in TorchRec's `KeyedJaggedTensor`: bag `f * batch + b` is feature
+    `f` of sample `b`. The bags come in one of three layouts:
+
+    - fixed: `indices` of shape `[features, batch, hotness]` or `[features * batch, hotness]`;
+    - CSR: `indices` `[nnz]` and `offsets` `[features * batch + 1]`;
+    - COO: `indices` `[nnz]`, `bag_ids` `[nnz]` below `features * batch`, and `batch_size=batch`.
+
+    The set keeps its tables alive, never copies them, and sees what is written to them. A PyTorch
+    tensor that has since been given other memory is an error at the next call. On a GPU the
+    constructor waits once.
+
+    Args:
+        tables: A list, or a `{name: table}` dict, of tables of one type on one device.
+        mode: One for all features, or one for each. `"concat"` is for all or none, and needs tables
+            of one width.
+        features: The table of each feature, by its place or its name. By default one for each.
+        stream: The CUDA stream to work on; by default the framework's current one.
+    """
+
+    __slots__ = ("_bound", "_has_names", "_tables")
+
+    def __init__(
+        self,
+        tables: PerTable[SupportsDLPack],
+        *,
+        mode: Mode | Sequence[Mode],
+        features: Iterable[SupportsIndex | str] | None = None,
+        stream: Stream | None = None,
+    ) -> None:
+        self._tables = _by_name(tables)
+        self._has_names = isinstance(tables, Mapping)
+        numbers = _table_numbers(features, list(self._tables))
+        modes = mode if isinstance(mode, Sequence) and not isinstance(mode, str) else None
+        if modes is not None and len(modes) != len(numbers):
+            raise ValueError(
+                f"TableSet: mode has {len(modes)} entries, expected one for each of the "
+                f"{len(numbers)} features"
+            )
+        self._bound = _core.table_set(
+            FRAMEWORKS,
+            [
+                (f"table {name!r}" if self._has_names else f"table {name}", table)
+                for name, table in self._tables.items()
+            ],
+            [(number, mode if modes is None else modes[i]) for i, number in enumerate(numbers)],
+            stream_handle(stream),
+        )
+
+    @property
+    def tables(self) -> dict[str, Array]:
+        """The tables by name, in order. Those of a list are named `"0"`, `"1"`, ..."""
+        return dict(self._tables)
+
+    @overload
+    def forward(
+        self,
+        indices: ArrayLike,
+        offsets: ArrayLike | None = None,
+        *,
+        return_transpose: Literal[True],
+        **options: Unpack[ForwardOptions],
+    ) -> tuple[Array, Transposed]: ...
+
+    @overload
+    def forward(
+        self,
+        indices: ArrayLike,
+        offsets: ArrayLike | None = None,
+        *,
+        return_transpose: bool = False,
+        **options: Unpack[ForwardOptions],
+    ) -> Array: ...
+
+    def forward(
+        self,
+        indices: ArrayLike,
+        offsets: ArrayLike | None = None,
+        *,
+        weights: ArrayLike | None = None,
+        padding_idx: SupportsIndex | None = None,
+        bag_ids: ArrayLike | None = None,
+        batch_size: SupportsIndex | None = None,
+        partial: bool = False,
+        out: SupportsDLPack | None = None,
+        out_dtype: DType | None = None,
+        sum_dtype: DType | None = None,
+        return_transpose: bool = False,
+        stream: Stream | None = None,
+    ) -> Array:
+        """Looks up and pools every feature's bags.
+
+        The keywords and the errors are those of `cuembed.forward`, and a bad index is reported with
+        its feature. A set with a feature of mode `"max"` takes no weights.
+
+        Returns:
+            `[batch, sum of the features' widths]`, with the features side by side, or
+            `[nnz, width]` for `"concat"`. With `return_transpose`, that and the transpose.
+        """
+        result = _core.set_forward(
+            FRAMEWORKS,
+            self._bound,
+            (indices, offsets, None, weights, padding_idx, bag_ids, batch_size, partial),
+            out,
+            dtype_name(out_dtype),
+            dtype_name(sum_dtype),
+            bool(return_transpose),
+            stream_handle(stream),
+        )
+        return (result[0], Transposed(result[1])) if return_transpose else result
+
+    def transpose(
+        self,
+        indices: ArrayLike,
+        offsets: ArrayLike | None = None,
+        *,
+        weights: ArrayLike | None = None,
+        padding_idx: SupportsIndex | None = None,
+        bag_ids: ArrayLike | None = None,
+        batch_size: SupportsIndex | None = None,
+        partial: bool = False,
+        stream: Stream | None = None,
+    ) -> Transposed:
+        """Sorts a batch by table and row, for `backward` or an optimizer's `step`.
+
+        The tables must have fewer than 2**32 - 1 rows in all. With a feature of mode `"max"`, use
+        `forward(..., return_transpose=True)`.
+        """
+        batch = (indices, offsets, None, weights, padding_idx, bag_ids, batch_size, partial)
+        return Transposed(
+            _core.set_transpose(FRAMEWORKS, self._bound, batch, stream_handle(stream))
+        )
+
+    def backward(
+        self,
+        grad_output: ArrayLike,
+        t: Transposed,
+        *,
+        compressed: bool = False,
+        capacity: SupportsIndex | PerTable[SupportsIndex] | None = None,
+        out: PerTable[SupportsDLPack] | None = None,
+        accumulate: bool = False,
+        out_dtype: DType | None = None,
+        stream: Stream | None = None,
+    ) -> Any:
+        """The gradient of each table, summed over the features that share it.
+
+        The keywords and the errors are those of `cuembed.backward`. `out` has an array for each
+        table, all of one type, as a list in order or a dict by name. So may `capacity`; one number
+        stands for each table. Compressed gradients without one wait once for all their counts.
+
+        Returns:
+            An array or a `SparseGrad` for each table: a dict if the set was made from one, and
+            otherwise a list.
+        """
+        snapshot = snapshot_of("backward", t)
+        check_form(compressed, capacity, out, accumulate)
+        dtype, handle = dtype_name(out_dtype), stream_handle(stream)
+        count = len(self._tables)
+        if compressed:
+            is_each = isinstance(capacity, Mapping | Sequence)
+            slots = self._each("backward: capacity", capacity) if is_each else [capacity] * count
+            results = _core.set_backward_compressed(
+                FRAMEWORKS, self._bound, grad_output, snapshot, slots, dtype, handle
+            )
+            grads = [
+                SparseGrad(*parts, rows, capacity is not None)
+                for parts, (rows, _) in zip(results, self._bound.shapes, strict=True)
+            ]
+        else:
+            outs = [None] * count if out is None else self._each("backward: out", out)
+            grads = _core.set_backward(
+                FRAMEWORKS,
+                self._bound,
+                grad_output,
+                snapshot,
+                outs,
+                bool(accumulate),
+                dtype,
+                handle,
+            )
+        return dict(zip(self._tables, grads, strict=True)) if self._has_names else grads
+
+    def __repr__(self) -> str:
+        return f"<cuembed.TableSet of {len(self._tables)} tables>"
+
+    def _each(self, subject: str, given: object) -> list[Any]:
+        """An argument with an entry for each table, in their order."""
+        if isinstance(given, Mapping):
+            if given.keys() != self._tables.keys():
+                raise ValueError(
+                    f"{subject} has other names: {name_difference(given, self._tables)}"
+                )
+            given = [given[name] for name in self._tables]
+        if not isinstance(given, Sequence) or isinstance(given, str):
+            raise TypeError(
+                f"{subject} has type {type(given).__name__}, expected a list or a dict with an "
+                "entry for each table"
+            )
+        if len(given) != len(self._tables):
+            raise ValueError(
+                f"{subject} has {len(given)} entries, expected one for each of the "
+                f"{len(self._tables)} tables"
+            )
+        if any(entry is None for entry in given):
+            raise TypeError(f"{subject} holds None, expected an entry for each table")
+        return list(given)
+
+
+Tables: TypeAlias = SupportsDLPack | PerTable[SupportsDLPack] | TableSet
+
+
+def _by_name(tables: object) -> dict[str, Array]:
+    if isinstance(tables, Mapping):
+        named = dict(tables)
+    elif isinstance(tables, Sequence):
+        named = {str(i): table for i, table in enumerate(tables)}
+    else:
+        raise TypeError(
+            f"TableSet: tables has type {type(tables).__name__}, expected a list or a dict"
+        )
+    if not named:
+        raise ValueError("TableSet: tables is empty, expected 1 or more")
+    for name in named:
+        if not isinstance(name, str):
+            raise TypeError(f"TableSet: a table is named {name!r}, expected a string")
+    return named
+
+
+def _table_numbers(features: Iterable[SupportsIndex | str] | None, names: list[str]) -> list[int]:
+    if features is None:
+        return list(range(len(names)))
+    if isinstance(features, str | Mapping | set) or not isinstance(features, Iterable):
+        raise TypeError(f"TableSet: features has type {type(features).__name__}, expected a list")
+    places = {name: number for number, name in enumerate(names)}
+    numbers: list[int] = []
+    for table in features:
+        subject = f"TableSet: feature {len(numbers)} names table {table!r}"
+        if isinstance(table, bool) or not isinstance(table, str | SupportsIndex):
+            raise TypeError(f"{subject}, expected an integer or a name")
+        number = places.get(table, -1) if isinstance(table, str) else operator.index(table)
+        if not 0 <= number < len(names):
+            raise ValueError(f"{subject}, which is not among the {len(names)} tables")
+        numbers.append(number)
+    return numbers
