@@ -1,25 +1,30 @@
-"""The examples of docs/python.md give what the page says."""
+"""The examples of the README and the Python manual give what those pages say."""
 
 import doctest
 import re
 from pathlib import Path
 
+import pytest
+
 import cuembed
 
-PAGE = Path(__file__).parents[2] / "docs" / "python.md"
+ROOT = Path(__file__).parents[2]
+MANUAL = ["docs/python.md", "docs/training.md"]
 
 
-def run_examples(on_gpu):
-    blocks = re.findall(r"```pycon\n(.*?)```", PAGE.read_text(), re.DOTALL)
+def run_examples(page, on_gpu):
+    blocks = re.findall(r"```pycon\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
     text = "\n".join(block for block in blocks if ('"cuda"' in block) == on_gpu)
-    examples = doctest.DocTestParser().get_doctest(text, {"cuembed": cuembed}, PAGE.name, None, 0)
+    examples = doctest.DocTestParser().get_doctest(text, {"cuembed": cuembed}, page, None, 0)
     results = doctest.DocTestRunner().run(examples)
     assert results.attempted > 0 and results.failed == 0
 
 
-def test_cpu_examples():
-    run_examples(on_gpu=False)
+@pytest.mark.parametrize("page", ["README.md", *MANUAL])
+def test_cpu_examples(page):
+    run_examples(page, on_gpu=False)
 
 
-def test_gpu_examples(torch_gpu):
-    run_examples(on_gpu=True)
+@pytest.mark.parametrize("page", MANUAL)
+def test_gpu_examples(torch_gpu, page):
+    run_examples(page, on_gpu=True)
