@@ -48,5 +48,5 @@ def run(wanted_device: str) -> None:
     )
     print(
         f"Speed: {lookups / np.median(seconds):,.0f} lookups a second "
-        "(forward, transpose, backward and update, in the median epoch)"
+        "(forward, transpose and a step of row-wise Adagrad, in the median epoch)"
     )

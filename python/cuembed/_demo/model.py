@@ -9,8 +9,9 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from .. import backward, forward, transpose
+from .. import forward, transpose
 from .._types import Array
+from ..optim import RowwiseAdagrad
 from .device import Device
 
 TABLE_ROWS = 1 << 18
@@ -48,7 +49,7 @@ class Classifier:
         layer = np.random.default_rng(0).normal(0, WIDTH**-0.5, (WIDTH, classes))
         self._layer = device.put(layer.astype(np.float32))
         self._table = device.put(np.zeros((TABLE_ROWS, WIDTH), np.float32))
-        self._squares = device.put(np.full(TABLE_ROWS, 1e-6, np.float32))
+        self._optimizer = RowwiseAdagrad(self._table, _TABLE_RATE, eps=1e-3)
 
     def make_batch(self, bags: list[list[int]], labels: NDArray[np.int64]) -> Batch:
         indices = np.array([row for bag in bags for row in bag], np.int32)
@@ -70,11 +71,6 @@ class Classifier:
         grad_scores = xp.exp(log_chances) - batch.one_hot
 
         t = transpose(batch.indices, batch.offsets, num_rows=TABLE_ROWS, mode="mean")
-        grad = backward(grad_scores @ self._layer.T, t, compressed=True)
-
-        # Row-wise Adagrad, on only the rows that the batch named.
-        squares = self._squares[grad.rows] + (grad.values * grad.values).mean(1)
-        self._squares[grad.rows] = squares
-        self._table[grad.rows] -= grad.values * (_TABLE_RATE / xp.sqrt(squares))[:, None]
+        self._optimizer.step(grad_scores @ self._layer.T, t)
         self._layer -= _LAYER_RATE * (pooled.T @ grad_scores)
         return -(log_chances * batch.one_hot).sum()
