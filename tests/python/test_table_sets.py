@@ -156,6 +156,18 @@ def test_named_tables_are_views(mutable):
     assert_matches(mutable.get(tables.forward([1, 4], [0, 1, 2])), [[2, 2, 50, 50]])
 
 
+def test_named_tables_have_named_features_and_gradients(backend):
+    arrays = {"user": backend.put(counting_table(1)), "ad": backend.put(counting_table(1, rows=2))}
+    tables = cuembed.TableSet(arrays, mode="sum", features=["ad", "user"])
+    out, t = tables.forward([[1], [4]], return_transpose=True)
+    grads = tables.backward(out, t, compressed=True, capacity={"ad": 1, "user": 2})
+    rows = {name: backend.get(grad.rows).tolist() for name, grad in grads.items()}
+    assert rows == {"user": [4, -1], "ad": [1]}
+    cuembed.optim.SGD(tables, 1.0).apply(dict(reversed(grads.items())))
+    assert_rows(backend, arrays["user"], [1, 2, 3, 4, 0, 6], width=1)
+    assert_rows(backend, arrays["ad"], [1, 0], width=1)
+
+
 def test_fixed_bags_of_features_by_batch_by_hotness(backend):
     tables = cuembed.TableSet([backend.put(counting_table(1))], mode="sum", features=[0, 0])
     out = tables.forward(backend.put([[[0], [1], [2]], [[3], [4], [5]]]), batch_size=3)

@@ -67,6 +67,15 @@ def test_tables_that_share_memory_cannot_be_updated(backend):
         cuembed.optim.SGD(tables, 0.1).step(out, t)
 
 
+@pytest.mark.parametrize("is_set", [False, True])
+def test_a_tensor_that_was_given_other_memory(pytorch, is_set):
+    table = pytorch.put(counting_table())
+    opt = cuembed.optim.SGD(cuembed.TableSet([table], mode="sum") if is_set else table, 0.1)
+    table.data = table.clone()
+    with pytest.raises(ValueError, match="no longer has the memory"):
+        opt.apply([table.clone()] if is_set else table.clone())
+
+
 def test_bad_steps_and_gradients(backend):
     table = backend.put(counting_table())
     training = Training(backend, "adam", table)
@@ -147,6 +156,8 @@ def test_bad_calls_of_a_set(backend):
         (lambda: tables.backward(out, lone_t), "single table"),
         (lambda: swapped.backward(out, t), "other shapes or features"),
         (lambda: cuembed.backward(out, t), "set"),
+        (t.to_coo, "(?i)set"),
+        (lambda: opt.apply({"0": grads[0], "2": grads[1]}), "other names"),
         (lambda: tables.backward(out, t, out=grads[:1]), "2 tables"),
         (lambda: tables.backward(out, t, out=grads[:1] * 2), "overlaps"),
         (lambda: tables.backward(out, t, accumulate=True), "out"),

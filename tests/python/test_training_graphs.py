@@ -71,3 +71,24 @@ def test_a_replay_skips_a_bad_batch_and_goes_on(gpu):
     cuembed.synchronize(stream)
     assert_rows(gpu, table, [1, 1, 3, 4, 4, 6])
     assert gpu.get(opt.state_dict()["step"]) == 1
+
+
+def test_what_needs_the_host_raises_and_the_capture_goes_on(gpu):
+    table, stream = gpu.put(counting_table()), gpu.new_stream()
+    opt, gradient = cuembed.optim.SGD(table, 1.0), gpu.put(np.ones((6, 4)), "float32")
+
+    def step():
+        for call in (
+            lambda: cuembed.optim.Adam(table, 1.0),
+            lambda: cuembed.TableSet([table], mode="sum"),
+            lambda: setattr(opt, "lr", 0.5),
+            lambda: opt.load_state_dict(opt.state_dict()),
+        ):
+            with pytest.raises(RuntimeError, match="captur"):
+                call()
+        opt.apply(gradient)
+
+    _, replay = gpu.capture(stream, step)
+    replay()
+    cuembed.synchronize(stream)
+    assert_rows(gpu, table, [0, 1, 2, 3, 4, 5])
