@@ -32,6 +32,11 @@ void for_each_feature(const Model& model, const Batch& batch, const F& f) {
   }
 }
 
+Expected zeros(std::int64_t rows, std::int64_t width) {
+  const Dense matrix{rows, width};
+  return {matrix, matrix, matrix};
+}
+
 void add_into(Expected& whole, std::int64_t first_column, const Expected& part) {
   for (Dense Expected::* kind : {&Expected::exact, &Expected::magnitude, &Expected::terms}) {
     for (std::int64_t row = 0; row < part.exact.rows; ++row) {
@@ -44,7 +49,7 @@ void add_into(Expected& whole, std::int64_t first_column, const Expected& part) 
 
 /// Stays as it is but for the elements that are `set`.
 struct Updated {
-  explicit Updated(const Dense& start) : before(start), after{{start.rows, start.width}} {
+  explicit Updated(const Dense& start) : before(start), after(zeros(start.rows, start.width)) {
     after.exact = start;
   }
 
@@ -183,7 +188,7 @@ bool operator==(const Trained& a, const Trained& b) {
 }
 
 Expected reference::forward(const Model& model, const Batch& batch) {
-  Expected out{{model.output_rows(batch), model.output_width()}};
+  Expected out = zeros(model.output_rows(batch), model.output_width());
   for_each_feature(model, batch, [&](Feature feature, const Batch& own, std::int64_t column) {
     add_into(out, column, forward(model.tables[feature.table], own, feature.mode));
   });
@@ -194,10 +199,7 @@ std::vector<TableGradient> reference::backward(const Dense& grad_output, const M
                                                const Batch& batch) {
   std::vector<TableGradient> result;
   result.reserve(model.tables.size());
-  for (const Dense& table : model.tables) {
-    const Expected zeros{{table.rows, table.width}};
-    result.push_back({zeros, {}});
-  }
+  for (const Dense& table : model.tables) result.push_back({zeros(table.rows, table.width), {}});
   for_each_feature(model, batch, [&](Feature feature, const Batch& own, std::int64_t column) {
     const Dense& table = model.tables[feature.table];
     Dense columns{grad_output.rows, table.width};
