@@ -1,8 +1,7 @@
-# Your own program links cuembed::cuembed. These reuse the tests' compiled operations.
-function(cuembed_add_example source expected_output)
+function(cuembed_add_example source library expected_output)
   cmake_path(GET source STEM name)
   add_executable(${name} ${source})
-  target_link_libraries(${name} PRIVATE cuembed_precompiled)
+  target_link_libraries(${name} PRIVATE ${library})
   set_target_properties(${name} PROPERTIES
     RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin/examples)
   cuembed_set_warnings(${name})
@@ -10,13 +9,18 @@ function(cuembed_add_example source expected_output)
   set_tests_properties(example.${name} PROPERTIES PASS_REGULAR_EXPRESSION "^${expected_output}\n$")
 endfunction()
 
-cuembed_add_example(lookup.cpp [=[\[1 2\]\[6 7\]]=])
-cuembed_add_example(training_step.cpp "row 5 gets 9\nrow 42 gets 3\nrow 700 gets 6")
+# Your own program links cuembed::cuembed. Those that can, reuse the tests' compiled operations.
+cuembed_add_example(lookup.cpp cuembed_precompiled [=[\[1 2\]\[6 7\]]=])
+cuembed_add_example(training_step.cpp cuembed_precompiled
+  "row 5 gets 9\nrow 42 gets 3\nrow 700 gets 6")
+cuembed_add_example(table_set.cpp cuembed_precompiled "user 7 is 0.75, user 8 is 1, item 5 is 0.75")
 
 if(CUEMBED_WITH_CUDA)
-  cuembed_add_example(gpu_step.cu "row 7 gets 32, row 8 gets 0")
+  cuembed_add_example(gpu_step.cu cuembed_precompiled "row 7 gets 32, row 8 gets 0")
+  cuembed_add_example(own_optimizer.cu cuembed::cuembed
+    "after 2 steps row 7 is -0.5 with a mean of 1.75, row 8 is 0")
   if(NOT CUEMBED_REQUIRE_GPU)
-    set_tests_properties(example.gpu_step PROPERTIES
+    set_tests_properties(example.gpu_step example.own_optimizer PROPERTIES
       SKIP_REGULAR_EXPRESSION "driver version is insufficient;no CUDA-capable device")
   endif()
 endif()

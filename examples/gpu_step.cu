@@ -3,27 +3,19 @@
 
 #include <algorithm>
 #include <cstdio>
-#include <memory>
+#include <vector>
 
 #include "cuembed/cuembed.hpp"
-
-/// Managed memory keeps the example short. Any device memory will do.
-template <class T>
-std::shared_ptr<T[]> allocate(std::size_t count) {
-  T* memory = nullptr;
-  const cudaError_t status = cudaMallocManaged(&memory, count * sizeof(T));
-  if (status != cudaSuccess) throw cuembed::CudaError(cudaGetErrorString(status));
-  return {memory, cudaFree};
-}
+#include "device_memory.cuh"
 
 int main() try {
   constexpr int num_rows = 1000, width = 64, batch = 32, hotness = 4;
-  const auto rows = allocate<__half>(num_rows * width);
-  const auto indices = allocate<int>(batch * hotness);
+  const auto rows = upload(std::vector<__half>(num_rows * width, __float2half(0.5F)));
+  std::vector<int> host_indices(batch * hotness);
+  for (int i = 0; i < batch * hotness; ++i) host_indices[i] = i % 8;
+  const auto indices = upload(host_indices);
   const auto sums = allocate<__half>(batch * width);
   const auto gradient = allocate<float>(num_rows * width);
-  std::fill_n(rows.get(), num_rows * width, __float2half(0.5F));
-  for (int i = 0; i < batch * hotness; ++i) indices[i] = i % 8;
 
   const cuembed::Matrix<__half> table{rows.get(), num_rows, width};
   const cuembed::Matrix<__half> out{sums.get(), batch, width};
@@ -47,7 +39,7 @@ int main() try {
   cuembed::backward(gpu, grad_output, t, grad);
   errors.synchronize(stream);  // waits, and throws if an index was bad
 
-  std::printf("row 7 gets %g, row 8 gets %g\n", grad.row(7)[0], grad.row(8)[0]);
+  std::printf("row 7 gets %g, row 8 gets %g\n", download(grad.row(7)), download(grad.row(8)));
 } catch (const std::exception& error) {
   std::fprintf(stderr, "%s\n", error.what());
   return 1;
