@@ -56,6 +56,7 @@ struct SetLookups {
     keyed.has_padding = true;
     if (is_concat) {
       keyed.layout = Layout::fixed;
+      keyed.cuts = nullptr;
       keyed.batch = keyed.nnz;
       keyed.hotness = 1;
       keyed.partial = false;
