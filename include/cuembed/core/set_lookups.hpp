@@ -42,8 +42,9 @@ struct SetLookups {
   /// The feature of a covered position.
   CUEMBED_HD int feature_of(std::int32_t position) const {
     if (all.layout != Layout::csr) return all.bag_of(position) / batch;
-    return last_where(set.feature_count,
-                      [&](int feature) { return all.cuts[feature * batch] <= position; });
+    return last_where(set.feature_count, [&](int feature) {
+      return all.cuts[std::int64_t{feature} * batch] <= position;
+    });
   }
 
   /// The batch as one of a single table, with `keys` for indices: the rows of all the tables laid
