@@ -108,7 +108,7 @@ inline std::optional<SegmentPlan> plan_by_segment(const Tuning& all_tuning, cons
   };
   const auto has_few_warps = [&] { return slice_turns() * grid.slices() < tuning.warps; };
 
-  while (part_length() >= 2 * tuning.min_loads &&
+  while (part_length() / 2 >= tuning.min_loads &&
          (has_few_warps() || 1 << (grid.lane_bits + plan.part_bits) < tuning.min_bag_lanes)) {
     if (1 << plan.part_bits == grid.groups()) {
       // Narrower slices make room for more parts.
@@ -127,8 +127,8 @@ inline std::optional<SegmentPlan> plan_by_segment(const Tuning& all_tuning, cons
       slice_turns() * grid.slices() / tuning.turn_warps, 1, most_slots / plan.round));
   plan.warp_quads = plan.turns * plan.round / quad_items * grid.groups();
   plan.turn_multiplier = plan.turns > 1 ? ceil_div(1 << 16, plan.part_slots) : 0;
-  grid.blocks =
-      static_cast<int>(ceil_div<std::int64_t>(slice_turns(), plan.turns * segment_block_warps));
+  grid.blocks = static_cast<int>(
+      ceil_div<std::int64_t>(slice_turns(), std::int64_t{plan.turns} * segment_block_warps));
   return plan;
 }
 
