@@ -99,6 +99,8 @@ class Call {
     launch(operation, Cpu{cpu_threads()});
   }
 
+  /// Ends GPU work that did not go through `run`.
+  void finish();
   /// On a GPU, waits for the call's stream.
   void wait() const;
 
@@ -119,7 +121,6 @@ class Call {
   void select_stream(nb::handle stream);
   Array export_from(Argument argument, const Framework& framework) const;
   Array import_made(const nb::object& array, const char* name);
-  void finish();
 
   const char* operation_;
   nb::handle frameworks_;

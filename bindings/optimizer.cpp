@@ -77,11 +77,14 @@ BoundOptimizer make_optimizer(nb::handle frameworks, nb::handle tables_object,
 
 /// Calls `write()` with the state's device and the stream made current.
 void write_state(nb::handle frameworks, const BoundOptimizer& optimizer,
-                 const std::string& operation, nb::handle write, nb::handle stream) {
-  const Call call(operation.c_str(), frameworks, {{optimizer.lr.object(), "the optimizer"}},
-                  stream);
+                 const std::string& operation, nb::handle write, bool must_wait,
+                 nb::handle stream) {
+  Call call(operation.c_str(), frameworks, {{optimizer.lr.object(), "the optimizer"}}, stream);
   call.refuse_under_capture("the write", "would be repeated by every replay");
+  optimizer.resident.lend_to(call);
   write();
+  if (call.place().on_gpu()) call.finish();
+  if (must_wait) call.wait();
 }
 
 void call_step(nb::handle frameworks, const BoundOptimizer& optimizer, nb::handle grad_output,

@@ -118,6 +118,7 @@ def write_state(
     optimizer: Optimizer,
     operation: str,
     write: Callable[[], None],
+    must_wait: bool,
     stream: int | None,
     /,
 ) -> None: ...

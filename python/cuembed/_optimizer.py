@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple, SupportsFloat, SupportsIndex
 
 import numpy as np
@@ -100,8 +101,8 @@ class Optimizer:
     @lr.setter
     def lr(self, lr: SupportsFloat) -> None:
         value, array = number("lr", lr), self._state["lr"]
-        adapter = FRAMEWORKS.adapter_of(array)
-        _core.write_state(FRAMEWORKS, self._bound, "lr", lambda: adapter.fill(array, value), None)
+        write = partial(FRAMEWORKS.adapter_of(array).fill, array, value)
+        _core.write_state(FRAMEWORKS, self._bound, "lr", write, False, None)
         self._lr = value
 
     @property
@@ -158,7 +159,7 @@ class Optimizer:
     def load_state_dict(self, state: Mapping[str, Array], *, stream: Stream | None = None) -> None:
         """Copies a `state_dict` in place: the state, the step count, the seed and the rate.
 
-        Its arrays may be of any framework and on any device. On a GPU this may wait.
+        Its arrays may be of any framework and on any device. On a GPU this waits.
 
         Raises:
             ValueError: It has other names, shapes or types. Nothing is changed.
@@ -179,7 +180,9 @@ class Optimizer:
                 FRAMEWORKS.adapter_of(own).assign(own, sources[key])
             self._lr = lr
 
-        _core.write_state(FRAMEWORKS, self._bound, "load_state_dict", write, stream_handle(stream))
+        # It waits, as the caller may free the sources at once.
+        handle = stream_handle(stream)
+        _core.write_state(FRAMEWORKS, self._bound, "load_state_dict", write, True, handle)
 
     def __repr__(self) -> str:
         return f"<cuembed.optim.{type(self).__name__} with lr {self._lr}>"
