@@ -4,7 +4,6 @@ import doctest
 import re
 from pathlib import Path
 
-import array_api_strict
 import numpy as np
 import pytest
 import safetensors
@@ -162,6 +161,7 @@ def test_a_table_that_maps_a_checkpoint_is_saved_over_it(path):
 
 
 def test_another_dlpack_producer(path):
+    array_api_strict = pytest.importorskip("array_api_strict")
     cuembed.save(path, array_api_strict.asarray(counting_table()))
     target = array_api_strict.zeros((6, 4), dtype=array_api_strict.float32)
     cuembed.load(path, target)

@@ -1,7 +1,7 @@
 // The sink that applies an optimizer's rule to a table.
 //
 // It may need a whole row first. If it `sums_squares()`, the engine takes `state[row]` through
-// `with_squares`, for the whole row at once or in parts, and then passes that to `write`.
+// `with_squares`, for the whole row, and then passes that to `write`.
 #pragma once
 
 #include "cuembed/core/rounding.hpp"

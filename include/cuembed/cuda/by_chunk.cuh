@@ -274,7 +274,8 @@ void launch_by_chunk(CudaContext& context, SlicedGrid grid, const Items& items,
                 decltype(Job::sink)(sink),
                 grid,
                 take_carries<typename Job::State>(context, grid, grid.pieces),
-                0};
+                0,
+                nullptr};
   launch_jobs(context, ChunkJobs<Job>{job}, grid.all_blocks(), grid.lane_bits, false,
               finish_threads);
 }

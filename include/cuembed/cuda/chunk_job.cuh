@@ -25,6 +25,8 @@ struct alignas(16) ChunkJob {
   SlicedGrid grid;
   Carries<State> carries;
   std::uint32_t first_block;
+  /// For a pass that only sums squares: one number for each entry.
+  Wide<Element>* squares;
 
   /// This block's, once `ChunkJobs::fetch` has run.
   __device__ static ChunkJob& own() {

@@ -142,6 +142,8 @@ struct RunItems {
 
   RunSegments segments;
   Reporter report;
+  /// A segment's number is then its last entry.
+  bool numbers_by_entry = false;
 
   __device__ std::uint32_t size() const { return segments.entries(); }
   __device__ Cursor seek(std::uint32_t /*first*/, int slice) const { return {slice == 0}; }
@@ -171,6 +173,7 @@ struct RunItems {
       const std::uint32_t row = rows[j] - segments.table.first_row;
       const std::uint32_t slot = words[j].run_of(entries[j] & 31) - segments.table.first_run;
       items.ends[j] = segments.compressed ? claim_slot(slot, row, cursor.names_rows) : row;
+      if (numbers_by_entry) items.ends[j] = entries[j];
     }
     if (runs.totals != nullptr) divide_by_totals(items, cast<std::int32_t>(items.id));
     return items;

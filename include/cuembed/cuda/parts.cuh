@@ -42,8 +42,12 @@ __global__ void __launch_bounds__(plan_threads, 1)
     grid.is_serial = plan.is_serial;
     // A row that fits in a slice needs no pass before its update.
     grid.pieces = plan.is_serial && pieces <= slice_lanes ? 0 : pieces;
-    const Job job{items_of(part.segments, report), part.source, decltype(Job::sink)(part.sink),
-                  grid};
+    Job job{items_of(part.segments, report), part.source, decltype(Job::sink)(part.sink), grid};
+    if constexpr (is_update<typename Job::Sink>) {
+      job.items.numbers_by_entry = plan.is_serial;
+      job.squares = static_cast<decltype(job.squares)>(scratch.squares);
+      if (plan.is_serial) job.sink.is_bare = 0;
+    }
     jobs[p] = job;
     atomicAdd(&total_work, work_of(job));
   }
@@ -96,26 +100,32 @@ void launch_parts(CudaContext& context, const Parts& parts, const PartsPlan& pla
               lane_bits_for(shape.max_width / N, slice_lanes), joins_whole_slices, 0);
 }
 
+template <class Job, class Parts>
+void plan_and_launch(CudaContext& context, const Parts& parts, const PartsShape& shape) {
+  const Tuning& tuning = context.tuning;
+  if constexpr (is_update<typename Job::Sink>) {
+    const bool sums_squares = parts.sums_squares();
+    if (sums_squares)
+      launch_parts<Job>(context, parts, plan_update(tuning, shape, true, true), true);
+    launch_parts<Job>(context, parts, plan_update(tuning, shape, sums_squares), sums_squares);
+  } else {
+    const bool is_forward = std::is_same_v<typename Job::Items, BagItems>;
+    launch_parts<Job>(context, parts,
+                      plan_parts(is_forward ? tuning.features : tuning.backward, shape), false);
+  }
+}
+
 template <class Parts, class Reducer>
 void gather_reduce_parts(CudaContext& context, const Parts& parts, const PartsShape& shape,
                          Reducer /*reducer*/) {
   using Made = decltype(parts(0));
   using Source = decltype(Made::source);
   using Sink = decltype(Made::sink);
-  constexpr bool is_forward = std::is_same_v<decltype(Made::segments), Lookups>;
-  const Tuning& tuning = context.tuning;
+  using Items =
+      std::conditional_t<std::is_same_v<decltype(Made::segments), Lookups>, BagItems, RunItems>;
   with_load_width<Reducer, Source>(shape.access_width, [&](auto columns) {
-    using Job = ChunkJob<decltype(columns)::value,
-                         std::conditional_t<is_forward, BagItems, RunItems>, Source, Reducer, Sink>;
-    if constexpr (is_update<Sink>) {
-      const bool sums_squares = parts.sums_squares();
-      if (sums_squares)
-        launch_parts<Job>(context, parts, plan_update(tuning, shape, true, true), true);
-      launch_parts<Job>(context, parts, plan_update(tuning, shape, sums_squares), sums_squares);
-    } else {
-      launch_parts<Job>(context, parts,
-                        plan_parts(is_forward ? tuning.ragged : tuning.backward, shape), false);
-    }
+    plan_and_launch<ChunkJob<decltype(columns)::value, Items, Source, Reducer, Sink>>(context,
+                                                                                      parts, shape);
   });
 }
 

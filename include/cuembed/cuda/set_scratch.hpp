@@ -40,6 +40,7 @@ struct PartsScratch {
   JobSpace* jobs;
   std::uint32_t* block_ends;
   Carries<State> carries;
+  void* squares;
 };
 
 /// For states of N columns. It is handed out again afterwards, so launch what uses it at once.
@@ -54,7 +55,9 @@ PartsScratch<State> borrow_parts_scratch(Memory& memory, const PartsPlan& plan, 
       memory.template take<JobSpace>(shape.count),
       memory.template take<std::uint32_t>(shape.count),
       {memory.template take<State>(states), memory.template take<State>(states),
-       memory.template take<std::uint32_t>(plan.blocks + shape.count), 0}};
+       memory.template take<std::uint32_t>(plan.blocks + shape.count), 0},
+      memory.template take<char>(plan.is_serial ? shape.items * std::max(shape.element_bytes, 4)
+                                                : 0)};
   memory.rewind(lasting);
   return scratch;
 }
@@ -91,7 +94,7 @@ inline std::size_t set_scratch(const SetLayout& layout, const Bags& bags, bool p
   Arena arena;
   count_grouping(arena, lookups.all);
   if (pools) {
-    const PartsPlan plan = plan_parts(Tuning{}.ragged, feature_parts(set, lookups.items()));
+    const PartsPlan plan = plan_parts(Tuning{}.features, feature_parts(set, lookups.items()));
     count_parts<Sum>(arena, plan);
     if (set.has(Mode::mean)) count_parts<SumAndTotal>(arena, plan);
     if (set.has(Mode::max)) count_parts<Max>(arena, plan);

@@ -55,8 +55,9 @@ inline constexpr int phase_max_blocks = 256;
 inline constexpr int sort_digit_bits = 8;
 
 struct Tuning {
-  SegmentTuning fixed{256, true, 4096, 4, 8, 4, 64, 128, 8192};
+  SegmentTuning fixed{256, true, 8192, 4, 8, 4, 64, 128, 8192};
   ChunkTuning ragged{256, true, 8, 96, 8};
+  ChunkTuning features{256, true, 8, 64, 8};
   ChunkTuning backward{256, true, 8, 96, 8};
   ChunkTuning update{256, true, 8, 48, 8, true};
   /// Backward halves its slices if one of the output gradient would be larger than this.
@@ -71,7 +72,7 @@ struct Tuning {
   bool cooperative = true;
 };
 
-inline constexpr int segment_block_warps = 4;
+inline constexpr int segment_block_warps = 2;
 inline constexpr int chunk_block_warps = 4;
 /// The most lanes in a group of the join launch.
 inline constexpr int join_lanes = 8;
@@ -87,8 +88,8 @@ struct KernelShape {
 /// These two go by the bytes of a lane's load and of its running state. Each shape is the fullest
 /// that spills next to nothing: a few spilled registers cost narrow rows a third of their speed.
 constexpr KernelShape pick_segment_shape(std::size_t load, std::size_t state) {
-  if (state > 32) return {1, state > 48 ? 6 : 8};
-  return {load >= 8 ? 2 : 5, 8};
+  if (state > 32) return {1, state > 48 ? 12 : 16};
+  return {load >= 8 ? 2 : 5, 16};
 }
 
 constexpr KernelShape pick_chunk_shape(std::size_t load, std::size_t state, bool updates) {
@@ -98,7 +99,7 @@ constexpr KernelShape pick_chunk_shape(std::size_t load, std::size_t state, bool
 }
 
 /// For sums of full loads whose lanes have one quad at a time, where only more warps help.
-inline constexpr KernelShape short_segment_shape{1, 10};
+inline constexpr KernelShape short_segment_shape{1, 20};
 
 template <class Reducer, class T, int N>
 inline constexpr KernelShape segment_shape =

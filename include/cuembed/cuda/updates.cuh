@@ -8,9 +8,26 @@ namespace cuembed::detail::cuda {
 
 using QuadRows = vec<std::uint32_t, quad_items>;
 
-/// Whether this pass meets all of a row's squares: the row fits in a slice, or it walks them all.
-__device__ inline bool meets_whole_rows(const SlicedGrid& grid) {
-  return grid.is_serial || grid.pieces <= 1 << grid.lane_bits;
+__device__ inline bool has_one_slice(const SlicedGrid& grid) {
+  return grid.pieces <= 1 << grid.lane_bits;
+}
+
+/// The pass before the update of wider rows, whose segments go by their last entry. The same thread
+/// meets an entry in each slice, in order, so its additions have a fixed order too.
+template <class Job, class Real>
+__device__ __forceinline__ void add_slice_squares(std::uint32_t entry, int column, Real squares) {
+  const Job& job = Job::own();
+  Real* const so_far = in_global(job.squares + entry);
+  const int slice = column / Job::columns >> job.grid.lane_bits;
+  if (slice == 0) {
+    __stcg(so_far, squares);
+  } else if (slice + 1 < job.grid.slices()) {
+    atomicAdd(so_far, squares);
+  } else {
+    const RunSegments& segments = job.items.segments;
+    float& kept = job.sink.sink.state[segments.runs.rows[entry] - segments.table.first_row];
+    kept = job.sink.sink.with_squares(kept, __ldcg(so_far) + squares);
+  }
 }
 
 /// Any rule is long, so a kernel has its code once. All the lanes of a group call it together.
@@ -21,22 +38,26 @@ __device__ __noinline__ void update_row(std::uint32_t row, int column, bool acti
   const auto& sink = Job::own().sink.sink;
   Wide<typename Job::Element> row_state = 0;
   if (sink.sums_squares()) {
-    row_state = sink.state[row];
-    if (meets_whole_rows(grid)) {
-      const LaneGroups groups{grid.lane_bits};
-      const vec<decltype(row_state), 1> squares{active ? squares_of(sums.sum) : 0};
-      row_state = sink.with_squares(row_state, groups.sum(squares, groups.own_lanes())[0]);
+    const LaneGroups groups{grid.lane_bits};
+    if (!grid.is_serial) row_state = sink.state[row];
+    if (grid.is_serial || has_one_slice(grid)) {
+      const vec<decltype(row_state), 1> own{active ? squares_of(sums.sum) : 0};
+      const auto squares = groups.sum(own, groups.own_lanes())[0];
+      if (grid.is_serial) {
+        if (groups.member() == 0) add_slice_squares<Job>(row, column, squares);
+        return;
+      }
+      row_state = sink.with_squares(row_state, squares);
       if (groups.member() == 0) sink.state[row] = row_state;
-      __syncwarp(groups.own_lanes());
     }
   }
-  if (active && !grid.is_serial) sink.template write<PortableMath>(row, column, sums, row_state);
+  if (active) sink.template write<PortableMath>(row, column, sums, row_state);
 }
 
 /// Asks the L2 cache for what `update_row` will read.
 template <class Job>
 __device__ __forceinline__ void prefetch_rows(const QuadRows& rows, int column) {
-  if (!names_any(rows)) return;
+  if (!names_any(rows) || Job::own().grid.is_serial) return;
   Job::own().sink.sink.for_each_array(column, [&](const void* first, std::int64_t pitch) {
     CUEMBED_UNROLL
     for (int i = 0; i < quad_items; ++i) {
@@ -57,11 +78,10 @@ class QuadDescent {
   using Real = Wide<T>;
 
   __device__ __forceinline__ QuadDescent(const QuadRows& rows, int column) : column_(column) {
-    const bool writes = !Job::own().grid.is_serial;
     const bool sums_squares = sink().sums_squares();
     CUEMBED_UNROLL
     for (int i = 0; i < quad_items; ++i) {
-      weights_[i] = load_words<N>(address(rows[i]), writes && rows[i] != no_segment);
+      weights_[i] = load_words<N>(address(rows[i]), rows[i] != no_segment);
       row_states_[i] =
           sums_squares && rows[i] != no_segment ? *in_global(sink().state + rows[i]) : 0;
     }
@@ -71,7 +91,7 @@ class QuadDescent {
   __device__ __forceinline__ void update(const QuadRows& rows, bool active,
                                          const vec<typename Job::State, quad_items>& sums) {
     const SlicedGrid& grid = Job::own().grid;
-    if (sink().sums_squares() && meets_whole_rows(grid)) {
+    if (sink().sums_squares() && has_one_slice(grid)) {
       const LaneGroups groups{grid.lane_bits};
       vec<Real, quad_items> squares;
       CUEMBED_UNROLL
@@ -83,7 +103,6 @@ class QuadDescent {
         if (rows[i] != no_segment && groups.member() == 0)
           *in_global(sink().state + rows[i]) = row_states_[i];
       }
-      if (grid.is_serial) return;
     }
     CUEMBED_UNROLL
     for (int i = 0; i < quad_items; ++i) {
