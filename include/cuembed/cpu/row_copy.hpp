@@ -1,6 +1,7 @@
 // The row copy: each output row is a source row or zeros.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <cstring>
 
@@ -15,6 +16,15 @@ inline char* row_address(const OutMatrix& m, std::int64_t row) {
   return static_cast<char*>(m.data) + row * m.stride * size_of(m.dtype);
 }
 
+/// Threads that first touch the same huge page each clear one, and all but one in vain. So a large
+/// output is shared out in stretches of whole pages.
+inline std::int64_t written_rows_per_task(const CpuContext& context, std::int64_t rows,
+                                          std::int64_t bytes) {
+  const std::int64_t share = ceil_div<std::int64_t>(rows, context.seats(rows));
+  if (rows * bytes < 2 * tuning::huge_page_bytes) return rows_per_task(bytes);
+  return std::min(share, ceil_div(2 * tuning::huge_page_bytes, bytes));
+}
+
 /// Zeroes the rows of `out` from `first` on.
 inline void zero_rows(CpuContext& context, OutMatrix out, std::int64_t first = 0) {
   const std::int64_t bytes = row_bytes(out);
@@ -24,7 +34,8 @@ inline void zero_rows(CpuContext& context, OutMatrix out, std::int64_t first = 0
       std::memset(row_address(out, row), 0, static_cast<std::size_t>(together * bytes));
     }
   };
-  context.run_ranges(out.rows - first, rows_per_task(bytes), zero);
+  context.run_ranges(out.rows - first, written_rows_per_task(context, out.rows - first, bytes),
+                     zero);
 }
 
 template <class Job>
@@ -43,9 +54,9 @@ void copy_rows(CpuContext& context, const Job& job, OutMatrix out) {
       std::memset(row_address(out, i), 0, static_cast<std::size_t>(bytes));
     }
   };
-  context.run_ranges(out.rows, rows_per_task(bytes), [&](std::int64_t begin, std::int64_t end) {
-    for_each_row(begin, end, bytes, locate, copy);
-  });
+  context.run_ranges(
+      out.rows, written_rows_per_task(context, out.rows, bytes),
+      [&](std::int64_t begin, std::int64_t end) { for_each_row(begin, end, bytes, locate, copy); });
 }
 
 }  // namespace cuembed::detail::cpu

@@ -7,6 +7,7 @@
 namespace cuembed::detail::cpu::tuning {
 
 inline constexpr int cache_line = 64;
+inline constexpr std::int64_t huge_page_bytes = 2 << 20;
 
 /// A task moves at least this many bytes, some 10 us of work, so that small calls stay on their
 /// own thread. A row counts as `row_overhead_bytes` more than its size.
