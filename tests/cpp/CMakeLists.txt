@@ -47,7 +47,8 @@ cuembed_add_suite(cuembed_tests cuembed_precompiled ${tests}
   support/backend.cpp support/data.cpp support/device_set.cpp support/memory.cpp
   support/model.cpp support/reference.cpp)
 
-# This one includes the headers as a user's program does, so it compiles its own kernels.
+# These include the headers as a user's program does, so they compile their own kernels.
 if(CUEMBED_WITH_CUDA)
   cuembed_add_suite(pointer_api_tests cuembed::hdrs pointer_api_test.cu)
+  cuembed_add_suite(phases_tests cuembed::cuembed phases_test.cu)
 endif()

@@ -1,0 +1,68 @@
+// Few devices lack cooperative launches, so this reaches into the back end to do without them.
+#include <cstdint>
+#include <memory>
+#include <random>
+#include <vector>
+
+#include "cuembed/cuda/transpose.cuh"
+#include "support/gpu.hpp"
+
+namespace cuembed::detail::cuda {
+namespace {
+
+using Phased = test::GpuTest;
+
+std::shared_ptr<char> zeros_on_gpu(std::size_t bytes) {
+  char* data = nullptr;
+  check(cudaMalloc(&data, bytes), "to allocate");
+  check(cudaMemset(data, 0, bytes), "to clear");
+  return {data, cudaFree};
+}
+
+struct Sorted {
+  TransposeSummary summary;
+  std::vector<char> storage;
+};
+
+Sorted sort_fixed_bags(const std::vector<int>& indices, std::int64_t num_rows, bool cooperative) {
+  const std::size_t index_bytes = indices.size() * sizeof(int);
+  const auto placed = zeros_on_gpu(index_bytes);
+  check(cudaMemcpy(placed.get(), indices.data(), index_bytes, cudaMemcpyHostToDevice), "to copy");
+  const FixedBags bags(reinterpret_cast<const int*>(placed.get()), indices.size() / 4, 4);
+  const Lookups lookups = make_lookups(Operation::transpose, bags, Mode::sum, num_rows);
+
+  Arena sizing;
+  lay_out_runs(sizing, lookups, {});
+  Sorted sorted{{}, std::vector<char>(sizing.bytes_needed())};
+  const auto storage = zeros_on_gpu(sorted.storage.size());
+  Arena arena(storage.get());
+  const Runs runs = lay_out_runs(arena, lookups, {});
+  const std::size_t scratch_bytes = transpose_scratch(bags, Mode::sum);
+  const auto scratch = zeros_on_gpu(scratch_bytes);
+  CudaContext context(nullptr, {scratch.get(), scratch_bytes}, {{}, Operation::transpose});
+  context.tuning.cooperative = cooperative;
+  sort_by_row(context, lookups, runs);
+
+  check(cudaMemcpy(&sorted.summary, runs.summary, sizeof(sorted.summary), cudaMemcpyDeviceToHost),
+        "to copy");
+  check(cudaMemcpy(sorted.storage.data(), storage.get(), sorted.storage.size(),
+                   cudaMemcpyDeviceToHost),
+        "to copy");
+  return sorted;
+}
+
+TEST_F(Phased, ALaunchForEachPhaseGivesTheSameTranspose) {
+  std::mt19937 random(1);
+  for (const int count : {10'000, 1'200'000}) {
+    for (const int num_rows : {5, 10'000'000}) {
+      std::vector<int> indices(count);
+      for (int& index : indices) index = static_cast<int>(random() % num_rows);
+      const Sorted one_by_one = sort_fixed_bags(indices, num_rows, false);
+      EXPECT_EQ(one_by_one.summary.entries, count);
+      EXPECT_EQ(one_by_one.storage, sort_fixed_bags(indices, num_rows, true).storage);
+    }
+  }
+}
+
+}  // namespace
+}  // namespace cuembed::detail::cuda
