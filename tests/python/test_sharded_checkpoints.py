@@ -1,6 +1,7 @@
 """Sharded tables and their optimizers through torch.distributed.checkpoint."""
 
 from functools import partial
+from unittest import mock
 
 import pytest
 import torch
@@ -21,6 +22,7 @@ from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_di
 from torch.testing import assert_close
 
 from cuembed.torch import ShardedEmbeddingBagCollection
+from cuembed.torch._sharding import lookups
 
 # No columns are cut, so that it serves row-wise Adagrad too.
 BY_ROWS = {"users": "table_wise", "films": "row_wise", "few": "replicated", "tags": "table_wise"}
@@ -127,6 +129,20 @@ def load_in_place(device, folder):
 def test_resuming_makes_no_second_copy_of_the_state(few_ranks, tmp_path):
     few_ranks.run(train_and_save, "row_wise", "adam", tmp_path)
     few_ranks.run(load_in_place, tmp_path)
+
+
+def bind_for_state_dicts(device):
+    state = with_optimizer(sharded(device, "row_wise"), "adam")
+    train(state, step_sharded, device, [0])
+    for dtype in (torch.float64, torch.float32):
+        state["model"].to(dtype)
+        with mock.patch.object(lookups, "bind", wraps=lookups.bind) as bind:
+            state["optimizer"].state_dict()
+        assert bind.call_count == 1
+
+
+def test_a_state_dict_binds_the_tables_once_and_again_when_they_have_moved(few_ranks):
+    few_ranks.run(bind_for_state_dicts)
 
 
 def resume_with_a_frozen_table(device, folder):

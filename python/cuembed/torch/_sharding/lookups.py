@@ -4,7 +4,8 @@ Every rank has each node, with a parameter for each table, whatever it holds of 
 meet the same collectives in the same order in backward.
 """
 
-from collections.abc import Sequence
+import weakref
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -29,11 +30,16 @@ class LocalTables:
 
     def __init__(self, bags: Sequence[ShardedBag], features: Sequence[ShardedBag]) -> None:
         self.bags = bags
-        self.held = [place for place, bag in enumerate(bags) if bag in features]
-        self._features = tuple(self.held.index(bags.index(bag)) for bag in features)
+        looked_up = set(features)
+        self.held = [place for place, bag in enumerate(bags) if bag in looked_up]
+        seats = {bags[place]: seat for seat, place in enumerate(self.held)}
+        self._features = tuple(seats[bag] for bag in features)
         tables = [bag.shard.table for bag in features]
         # Only the rank that brought a bag knows the divisor of a row-wise mean.
         self._modes = " ".join("sum" if t.cut_axis() == 0 else t.mode for t in tables)
+        # Weak, since a set holds the memory of tables that may have moved.
+        self._owner: Callable[[], BoundSet | None] = lambda: None
+        self._seated: set[int] = set()
 
     def parameters(self) -> list[Tensor]:
         return [bag.weight for bag in self.bags]
@@ -41,10 +47,14 @@ class LocalTables:
     def is_training(self) -> bool:
         return torch.is_grad_enabled() and any(table.requires_grad for table in self._held_tables())
 
-    def seat(self, parameter: Tensor) -> tuple[BoundSet, int]:
-        owner = self._bind()
-        places = (i for i, place in enumerate(self.held) if self.bags[place].weight is parameter)
-        return owner, next(places)
+    def owner_of(self, seat: int) -> BoundSet:
+        """Binding looks at all the tables, so it is done once for each round of the seats."""
+        owner = self._owner()
+        if owner is None or seat in self._seated:
+            owner = self._bind()
+            self._owner, self._seated = weakref.ref(owner), set()
+        self._seated.add(seat)
+        return owner
 
     def forward(
         self,

@@ -53,7 +53,7 @@ class ShardingPlan(Mapping[str, Placement]):
         self._dtype = _common_dtype(tables, dtype)
         self._lookups = _lookups_by_table(self._features, lookups or {})
         self._unplaced = {name: _unplaced(name, tables[name], modes[name]) for name in tables}
-        fixed = _read_overrides(placement, list(tables))
+        fixed = _read_overrides(placement, tables)
         bags = Counter(self._features.values())
         batch = _count("batch_size", batch_size, least=1)
         chosen = {
@@ -232,11 +232,11 @@ def _lookups_by_table(features: Mapping[str, str], given: Mapping[str, float]) -
     return lookups
 
 
-def _read_overrides(given: Any, names: list[str]) -> dict[str, Placement]:
+def _read_overrides(given: Any, tables: Mapping[str, object]) -> dict[str, Placement]:
     if given is None:
         return {}
-    each = given if isinstance(given, Mapping) else dict.fromkeys(names, given)
-    if unknown := [name for name in each if name not in names]:
+    each = given if isinstance(given, Mapping) else dict.fromkeys(tables, given)
+    if unknown := [name for name in each if name not in tables]:
         raise ValueError(f"{_NAME}: placement names {unknown[0]!r}, which is not a table")
     return {
         name: one if isinstance(one, Placement) else Placement(one) for name, one in each.items()

@@ -1,6 +1,5 @@
 """One forward pass: buckets go out, results come back, and the columns are put in order."""
 
-import weakref
 import zlib
 from collections.abc import Mapping
 from typing import Any
@@ -27,14 +26,16 @@ class Pooling:
         self._bags, self._peers = list(bags.values()), peers
         by_feature = [bags[name] for name in features.values()]
         self.routes = Routes([bag.shard.table for bag in by_feature], peers.size)
-        replicas = [bag for bag in self._bags if bag.shard.table.placement.kind == "replicated"]
-        self._replicas = LocalTables(replicas, [by_feature[r.feature] for r in self.routes.local])
+        self._replicas = LocalTables(
+            [bag for bag in self._bags if bag.shard.table.placement.kind == "replicated"],
+            [by_feature[route.feature] for route in self.routes.local],
+        )
         self._shards = LocalTables(
-            [bag for bag in self._bags if bag not in replicas],
+            [bag for bag in self._bags if bag.shard.table.placement.kind != "replicated"],
             [by_feature[route.feature] for route in self.routes.by_rank[peers.rank]],
         )
-        for place in self._shards.held:
-            self._shards.bags[place].shard.neighbours = weakref.ref(self._shards)
+        for seat, place in enumerate(self._shards.held):
+            self._shards.bags[place].shard.join(self._shards, seat)
 
     def __call__(self, features: Any) -> Tensor:
         table = self._bags[0].weight

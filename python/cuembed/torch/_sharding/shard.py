@@ -1,6 +1,7 @@
 """One rank's part of a table, and how checkpoints see it as part of the whole."""
 
 import importlib
+import weakref
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -27,7 +28,11 @@ class Shard(Attachment):
         self.is_held = part is not None
         self.rows, self.columns = part or (range(0), range(table.width))
         # A weak reference to the `LocalTables` that it is updated with.
-        self.neighbours: Any = None
+        self._neighbours: Any = None
+        self._seat = 0
+
+    def join(self, neighbours: object, seat: int) -> None:
+        self._neighbours, self._seat = weakref.ref(neighbours), seat
 
     def cut(self, whole: Tensor) -> Tensor:
         """This rank's view of the table, or of something with a number for each row."""
@@ -85,12 +90,12 @@ class Shard(Attachment):
         own = {name: self.own_part(torch.as_tensor(value)) for name, value in given.items()}
         return own if self.is_held else {}
 
-    def seat(self, parameter: Tensor) -> tuple[BoundSet | None, int] | None:
+    def seat(self, _: Tensor) -> tuple[BoundSet | None, int] | None:
         """The set that its gradient will be queued for, and its place there."""
         if not self.is_held:
             return None
-        neighbours = self.neighbours and self.neighbours()
-        return neighbours.seat(parameter) if neighbours else (None, 0)
+        neighbours = self._neighbours and self._neighbours()
+        return (neighbours.owner_of(self._seat), self._seat) if neighbours else (None, 0)
 
     def check_rule(self, rule: Rule) -> None:
         if ROW_SUM in rule.kinds and self.table.cut_axis() == 1:
