@@ -109,7 +109,7 @@ class ShardedEmbeddingBagCollection(ModuleOfSets):
 def _allocate(plan: ShardingPlan, peers: Peers, device: torch.device) -> nn.ModuleDict:
     if device.type not in ("cpu", "cuda"):
         raise ValueError(f"{NAME}: the device is {device}, expected the CPU or a CUDA device")
-    shards = {name: Shard(plan._tables[name], peers.group) for name in plan}
+    shards = {name: Shard(plan._tables[name], peers.group, peers.rank) for name in plan}
     return nn.ModuleDict({name: ShardedBag(shards[name], device, plan._dtype) for name in plan})
 
 

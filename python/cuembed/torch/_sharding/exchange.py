@@ -47,6 +47,10 @@ class Peers:
         )
         return received
 
+    def add_up(self, own: Tensor) -> None:
+        """An all-reduce, in place."""
+        dist.all_reduce(own, group=self.group)
+
     def greet(
         self, own: Header, counts: Tensor, error: Exception | None
     ) -> tuple[list[int], list[Header]]:

@@ -9,7 +9,6 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 from torch.autograd import Function
 from torch.autograd.function import once_differentiable
@@ -202,7 +201,7 @@ def _averaged(grads: Sequence[SparseGrad], peers: Peers) -> list[Gradients]:
     sums = [part.view(shape) for part, shape in zip(flat.split(sizes), shapes, strict=True)]
     for total, grad in zip(sums, grads, strict=True):
         total[grad.rows] = torch.nn.functional.pad(grad.values, (0, 1), value=1)
-    dist.all_reduce(flat, group=peers.group)
+    peers.add_up(flat)
     means = []
     for total in sums:
         rows = torch.arange(len(total), device=total.device).where(total[:, -1] > 0, -1)

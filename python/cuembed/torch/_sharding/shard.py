@@ -21,10 +21,10 @@ _BLOCK = 2**20
 class Shard(Attachment):
     """The mark on a sharded collection's parameter, on every rank, even one that holds nothing."""
 
-    def __init__(self, table: Table, group: Any) -> None:
+    def __init__(self, table: Table, group: Any, rank: int) -> None:
         self.table = table
         self._group = group
-        part = table.part_on(dist.get_rank(group))
+        part = table.part_on(rank)
         self.is_held = part is not None
         self.rows, self.columns = part or (range(0), range(table.width))
         # A weak reference to the `LocalTables` that it is updated with.
