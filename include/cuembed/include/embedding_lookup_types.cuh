@@ -9,9 +9,9 @@
 #include <cstddef>
 #include <cstdint>
 
-namespace cuembed {
+#include "cuembed/pointer_api/combine_mode.hpp"  // CombineMode: kSum, kMean or kConcat
 
-enum class CombineMode { kSum, kMean, kConcat };
+namespace cuembed {
 
 /// The type of a table's numbers, and so of its weights.
 template <class T>

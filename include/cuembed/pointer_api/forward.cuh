@@ -3,9 +3,9 @@
 #include "cuembed/core/checks.hpp"
 #include "cuembed/cuda/gather_reduce.cuh"
 #include "cuembed/cuda/row_copy.cuh"
-#include "cuembed/include/embedding_lookup_types.cuh"
 #include "cuembed/ops/pooling.hpp"
 #include "cuembed/pointer_api/arguments.hpp"
+#include "cuembed/pointer_api/combine_mode.hpp"
 #include "cuembed/pointer_api/pooled_scratch.hpp"
 
 namespace cuembed::detail::pointer_api {
