@@ -1,0 +1,7 @@
+#pragma once
+
+namespace cuembed {
+
+enum class CombineMode { kSum, kMean, kConcat };
+
+}  // namespace cuembed
