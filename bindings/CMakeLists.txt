@@ -6,12 +6,12 @@ find_package(nanobind 3.1 CONFIG REQUIRED)
 
 # With nanobind's runtime in a module of its own, ours needs only the stable ABI of Python 3.10.
 nanobind_add_module(_core BACKEND_MODULE nanobind_backend NB_SUPPRESS_WARNINGS
-  arguments.cpp array.cpp backward.cpp batch.cpp call.cpp forward.cpp module.cpp optimizer.cpp
-  runtime.cpp set_backward.cpp set_forward.cpp snapshot.cpp tables.cpp transpose.cpp
+  arguments.cpp array.cpp backward.cpp batch.cpp cache.cpp call.cpp forward.cpp module.cpp
+  optimizer.cpp runtime.cpp set_backward.cpp set_forward.cpp snapshot.cpp tables.cpp transpose.cpp
   gemv.cpp group_index.cpp jagged.cpp quantized.cpp tuning.cpp weights_grad.cpp
   $<IF:$<BOOL:${CUEMBED_WITH_CUDA}>,gpu.cpp,no_gpu.cpp>)
 target_sources(_core PRIVATE
-  xla/frame.cpp xla/handlers.cpp $<$<BOOL:${CUEMBED_WITH_CUDA}>:xla/faults.cpp>)
+  xla/frame.cpp xla/handlers.cpp "$<$<BOOL:${CUEMBED_WITH_CUDA}>:pinning.cpp;xla/faults.cpp>")
 target_link_libraries(_core PRIVATE cuembed_precompiled)
 set_source_files_properties(runtime.cpp PROPERTIES
   COMPILE_DEFINITIONS CUEMBED_VERSION="${version}")

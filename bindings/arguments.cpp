@@ -42,12 +42,9 @@ bool is_ready(const Array& array, Content content) {
   return content == Content::rows ? array.row_stride().has_value() : array.is_contiguous();
 }
 
-Array read_small(Call& call, Argument argument, Content content) {
+Array read_small(Call& call, Argument argument, Array array, Content content) {
   const bool integers = content == Content::integers;
-  const Framework framework = call.framework_of(argument);
-  if (Array array = framework ? call.import(argument, framework, true) : Array()) {
-    // The caller may have passed a temporary.
-    if (call.is_on_side_stream()) call.keep_until_done(array);
+  if (array) {
     if (is_ready(array, content)) return array;
     if (integers ? !array.holds_integers() : !array.holds_floats()) {
       refuse_type(call, argument.name, array.type_name(), integers ? "integers" : "floats");
@@ -56,7 +53,7 @@ Array read_small(Call& call, Argument argument, Content content) {
     call.require(content == Content::rows || array.size() <= INT32_MAX, argument.name, " has ",
                  array.size(), " entries, but a call takes fewer than 2^31");
   }
-  Array converted = call.convert(argument, framework, integers);
+  Array converted = call.convert(argument, call.framework_of(argument), integers);
   call.require(is_ready(converted, content), argument.name, " could not be made contiguous");
   return converted;
 }
@@ -124,6 +121,14 @@ std::optional<std::int64_t> read_capacity(const Call& call, nb::handle capacity)
   return given;
 }
 
+void check_width(const Call& call, const char* name, std::int64_t width) {
+  call.require(width <= 1 << 30, name, " has width ", width, ", expected 1 to 2^30");
+}
+
+void check_sortable(const Call& call, std::int64_t rows) {
+  call.require(rows < UINT32_MAX, "a transpose takes fewer than 2^32 - 1 rows, got ", rows);
+}
+
 Array read_table(Call& call, nb::handle table, const char* name) {
   const Argument argument{table, name};
   Array array = read_in_place(call, argument, call.framework_of(argument));
@@ -131,6 +136,7 @@ Array read_table(Call& call, nb::handle table, const char* name) {
     call.fail(PyExc_ValueError, name, " has shape ", to_text(array.shape()),
               ", expected (rows, width) with a width of 1 or more");
   }
+  check_width(call, name, array.extent(1));
   return array;
 }
 
@@ -138,16 +144,29 @@ Array read_packed_rows(Call& call, Argument argument) {
   return read_in_place(call, argument, call.framework_of(argument), true);
 }
 
+Array import_small(Call& call, Argument argument) {
+  const Framework& framework = call.framework_of(argument);
+  Array array = framework ? call.import(argument, framework, true) : Array();
+  // The caller may have passed a temporary.
+  if (array && call.is_on_side_stream()) call.keep_until_done(array);
+  return array;
+}
+
+Array read_integers(Call& call, Argument argument, Array imported) {
+  return read_small(call, argument, std::move(imported), Content::integers);
+}
+
 Array read_integers(Call& call, Argument argument) {
-  return read_small(call, argument, Content::integers);
+  return read_integers(call, argument, import_small(call, argument));
 }
 
 Array read_weights(Call& call, nb::handle weights) {
-  return read_small(call, {weights, "weights"}, Content::weights);
+  const Argument argument{weights, "weights"};
+  return read_small(call, argument, import_small(call, argument), Content::weights);
 }
 
 Array read_gradient(Call& call, nb::handle gradient, const char* name) {
-  return read_small(call, {gradient, name}, Content::rows);
+  return read_small(call, {gradient, name}, import_small(call, {gradient, name}), Content::rows);
 }
 
 Array as_type(Call& call, Array gradient, const char* name, DType dtype) {

@@ -23,12 +23,20 @@ std::optional<std::int64_t> read_capacity(const Call& call, nb::handle capacity)
 
 inline DType wide_type(DType dtype) { return dtype == DType::float64 ? dtype : DType::float32; }
 
+/// Limits that the operations check too, but only after their results have been allocated.
+void check_width(const Call& call, const char* name, std::int64_t width);
+void check_sortable(const Call& call, std::int64_t rows);
+
 /// Never copied.
 Array read_table(Call& call, nb::handle table, const char* name = "table");
 Array read_packed_rows(Call& call, Argument argument);
 
 /// Small inputs, which are copied if their type or layout needs it.
 Array read_integers(Call& call, Argument argument);
+/// The same in two steps, so that sizes can be added up before anything is copied. The first gives
+/// no array for a list.
+Array import_small(Call& call, Argument argument);
+Array read_integers(Call& call, Argument argument, Array imported);
 Array read_weights(Call& call, nb::handle weights);
 Array read_gradient(Call& call, nb::handle gradient, const char* name = "grad_output");
 /// The gradient itself if it has that type, and otherwise a copy.

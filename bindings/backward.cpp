@@ -20,6 +20,7 @@ struct Backward {
     t.lend_to(call);
     check_gradient_shape();
     rows = gradient.matrix();
+    check_width(call, "grad_output", rows.width);
     // A list has no type of its own.
     const bool is_array = static_cast<bool>(call.framework_of({grad_output, "grad_output"}));
     const DType source = is_array ? rows.dtype : t.table_type.value_or(DType::float32);

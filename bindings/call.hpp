@@ -146,4 +146,14 @@ class Call {
   std::optional<Entered> framework_on_stream_;
 };
 
+/// `Call::run`, with what `source.visit` gives as the last argument of both functions.
+template <class Source, class Scratch, class Operation>
+void run_on_table(Call& call, const Source& source, const Scratch& scratch_bytes,
+                  const Operation& operation) {
+  call.run([&] { return source.visit(scratch_bytes); },
+           [&](const auto& device) {
+             source.visit([&](const auto& typed) { operation(device, typed); });
+           });
+}
+
 }  // namespace cuembed::python

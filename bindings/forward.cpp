@@ -1,43 +1,73 @@
 #include "cuembed/forward.hpp"
 
+#include "cache.hpp"
 #include "operations.hpp"
 #include "snapshot.hpp"
 
 namespace cuembed::python {
 namespace {
 
-nb::object call_forward(nb::handle frameworks, nb::handle table_object, const nb::tuple& bags_tuple,
-                        nb::handle out_object, nb::handle out_dtype, nb::handle sum_dtype,
-                        bool return_transpose, nb::handle stream) {
-  Call call("forward", frameworks, {{table_object, "table"}}, stream);
-  const Array table = read_table(call, table_object);
-  const Batch batch(call, BatchArguments(bags_tuple));
+struct Options {
+  nb::handle out, out_dtype, sum_dtype;
+  bool return_transpose;
+};
+
+/// `source` is `table`, or its cache.
+template <class Source>
+nb::object look_up(Call& call, const Array& table, const Source& source,
+                   const BatchArguments& given, const Options& options) {
   const InMatrix rows = table.matrix();
-  const Sums sums = read_sums(call, sum_dtype, rows.dtype);
-  const DType result_type = read_dtype(call, {out_dtype, "out_dtype"}).value_or(rows.dtype);
-  const Output out(call, out_object, batch.output_shape(rows.width), result_type);
+  if (options.return_transpose) check_sortable(call, rows.rows);
+  const Batch batch(call, given);
+  const Sums sums = read_sums(call, options.sum_dtype, rows.dtype);
+  const DType result_type = read_dtype(call, {options.out_dtype, "out_dtype"}).value_or(rows.dtype);
+  const Output out(call, options.out, batch.output_shape(rows.width), result_type);
   const Bags& bags = batch.bags();
   const Mode mode = batch.mode();
 
-  if (!return_transpose) {
-    call.run([&] { return forward_scratch_bytes(rows, bags, mode); },
-             with_typed(rows, [&](const auto& device, auto typed) {
-               forward(device, typed, bags, mode, out.matrix(), sums);
-             }));
+  if (!options.return_transpose) {
+    run_on_table(
+        call, source, [&](const auto& typed) { return forward_scratch_bytes(typed, bags, mode); },
+        [&](const auto& device, const auto& typed) {
+          forward(device, typed, bags, mode, out.matrix(), sums);
+        });
     return out.written();
   }
   Snapshot t(call, batch, table);
-  call.run([&] { return forward_and_transpose_scratch_bytes(rows, bags, mode); },
-           with_typed(rows, [&](const auto& device, auto typed) {
-             t.transposed = forward_and_transpose(device, typed, bags, mode, out.matrix(),
-                                                  t.storage.bytes(), sums);
-           }));
+  run_on_table(
+      call, source,
+      [&](const auto& typed) { return forward_and_transpose_scratch_bytes(typed, bags, mode); },
+      [&](const auto& device, const auto& typed) {
+        t.transposed =
+            forward_and_transpose(device, typed, bags, mode, out.matrix(), t.storage.bytes(), sums);
+      });
   t.mark_made(call);
   return nb::make_tuple(out.written(), nb::cast(std::move(t)));
 }
 
+nb::object call_forward(nb::handle frameworks, nb::handle table_object, const nb::tuple& bags_tuple,
+                        nb::handle out, nb::handle out_dtype, nb::handle sum_dtype,
+                        bool return_transpose, nb::handle stream) {
+  Call call("forward", frameworks, {{table_object, "table"}}, stream);
+  const Array table = read_table(call, table_object);
+  return look_up(call, table, PlainTable{table.matrix()}, BatchArguments(bags_tuple),
+                 {out, out_dtype, sum_dtype, return_transpose});
+}
+
+nb::object call_cached_forward(nb::handle frameworks, BoundCache& cache,
+                               const nb::tuple& bags_tuple, nb::handle out, nb::handle out_dtype,
+                               nb::handle sum_dtype, bool return_transpose, nb::handle stream) {
+  const BatchArguments given(bags_tuple);
+  Call call("forward", frameworks, {given.indices, cache.leader()}, stream);
+  const BoundCache::Lease lease(cache, call);
+  return look_up(call, cache.table(), cache, given, {out, out_dtype, sum_dtype, return_transpose});
+}
+
 }  // namespace
 
-void bind_forward(nb::module_& module) { define(module, "forward", call_forward); }
+void bind_forward(nb::module_& module) {
+  define(module, "forward", call_forward);
+  define(module, "cached_forward", call_cached_forward);
+}
 
 }  // namespace cuembed::python

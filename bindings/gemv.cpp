@@ -26,6 +26,7 @@ nb::object call_gemv(nb::handle frameworks, nb::handle matrix_object, nb::handle
                      nb::handle out_object, nb::handle out_dtype, nb::handle stream) {
   Call call("gemv", frameworks, {{matrix_object, "matrix"}}, stream);
   const Array matrix = read_matrix(call, matrix_object);
+  check_width(call, "matrix", matrix.extent(matrix.row_stride() ? 1 : 0));
   const Array vector = read_gradient(call, vector_object, "vector");
   check_shape(call, "vector", vector, {matrix.extent(1)});
   InMatrix rows = matrix.matrix();

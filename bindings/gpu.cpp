@@ -124,6 +124,29 @@ void Mark::order_before(Stream other) const {
   }
 }
 
+Stream stream_aside(int device) {
+  static std::map<int, Stream> streams;
+  Stream& stream = streams[device];
+  if (stream != nullptr) return stream;
+  const detail::cuda::RelaxedCapture relaxed;
+  // Its few blocks must not queue behind the thousands of the work that they are to run beside.
+  int least = 0;
+  int greatest = 0;
+  check(cudaDeviceGetStreamPriorityRange(&least, &greatest), "to find the streams' priorities");
+  check(cudaStreamCreateWithPriority(&stream, cudaStreamNonBlocking, greatest), "to make a stream");
+  return stream;
+}
+
+void wait_quietly(Stream stream) {
+  const detail::cuda::RelaxedCapture relaxed;
+  wait_for_stream(stream);
+}
+
+void wait_for_device() {
+  const nanobind::gil_scoped_release released;
+  check(cudaDeviceSynchronize(), "while waiting for a device");
+}
+
 void keep_until_done(Stream stream, std::vector<nanobind::object>&& objects) {
   kept().push_back(
       {is_capturing(stream) ? watch_graph(stream) : watch_stream(stream), std::move(objects)});
@@ -185,8 +208,7 @@ void synchronize(Stream stream) {
 void synchronize_all() {
   for (const int device : devices_in_use()) {
     const DeviceGuard guard(device);
-    const nanobind::gil_scoped_release released;
-    check(cudaDeviceSynchronize(), "while waiting for a device");
+    wait_for_device();
   }
   release_finished();
   for (auto& [queue, errors] : records()) {

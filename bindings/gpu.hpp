@@ -5,6 +5,7 @@
 #include <nanobind/nanobind.h>
 
 #include <cstddef>
+#include <cstdint>
 #include <memory>
 #include <string>
 #include <vector>
@@ -51,6 +52,16 @@ class Mark {
   Stream stream_;
   std::shared_ptr<CUevent_st> event_;
 };
+
+/// A stream of our own on the current device, for work that may run beside the caller's.
+Stream stream_aside(int device);
+/// These two raise no fault. The first may run while another stream is being captured.
+void wait_quietly(Stream stream);
+void wait_for_device();
+
+/// Every GPU can reach the host's bytes from `first` up to `end` while this lives.
+using Pinned = std::vector<std::shared_ptr<void>>;
+Pinned pin(std::intptr_t first, std::intptr_t end, bool is_read_only);
 
 /// Holds the objects until a later `release_finished` finds that `stream` has got this far or, if
 /// it is being captured, that its graph is gone.

@@ -19,15 +19,21 @@ std::vector<Array> read_indices(Call& call, const nb::list& given, const char* o
   std::int64_t nnz = 0;
   for (const nb::handle object : given) {
     const std::string name = entry_name("indices", all.size());
-    const Array& indices = all.emplace_back(read_integers(call, {object, name.c_str()}));
-    if (indices.ndim() != 1) {
-      call.fail(PyExc_ValueError, name, " has shape ", to_text(indices.shape()),
+    Array& indices = all.emplace_back(import_small(call, {object, name.c_str()}));
+    if (!indices) indices = read_integers(call, {object, name.c_str()}, Array());
+    nnz += indices.size();
+    // Before broadcast views are expanded, and results of that size allocated.
+    call.require(nnz <= INT32_MAX, "a call takes fewer than 2^31 indices, got ", nnz);
+  }
+  for (std::size_t i = 0; i < count; ++i) {
+    const std::string name = entry_name("indices", i);
+    const nb::object object = all[i].object();
+    all[i] = read_integers(call, {object, name.c_str()}, std::move(all[i]));
+    if (all[i].ndim() != 1) {
+      call.fail(PyExc_ValueError, name, " has shape ", to_text(all[i].shape()),
                 ", expected one axis");
     }
-    nnz += indices.size();
   }
-  // Before results of that size are allocated.
-  call.require(nnz <= INT32_MAX, "a call takes fewer than 2^31 indices, got ", nnz);
   return all;
 }
 
@@ -79,11 +85,15 @@ void call_add(nb::handle frameworks, const nb::list& target_objects, const nb::l
   if (count == 0 && index_objects.empty() && value_objects.empty()) return;
   Call call("group_index_add", frameworks, {{first_of(target_objects), "targets[0]"}}, stream);
   std::vector<Array> targets;
+  std::int64_t all_rows = 0;
   for (const nb::handle object : target_objects) {
     const std::string name = entry_name("targets", targets.size());
     targets.push_back(read_table(call, object, name.c_str()));
     check_writable(call, name.c_str(), targets.back(), "use its .at[indices].add(values)");
+    all_rows += targets.back().extent(0);
   }
+  call.require(all_rows < UINT32_MAX, "the targets must have fewer than 2^32 - 1 rows in all, got ",
+               all_rows);
   const std::vector<Array> indices = read_indices(call, index_objects, "targets", count);
   call.require(value_objects.size() == count, "values has ", value_objects.size(),
                " entries, but targets has ", count);

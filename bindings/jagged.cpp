@@ -11,14 +11,13 @@ class Rows {
  public:
   /// It is copied only if its rows are not contiguous, or of a float type that the kernels lack.
   Rows(Call& call, Argument argument, int axes, const char* expected) : axes_(axes) {
-    const Framework& framework = call.framework_of(argument);
-    if (framework) array_ = call.import(argument, framework, true);
+    array_ = import_small(call, argument);
     if (array_ && !array_.holds_floats()) {
       call.fail(PyExc_TypeError, argument.name, " has type ", array_.type_name(),
                 ", expected floats");
     }
-    if (array_ && call.is_on_side_stream()) call.keep_until_done(array_);
-    if (!array_ || !is_ready()) array_ = call.convert(argument, framework, false);
+    if (array_) check_width(call, argument.name, size_from(axes));
+    if (!array_ || !is_ready()) array_ = call.convert(argument, call.framework_of(argument), false);
     if (array_.ndim() < axes || size_from(axes) == 0) {
       call.fail(PyExc_ValueError, argument.name, " has shape ", to_text(array_.shape()),
                 ", expected ", expected, " with a width of 1 or more");
@@ -69,6 +68,8 @@ Array read_offsets(Call& call, nb::handle object) {
     call.fail(PyExc_ValueError, "offsets has shape ", to_text(offsets.shape()),
               ", expected one axis of batch + 1 entries from 0");
   }
+  call.require(offsets.size() <= INT32_MAX, "there are ", offsets.size() - 1,
+               " sequences, expected 0 to 2^31 - 2");
   return offsets;
 }
 
@@ -99,6 +100,8 @@ nb::object call_dense_to_jagged(nb::handle frameworks, nb::handle dense_object,
   Call call("dense_to_jagged", frameworks, {given, {offsets_object, "offsets"}}, stream);
   const Rows rows(call, given, 2, "(batch, length, ...)");
   const InDense dense = rows.dense();
+  call.require(dense.first.rows <= INT32_MAX, "dense has length ", dense.first.rows,
+               ", expected 0 to 2^31 - 1");
   const Array offsets = read_offsets(call, offsets_object);
   call.require(offsets.size() == dense.batch + 1, "offsets has ", offsets.size(),
                " entries, but the ", dense.batch, " sequences of dense need ", dense.batch + 1);

@@ -8,6 +8,7 @@ NB_MODULE(_core, module) {
   // A transpose in a global variable may outlive the interpreter's last collection.
   nanobind::set_leak_warnings(false);
   bind_transpose(module);
+  bind_cache(module);
   bind_forward(module);
   bind_backward(module);
   bind_weights_grad(module);

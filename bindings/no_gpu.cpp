@@ -17,6 +17,10 @@ void Mark::order_before(Stream other) const { order(stream_, other); }
 
 bool is_capturing(Stream /*stream*/) { unavailable(); }
 void order(Stream /*before*/, Stream /*after*/) { unavailable(); }
+Stream stream_aside(int /*device*/) { unavailable(); }
+void wait_quietly(Stream /*stream*/) { unavailable(); }
+void wait_for_device() { unavailable(); }
+Pinned pin(std::intptr_t /*first*/, std::intptr_t /*end*/, bool /*is_read_only*/) { unavailable(); }
 void keep_until_done(Stream /*stream*/, std::vector<nanobind::object>&& /*objects*/) {
   unavailable();
 }

@@ -25,9 +25,12 @@ struct BoundOptimizer {
     std::visit(with_rule, rule);
   }
 
-  void lend_to(Call& call) const {
+  [[nodiscard]] std::vector<BoundCache::Lease> lend_to(Call& call) const {
     tables->lend_to(call);
     resident.lend_to(call);
+    auto leases = tables->lease_caches(call);
+    for (const auto& [cache, own] : carried) cache->carry(call, own);
+    return leases;
   }
 
   nb::object tables_object;
@@ -36,12 +39,15 @@ struct BoundOptimizer {
   bool is_stochastic = false;
   Array state, lr, step_count, seed;
   Resident resident;
+  std::vector<std::pair<BoundCache*, std::shared_ptr<CarriedState>>> carried;
 };
 
-/// `initialize(state, lr, step_count, seed)` writes the new arrays.
+/// `initialize(state, lr, step_count, seed)` writes the new arrays. `host_states` has the zeroed
+/// state of each cached table.
 BoundOptimizer make_optimizer(nb::handle frameworks, nb::handle tables_object,
                               const std::string& name, const std::vector<double>& numbers,
-                              bool is_stochastic, nb::handle initialize, nb::handle stream) {
+                              bool is_stochastic, const nb::list& host_states,
+                              nb::handle initialize, nb::handle stream) {
   const auto& tables = nb::cast<const Tables&>(tables_object);
   Call call(name.c_str(), frameworks, {tables.leader()}, stream);
   Resident::refuse_under_capture(call);
@@ -52,9 +58,12 @@ BoundOptimizer make_optimizer(nb::handle frameworks, nb::handle tables_object,
   made.tables = &tables;
   made.rule = make_rule(name, numbers);
   made.is_stochastic = is_stochastic;
-  const std::int64_t floats = tables.visit([&](const auto& view) {
-    return std::visit([&](const auto& rule) { return state_floats(rule, view); }, made.rule);
-  });
+  const auto floats_of = [&](const auto& rule) {
+    if (const detail::SetLayout* set = tables.layout()) return state_floats(rule, *set);
+    const Tables::Table& only = tables.all()[0];
+    return only.cache != nullptr ? 0 : state_floats(rule, only.matrix);
+  };
+  const std::int64_t floats = std::visit(floats_of, made.rule);
   made.state = call.allocate({floats}, "float32");
   made.lr = call.allocate({}, "float64");
   made.step_count = call.allocate({}, "int64");
@@ -63,6 +72,13 @@ BoundOptimizer make_optimizer(nb::handle frameworks, nb::handle tables_object,
                                           made.step_count.object(), made.seed.object());
   initialize(*arrays);
   made.resident = Resident(call, "the optimizer's state", arrays);
+  for (const Tables::Table& table : tables.all()) {
+    if (table.cache == nullptr) continue;
+    Array host(host_states[made.carried.size()], nullptr, std::nullopt);
+    made.carried.emplace_back(table.cache,
+                              table.cache->make_state(call, made.rule, std::move(host)));
+  }
+  const auto leases = made.lend_to(call);
   return made;
 }
 
@@ -87,8 +103,9 @@ void write_state(nb::handle frameworks, const BoundOptimizer& optimizer,
 void call_step(nb::handle frameworks, const BoundOptimizer& optimizer, nb::handle grad_output,
                const Snapshot& t, nb::handle stream) {
   const Tables& tables = *optimizer.tables;
-  Call call("step", frameworks, {tables.leader()}, stream);
-  optimizer.lend_to(call);
+  Call call("step", frameworks, {tables.guide({grad_output, "grad_output"}), tables.leader()},
+            stream);
+  const auto leases = optimizer.lend_to(call);
   t.check_made_for(call, tables.layout());
   t.lend_to(call);
   const std::int64_t width = tables.output_width();
@@ -146,8 +163,9 @@ struct Gradient {
 void call_apply(nb::handle frameworks, const BoundOptimizer& optimizer, const nb::list& given,
                 nb::handle stream) {
   const Tables& tables = *optimizer.tables;
-  Call call("apply", frameworks, {tables.leader()}, stream);
-  optimizer.lend_to(call);
+  const nb::object first = given[0][0];
+  Call call("apply", frameworks, {tables.guide({first, "the gradient"}), tables.leader()}, stream);
+  const auto leases = optimizer.lend_to(call);
   std::vector<Gradient> gradients;
   DType dtype = tables.dtype();
   for (const Tables::Table& table : tables.all()) {
@@ -163,7 +181,7 @@ void call_apply(nb::handle frameworks, const BoundOptimizer& optimizer, const nb
            with_typed(grads[0].values, [&](const auto& device, auto typed) {
              using G = std::decay_t<decltype(*typed.data)>;
              optimizer.visit([&](const auto& own, const auto& view) {
-               if constexpr (std::is_same_v<decltype(view), const OutMatrix&>) {
+               if constexpr (!is_set<decltype(view)>) {
                  apply<G>(device, own, view, grads[0]);
                } else {
                  apply<G>(device, own, view, grads);

@@ -112,6 +112,7 @@ Packed::Packed(Call& call, const nb::tuple& described, const char* name)
   call.require(width >= 1 && width <= most && packed_row_bytes(format, width) == array.extent(1),
                "width is ", width, ", but the ", array.extent(1), " bytes of a row of ", name,
                " hold ", most, " columns of ", format_name);
+  check_width(call, name, width);
   matrix = {static_cast<const std::uint8_t*>(array.data()), format, array.extent(0), width,
             array.matrix().stride};
 }

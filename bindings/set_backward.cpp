@@ -10,7 +10,8 @@ namespace {
 struct SetBackward {
   SetBackward(nb::handle frameworks, const Tables& set, nb::handle grad_output,
               const Snapshot& snapshot, nb::handle out_dtype, nb::handle stream)
-      : call("backward", frameworks, {set.leader()}, stream),
+      : call("backward", frameworks, {set.guide({grad_output, "grad_output"}), set.leader()},
+             stream),
         tables(set),
         t(snapshot),
         gradient(read_gradient(call, grad_output)) {

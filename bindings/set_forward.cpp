@@ -14,13 +14,20 @@ auto with_set(const Tables& tables, const Operation& operation) {
   };
 }
 
+void check_transposable(const Call& call, const Tables& tables) {
+  tables.check_trainable(call);
+  check_sortable(call, detail::SetAccess::of(*tables.layout()).total_rows);
+}
+
 nb::object call_forward(nb::handle frameworks, const Tables& tables, const nb::tuple& bags_tuple,
                         nb::handle out_object, nb::handle out_dtype, nb::handle sum_dtype,
                         bool return_transpose, nb::handle stream) {
-  Call call("forward", frameworks, {tables.leader()}, stream);
+  Call call("forward", frameworks, {tables.guide({bags_tuple[0], "indices"}), tables.leader()},
+            stream);
   tables.lend_to(call);
+  const auto leases = tables.lease_caches(call);
+  if (return_transpose) check_transposable(call, tables);
   const Batch batch = tables.read_batch(call, bags_tuple);
-  if (return_transpose) tables.check_trainable(call);
   if (tables.quantized() != nullptr) check_quantized_sums(call, sum_dtype);
   const Sums sums = read_sums(call, sum_dtype, tables.dtype());
   const Output out(call, out_object, batch.output_shape(tables.output_width()),
@@ -51,8 +58,9 @@ nb::object call_forward(nb::handle frameworks, const Tables& tables, const nb::t
 
 Snapshot call_transpose(nb::handle frameworks, const Tables& tables, const nb::tuple& bags_tuple,
                         nb::handle stream) {
-  Call call("transpose", frameworks, {tables.leader()}, stream);
-  tables.check_trainable(call);
+  Call call("transpose", frameworks, {tables.guide({bags_tuple[0], "indices"}), tables.leader()},
+            stream);
+  check_transposable(call, tables);
   tables.lend_to(call);
   const Batch batch = tables.read_batch(call, bags_tuple);
   batch.check_needs_no_winners(call);

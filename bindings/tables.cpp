@@ -10,7 +10,7 @@ namespace cuembed::python {
 namespace {
 
 Tables import_lone_table(nb::handle frameworks, const std::string& operation, nb::handle table) {
-  Call call(operation.c_str(), frameworks, {{table, "table"}}, nb::none());
+  Call call(operation.c_str(), frameworks, {Tables::leader_of(table, "table")}, nb::none());
   return {call, table};
 }
 
@@ -19,7 +19,7 @@ Tables import_table_set(nb::handle frameworks, const nb::list& labelled, const n
   const nb::tuple first(labelled[0]);
   const auto label = nb::cast<std::string>(first[0]);
   const nb::object array = are_quantized ? nb::object(first[1][0]) : nb::object(first[1]);
-  Call call("TableSet", frameworks, {{array, label.c_str()}}, stream);
+  Call call("TableSet", frameworks, {Tables::leader_of(array, label.c_str())}, stream);
   return {call, labelled, features, are_quantized};
 }
 
@@ -34,8 +34,10 @@ nb::list shapes_of(const Tables& tables) {
 }  // namespace
 
 Tables::Tables(Call& call, nb::handle table) {
-  add(call, "table", table, read_table(call, table));
+  add(call, "table", table);
   view_ = tables_[0].matrix;
+  if (tables_[0].cache != nullptr)
+    tables_[0].cache->visit([&](const auto& cached) { view_ = cached; });
 }
 
 Tables::Tables(Call& call, const nb::list& labelled, const nb::list& features, bool are_quantized) {
@@ -49,7 +51,7 @@ Tables::Tables(Call& call, const nb::list& labelled, const nb::list& features, b
       packed.push_back(rows.matrix);
       add(call, label, table[0], std::move(rows.array));
     } else {
-      add(call, label, table, read_table(call, table, label.c_str()));
+      add(call, label, table);
     }
   }
   std::vector<Feature> described;
@@ -59,12 +61,31 @@ Tables::Tables(Call& call, const nb::list& labelled, const nb::list& features, b
   place(call, described, packed);
 }
 
-void Tables::add(Call& call, const std::string& label, nb::handle object, Array array) {
-  const OutMatrix matrix = array.matrix();
-  if (!tables_.empty() && matrix.dtype != dtype()) {
-    call.fail(PyExc_TypeError, label, " has type ", name_of(matrix.dtype), ", but ",
+Argument Tables::leader_of(nb::handle table, const char* label) {
+  return {nb::isinstance<BoundCache>(table) ? nb::cast<BoundCache&>(table).leader().object : table,
+          label};
+}
+
+void Tables::add(const Call& call, Table table) {
+  if (!tables_.empty() && table.matrix.dtype != dtype()) {
+    call.fail(PyExc_TypeError, table.label, " has type ", name_of(table.matrix.dtype), ", but ",
               tables_[0].label, " has ", name_of(dtype()), ": the tables of a set share one type");
   }
+  tables_.push_back(std::move(table));
+}
+
+void Tables::add(Call& call, const std::string& label, nb::handle object) {
+  if (!nb::isinstance<BoundCache>(object)) {
+    return add(call, label, object, read_table(call, object, label.c_str()));
+  }
+  auto& cache = nb::cast<BoundCache&>(object);
+  cache.check_place(call);
+  caches_.insert(&cache);
+  add(call, {label, nb::borrow(object), {}, cache.table().matrix(), &cache});
+}
+
+void Tables::add(Call& call, const std::string& label, nb::handle object, Array array) {
+  const OutMatrix matrix = array.matrix();
   const Framework framework = call.framework_of({object, label.c_str()});
   auto group = std::find_if(groups_.begin(), groups_.end(), [&](const Group& other) {
     return other.framework.adapter.is(framework.adapter) && other.framework.api == framework.api;
@@ -72,7 +93,7 @@ void Tables::add(Call& call, const std::string& label, nb::handle object, Array 
   if (group == groups_.end()) group = groups_.insert(group, {framework, nb::list(), {}});
   group->objects.append(object);
   group->members.push_back(tables_.size());
-  tables_.push_back({label, nb::borrow(object), std::move(array), matrix});
+  add(call, {label, nb::borrow(object), std::move(array), matrix});
 }
 
 void Tables::place(Call& call, const std::vector<Feature>& features,
@@ -86,10 +107,13 @@ void Tables::place(Call& call, const std::vector<Feature>& features,
              }
              detail::with_dtype(dtype(), [&](auto type) {
                using T = typename decltype(type)::type;
-               std::vector<Matrix<T>> matrices;
-               matrices.reserve(tables_.size());
-               for (const Table& table : tables_) matrices.push_back(table.matrix.as<T>());
-               view_ = TableSet<T>(device, matrices, features, storage.bytes());
+               std::vector<AnyTable<T>> typed;
+               typed.reserve(tables_.size());
+               for (const Table& table : tables_) {
+                 typed.push_back(table.cache != nullptr ? AnyTable<T>(table.cache->as<T>())
+                                                        : table.matrix.as<T>());
+               }
+               view_ = TableSet<T>(device, typed, features, storage.bytes());
              });
            });
   storage_ = Resident(call, "the set", nb::make_tuple(storage.object()));
@@ -116,6 +140,7 @@ void Tables::check_unmoved(Call& call, const Table& table, const Framework& fram
 }
 
 void Tables::lend_to(Call& call) const {
+  for (const BoundCache* cache : caches_) cache->check_place(call);
   for (const Group& group : groups_) {
     const Framework& framework = group.framework;
     call.on_behalf_of("table", [&] { framework.adapter.attr("check_untracked")(group.objects); });
@@ -126,6 +151,13 @@ void Tables::lend_to(Call& call) const {
     if (call.is_capturing()) call.hold(group.objects);
   }
   storage_.lend_to(call);
+}
+
+std::vector<BoundCache::Lease> Tables::lease_caches(Call& call) const {
+  std::vector<BoundCache::Lease> leases;
+  leases.reserve(caches_.size());
+  for (BoundCache* cache : caches_) leases.emplace_back(*cache, call);
+  return leases;
 }
 
 Batch Tables::read_batch(Call& call, const nb::tuple& bags) const {
@@ -141,8 +173,10 @@ void Tables::check_trainable(const Call& call) const {
 void Tables::check_updatable(const Call& call) const {
   check_trainable(call);
   std::vector<detail::Region> regions;
-  for (const auto& [label, object, array, matrix] : tables_) {
-    check_writable(call, label.c_str(), array, "an optimizer updates its tables in place");
+  for (const auto& [label, object, array, matrix, cache] : tables_) {
+    check_sortable(call, matrix.rows);
+    check_writable(call, label.c_str(), cache != nullptr ? cache->table() : array,
+                   "an optimizer updates its tables in place");
     call.require(matrix.rows <= 1 || std::abs(matrix.stride) >= matrix.width, "the rows of ", label,
                  " overlap, as in a broadcast view, so it cannot be updated");
     regions.push_back(detail::region(label.c_str(), matrix));
@@ -152,6 +186,7 @@ void Tables::check_updatable(const Call& call) const {
 
 void Tables::mark_written() const {
   for (const Group& group : groups_) group.framework.adapter.attr("mark_written")(group.objects);
+  for (BoundCache* cache : caches_) cache->mark_written();
 }
 
 void bind_tables(nb::module_& module) {

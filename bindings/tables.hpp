@@ -2,15 +2,20 @@
 #pragma once
 
 #include <optional>
+#include <set>
 #include <string>
 #include <variant>
 #include <vector>
 
 #include "batch.hpp"
+#include "cache.hpp"
 #include "quantized.hpp"
 #include "resident.hpp"
 
 namespace cuembed::python {
+
+template <class View>
+inline constexpr bool is_set = std::is_base_of_v<detail::SetLayout, std::decay_t<View>>;
 
 class Tables {
  public:
@@ -21,6 +26,8 @@ class Tables {
     Array array;
     /// As it was when it was imported. Of a quantized table, only where its bytes lie.
     OutMatrix matrix;
+    /// With one, `object` holds it and `array` is empty.
+    BoundCache* cache = nullptr;
   };
 
   /// A lone table.
@@ -41,16 +48,22 @@ class Tables {
   std::int64_t output_width() const;
 
   /// What leads a call on these tables.
-  Argument leader() const { return {tables_[0].object, tables_[0].label.c_str()}; }
+  Argument leader() const { return leader_of(tables_[0].object, tables_[0].label.c_str()); }
+  /// A cache is of no framework, so with one, an array that the call is `given` leads before that.
+  Argument guide(Argument given) const { return caches_.empty() ? leader() : given; }
+  static Argument leader_of(nb::handle table, const char* label);
+
   /// Checks that they are still what was imported, and makes them part of `call`.
   void lend_to(Call& call) const;
+  /// For a call that reads or writes the tables themselves.
+  [[nodiscard]] std::vector<BoundCache::Lease> lease_caches(Call& call) const;
   Batch read_batch(Call& call, const nb::tuple& bags) const;
 
   void check_trainable(const Call& call) const;
   void check_updatable(const Call& call) const;
   void mark_written() const;
 
-  /// Calls `f` with the lone table's matrix, or with the `TableSet<T>`.
+  /// Calls `f` with the lone table's matrix or `CachedTable<T>`, or with the `TableSet<T>`.
   template <class F>
   auto visit(const F& f) const {
     return std::visit(f, view_);
@@ -60,7 +73,7 @@ class Tables {
   template <class F>
   void visit_set(const F& f) const {
     visit([&](const auto& view) {
-      if constexpr (!std::is_same_v<decltype(view), const OutMatrix&>) f(view);
+      if constexpr (is_set<decltype(view)>) f(view);
     });
   }
 
@@ -72,14 +85,20 @@ class Tables {
     std::vector<std::size_t> members;
   };
 
+  /// Takes an array, or a `BoundCache`.
+  void add(Call& call, const std::string& label, nb::handle object);
   void add(Call& call, const std::string& label, nb::handle object, Array array);
+  void add(const Call& call, Table table);
   void place(Call& call, const std::vector<Feature>& features,
              const std::vector<QuantizedMatrix>& packed);
   static void check_unmoved(Call& call, const Table& table, const Framework& framework);
 
   std::vector<Table> tables_;
   std::vector<Group> groups_;
-  std::variant<OutMatrix, TableSet<float>, TableSet<double>, TableSet<float16>, TableSet<bfloat16>>
+  /// In an order that all sets share, so that no two wait for each other.
+  std::set<BoundCache*> caches_;
+  std::variant<OutMatrix, TableSet<float>, TableSet<double>, TableSet<float16>, TableSet<bfloat16>,
+               CachedTable<float>, CachedTable<double>, CachedTable<float16>, CachedTable<bfloat16>>
       view_;
   std::optional<QuantizedTableSet> quantized_;
   Resident storage_;

@@ -8,11 +8,11 @@
 namespace cuembed::detail {
 
 template Transposed run_forward(const ThisDevice&, Matrix<const ThisElement>, const Bags&, Mode,
-                                OutMatrix, Sums, const Buffer*);
+                                OutMatrix, Sums, const Buffer*, const SetLayout*);
 template void run_backward(const ThisDevice&, Matrix<const ThisElement>, const Transposed&,
                            const CompressedGrad&, GradForm);
 template void run_weights_grad(const ThisDevice&, InMatrix, Matrix<const ThisElement>, const Bags&,
-                               Mode, OutFloats);
+                               Mode, OutFloats, const SetLayout*);
 
 template Transposed run_set_forward<ThisDevice, ThisElement>(const ThisDevice&, const SetLayout&,
                                                              const Bags&, OutMatrix, Sums,

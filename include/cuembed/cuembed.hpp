@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cuembed/backward.hpp"
+#include "cuembed/cached_table.hpp"
 #include "cuembed/forward.hpp"
 #include "cuembed/gemv.hpp"
 #include "cuembed/group_index.hpp"

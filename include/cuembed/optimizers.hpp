@@ -46,7 +46,8 @@ struct Optimizer {
 
 /// The state has a plane for each number that an element keeps (Adam: the mean, then the square's).
 /// A plane holds each table's `rows * width` floats in turn, each rounded up to a multiple of 4.
-/// `RowwiseAdagrad` has just each table's `rows` floats in turn.
+/// `RowwiseAdagrad` has just each table's `rows` floats in turn. A set's cached tables are left
+/// out.
 template <class Rule>
 std::int64_t state_floats(const Rule& rule, const detail::SetLayout& tables) {
   return detail::state_floats(detail::rule_for<float>(rule), detail::SetAccess::of(tables));

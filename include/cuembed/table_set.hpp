@@ -27,6 +27,17 @@ inline std::size_t table_set_bytes(std::size_t tables, std::size_t features) {
   return arena.bytes_needed();
 }
 
+template <class T>
+class CachedTable;
+
+/// A `Matrix<T>` or a `CachedTable<T>`.
+template <class T>
+struct AnyTable : detail::GivenTable {
+  AnyTable(Matrix<T> table) : GivenTable(InMatrix(table)) {}
+  AnyTable(const CachedTable<T>& table)
+      : GivenTable(detail::SetAccess::of(table.layout()).caches[0]) {}
+};
+
 /// Views of tables of one type, and the features that look them up. `Feature{table, mode}` names a
 /// table by its place in the list. Several may name one table. Either all are `Mode::concat`, over
 /// tables of one width, or none is. A transpose takes fewer than 2^32 - 1 rows in all.
@@ -37,7 +48,14 @@ class TableSet : public detail::SetLayout {
   template <class Device>
   TableSet(const Device& device, const std::vector<Matrix<T>>& tables,
            const std::vector<Feature>& features, Buffer storage)
-      : SetLayout(std::vector<InMatrix>(tables.begin(), tables.end()), features) {
+      : TableSet(device, std::vector<AnyTable<T>>(tables.begin(), tables.end()), features,
+                 storage) {}
+
+  /// The same, with `CachedTable`s among the tables.
+  template <class Device, class Table = AnyTable<T>>
+  TableSet(const Device& device, const std::vector<Table>& tables,
+           const std::vector<Feature>& features, Buffer storage)
+      : SetLayout(std::vector<AnyTable<T>>(tables.begin(), tables.end()), features) {
     detail::run_place_set(device, *this, storage);
   }
 

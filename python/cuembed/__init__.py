@@ -8,6 +8,7 @@ Arrays are used where they lie, and results come in the caller's framework.
 
 from . import _core, optim
 from ._backward import backward, weights_grad
+from ._cached import CachedTable
 from ._checkpoint import load, save
 from ._forward import forward
 from ._gemv import gemv
@@ -23,6 +24,7 @@ from ._transpose import Transposed, transpose
 __version__: str = _core.version
 
 __all__ = [
+    "CachedTable",
     "QuantizedTable",
     "SparseGrad",
     "TableSet",

@@ -2,6 +2,7 @@ from typing import Literal, SupportsIndex, overload
 
 from . import _core
 from ._arguments import dtype_name, stream_handle
+from ._cached import CachedTable
 from ._frameworks import FRAMEWORKS
 from ._sparse_grad import SparseGrad
 from ._transpose import Transposed, snapshot_of
@@ -91,7 +92,7 @@ def check_form(compressed: bool, capacity: object, out: object, accumulate: bool
 
 def weights_grad(
     grad_output: ArrayLike,
-    table: SupportsDLPack,
+    table: SupportsDLPack | CachedTable,
     indices: ArrayLike,
     offsets: ArrayLike | None = None,
     *,
@@ -114,4 +115,7 @@ def weights_grad(
         It has the type of `weights` if that is an array, and else the table's.
     """
     batch = (indices, offsets, mode, weights, padding_idx, bag_ids, batch_size, partial)
-    return _core.weights_grad(FRAMEWORKS, grad_output, table, batch, stream_handle(stream))
+    handle = stream_handle(stream)
+    if isinstance(table, CachedTable):
+        return _core.cached_weights_grad(FRAMEWORKS, grad_output, table._bound, batch, handle)
+    return _core.weights_grad(FRAMEWORKS, grad_output, table, batch, handle)

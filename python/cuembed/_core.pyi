@@ -25,6 +25,11 @@ class Tables:
 
 class Optimizer: ...
 
+class Cache:
+    @property
+    def slots(self) -> int: ...
+    def close(self) -> None: ...
+
 def forward(
     frameworks: Frameworks,
     table: object,
@@ -62,6 +67,34 @@ def backward_compressed(
 def weights_grad(
     frameworks: Frameworks, grad_output: object, table: object, batch: _Batch, stream: int | None, /
 ) -> Any: ...
+def cache(
+    frameworks: Frameworks,
+    table: object,
+    cache_rows: object,
+    example: object,
+    stream: int | None,
+    /,
+) -> Cache: ...
+def cached_forward(
+    frameworks: Frameworks,
+    cache: Cache,
+    batch: _Batch,
+    out: object,
+    out_dtype: str | None,
+    sum_dtype: str | None,
+    return_transpose: bool,
+    stream: int | None,
+    /,
+) -> Any: ...
+def cached_weights_grad(
+    frameworks: Frameworks, grad_output: object, cache: Cache, batch: _Batch, stream: int | None, /
+) -> Any: ...
+def prefetch(
+    frameworks: Frameworks, cache: Cache, batch: _Batch, stream: int | None, /
+) -> None: ...
+def flush(frameworks: Frameworks, cache: Cache, stream: int | None, /) -> None: ...
+def invalidate(frameworks: Frameworks, cache: Cache, stream: int | None, /) -> None: ...
+def cache_stats(frameworks: Frameworks, cache: Cache, stream: int | None, /) -> tuple[int, ...]: ...
 def lone_table(frameworks: Frameworks, operation: str, table: object, /) -> Tables: ...
 def table_set(
     frameworks: Frameworks,
@@ -112,6 +145,7 @@ def optimizer(
     rule: str,
     hyperparameters: list[float],
     stochastic_rounding: bool,
+    host_states: list[Any],
     initialize: Callable[[Any, Any, Any, Any], None],
     stream: int | None,
     /,

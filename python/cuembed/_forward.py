@@ -1,9 +1,10 @@
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Literal, SupportsIndex, overload
+from typing import TYPE_CHECKING, Any, Literal, SupportsIndex, overload
 
 from . import _core
 from ._arguments import dtype_name, stream_handle
+from ._cached import CachedTable
 from ._frameworks import FRAMEWORKS
 from ._quantized import QuantizedTable
 from ._transpose import Transposed
@@ -12,10 +13,12 @@ from ._types import Array, ArrayLike, DType, ForwardOptions, Mode, Stream, Suppo
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
+_WRAPPED = (QuantizedTable, CachedTable)
+
 
 @overload
 def forward(
-    table: SupportsDLPack,
+    table: SupportsDLPack | CachedTable,
     indices: ArrayLike,
     offsets: ArrayLike | None = None,
     *,
@@ -27,7 +30,7 @@ def forward(
 
 @overload
 def forward(
-    table: SupportsDLPack | QuantizedTable,
+    table: SupportsDLPack | CachedTable | QuantizedTable,
     indices: ArrayLike,
     offsets: ArrayLike | None = None,
     *,
@@ -38,7 +41,7 @@ def forward(
 
 
 def forward(
-    table: SupportsDLPack | QuantizedTable,
+    table: SupportsDLPack | CachedTable | QuantizedTable,
     indices: ArrayLike,
     offsets: ArrayLike | None = None,
     *,
@@ -65,7 +68,7 @@ def forward(
     Args:
         table: `[num_rows, width]` of float32, float16, bfloat16 or float64. It is never copied, so
             each row must be contiguous. Or a `QuantizedTable`, whose type counts as float32 and
-            which has no transpose.
+            which has no transpose. Or a `CachedTable`; results then follow the indices' framework.
         indices: Row numbers, as an integer array on the table's device or as a list.
         offsets: Bag `b` is `indices[offsets[b]:offsets[b + 1]]`.
         mode: `"sum"`, `"mean"` or `"max"` pool, and give zeros for an empty bag. A mean divides by
@@ -93,11 +96,14 @@ def forward(
         IndexError, ValueError: An index, or an offset or bag id, is bad. On a GPU the entry counts
             as absent, and `synchronize` or the next call on the stream raises the error.
     """
-    run, rows = (
-        (_core.quantized_forward, table._described)
-        if isinstance(table, QuantizedTable)
-        else (_core.forward, table)
-    )
+    run: Any = _core.forward
+    rows: object = table
+    if isinstance(table, _WRAPPED):
+        run, rows = (
+            (_core.quantized_forward, table._described)
+            if isinstance(table, QuantizedTable)
+            else (_core.cached_forward, table._bound)
+        )
     # The tests for None save three calls, which a small lookup notices.
     result = run(
         FRAMEWORKS,

@@ -12,6 +12,7 @@ import numpy as np
 
 from . import _core
 from ._arguments import dtype_name, name_difference, stream_handle
+from ._cached import CachedTable, beside, bound_or_itself, caches_among, hand_back
 from ._frameworks import FRAMEWORKS
 from ._rules import ROW_SUM, Rule, number
 from ._sparse_grad import SparseGrad
@@ -33,6 +34,7 @@ class Optimizer:
 
     Args:
         table: A writable table, or a `TableSet` of them. JAX arrays are immutable, so not those.
+            The state of a `CachedTable` is kept on the host, and travels with its rows.
         lr: The learning rate.
         seed: Keys the noise of stochastic rounding, with the step, table, row and column.
         stochastic_rounding: Rounds 16-bit tables up or down at random, so that small updates add
@@ -45,7 +47,7 @@ class Optimizer:
     def __init__(
         self,
         rule: Rule,
-        table: SupportsDLPack | TableSet,
+        table: SupportsDLPack | CachedTable | TableSet,
         lr: SupportsFloat,
         seed: SupportsIndex,
         stochastic_rounding: bool,
@@ -62,14 +64,27 @@ class Optimizer:
             )
         self._set = table if isinstance(table, TableSet) else None
         self._tables = self._set.tables if self._set else {"table": table}
-        bound = self._set._bound if self._set else _core.lone_table(FRAMEWORKS, rule.name, table)
+        bound = (
+            self._set._bound
+            if self._set
+            else _core.lone_table(FRAMEWORKS, rule.name, bound_or_itself(table))
+        )
+        shapes = dict(zip(self._tables, bound.shapes, strict=True))
+        host_states, views = [], {}
+        for name, own in self._tables.items():
+            if isinstance(own, CachedTable):
+                # Pages of zeros take no memory until they are written.
+                size = sum(_part(own.shape, kind)[1] for kind in rule.kinds)
+                host_states.append(np.zeros(size, np.float32))
+                floats = beside(own.host_table, host_states[-1])
+                views.update(_state_views(floats, {name: shapes.pop(name)}, rule.kinds))
 
         def initialize(floats: Array, rate: Array, step: Array, key: Array) -> None:
             for array, value in ((floats, 0), (rate, self._lr), (step, 0), (key, first_seed)):
                 FRAMEWORKS.adapter_of(array).fill(array, value)
-            shapes = dict(zip(self._tables, bound.shapes, strict=True))
-            self._state = {"step": step, "seed": key, "lr": rate}
-            self._state.update(_state_views(floats, shapes, rule.kinds))
+            views.update(_state_views(floats, shapes, rule.kinds))
+            keys = [f"{name}.{kind}" for kind in rule.kinds for name in self._tables]
+            self._state = {"step": step, "seed": key, "lr": rate} | {k: views[k] for k in keys}
 
         self._bound = _core.optimizer(
             FRAMEWORKS,
@@ -77,6 +92,7 @@ class Optimizer:
             rule.name,
             rule.hyperparameters,
             self._stochastic_rounding,
+            host_states,
             initialize,
             stream_handle(stream),
         )
@@ -141,10 +157,14 @@ class Optimizer:
     def state_dict(self) -> dict[str, Array]:
         """Views of the live state, on the tables' device. Copy them to keep a moment's values.
 
+        A `CachedTable` is flushed first. Its state is on the host, and is live only after a flush.
+
         Returns:
             `"step"` and `"seed"` (0-d int64), `"lr"` (0-d float64), and float32 arrays named
             `"<table>.<kind>"`. A single table is named `"table"`.
         """
+        for cache in caches_among(self._tables.values()):
+            cache.flush()
         return dict(self._state)
 
     def load_state_dict(self, state: Mapping[str, Array], *, stream: Stream | None = None) -> None:
@@ -173,6 +193,7 @@ class Optimizer:
 
         # It waits, as the caller may free the sources at once.
         handle = stream_handle(stream)
+        hand_back(caches_among(self._tables.values()), stream)
         _core.write_state(FRAMEWORKS, self._bound, "load_state_dict", write, True, handle)
 
     def __repr__(self) -> str:
@@ -196,10 +217,17 @@ def _state_views(
     start = 0
     for kind in kinds:
         for name, table_shape in shapes.items():
-            shape = table_shape[:1] if kind == ROW_SUM else table_shape
-            size = math.prod(shape)
-            yield f"{name}.{kind}", reshape(floats[start : start + size], shape)
-            start += size if kind == ROW_SUM else size + -size % _STATE_ALIGNMENT
+            shape, room = _part(table_shape, kind)
+            yield f"{name}.{kind}", reshape(floats[start : start + math.prod(shape)], shape)
+            start += room
+
+
+def _part(table_shape: tuple[int, int], kind: str) -> tuple[tuple[int, ...], int]:
+    """The shape of one kind of a table's state, and the floats that it takes."""
+    if kind == ROW_SUM:
+        return table_shape[:1], table_shape[0]
+    size = math.prod(table_shape)
+    return table_shape, size + -size % _STATE_ALIGNMENT
 
 
 def _stored(grad: object) -> tuple[object, object, object, int | None]:

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, Literal, SupportsIndex, TypeAlias, overlo
 from . import _core
 from ._arguments import dtype_name, name_difference, stream_handle
 from ._backward import check_form
+from ._cached import CachedTable, bound_or_itself
 from ._frameworks import FRAMEWORKS
 from ._quantized import QuantizedTable
 from ._sparse_grad import SparseGrad
@@ -35,6 +36,7 @@ class TableSet:
     Args:
         tables: A list, or a `{name: table}` dict, of tables of one type on one device. A set of
             `QuantizedTable`s has one format, gives float32 by default, and has only `forward`.
+            `CachedTable`s may stand among arrays; results then come in the indices' framework.
         mode: One for all features, or one for each. `"concat"` is for all or none, and needs tables
             of one width.
         features: The table of each feature, by its place or its name. By default one for each.
@@ -45,7 +47,7 @@ class TableSet:
 
     def __init__(
         self,
-        tables: PerTable[SupportsDLPack] | PerTable[QuantizedTable],
+        tables: PerTable[SupportsDLPack | CachedTable] | PerTable[QuantizedTable],
         *,
         mode: Mode | Sequence[Mode],
         features: Iterable[SupportsIndex | str] | None = None,
@@ -67,7 +69,10 @@ class TableSet:
         are_quantized = _are_quantized(labelled)
         self._bound = _core.table_set(
             FRAMEWORKS,
-            [(label, table._described if are_quantized else table) for label, table in labelled],
+            [
+                (label, table._described if are_quantized else bound_or_itself(table))
+                for label, table in labelled
+            ],
             [(number, mode if modes is None else modes[i]) for i, number in enumerate(numbers)],
             are_quantized,
             stream_handle(stream),
@@ -233,7 +238,7 @@ class TableSet:
         return list(given)
 
 
-_Table: TypeAlias = SupportsDLPack | QuantizedTable
+_Table: TypeAlias = SupportsDLPack | CachedTable | QuantizedTable
 Tables: TypeAlias = _Table | PerTable[_Table] | TableSet
 
 

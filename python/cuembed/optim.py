@@ -12,6 +12,7 @@ from collections.abc import Sequence
 from typing import SupportsFloat, SupportsIndex
 
 from . import _rules
+from ._cached import CachedTable
 from ._optimizer import Optimizer
 from ._table_set import TableSet
 from ._types import Stream, SupportsDLPack
@@ -31,7 +32,7 @@ class SGD(Optimizer):
 
     def __init__(
         self,
-        table: SupportsDLPack | TableSet,
+        table: SupportsDLPack | CachedTable | TableSet,
         lr: SupportsFloat,
         *,
         momentum: float = 0.0,
@@ -54,7 +55,7 @@ class Adagrad(Optimizer):
 
     def __init__(
         self,
-        table: SupportsDLPack | TableSet,
+        table: SupportsDLPack | CachedTable | TableSet,
         lr: SupportsFloat,
         *,
         eps: float = 1e-10,
@@ -76,7 +77,7 @@ class RowwiseAdagrad(Optimizer):
 
     def __init__(
         self,
-        table: SupportsDLPack | TableSet,
+        table: SupportsDLPack | CachedTable | TableSet,
         lr: SupportsFloat,
         *,
         eps: float = 1e-8,
@@ -103,7 +104,7 @@ class Adam(Optimizer):
 
     def __init__(
         self,
-        table: SupportsDLPack | TableSet,
+        table: SupportsDLPack | CachedTable | TableSet,
         lr: SupportsFloat,
         *,
         betas: Sequence[float] = (0.9, 0.999),

@@ -24,6 +24,7 @@ set(tests
   addresses_test.cpp
   arguments_test.cpp
   backward_test.cpp
+  cached_table_test.cpp
   determinism_test.cpp
   errors_test.cpp
   formats_test.cpp

@@ -29,6 +29,8 @@ enum class Operation : std::uint8_t {
   gemv,
   quantize,
   dequantize,
+  cached_table,
+  prefetch,
   // From here on, offsets cut rows into sequences.
   dense_to_jagged,
   jagged_to_dense,
@@ -59,11 +61,24 @@ struct Fault {
 };
 
 inline const char* name_of(Operation operation) {
-  constexpr const char* names[] = {
-      "forward",  "transpose", "backward",   "weights_grad",       "to_coo",
-      "TableSet", "step",      "apply",      "group_index_select", "group_index_add",
-      "gemv",     "quantize",  "dequantize", "dense_to_jagged",    "jagged_to_dense",
-      "bag_ids"};
+  constexpr const char* names[] = {"forward",
+                                   "transpose",
+                                   "backward",
+                                   "weights_grad",
+                                   "to_coo",
+                                   "TableSet",
+                                   "step",
+                                   "apply",
+                                   "group_index_select",
+                                   "group_index_add",
+                                   "gemv",
+                                   "quantize",
+                                   "dequantize",
+                                   "CachedTable",
+                                   "prefetch",
+                                   "dense_to_jagged",
+                                   "jagged_to_dense",
+                                   "bag_ids"};
   return names[static_cast<int>(operation)];
 }
 

@@ -43,7 +43,7 @@ struct AddLayout {
     std::int64_t nnz = 0;
     for (const IndexAdd<T>& member : group) {
       members.push_back({member.target, member.indices, member.values, targets.total_rows, nnz});
-      targets.add(member.target);
+      targets.add(InMatrix(member.target));
       targets.access_width = std::min(targets.access_width, access_width(member.values));
       nnz += member.values.rows;
     }

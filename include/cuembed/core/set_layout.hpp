@@ -3,9 +3,11 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <memory>
 #include <vector>
 
 #include "cuembed/core/arena.hpp"
+#include "cuembed/core/cache.hpp"
 #include "cuembed/core/quantization.hpp"
 #include "cuembed/core/rounding.hpp"
 #include "cuembed/core/sources.hpp"
@@ -23,9 +25,21 @@ namespace detail {
 struct TableInfo {
   /// A quantized table is here `as_planned`.
   OutMatrix matrix;
-  /// With the tables laid end to end. The second keeps optimizer state aligned.
+  /// With the tables laid end to end.
   std::int64_t first_row = 0;
+  /// The same in an optimizer's state, which stays aligned and leaves cached tables out.
+  std::int64_t first_state_row = 0;
   std::int64_t first_element = 0;
+  /// On the set's device. With one, `matrix` is the table behind it.
+  const CacheView* cache = nullptr;
+};
+
+/// A table as a set is given it.
+struct GivenTable : InMatrix {
+  GivenTable(InMatrix plain) : InMatrix(plain) {}
+  GivenTable(std::shared_ptr<Cache> own) : InMatrix(own->view.host.rows), cache(std::move(own)) {}
+
+  std::shared_ptr<Cache> cache;
 };
 
 /// The set as kernels see it. A lone table needs no arrays.
@@ -48,11 +62,14 @@ inline SetView lay_out_set(Arena& arena, std::size_t tables, std::size_t feature
 struct SetFacts {
   std::vector<TableInfo> tables;
   std::vector<FeatureInfo> features;
+  /// Of those tables that have one.
+  std::vector<std::shared_ptr<Cache>> caches;
   SetView view;
   bool on_gpu = false;
   bool is_quantized = false;
   Quantization quantization = Quantization::int8;
   std::int64_t total_rows = 0;
+  std::int64_t state_rows = 0;
   std::int64_t total_elements = 0;
   std::int64_t total_width = 0;
   std::int64_t max_width = 0;
@@ -68,24 +85,30 @@ struct SetFacts {
   DType dtype() const { return tables[0].matrix.dtype; }
   bool has(Mode mode) const { return ((modes >> static_cast<int>(mode)) & 1U) != 0; }
 
-  void add(InMatrix table) { add(table, detail::access_width(table)); }
+  void add(const GivenTable& table) {
+    if (table.cache) caches.push_back(table.cache);
+    add(table, detail::access_width(table), table.cache ? table.cache->placed : nullptr);
+  }
 
   void add(const QuantizedMatrix& table) {
     require(!is_quantized || table.format == quantization, Operation::table_set, "table ",
             tables.size(), " has another format than table 0: the tables of a set share one");
     is_quantized = true;
     quantization = table.format;
-    add(as_planned(table), detail::access_width(table));
+    add(as_planned(table), detail::access_width(table), nullptr);
   }
 
  private:
-  void add(InMatrix table, int table_access_width) {
+  void add(InMatrix table, int table_access_width, const CacheView* cache) {
     // Only calls that were given the tables as writable write to them.
     const OutMatrix matrix{const_cast<void*>(table.data), table.dtype, table.rows, table.width,
                            table.stride};
-    tables.push_back({matrix, total_rows, total_elements});
+    tables.push_back({matrix, total_rows, state_rows, total_elements, cache});
     total_rows += table.rows;
-    total_elements += round_up<std::int64_t>(table.rows * table.width, 4);
+    if (cache == nullptr) {
+      state_rows += table.rows;
+      total_elements += round_up<std::int64_t>(table.rows * table.width, 4);
+    }
     total_width += table.width;
     max_width = std::max(max_width, table.width);
     access_width = std::min(access_width, table_access_width);
@@ -97,7 +120,9 @@ struct SetAccess;
 class SetLayout {
  public:
   /// A table on its own, with no features. Whoever uses it checks it.
-  static SetLayout of_one(InMatrix table) {
+  static SetLayout of_one(InMatrix table) { return of_given(table); }
+
+  static SetLayout of_given(const GivenTable& table) {
     SetLayout layout;
     layout.facts_.add(table);
     layout.facts_.view.lone_table = layout.facts_.tables[0];
@@ -159,8 +184,16 @@ struct SetAccess {
     const SetFacts& set = layout.facts_;
     require(set.view.tables == nullptr || set.on_gpu == on_gpu, operation, "the tables are on the ",
             set.on_gpu ? "GPU" : "CPU", ", but this call runs on the ", on_gpu ? "GPU" : "CPU");
+    for (const auto& cache : set.caches) {
+      require(cache->on_gpu == on_gpu, operation, "a table's cache is on the ",
+              cache->on_gpu ? "GPU" : "CPU", ", but this call runs on the ",
+              on_gpu ? "GPU" : "CPU");
+    }
     return set;
   }
+
+  /// Of a lone table that has one.
+  static Cache& cache_of(const SetLayout& layout) { return *layout.facts_.caches[0]; }
 };
 
 inline void check_apart(Operation operation, const Region& output, const SetFacts& set) {
@@ -169,11 +202,14 @@ inline void check_apart(Operation operation, const Region& output, const SetFact
                 set.is_quantized ? region("a table", as_quantized(table.matrix, set.quantization))
                                  : region("a table", table.matrix));
   }
+  for (const auto& cache : set.caches) {
+    check_apart(operation, output, region("a table's cache", cache->storage));
+  }
 }
 
 template <class Rule>
 std::int64_t state_floats(const Rule& rule, const SetFacts& set) {
-  return rule.is_rowwise() ? set.total_rows : rule.planes() * set.total_elements;
+  return rule.is_rowwise() ? set.state_rows : rule.planes() * set.total_elements;
 }
 
 }  // namespace detail

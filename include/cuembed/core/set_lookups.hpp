@@ -12,12 +12,16 @@ struct SetLookups {
   SetView set;
   std::int32_t batch;
   bool is_concat;
+  /// The indices of cached tables are then those of their windows.
+  bool is_windowed = false;
 
   std::int64_t output_rows() const { return is_concat ? all.nnz : batch; }
   std::int64_t items() const { return std::int64_t{all.nnz} + (is_concat ? all.nnz : all.batch); }
 
   CUEMBED_HD TableInfo table_of(int feature) const {
-    return set.tables[set.features[feature].table];
+    TableInfo table = set.tables[set.features[feature].table];
+    if (is_windowed && table.cache != nullptr) table.matrix = table.cache->window;
+    return table;
   }
 
   /// One feature's bags, which must be in order. Under concat each index is a bag.
@@ -74,6 +78,10 @@ inline SetLookups make_set_lookups(Operation operation, const SetFacts& set, con
   require(!is_concat || all.layout != Layout::coo, operation,
           "mode concat pools nothing, so it takes no bag_ids");
   return {all, set.view, all.batch / set.feature_count(), is_concat};
+}
+
+inline SetLookups lone_lookups(const SetFacts& lone_table, const Lookups& lookups) {
+  return {lookups, lone_table.view, lookups.batch, false};
 }
 
 template <class Memory>

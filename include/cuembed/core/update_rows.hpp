@@ -1,9 +1,13 @@
 // The sink that applies an optimizer's rule to a table.
 //
-// It may need a whole row first. If it `sums_squares()`, the engine takes `state[row]` through
+// It may need a whole row first. If it `sums_squares()`, the engine takes `row_state` through
 // `with_squares`, for the whole row, and then passes that to `write`.
+//
+// A segment's number is a place. That is a row of `out`, which behind a cache is the cache's slots;
+// the places after those are the rows of the table itself.
 #pragma once
 
+#include "cuembed/core/cache.hpp"
 #include "cuembed/core/rounding.hpp"
 #include "cuembed/core/rules.hpp"
 #include "cuembed/core/sinks.hpp"
@@ -44,6 +48,9 @@ struct UpdateRows {
   /// The table's number in its set.
   int table;
   bool is_stochastic;
+  /// Whether some place may lie past `out`.
+  bool spills = false;
+  const CacheView* cache = nullptr;
   Real inverse_width = 1 / static_cast<Real>(out.width);
   RatedStep<Real> step = {};
   Noise noise = {};
@@ -62,8 +69,21 @@ struct UpdateRows {
     return static_cast<float>(row_state + squares * inverse_width);
   }
 
-  /// Calls `f(address in row 0, bytes from row to row)` for each array that a `write` at this
-  /// column reads.
+  CUEMBED_HD bool is_in_out(std::uint32_t place) const { return place < out.rows; }
+
+  CUEMBED_HD float& row_state(std::uint32_t place) const {
+    return is_in_out(place) ? state[place] : cache->host.state[place - out.rows];
+  }
+
+  /// What keys a place's noise: its row of the table.
+  CUEMBED_HD std::uint32_t noise_row(std::uint32_t place) const {
+    if (cache == nullptr || !is_stochastic) return place;
+    return is_in_out(place) ? cache->slots[place].row
+                            : place - static_cast<std::uint32_t>(out.rows);
+  }
+
+  /// Calls `f(address in row 0, bytes from row to row)` for each array that a `write` to `out` at
+  /// this column reads.
 #if defined(__CUDACC__)
 #pragma nv_exec_check_disable
 #endif
@@ -73,13 +93,19 @@ struct UpdateRows {
     const int size = size_of(out.dtype);
     f(static_cast<const char*>(out.data) + std::int64_t{column} * size, out.stride * size);
     for (int plane = 0; plane < rule.planes(); ++plane) {
-      f(state_at(plane, 0, column), out.width * std::int64_t{sizeof(float)});
+      f(state + plane * plane_floats + column, out.width * std::int64_t{sizeof(float)});
     }
   }
 
   template <class Math, class State>
-  CUEMBED_HD void write(std::uint32_t row, int column, const State& sums, Real row_sum) const {
-    update<Math>(row, column, sums.sum, row_sum);
+  CUEMBED_HD void write(std::uint32_t place, int column, const State& sums, Real row_sum) const {
+    RowStore store{out, state, plane_floats};
+    std::uint32_t row = place;
+    if (!is_in_out(place)) {
+      store = cache->host;
+      row -= static_cast<std::uint32_t>(out.rows);
+    }
+    update<Math>(store, row, noise_row(place), column, sums.sum, row_sum);
   }
 
   template <class Math, class T, int N>
@@ -98,10 +124,6 @@ struct UpdateRows {
   }
 
  private:
-  CUEMBED_HD float* state_at(int plane, std::uint32_t row, int column) const {
-    return state + plane * plane_floats + row * out.width + column;
-  }
-
   template <class F>
   CUEMBED_HD void with_table_type(const F& f) const {
     if constexpr (std::is_same_v<G, float>) {
@@ -112,20 +134,24 @@ struct UpdateRows {
   }
 
   template <class Math, int N>
-  CUEMBED_HD void update(std::uint32_t row, int column, const vec<Real, N>& grad,
-                         Real row_sum) const {
-    const std::int64_t element = row * out.stride + column;
+  CUEMBED_HD void update(const RowStore& store, std::uint32_t row, std::uint32_t key_row,
+                         int column, const vec<Real, N>& grad, Real row_sum) const {
+    const std::int64_t element = row * store.rows.stride + column;
+    const auto state_at = [&](int plane) {
+      return store.state + plane * store.plane_floats + row * out.width + column;
+    };
     vec<Real, N> weights;
     with_table_type([&](auto type) {
       using T = typename decltype(type)::type;
-      weights = Math::template cast<Real>(load<N>(static_cast<const T*>(out.data) + element));
+      weights =
+          Math::template cast<Real>(load<N>(static_cast<const T*>(store.rows.data) + element));
     });
 
     rule.visit(step, row_sum, [&](auto planes, const auto& update_one) {
       constexpr int count = decltype(planes)::value;
       vec<float, N> kept[count + 1];  // an array cannot be empty
       CUEMBED_UNROLL
-      for (int k = 0; k < count; ++k) kept[k] = load<N>(state_at(k, row, column));
+      for (int k = 0; k < count; ++k) kept[k] = load<N>(state_at(k));
       CUEMBED_UNROLL
       for (int i = 0; i < N; ++i) {
         Real own[count + 1] = {};
@@ -136,12 +162,13 @@ struct UpdateRows {
         for (int k = 0; k < count; ++k) kept[k][i] = static_cast<float>(own[k]);
       }
       CUEMBED_UNROLL
-      for (int k = 0; k < count; ++k) store_output(state_at(k, row, column), kept[k]);
+      for (int k = 0; k < count; ++k) store_output(state_at(k), kept[k]);
     });
 
     with_table_type([&](auto type) {
       using T = typename decltype(type)::type;
-      store_output(static_cast<T*>(out.data) + element, rounded<Math, T>(row, column, weights));
+      store_output(static_cast<T*>(store.rows.data) + element,
+                   rounded<Math, T>(key_row, column, weights));
     });
   }
 };

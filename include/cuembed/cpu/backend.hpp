@@ -4,6 +4,7 @@
 #include "cuembed/cpu/check_entries.hpp"
 #include "cuembed/cpu/context.hpp"
 #include "cuembed/cpu/gather_reduce.hpp"
+#include "cuembed/cpu/lists.hpp"
 #include "cuembed/cpu/parts.hpp"
 #include "cuembed/cpu/row_copy.hpp"
 #include "cuembed/cpu/row_reduce.hpp"

@@ -8,7 +8,6 @@
 
 #include <algorithm>
 #include <cstdint>
-#include <utility>
 #include <vector>
 
 #include "cuembed/cpu/entry_reader.hpp"
@@ -123,17 +122,17 @@ class GatherReduce {
     int count = 0;
     std::int64_t end = base;
     for (; count < most; ++count) {
-      const std::int64_t begin = std::exchange(end, walk.end_of(first + count, end));
+      end = walk.end_of(first + count, end);
       if (end - base > pace_.group_entries) break;
       ends[count] = static_cast<int>(end - base);
-      segments[count] = walk.claim(first + count, begin);
+      segments[count] = walk.claim(first + count, end);
     }
     if (count > 0) {
       prefetch_targets(segments, count, sink_);
       reader.reduce_group(ends, count, rows);
     } else {
       reader.reduce_until(end, rows);
-      segments[count++] = walk.claim(first, base);
+      segments[count++] = walk.claim(first, end);
     }
     write_rows<Math>(rows, segments, count, sink_);
     return count;
@@ -149,7 +148,8 @@ class GatherReduce {
     const Rows row = part_before(cut);
     while (chunks_.cuts[cut + 1].segment == first.segment) row.merge(part_before(++cut));
     row.merge(last_part(cut));
-    const std::uint32_t segment = walk_.claim(first.segment, first.segment_begin);
+    const std::uint32_t segment =
+        walk_.claim(first.segment, walk_.end_of(first.segment, chunks_.cuts[cut].entry));
     write_rows<Math>(row, &segment, 1, sink_);
   }
 

@@ -174,7 +174,7 @@ void write_rows(const PartialRows<Reducer>& rows, const std::uint32_t* segments,
       if (sink.sums_squares()) {
         for_each_state(
             [&](int /*column*/, const auto& state) { row_state += squares_of(state.sum); });
-        float& kept = sink.state[segments[i]];
+        float& kept = sink.row_state(segments[i]);
         row_state = kept = sink.with_squares(kept, row_state);
       }
       for_each_state([&](int column, const auto& state) {

@@ -104,7 +104,7 @@ struct BagWalk {
     for (int i = 0; i < absent_count; ++i) to.leave_out(absent[i]);
   }
 
-  static std::uint32_t claim(std::int64_t bag, std::int64_t /*first_entry*/) {
+  static std::uint32_t claim(std::int64_t bag, std::int64_t /*end*/) {
     return static_cast<std::uint32_t>(bag);
   }
 
@@ -159,12 +159,12 @@ struct RunWalk {
     const std::int64_t entry = segments.table.first_entry + step;
     if (step == steps()) return {entry, segments.distinct_rows(), entry};
     // Most runs are short, and a search of all the entries would miss the cache at every step.
-    const std::uint32_t row = runs.rows[entry];
-    std::int64_t first = std::max<std::int64_t>(entry - 32, 0);
-    if (runs.rows[first] == row) first = 0;
-    const std::uint32_t* begin = std::lower_bound(runs.rows + first, runs.rows + entry, row);
     const std::int64_t run = runs.run_of(static_cast<std::int32_t>(entry));
-    return {entry, run - segments.table.first_run, begin - runs.rows};
+    const auto reaches = [&](std::int64_t back) {
+      return runs.run_of(static_cast<std::int32_t>(entry - back)) == run;
+    };
+    const std::int64_t most = entry >= 32 && !reaches(32) ? 32 : entry + 1;
+    return {entry, run - segments.table.first_run, entry - last_where(most, reaches)};
   }
 
   std::int64_t end_of(std::int64_t /*run*/, std::int64_t entry) const {
@@ -198,8 +198,8 @@ struct RunWalk {
     }
   }
 
-  std::uint32_t claim(std::int64_t run, std::int64_t first_entry) const {
-    const std::uint32_t row = segments.runs.rows[first_entry] - segments.table.first_row;
+  std::uint32_t claim(std::int64_t run, std::int64_t end) const {
+    const std::uint32_t row = segments.runs.rows[end - 1] - segments.table.first_row;
     if (!segments.compressed) return row;
     segments.grad.rows.set(run, row);
     return static_cast<std::uint32_t>(run);

@@ -3,6 +3,7 @@
 
 #include "cuembed/cuda/context.cuh"
 #include "cuembed/cuda/gather_reduce.cuh"
+#include "cuembed/cuda/lists.cuh"
 #include "cuembed/cuda/parts.cuh"
 #include "cuembed/cuda/row_copy.cuh"
 #include "cuembed/cuda/row_reduce.cuh"

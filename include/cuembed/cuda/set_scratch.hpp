@@ -3,8 +3,9 @@
 
 #include <vector>
 
+#include "cuembed/core/cache_lookups.hpp"
+#include "cuembed/core/cache_updates.hpp"
 #include "cuembed/core/parts.hpp"
-#include "cuembed/core/set_lookups.hpp"
 #include "cuembed/cuda/scratch.hpp"
 
 namespace cuembed::detail::cuda {
@@ -110,6 +111,7 @@ inline std::size_t set_scratch(const SetLayout& layout, const Bags& bags, bool p
   Arena arena;
   count_grouping(arena, lookups.all);
   if (pools) {
+    if (!set.caches.empty()) take_cache_pass(arena, set, lookups, Purpose::forward);
     const PartsShape shape = feature_parts(set, lookups.items());
     count_parts<Sum>(arena, plan_features, shape);
     if (set.has(Mode::mean)) count_parts<SumAndTotal>(arena, plan_features, shape);
@@ -120,6 +122,15 @@ inline std::size_t set_scratch(const SetLayout& layout, const Bags& bags, bool p
     if (set.has(Mode::mean)) count_bag_sums(arena, lookups.all);
     count_sort_by_row(arena, lookups.all, set.has(Mode::max) ? Mode::max : Mode::sum);
   }
+  return arena.bytes_needed();
+}
+
+/// What a call on a lone table takes more because of its cache.
+inline std::size_t cache_scratch(const SetLayout& layout, const Bags& bags, Purpose purpose) {
+  const SetFacts& set = SetAccess::of(layout);
+  const Lookups lookups = make_lookups(Operation::forward, bags, Mode::sum, 0);
+  Arena arena;
+  take_cache_pass(arena, set, lone_lookups(set, lookups), purpose);
   return arena.bytes_needed();
 }
 
@@ -141,8 +152,10 @@ inline std::size_t set_backward_scratch(const SetLayout& layout, InMatrix grad_o
 }
 
 inline std::size_t step_scratch(const SetLayout& layout, InMatrix grad_output, std::int64_t nnz) {
+  const PartsShape shape = checked_table_parts(Operation::step, layout, grad_output, nnz);
   Arena arena;
-  count_update(arena, checked_table_parts(Operation::step, layout, grad_output, nnz));
+  if (!SetAccess::of(layout).caches.empty()) take_places(arena, nnz);
+  count_update(arena, shape);
   return arena.bytes_needed();
 }
 
@@ -155,6 +168,7 @@ inline std::size_t apply_scratch(const std::vector<StoredGrad>& grads) {
     if (!grad.rows) arena.take<std::int32_t>(rows.nnz);
     lay_out_runs(arena, rows, {});
     count_sort_by_row(arena, rows, Mode::sum);
+    take_places(arena, rows.nnz);
     count_update(arena, checked_table_parts(Operation::apply, SetLayout::of_one(grad.values),
                                             grad.values, rows.nnz));
     arena.rewind(lasting);

@@ -142,7 +142,7 @@ struct ShortCutSink {
   ShortCutSink() = default;
   CUEMBED_HD explicit ShortCutSink(const Sink& any_sink) : sink(any_sink) {
     if constexpr (may_store) is_bare = !sink.accumulate;
-    if constexpr (may_descend) is_bare = sink.rule.planes() == 0;
+    if constexpr (may_descend) is_bare = sink.rule.planes() == 0 && !sink.spills;
     if constexpr (may_store || may_descend) {
       const auto pitch = static_cast<std::uint64_t>(sink.out.stride) * sizeof(T);
       is_bare = is_bare != 0 && sink.out.dtype == dtype_of<T>() && pitch <= UINT32_MAX;

@@ -25,7 +25,7 @@ __device__ __forceinline__ void add_slice_squares(std::uint32_t entry, int colum
     atomicAdd(so_far, squares);
   } else {
     const RunSegments& segments = job.items.segments;
-    float& kept = job.sink.sink.state[segments.runs.rows[entry] - segments.table.first_row];
+    float& kept = job.sink.sink.row_state(segments.runs.rows[entry] - segments.table.first_row);
     kept = job.sink.sink.with_squares(kept, __ldcg(so_far) + squares);
   }
 }
@@ -39,7 +39,7 @@ __device__ __noinline__ void update_row(std::uint32_t row, int column, bool acti
   Wide<typename Job::Element> row_state = 0;
   if (sink.sums_squares()) {
     const LaneGroups groups{grid.lane_bits};
-    if (!grid.is_serial) row_state = sink.state[row];
+    if (!grid.is_serial) row_state = sink.row_state(row);
     if (grid.is_serial || has_one_slice(grid)) {
       const vec<decltype(row_state), 1> own{active ? squares_of(sums.sum) : 0};
       const auto squares = groups.sum(own, groups.own_lanes())[0];
@@ -48,7 +48,7 @@ __device__ __noinline__ void update_row(std::uint32_t row, int column, bool acti
         return;
       }
       row_state = sink.with_squares(row_state, squares);
-      if (groups.member() == 0) sink.state[row] = row_state;
+      if (groups.member() == 0) sink.row_state(row) = row_state;
     }
   }
   if (active) sink.template write<PortableMath>(row, column, sums, row_state);
@@ -61,7 +61,7 @@ __device__ __forceinline__ void prefetch_rows(const QuadRows& rows, int column) 
   Job::own().sink.sink.for_each_array(column, [&](const void* first, std::int64_t pitch) {
     CUEMBED_UNROLL
     for (int i = 0; i < quad_items; ++i) {
-      if (rows[i] == no_segment) continue;
+      if (!Job::own().sink.sink.is_in_out(rows[i])) continue;
       prefetch_line(static_cast<const char*>(first) + rows[i] * pitch);
     }
   });
@@ -107,6 +107,12 @@ class BareDescent {
           *in_global(sink().state + rows[i]) = row_states_[i];
       }
     }
+    Rows key_rows = rows;
+    if (is_16_bit_float<T> && sink().cache != nullptr && sink().is_stochastic) {
+      const CacheSlot* const slots = in_global(sink().cache->slots);
+      CUEMBED_UNROLL
+      for (int i = 0; i < count; ++i) key_rows[i] = slots[rows[i] != no_segment ? rows[i] : 0].row;
+    }
     CUEMBED_UNROLL
     for (int i = 0; i < count; ++i) {
       if (rows[i] == no_segment || !active) continue;
@@ -115,7 +121,7 @@ class BareDescent {
       CUEMBED_UNROLL
       for (int k = 0; k < N; ++k) descend(weights[k], sums[i].sum[k], nullptr);
       store_output(address(rows[i]),
-                   sink().template rounded<PortableMath, T>(rows[i], column_, weights));
+                   sink().template rounded<PortableMath, T>(key_rows[i], column_, weights));
     }
   }
 

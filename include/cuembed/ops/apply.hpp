@@ -90,7 +90,7 @@ void run_apply(const Device& device, const Update<Rule>& update, const SetLayout
     sort_by_row(context, rows, runs);
     const TablesUpdate<Rule> one{update, set.view, set.total_elements,
                                  veto,   i,        i + 1 == set.table_count()};
-    update_tables(context, one,
+    update_tables(context, set, one,
                   table_parts(SetAccess::of(SetLayout::of_one(table)), values, rows.nnz), values,
                   runs, {});
   }

@@ -17,9 +17,13 @@
 //   reduce_rows(context, lookups, job)   for_each(context, count, function)
 //   copy_group(context, group)           score_rows / score_columns(context, source, vector, out)
 //   run_row_teams(context, rows, width, job)                  see core/packing_jobs.hpp
+//   run_list(context, size, crew, job)                        see core/lists.hpp
+//   check_reachable(context, region)     throws if the device cannot read that host memory
 //   sort_by_row(context, lookups, runs)  fills all of `runs` but its totals and winners
 #pragma once
 
+#include <functional>
+#include <memory>
 #include <vector>
 
 #include "cuembed/core/devices.hpp"
@@ -40,10 +44,11 @@ namespace cuembed::detail {
 template <class Void>
 struct UntypedDense;
 
-/// With `storage`, also makes and returns the transpose.
+/// With `storage`, also makes and returns the transpose. `cached` is `table` behind a cache.
 template <class Device, class T>
 Transposed run_forward(const Device& device, Matrix<const T> table, const Bags& bags, Mode mode,
-                       OutMatrix out, Sums sums, const Buffer* storage);
+                       OutMatrix out, Sums sums, const Buffer* storage,
+                       const SetLayout* cached = nullptr);
 
 template <class Device>
 Transposed run_transpose(const Device& device, const Bags& bags, std::int64_t num_rows, Mode mode,
@@ -62,7 +67,8 @@ void run_backward(const Device& device, Matrix<const T> grad_output, const Trans
 
 template <class Device, class T>
 void run_weights_grad(const Device& device, InMatrix grad_output, Matrix<const T> table,
-                      const Bags& bags, Mode mode, OutFloats out);
+                      const Bags& bags, Mode mode, OutFloats out,
+                      const SetLayout* cached = nullptr);
 
 /// Describes the set in `storage`.
 template <class Device>
@@ -87,6 +93,30 @@ void run_step(const Device& device, const Update<Rule>& update, const SetLayout&
 template <class Device, class G, class Rule>
 void run_apply(const Device& device, const Update<Rule>& update, const SetLayout& layout,
                const std::vector<StoredGrad>& grads);
+
+template <class Device>
+std::shared_ptr<Cache> run_place_cache(const Device& device, InMatrix table,
+                                       std::int64_t cache_rows, Buffer storage);
+
+// The `layout` of these five is a lone table behind a cache.
+
+template <class Device>
+void run_flush(const Device& device, const SetLayout& layout);
+
+template <class Device>
+void run_invalidate(const Device& device, const SetLayout& layout);
+
+template <class Device>
+void run_carry_state(const Device& device, const SetLayout& layout, StateShape shape, float* state,
+                     Buffer storage);
+
+/// Once the slots are given out, `mover` says where the rows are copied.
+template <class Device>
+void run_prefetch(const Device& device, const SetLayout& layout, const Bags& bags,
+                  const std::function<Device()>& mover);
+
+template <class Device>
+void run_write_stats(const Device& device, const SetLayout& layout, CacheStats* stats);
 
 template <class Device>
 void run_group_select(const Device& device, const std::vector<IndexSelect>& group);

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "cuembed/ops/cache.hpp"
 #include "cuembed/ops/pooling.hpp"
 #include "cuembed/ops/transpose.hpp"
 
@@ -18,16 +19,18 @@ Lookups checked_forward(const Table& table, const Bags& bags, Mode mode, OutMatr
 
 template <class Device, class T>
 Transposed run_forward(const Device& device, Matrix<const T> table, const Bags& bags, Mode mode,
-                       OutMatrix out, Sums sums, const Buffer* storage) {
+                       OutMatrix out, Sums sums, const Buffer* storage, const SetLayout* cached) {
   using Ctx = Context<Device>;
   constexpr Operation operation = Operation::forward;
   const Lookups lookups = checked_forward(table, bags, mode, out);
+  const SetFacts* const set = checked_cache<Ctx>(operation, cached, region("out", out));
 
   Transposed t;
   Runs runs;
   if (storage != nullptr) {
     check_apart(operation, region("storage", *storage), region("table", table));
     check_apart(operation, region("storage", *storage), region("out", out));
+    checked_cache<Ctx>(operation, cached, region("storage", *storage));
     t = place_transpose<Ctx>(operation, lookups, transpose_shape(lookups, mode, table.width),
                              *storage);
     runs = TransposedAccess::runs(operation, t, Ctx::on_gpu);
@@ -36,6 +39,9 @@ Transposed run_forward(const Device& device, Matrix<const T> table, const Bags& 
   Ctx context(device, operation);
   check_entries(context, lookups);
   const Lookups ordered = in_bag_order(context, lookups);
+  const Lookups pooled =
+      set != nullptr ? through_cache(context, *set, table, lookups, ordered, Purpose::forward)
+                     : ordered;
   // The sort comes last unless the two overlap, so that what it writes stays in the cache.
   bool sorts_first = false;
   if (storage != nullptr) {
@@ -46,7 +52,7 @@ Transposed run_forward(const Device& device, Matrix<const T> table, const Bags& 
     }
   }
   if (sorts_first) sort_by_row(context, lookups, runs);
-  pool_rows(context, ordered, MatrixRows<T>{table}, mode, out, sums, runs.winners);
+  pool_rows(context, pooled, MatrixRows<T>{table}, mode, out, sums, runs.winners);
   if (storage != nullptr && !sorts_first) sort_by_row(context, lookups, runs);
   return t;
 }

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "cuembed/core/parts.hpp"
+#include "cuembed/ops/cache.hpp"
 #include "cuembed/ops/set_transpose.hpp"
 
 namespace cuembed::detail {
@@ -77,7 +78,12 @@ Transposed run_set_forward(const Device& device, const SetLayout& layout, const 
 
   Ctx context(device, operation);
   const SetLookups ordered = checked_in_bag_order(context, lookups);
-  pool_features<MatrixRows<T>>(context, set, ordered, out, sums, runs.winners);
+  SetLookups pooled = ordered;
+  if (!set.caches.empty()) {
+    pooled.all = through_caches(context, set, lookups, ordered.all, Purpose::forward);
+    pooled.is_windowed = true;
+  }
+  pool_features<MatrixRows<T>>(context, set, pooled, out, sums, runs.winners);
   if (storage != nullptr) sort_set(context, set, lookups, ordered.all, runs);
   return t;
 }

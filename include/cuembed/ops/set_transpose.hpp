@@ -112,6 +112,7 @@ void run_place_set(const Device& device, SetLayout& layout, Buffer storage) {
   set.on_gpu = Context<Device>::on_gpu;
   require(storage.data != nullptr && storage.bytes >= arena.bytes_needed(), operation,
           "storage has ", storage.bytes, " bytes, but the set needs ", arena.bytes_needed());
+  SetAccess::on(operation, layout, set.on_gpu);
   check_apart(operation, region("storage", storage), set);
   Context<Device> context(device, operation);
   upload(context, set.tables, set.view.tables);

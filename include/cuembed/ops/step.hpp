@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "cuembed/core/update_rows.hpp"
+#include "cuembed/ops/cache.hpp"
 #include "cuembed/ops/set_backward.hpp"
 
 namespace cuembed::detail {
@@ -18,6 +19,8 @@ struct TablesUpdate {
   const std::int32_t* veto;
   int first_table = 0;
   bool is_last = true;
+  /// With caches: not 0 if a row is in none.
+  const std::uint32_t* spills = nullptr;
 };
 
 template <class Source, class Rule>
@@ -34,18 +37,26 @@ struct UpdateParts : TablesUpdate<Rule> {
   }
 
   /// Whether the host can call `unbegun`.
-  bool is_lone_table() const { return this->set.tables == nullptr && runs.table_starts == nullptr; }
+  bool is_lone_table() const {
+    return this->set.tables == nullptr && runs.table_starts == nullptr && this->spills == nullptr;
+  }
 
   /// A part, but for what `steps` has to say.
   CUEMBED_HD Part<RunSegments, Source, Sink> unbegun(int part) const {
     const Update<Rule>& update = this->update;
     const int number = this->first_table + part;
     const TableInfo table = this->set.table(number);
-    const std::int64_t state = update.rule.is_rowwise() ? table.first_row : table.first_element;
+    const std::int64_t state =
+        update.rule.is_rowwise() ? table.first_state_row : table.first_element;
+    const bool is_cached = table.cache != nullptr;
+    const RowStore store =
+        is_cached ? table.cache->cached
+                  : RowStore{table.matrix, update.state == nullptr ? nullptr : update.state + state,
+                             this->plane_floats};
     return {{runs, false, {}, runs.of_table(part, table.first_row)},
             source.with_width(table.matrix.width),
-            {table.matrix, update.state == nullptr ? nullptr : update.state + state,
-             this->plane_floats, update.rule, number, update.seed != nullptr}};
+            {store.rows, store.state, store.plane_floats, update.rule, number,
+             update.seed != nullptr, is_cached && *this->spills != 0, table.cache}};
   }
 
   CUEMBED_HD Part<RunSegments, Source, Sink> operator()(int part) const {
@@ -59,8 +70,14 @@ struct UpdateParts : TablesUpdate<Rule> {
 };
 
 template <class Ctx, class Rule, class G>
-void update_tables(Ctx& context, const TablesUpdate<Rule>& tables, const PartsShape& shape,
-                   Matrix<const G> gradient, const Runs& runs, const FeatureMap& features) {
+void update_tables(Ctx& context, const SetFacts& set, TablesUpdate<Rule> tables,
+                   const PartsShape& shape, Matrix<const G> gradient, Runs runs,
+                   const FeatureMap& features) {
+  if (!set.caches.empty()) {
+    const Places places = place_runs(context, set, tables.first_table, runs);
+    runs.rows = places.of_entries;
+    tables.spills = places.spills;
+  }
   with_gradient_source(gradient, runs, features, [&](const auto& source) {
     using Parts = UpdateParts<std::decay_t<decltype(source)>, Rule>;
     gather_reduce_parts(context, Parts{tables, runs, source}, shape, Sum<Wide<G>>{});
@@ -86,6 +103,12 @@ void check_update(Operation operation, const Update<Rule>& update, const SetFact
     check_output(operation, "table", table.matrix, table.matrix.rows, table.matrix.width);
     outputs.push_back(region("a table", table.matrix));
   }
+  for (const auto& cache : set.caches) {
+    const StateShape shape = state_shape(update.rule, cache->view.window.width);
+    require(shape.planes == 0 || shape == cache->view.state, operation,
+            "a cached table does not carry this rule's state: call carry_state first");
+    outputs.push_back(region("a table's cache", cache->storage));
+  }
   for (const Region& output : outputs) {
     for (const Region& input : inputs) check_apart(operation, output, input);
   }
@@ -104,7 +127,7 @@ void run_step(const Device& device, const Update<Rule>& update, const SetLayout&
                {region("grad_output", grad_output), region("t", TransposedAccess::storage(t))});
 
   Ctx context(device, operation);
-  update_tables(context,
+  update_tables(context, set,
                 TablesUpdate<Rule>{update, set.view, set.total_elements, &runs.summary->faulty},
                 table_parts(set, grad_output, runs.nnz), grad_output, runs, feature_map(set, t));
 }

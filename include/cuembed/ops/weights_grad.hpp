@@ -1,6 +1,7 @@
 #pragma once
 
 #include "cuembed/core/row_jobs.hpp"
+#include "cuembed/ops/cache.hpp"
 #include "cuembed/ops/transpose.hpp"
 
 namespace cuembed::detail {
@@ -26,20 +27,23 @@ struct WriteMeanWeightGrad {
 
 template <class Device, class T>
 void run_weights_grad(const Device& device, InMatrix grad_output, Matrix<const T> table,
-                      const Bags& bags, Mode mode, OutFloats out) {
+                      const Bags& bags, Mode mode, OutFloats out, const SetLayout* cached) {
   constexpr Operation operation = Operation::weights_grad;
   require(mode != Mode::max, operation, "mode max takes no weights, so they have no gradient");
   check_input(operation, "table", table);
-  const Lookups lookups = make_lookups(operation, bags, mode, table.rows);
+  Lookups lookups = make_lookups(operation, bags, mode, table.rows);
   check_shape(operation, "grad_output", grad_output, lookups.batch, table.width);
   require(out || lookups.nnz == 0, operation, "out is null");
   const Region output = region("out", out, lookups.nnz);
   check_apart(operation, output, region("table", table));
   check_apart(operation, output, region("grad_output", grad_output));
   check_apart(operation, output, lookups);
+  const SetFacts* const set = checked_cache<Context<Device>>(operation, cached, output);
 
   Context<Device> context(device, operation);
   check_entries(context, lookups);
+  if (set != nullptr)
+    lookups = through_cache(context, *set, table, lookups, lookups, Purpose::peek);
   if (mode != Mode::mean) {
     return reduce_rows(context, lookups, RowDots<T>{lookups, table, grad_output, out});
   }

@@ -21,7 +21,8 @@ def save(path: FilePath, table_or_tables: Tables, optimizer: Optimizer | None = 
     Args:
         path: The file, in a folder that exists.
         table_or_tables: One table, which is stored as `"table"`; a list, as `"0"`, `"1"`, ...; a
-            `{name: table}` dict; or a `TableSet`. A table may be a `QuantizedTable`.
+            `{name: table}` dict; or a `TableSet`. A table may be a `QuantizedTable`, or a
+            `CachedTable`, which is flushed.
         optimizer: An optimizer of these tables, or of some of them.
 
     Raises:
@@ -46,7 +47,7 @@ def load(path: FilePath, table_or_tables: Tables, optimizer: Optimizer | None = 
 
     Args:
         path: A file from `save`, or any safetensors file of tables.
-        table_or_tables: As for `save`. Tables are matched by name.
+        table_or_tables: As for `save`. Tables are matched by name. A `CachedTable` is emptied.
         optimizer: Gets its state, step count and seed from the file, and keeps its `lr` and other
             hyperparameters. Without one, stored state is ignored.
 
@@ -67,6 +68,8 @@ def load(path: FilePath, table_or_tables: Tables, optimizer: Optimizer | None = 
         reader = Reader(file)
         contents.check_against(reader)
         reader.verify(targets)
+        for cache in contents.caches:
+            cache.invalidate()
         reader.copy_to(targets)
     contents.wait()
 
@@ -82,6 +85,8 @@ def _wait(operation: str, contents: Contents) -> None:
         ) from None
     # The tables may be on a device that only their framework has used.
     contents.wait()
+    for cache in contents.caches:
+        cache.flush()
 
 
 @contextmanager

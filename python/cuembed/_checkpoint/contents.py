@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 from .._arguments import name_difference
+from .._cached import CachedTable, caches_among
 from .._frameworks.host import FLOAT_TYPES
 from .._optimizer import Optimizer
 from .._quantized import QuantizedTable
@@ -21,6 +22,7 @@ class Contents:
     def __init__(self, tables: Tables, optimizer: Optimizer | None) -> None:
         named = _named(tables)
         self._tables = {name: _table(name, table) for name, table in named.items()}
+        self.caches = caches_among(named.values())
         self.packings = {
             name: f"{table.format}, width {table.shape[1]}"
             for name, table in named.items()
@@ -30,6 +32,8 @@ class Contents:
             raise ValueError("table_or_tables is empty, expected 1 or more tables")
         self._state = {} if optimizer is None else _state(optimizer, self._tables)
         self.arrays = self._tables | self._state
+        # It may have been made for the cache of a table that was given bare.
+        self.caches += caches_among(optimizer._tables.values()) if optimizer else []
 
     def targets(self) -> dict[str, BlockArray]:
         """The arrays that a load writes to."""
@@ -79,6 +83,10 @@ def _named(tables: Tables) -> Mapping[str, Array]:
     return {"table": tables}
 
 
+def _rows_of(table: Array) -> BlockArray:
+    return block_array(table.host_table if isinstance(table, CachedTable) else table)
+
+
 def _table(name: object, table: Array) -> BlockArray:
     if not isinstance(name, str):
         raise TypeError(f"a table is named {name!r}, expected a string")
@@ -90,7 +98,7 @@ def _table(name: object, table: Array) -> BlockArray:
     try:
         if isinstance(table, QuantizedTable):
             return block_array(table.data)
-        array = block_array(table)
+        array = _rows_of(table)
     except TypeError as error:
         raise TypeError(f"table {name!r}: {error}") from None
     except (ValueError, BufferError, RuntimeError) as error:
@@ -118,7 +126,7 @@ def _state(optimizer: Optimizer, tables: Mapping[str, BlockArray]) -> dict[str, 
     names = {tables[name].identity(): name for name in sorted(tables, reverse=True)}
     renamed = {}
     for own_name, table in optimizer._tables.items():
-        identity = block_array(table).identity()
+        identity = _rows_of(table).identity()
         if identity not in names:
             raise ValueError(
                 f"the optimizer updates a table (its {own_name!r}) that is not among those given"
@@ -127,7 +135,7 @@ def _state(optimizer: Optimizer, tables: Mapping[str, BlockArray]) -> dict[str, 
         is_same = own_name in tables and tables[own_name].nbytes == 0
         renamed[own_name] = own_name if is_same else names[identity]
     state = {}
-    for key, array in optimizer.state_dict().items():
+    for key, array in optimizer._state.items():
         own_name, dot, kind = key.rpartition(".")
         state[_STATE_PREFIX + (renamed[own_name] + dot if dot else "") + kind] = block_array(array)
     return state

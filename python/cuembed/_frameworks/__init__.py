@@ -33,6 +33,11 @@ def _adapter_name(kind: type) -> str | None:
             "got a QuantizedTable, which serves only as the table of forward, TableSet and gemv; "
             "pass its dequantize()"
         )
+    if _is_subclass(kind, "cuembed._cached", "CachedTable"):
+        raise TypeError(
+            "got a CachedTable, which serves only as the table of forward, weights_grad, TableSet "
+            "and the optimizers; flush() it and pass its host_table"
+        )
     for name, array_class in _ARRAY_CLASSES.items():
         if _is_subclass(kind, name, array_class):
             return name

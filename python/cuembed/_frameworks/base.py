@@ -57,6 +57,10 @@ class Adapter(ABC):
     def convert(self, array: Array, integers: bool, on_gpu: bool) -> Array:
         """A contiguous copy on the same device, of any framework, that the kernels can read."""
 
+    def example_on_gpu(self, device: int | None) -> Array | None:
+        """An array on that GPU or the current one, if this framework can write there."""
+        return None
+
     def upload(self, like: Array, host: Array) -> Array:
         """Copies a NumPy array to the GPU."""
         return self.namespace(like).asarray(host)

@@ -39,6 +39,10 @@ class CuPyAdapter(Adapter):
             return cupy.where(copy < 0, np.iinfo(np.int64).max, copy)
         return copy
 
+    def example_on_gpu(self, device: int | None) -> Array | None:
+        with cupy.cuda.Device(device):
+            return cupy.empty(1)
+
     def fill(self, array: Array, value: float) -> None:
         array.fill(value)
 

@@ -63,6 +63,10 @@ class TorchAdapter(Adapter):
             copy.masked_fill_(copy < 0, torch.iinfo(torch.int64).max)
         return copy
 
+    def example_on_gpu(self, device: int | None) -> Array | None:
+        has_cuda = torch.cuda.is_available()
+        return torch.empty(0, device=torch.device("cuda", device)) if has_cuda else None
+
     def upload(self, like: Array, host: Array) -> Array:
         # CUDA stages pageable memory before it returns, so `host` need not outlive the copy.
         return torch.from_numpy(host).to(like.device, non_blocking=True)

@@ -4,6 +4,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .._cached import CachedTable
+from ._cached import as_weight
 from ._dispatch import is_transformed, run
 from ._features import read_batch, read_names, shape_of
 from ._functional import check_mode
@@ -21,8 +23,8 @@ class EmbeddingBagCollection(ModuleOfSets):
     Table `name` is the parameter `embedding_bags.<name>.weight`, as in TorchRec.
 
     Args:
-        tables: For each name, `(rows, width)` of a new table drawn from N(0, 1), or a tensor to
-            use as it is.
+        tables: For each name, `(rows, width)` of a new table drawn from N(0, 1), or a tensor or
+            a `cuembed.CachedTable` to use as it is.
         mode: `"sum"`, `"mean"` or `"max"`, for all tables or as a dict by table.
         features: The table of each feature, in the order of the output. By default each table is a
             feature of its own name.
@@ -32,7 +34,7 @@ class EmbeddingBagCollection(ModuleOfSets):
 
     def __init__(
         self,
-        tables: Mapping[str, tuple[int, int] | Tensor],
+        tables: Mapping[str, tuple[int, int] | Tensor | CachedTable],
         *,
         mode: str | Mapping[str, str],
         features: Mapping[str, str] | None = None,
@@ -46,7 +48,7 @@ class EmbeddingBagCollection(ModuleOfSets):
         for name, table in tables.items():
             check_mode(_NAME, modes[name], False, False, sparse)
             options = {"mode": modes[name], "sparse": sparse, "device": device, "dtype": dtype}
-            self.embedding_bags[name] = _new_bag(name, table, options)
+            self.embedding_bags[name] = _new_bag(name, as_weight(table), options)
         places = {name: place for place, name in enumerate(tables)}
         self._features = list(features)
         self._places = tuple(places[name] for name in features.values())

@@ -8,6 +8,7 @@ from torch.autograd import forward_ad
 from torch.nn import Parameter
 
 from . import _ops
+from ._cached import caches_of
 from ._claims import claim_of
 from ._eager import apply_lookup
 from ._lookup import Lookup, look_up
@@ -34,7 +35,11 @@ def is_transformed() -> bool:
 
 def run(tables: Sequence[Tensor], lookup: Lookup) -> Tensor:
     if not is_direct(tables[0], lookup.indices):
-        return _through_operator(tables, lookup)
+        return (_uncompiled if caches_of(tables) else _through_operator)(tables, lookup)
+    return _directly(tables, lookup)
+
+
+def _directly(tables: Sequence[Tensor], lookup: Lookup) -> Tensor:
     weights = lookup.weights
     if torch.is_grad_enabled() and (
         tables[0].requires_grad
@@ -43,6 +48,10 @@ def run(tables: Sequence[Tensor], lookup: Lookup) -> Tensor:
     ):
         return apply_lookup(lookup, weights, *tables)
     return look_up(tables, lookup)
+
+
+# A cache changes with every lookup, which a compiler must neither drop nor repeat.
+_uncompiled = torch._disable_dynamo(_directly)
 
 
 def _through_operator(tables: Sequence[Tensor], lookup: Lookup) -> Tensor:

@@ -3,6 +3,8 @@ from torch import Tensor
 from torch.nn import functional
 from torch.overrides import handle_torch_function, has_torch_function_variadic
 
+from .._cached import CachedTable
+from ._cached import CachedWeight, as_weight
 from ._dispatch import is_direct, is_transformed, run
 from ._lookup import Lookup
 from ._renorm import renorm, renorm_operator
@@ -10,7 +12,7 @@ from ._renorm import renorm, renorm_operator
 
 def embedding(
     input: Tensor,
-    weight: Tensor,
+    weight: Tensor | CachedTable,
     padding_idx: int | None = None,
     max_norm: float | None = None,
     norm_type: float = 2.0,
@@ -29,7 +31,7 @@ def embedding(
     arguments = input, weight, padding_idx, max_norm, norm_type, scale_grad_by_freq, sparse
     if has_torch_function_variadic(input, weight):
         return handle_torch_function(embedding, (input, weight), *arguments)
-    _check_tensors("embedding", input, weight)
+    weight = _checked_weight("embedding", input, weight)
     if input.is_nested or is_transformed():
         return functional.embedding(*arguments)
     padding_idx = _padding_row("embedding", padding_idx, weight)
@@ -41,7 +43,7 @@ def embedding(
 
 def embedding_bag(
     input: Tensor,
-    weight: Tensor,
+    weight: Tensor | CachedTable,
     offsets: Tensor | None = None,
     max_norm: float | None = None,
     norm_type: float = 2,
@@ -70,7 +72,7 @@ def embedding_bag(
     )
     if has_torch_function_variadic(input, weight, offsets, weights):
         return handle_torch_function(embedding_bag, (input, weight, offsets, weights), *arguments)
-    _check_tensors("embedding_bag", input, weight, offsets, weights)
+    weight = _checked_weight("embedding_bag", input, weight, offsets, weights)
     if is_transformed():
         return functional.embedding_bag(*arguments)
     check_mode("embedding_bag", mode, weights is not None, scale_grad_by_freq, sparse)
@@ -98,12 +100,13 @@ def check_mode(operation: str, mode: str, weighted: bool, by_freq: bool, sparse:
         raise ValueError(f"{operation}: mode 'max' does not take {option}")
 
 
-def _check_tensors(
+def _checked_weight(
     operation: str, input: object, weight: object, offsets: object = None, weights: object = None
-) -> None:
+) -> Tensor:
+    """Checks the types of all four."""
     if not isinstance(input, Tensor):
         raise _not_a_tensor(operation, "input", input)
-    if not isinstance(weight, Tensor):
+    if not isinstance(weight, Tensor) and not isinstance(weight := as_weight(weight), Tensor):
         raise _not_a_tensor(operation, "weight", weight)
     if offsets is not None and not isinstance(offsets, Tensor):
         raise _not_a_tensor(operation, "offsets", offsets)
@@ -111,6 +114,7 @@ def _check_tensors(
         raise _not_a_tensor(operation, "per_sample_weights", weights)
     if weight.dim() != 2:
         raise ValueError(f"{operation}: weight has shape {tuple(weight.shape)}, expected two axes")
+    return weight
 
 
 def _not_a_tensor(operation: str, name: str, given: object) -> TypeError:
@@ -149,6 +153,8 @@ def _padding_row(operation: str, padding_idx: int | None, weight: Tensor) -> int
 def _renorm(weight: Tensor, input: Tensor, max_norm: float, norm_type: float) -> None:
     if input.is_floating_point() or input.dtype == torch.bool:
         raise TypeError(f"input has type {input.dtype}, expected integers")
+    if type(weight) is CachedWeight:
+        raise NotImplementedError("max_norm is not supported for a cached table")
     call = renorm if is_direct(weight, input) else renorm_operator
     with torch.no_grad():
         call(weight, input, max_norm, norm_type)

@@ -11,6 +11,7 @@ from .._backward import backward, weights_grad
 from .._forward import forward
 from .._sparse_grad import SparseGrad
 from .._transpose import Transposed, transpose
+from ._cached import table_of
 from ._sets import BoundSet, bind
 
 # PyTorch 2.11 says this even when it is told not to check.
@@ -55,7 +56,8 @@ def look_up(tables: Sequence[Tensor], lookup: Lookup) -> Tensor:
         tables_set = bind(tables, features, mode).set
         return tables_set.forward(indices, offsets, weights=weights, partial=partial)
     absent = None if mode == "concat" else padding_idx
-    return forward(tables[0], indices, offsets, mode=mode, weights=weights, padding_idx=absent)
+    table = table_of(tables[0])
+    return forward(table, indices, offsets, mode=mode, weights=weights, padding_idx=absent)
 
 
 def look_up_and_sort(tables: Sequence[Tensor], lookup: Lookup) -> tuple[Tensor, Sorted]:
@@ -66,7 +68,7 @@ def look_up_and_sort(tables: Sequence[Tensor], lookup: Lookup) -> tuple[Tensor, 
             indices, offsets, weights=weights, partial=partial, return_transpose=True
         )
         return out, Sorted(t, indices.numel(), owner)
-    table = tables[0]
+    table = table_of(tables[0])
     if by_freq or (mode == "concat" and padding_idx is not None):
         return look_up(tables, lookup), sort((), table.shape[0], lookup)
     out, t = forward(
@@ -100,7 +102,7 @@ def weights_gradient(grad_output: Tensor, tables: Sequence[Tensor], lookup: Look
     indices, offsets, weights, mode, padding_idx, _, _, features, _ = lookup
     given: dict[str, Any] = {"weights": weights, "padding_idx": padding_idx}
     if features is None:
-        return weights_grad(grad_output, tables[0], indices, offsets, mode=mode, **given)
+        return weights_grad(grad_output, table_of(tables[0]), indices, offsets, mode=mode, **given)
     assert offsets is not None and weights is not None
     batch = grad_output.shape[0]
     columns = grad_output.split([tables[i].shape[1] for i in features], dim=1)
@@ -108,7 +110,7 @@ def weights_gradient(grad_output: Tensor, tables: Sequence[Tensor], lookup: Look
     for f, (i, own_mode) in enumerate(zip(features, mode.split(), strict=True)):
         cuts = offsets[f * batch : (f + 1) * batch + 1]
         total += weights_grad(
-            columns[f], tables[i], indices, cuts, mode=own_mode, partial=True, **given
+            columns[f], table_of(tables[i]), indices, cuts, mode=own_mode, partial=True, **given
         )
     return total
 

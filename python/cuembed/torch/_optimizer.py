@@ -6,8 +6,10 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
+from .._cached import hand_back
 from .._optimizer import checked_seed
 from .._rules import ROW_SUM, Rule, number
+from ._cached import caches_of
 from ._claims import Claim
 from ._queue import QueuedGrad
 from ._sets import BoundSet
@@ -74,7 +76,12 @@ class FusedOptimizer(torch.optim.Optimizer):
         return loss
 
     def state_dict(self) -> dict[str, Any]:
-        """The state of a sharded table comes as `DTensor`s, and exists before its first step."""
+        """The state of a sharded table comes as `DTensor`s, and exists before its first step.
+
+        That of a cached table is on the host, and is flushed first.
+        """
+        for cache in caches_of(self.state):
+            cache.flush()
         for _ in self._updates(_by_shard):
             pass
         with self.register_state_dict_post_hook(FusedOptimizer._describe_shards, prepend=True):
@@ -221,6 +228,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         return {name: state[name] for name in shapes} | {"step": int(state.get("step", 0))}
 
     def _install(self, loaded: dict[Tensor, State]) -> None:
+        hand_back(caches_of(self._updaters))
         members: dict[Updater, list[Tensor]] = {}
         for parameter, updater in self._updaters.items():
             members.setdefault(updater, []).append(parameter)

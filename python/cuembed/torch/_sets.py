@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from .._table_set import TableSet
 from ._attached import Attachment
+from ._cached import caches_of, table_of
 
 _layout = attrgetter("shape", "dtype")
 
@@ -27,7 +28,7 @@ class BoundSet(Aliases):
     def __init__(self, parameters: Sequence[Tensor], features: Sequence[int], modes: str) -> None:
         super().__init__(parameters)
         each: Any = modes.split()
-        self.set = TableSet(self.tables, mode=each, features=features)
+        self.set = TableSet(list(map(table_of, self.tables)), mode=each, features=features)
 
 
 class _KnownSets(Attachment):
@@ -59,4 +60,8 @@ class ModuleOfSets(nn.Module):
 
 
 def _places_of(parameters: Sequence[Tensor]) -> tuple[list[int], list[object]]:
-    return list(map(Tensor.data_ptr, parameters)), list(map(_layout, parameters))
+    addresses = list(map(Tensor.data_ptr, parameters))
+    if 0 in addresses:
+        # A cached table has no memory to tell it by.
+        addresses += map(id, caches_of(parameters))
+    return addresses, list(map(_layout, parameters))

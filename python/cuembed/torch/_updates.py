@@ -10,6 +10,7 @@ from .. import _core
 from .._optimizer import Optimizer
 from .._rules import Rule
 from .._sparse_grad import SparseGrad
+from ._cached import table_of
 from ._lookup import Gradients, wide_type
 from ._queue import Queue, QueuedGrad, factors_of, from_rows
 from ._sets import Aliases, BoundSet
@@ -38,9 +39,10 @@ class Updater:
         self._aliases = owner or Aliases(parameters)
         self._rule = rule
         self._rounding = seed, stochastic_rounding
-        tables = owner.set if owner else self._aliases.tables[0]
+        tables = owner.set if owner else table_of(self._aliases.tables[0])
         self._optimizer = Optimizer(rule, tables, 0, seed, stochastic_rounding, None)
-        views = self._optimizer.state_dict()
+        # Those of a cached table may be NumPy's.
+        views = {key: torch.as_tensor(view) for key, view in self._optimizer._state.items()}
         self._lr = views["lr"]
         self.states: list[State] = [
             {"step": views["step"]}

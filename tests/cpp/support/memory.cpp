@@ -28,6 +28,11 @@ std::shared_ptr<char> allocate([[maybe_unused]] Where where, std::size_t bytes) 
     detail::cuda::check(cudaMalloc(&memory, std::max<std::size_t>(bytes, 1)), "to allocate");
     return {static_cast<char*>(memory), cudaFree};
   }
+  if (where == Where::pinned) {
+    void* memory = nullptr;
+    detail::cuda::check(cudaMallocHost(&memory, std::max<std::size_t>(bytes, 1)), "to pin");
+    return {static_cast<char*>(memory), cudaFreeHost};
+  }
 #endif
   constexpr std::align_val_t like_cuda{256};
   return {static_cast<char*>(operator new(bytes, like_cuda)),
@@ -77,7 +82,7 @@ void Memory::copy(void* target, const void* source, std::size_t bytes) const {
   if (bytes == 0) return;
   if (where_ == Where::cpu) std::memcpy(target, source, bytes);
 #if CUEMBED_WITH_CUDA
-  if (where_ == Where::gpu) {
+  if (where_ != Where::cpu) {
     detail::cuda::check(cudaMemcpy(target, source, bytes, cudaMemcpyDefault), "to copy");
   }
 #endif

@@ -8,7 +8,8 @@
 
 namespace cuembed::test {
 
-enum class Where : std::uint8_t { cpu, gpu };
+/// Tests run on the first two. The GPU reaches the third too.
+enum class Where : std::uint8_t { cpu, gpu, pinned };
 
 class Memory {
  public:

@@ -1,0 +1,181 @@
+from __future__ import annotations
+
+import os
+import re
+import sys
+import weakref
+from collections.abc import Iterable
+from importlib.util import find_spec
+from typing import Any, NoReturn, SupportsIndex
+
+import numpy as np
+
+from . import _core
+from ._arguments import stream_handle
+from ._frameworks import FRAMEWORKS, load_adapter
+from ._types import Array, ArrayLike, Stream, SupportsDLPack
+
+_STATS = ("hits", "misses", "bypasses", "prefetches", "evictions", "write_backs")
+
+
+class CachedTable:
+    """A table in host memory, with its hot rows on the GPU.
+
+    It stands for a table in `forward`, `weights_grad`, `TableSet`, the optimizers, `save`, `load`
+    and the modules of `cuembed.torch`, and gives the same bits. Indices and gradients are on
+    `device`, and results come in their framework. No lookup or update waits for the GPU.
+
+    `host_table` is up to date only after `flush`, which `save` and the cache's deletion call too.
+
+    Args:
+        host_table: `[num_rows, width]` on the CPU. It is never copied. For a GPU it is pinned where
+            it lies, so it must fit in RAM.
+        cache_rows: How many rows to keep on `device`. It is rounded up by less than 32.
+        device: `"cuda"` or `"cuda:N"`, which need PyTorch or CuPy to allocate with; or `"cpu"`, for
+            a cache in RAM before a memory-mapped table.
+        stream: The CUDA stream to set the cache up on; by default the framework's current one.
+    """
+
+    __slots__ = ("__weakref__", "_bound", "_device", "_table")
+
+    def __init__(
+        self,
+        host_table: SupportsDLPack,
+        cache_rows: SupportsIndex,
+        device: object = "cuda",
+        *,
+        stream: Stream | None = None,
+    ) -> None:
+        example, self._device = _array_on(device, host_table)
+        self._table: Array = host_table
+        self._bound = _core.cache(
+            FRAMEWORKS, host_table, cache_rows, example, stream_handle(stream)
+        )
+        weakref.finalize(self, _close, self._bound, os.getpid())
+
+    @property
+    def host_table(self) -> Array:
+        """As it was given. Call `flush` before you read it, and `invalidate` after you write."""
+        return self._table
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self._table.shape[0], self._table.shape[1]
+
+    @property
+    def dtype(self) -> Any:
+        return self._table.dtype
+
+    @property
+    def device(self) -> str:
+        """`"cpu"` or `"cuda:N"`."""
+        return self._device
+
+    @property
+    def cache_rows(self) -> int:
+        """How many rows the cache can hold."""
+        return self._bound.slots
+
+    def prefetch(
+        self,
+        indices: ArrayLike,
+        *,
+        padding_idx: SupportsIndex | None = None,
+        stream: Stream | None = None,
+    ) -> None:
+        """Starts to fetch the rows of a coming batch. Call it right after this one's forward.
+
+        On a GPU the rows cross the bus beside whatever else the stream does, until the next call
+        that uses this table. It evicts no row of the last forward.
+
+        Args:
+            indices: Row numbers, of any shape. A bad one is an error, as in `forward`.
+            padding_idx: Indices equal to this are skipped.
+            stream: The CUDA stream that has the indices; by default the framework's current one.
+        """
+        batch = (indices, None, "concat", None, padding_idx, None, None, False)
+        _core.prefetch(FRAMEWORKS, self._bound, batch, stream_handle(stream))
+
+    def flush(self, *, stream: Stream | None = None) -> None:
+        """Writes the changed rows and their optimizer state back, and waits. They stay cached."""
+        _core.flush(FRAMEWORKS, self._bound, stream_handle(stream))
+
+    def invalidate(self, *, stream: Stream | None = None) -> None:
+        """Empties the cache, and waits. Changes since the last `flush` are dropped."""
+        _core.invalidate(FRAMEWORKS, self._bound, stream_handle(stream))
+
+    def stats(self, *, stream: Stream | None = None) -> dict[str, int]:
+        """What the cache has done since it was made. On a GPU it waits.
+
+        Returns:
+            `"hits"` and `"misses"`, which add up to the lookups of `forward`. A row is fetched once
+            a batch, so only the first of its lookups misses. `"bypasses"` are the misses that found
+            no slot. `"prefetches"`, `"evictions"` and `"write_backs"` count rows.
+        """
+        counts = _core.cache_stats(FRAMEWORKS, self._bound, stream_handle(stream))
+        return dict(zip(_STATS, counts, strict=True))
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError(
+            "a CachedTable cannot be copied or pickled, as that would copy its table; use "
+            "cuembed.save, or flush() it and take its host_table"
+        )
+
+    def __repr__(self) -> str:
+        return f"<cuembed.CachedTable of {self.shape}, {self.cache_rows} rows on {self.device}>"
+
+
+def caches_among(tables: Iterable[object]) -> list[CachedTable]:
+    return [table for table in tables if isinstance(table, CachedTable)]
+
+
+def hand_back(caches: Iterable[CachedTable], stream: Stream | None = None) -> None:
+    """Leaves the only copy of each row, and of its state, on the host, where it may be written."""
+    for cache in caches:
+        cache.flush(stream=stream)
+        cache.invalidate(stream=stream)
+
+
+def bound_or_itself(table: object) -> object:
+    return table._bound if isinstance(table, CachedTable) else table
+
+
+def beside(host_table: object, array: Array) -> Array:
+    """A NumPy array as it is, or as a tensor if the table is one."""
+    torch = sys.modules.get("torch")
+    return torch.from_numpy(array) if torch and isinstance(host_table, torch.Tensor) else array
+
+
+def _close(bound: _core.Cache, process: int) -> None:
+    # A forked copy would write old rows over a shared file.
+    if os.getpid() == process:
+        bound.close()
+
+
+def _array_on(device: object, host_table: object) -> tuple[Array, str]:
+    """An array of the framework that is to allocate the cache, and its device's full name."""
+    name = re.fullmatch(r"cpu|cuda(?::(\d+))?", str(device))
+    if name is None:
+        raise ValueError(f"CachedTable: device is {device!r}, expected 'cuda', 'cuda:N' or 'cpu'")
+    if name[0] == "cpu":
+        return beside(host_table, np.empty(0)), "cpu"
+    if not _core.cuda_version:
+        raise ValueError(f"CachedTable: device is {device!r}, but {_core.how_to_build_cuda}")
+    try:
+        count = len(_core.describe_gpus())
+    except RuntimeError as error:
+        raise ValueError(
+            f"CachedTable: device is {device!r}, but there is no GPU ({error}); pass device='cpu' "
+            "for a cache in RAM"
+        ) from None
+    number = None if name[1] is None else int(name[1])
+    if (number or 0) >= count:
+        raise ValueError(f"CachedTable: device is {device!r}, but there are {count} GPUs")
+    # One that the program uses already comes first.
+    for module in sorted(("torch", "cupy"), key=lambda each: each not in sys.modules):
+        array = load_adapter(module).example_on_gpu(number) if find_spec(module) else None
+        if array is not None:
+            return array, f"cuda:{array.__dlpack_device__()[1]}"
+    raise ValueError(
+        "CachedTable: a cache on a GPU needs CuPy, or PyTorch with CUDA, to allocate it"
+    )

@@ -1,0 +1,5 @@
+#include "cuembed/core/devices.hpp"
+
+using ThisDevice = cuembed::Cpu;
+
+#include "../cache.inc"

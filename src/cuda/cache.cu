@@ -1,0 +1,5 @@
+#include "cuembed/core/devices.hpp"
+
+using ThisDevice = cuembed::Cuda;
+
+#include "../cache.inc"
