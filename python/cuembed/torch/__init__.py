@@ -7,17 +7,12 @@
 """
 
 from . import optim
-from ._around import (
-    bag_ids,
-    dense_to_jagged,
-    gemv,
-    group_index_add,
-    group_index_select,
-    jagged_to_dense,
-)
 from ._collection import EmbeddingBagCollection
 from ._convert import convert
 from ._functional import embedding, embedding_bag
+from ._gemv import gemv
+from ._group_index import group_index_add, group_index_select
+from ._jagged import bag_ids, dense_to_jagged, jagged_to_dense
 from ._keyed import KeyedBags, KeyedEmbeddings
 from ._modules import Embedding, EmbeddingBag
 from ._sharding.collection import ShardedEmbeddingBagCollection

@@ -1,69 +1,23 @@
-"""Group select and add, jagged conversions and GEMV, with autograd.
+"""Group select and add, with autograd."""
 
-Every gradient is one of these operations again, so it can be differentiated in turn.
-"""
-
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.library import custom_op
 
-from .. import _gemv, _group_index, _jagged
-from ._dispatch import is_direct, is_transformed
-
-
-def _needs_grad(tensors: Iterable[Tensor]) -> bool:
-    return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
-
-
-def _check(operation: str, **given: object) -> None:
-    if is_transformed():
-        raise NotImplementedError(f"{operation}: torch.func and forward mode are not supported")
-    for name, value in given.items():
-        if not isinstance(value, Tensor):
-            kind = type(value).__name__
-            raise TypeError(f"{operation}: {name} has type {kind}, expected a tensor")
+from .. import _group_index
+from ._differentiable import check_tensors, define_operator, needs_grad
+from ._dispatch import is_direct
 
 
 def _members(operation: str, name: str, given: Iterable[Tensor]) -> list[Tensor]:
     tensors = _group_index.members(operation, name, given)
-    _check(
+    check_tensors(
         operation, **{f"{name}[{i}]": t for i, t in enumerate(tensors) if not isinstance(t, Tensor)}
     )
     return tensors
-
-
-def _operator(name: str, schema: str, run: Any, shapes: Any, save: Any, backward: Any) -> Any:
-    """For torch.compile and torch.export. Exported programs name it."""
-    operator = custom_op(f"cuembed::{name}", mutates_args=(), schema=schema)(run)
-    operator.register_fake(shapes)
-    operator.register_autograd(backward, setup_context=save)
-    return operator
-
-
-def _differentiable(
-    name: str, schema: str, run: Any, shapes: Any, save: Any, backward: Any
-) -> Callable[..., Tensor]:
-    """The operator, and a cheaper way for eager calls. The first two arguments are tensors."""
-    operator = _operator(name, schema, run, shapes, save, backward)
-
-    def forward(ctx: Any, *inputs: Any) -> Any:
-        save(ctx, inputs, None)
-        return run(*inputs)
-
-    methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
-    eager: Any = type(
-        f"Cuembed{name.title().replace('_', '')}", (torch.autograd.Function,), methods
-    )
-
-    def call(*inputs: Any) -> Any:
-        if not is_direct(*inputs[:2]):
-            return operator(*inputs)
-        return eager.apply(*inputs) if _needs_grad(inputs[:2]) else run(*inputs)
-
-    return call
 
 
 def group_index_select(inputs: Iterable[Tensor], indices: Iterable[Tensor]) -> list[Tensor]:
@@ -73,7 +27,7 @@ def group_index_select(inputs: Iterable[Tensor], indices: Iterable[Tensor]) -> l
     rows = _members(name, "indices", indices)
     if tables and rows and not is_direct(tables[0], rows[0]):
         return list(_SELECT(tables, rows))
-    if _needs_grad(tables):
+    if needs_grad(tables):
         return list(CuembedGroupIndexSelect.apply(rows, *tables))
     return _group_index.group_index_select(tables, rows)
 
@@ -128,11 +82,11 @@ def _select_gradients(grads: list[Tensor], indices: list[Tensor]) -> list[Tensor
 
 
 def _scatter_gradients(grads: list[Tensor], indices: list[Tensor], rows: list[int]) -> list[Tensor]:
-    is_plain = is_direct(grads[0], indices[0]) and not _needs_grad(grads)
+    is_plain = is_direct(grads[0], indices[0]) and not needs_grad(grads)
     return (_scatter if is_plain else _SCATTER)(grads, indices, rows)
 
 
-_SELECT = _operator(
+_SELECT = define_operator(
     "group_index_select",
     "(Tensor[] inputs, Tensor[] indices) -> Tensor[]",
     _group_index.group_index_select,
@@ -140,7 +94,7 @@ _SELECT = _operator(
     _save_indices,
     _select_backward,
 )
-_SCATTER = _operator(
+_SCATTER = define_operator(
     "group_index_scatter",
     "(Tensor[] values, Tensor[] indices, SymInt[] num_rows) -> Tensor[]",
     _scatter,
@@ -202,7 +156,7 @@ def group_index_add(
             f"{len(added)} entries, expected the same number"
         )
     is_eager = not tables or is_direct(tables[0], rows[0])
-    if not _needs_grad(tables + added):
+    if not needs_grad(tables + added):
         (_group_index.group_index_add if is_eager else _ADD)(tables, rows, added)
         return
     for i, (table, sums) in enumerate(zip(tables, added, strict=True)):
@@ -226,114 +180,3 @@ def group_index_add(
     num_rows = [table.shape[0] for table in tables]
     for table, sums in zip(tables, _SCATTER(wide, rows, num_rows), strict=True):
         table.add_(sums)
-
-
-def dense_to_jagged(
-    dense: Tensor, offsets: Tensor, *, total: int | None = None, bag_ids: Tensor | None = None
-) -> Tensor:
-    """`cuembed.dense_to_jagged`. The padding of `dense` gets a gradient of zeros."""
-    _check("dense_to_jagged", dense=dense, offsets=offsets)
-    if bag_ids is not None:
-        _check("dense_to_jagged", bag_ids=bag_ids)
-    if total is None and not is_direct(dense, offsets):
-        total = _last_offset(offsets) if bag_ids is None else bag_ids.shape[0]
-    return _UNPAD(dense, offsets, total, bag_ids)
-
-
-def jagged_to_dense(values: Tensor, offsets: Tensor, max_length: int, *, pad: float = 0) -> Tensor:
-    """`cuembed.jagged_to_dense`. The rows that it cuts off get a gradient of zeros."""
-    _check("jagged_to_dense", values=values, offsets=offsets)
-    if isinstance(pad, Tensor):
-        raise TypeError(
-            "jagged_to_dense: pad is a tensor, expected a number, which has no gradient"
-        )
-    return _PAD(values, offsets, max_length, pad)
-
-
-def bag_ids(offsets: Tensor, *, total: int | None = None) -> Tensor:
-    """`cuembed.bag_ids`, which torch.compile and torch.export can record."""
-    _check("bag_ids", offsets=offsets)
-    if is_direct(offsets, offsets):
-        return _bag_ids(offsets, total)
-    ids: Tensor = _BAG_IDS(offsets, _last_offset(offsets) if total is None else total)
-    return ids
-
-
-def _last_offset(offsets: Tensor) -> Any:
-    total = offsets[-1].item()
-    torch._check(total >= 0)
-    return total
-
-
-def _bag_ids(offsets: Tensor, total: int | None) -> Tensor:
-    ids: Tensor = _jagged.bag_ids(offsets, total=total)
-    return ids
-
-
-def _save_offsets(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
-    ctx.shape = inputs[0].shape
-    ctx.save_for_backward(inputs[1])
-
-
-_BAG_IDS = custom_op(
-    "cuembed::bag_ids", mutates_args=(), schema="(Tensor offsets, SymInt total) -> Tensor"
-)(_bag_ids)
-_BAG_IDS.register_fake(
-    lambda offsets, total: offsets.new_empty(
-        total, dtype=torch.int32 if offsets.dtype == torch.int32 else torch.int64
-    )
-)
-_UNPAD = _differentiable(
-    "dense_to_jagged",
-    "(Tensor dense, Tensor offsets, SymInt total, Tensor? bag_ids) -> Tensor",
-    lambda dense, cuts, total, ids: _jagged.dense_to_jagged(dense, cuts, total=total, bag_ids=ids),
-    lambda dense, cuts, total, ids: dense.new_empty((total, *dense.shape[2:])),
-    _save_offsets,
-    lambda ctx, grad: (_PAD(grad, *ctx.saved_tensors, ctx.shape[1], 0.0), None, None, None),
-)
-_PAD: Callable[..., Tensor] = _differentiable(
-    "jagged_to_dense",
-    "(Tensor values, Tensor offsets, SymInt max_length, float pad) -> Tensor",
-    lambda values, cuts, length, pad: _jagged.jagged_to_dense(values, cuts, length, pad=pad),
-    lambda values, cuts, length, _: values.new_empty(
-        (cuts.shape[0] - 1, length, *values.shape[1:])
-    ),
-    _save_offsets,
-    lambda ctx, grad: (_UNPAD(grad, *ctx.saved_tensors, ctx.shape[0], None), None, None, None),
-)
-
-
-def gemv(matrix: Tensor, vector: Tensor, *, out_dtype: torch.dtype | None = None) -> Tensor:
-    """`cuembed.gemv`, with gradients for the matrix and the vector."""
-    _check("gemv", matrix=matrix, vector=vector)
-    return _GEMV(matrix, vector, out_dtype)
-
-
-def _save_operands(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
-    matrix, vector, _ = inputs
-    ctx.dtypes = matrix.dtype, vector.dtype
-    # Each is needed only for the other's gradient.
-    ctx.save_for_backward(
-        matrix if vector.requires_grad else None, vector if matrix.requires_grad else None
-    )
-
-
-def _gemv_backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
-    matrix, vector = ctx.saved_tensors
-    needs_matrix, needs_vector, *_ = ctx.needs_input_grad
-    of_matrix = of_vector = None
-    if needs_matrix:
-        of_matrix = torch.outer(grad.to(torch.promote_types(grad.dtype, ctx.dtypes[0])), vector)
-    if needs_vector:
-        of_vector = _GEMV(matrix.t(), grad, ctx.dtypes[1])
-    return of_matrix, of_vector, None
-
-
-_GEMV = _differentiable(
-    "gemv",
-    "(Tensor matrix, Tensor vector, ScalarType? out_dtype) -> Tensor",
-    lambda matrix, vector, dtype: _gemv.gemv(matrix, vector, out_dtype=dtype),
-    lambda matrix, vector, dtype: matrix.new_empty(matrix.shape[0], dtype=dtype),
-    _save_operands,
-    _gemv_backward,
-)
