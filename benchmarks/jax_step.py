@@ -199,11 +199,7 @@ def main() -> int:
         ]
         found += [f"FAILED: {failure}" for failure in result.failures]
         print(f"{case.name}: {', '.join(found)}", flush=True)
-    print(report.format_table(results, with_cases=True))
-    has_failed = any(result.failures for result in results)
-    if cases == SUITE and not has_failed:
-        print(*targets.verdicts("jax", results), sep="\n")
-    return int(has_failed)
+    return targets.conclude("jax", results, is_whole_set=cases == SUITE)
 
 
 if __name__ == "__main__":

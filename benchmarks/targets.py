@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from statistics import geometric_mean
 from typing import NamedTuple
 
-from report import Result, counts_in_mean
+from report import Result, counts_in_mean, format_table
 
 
 class Target(NamedTuple):
@@ -85,3 +85,12 @@ def verdicts(set_name: str, results: list[Result]) -> Iterator[str]:
             what = f"{figure}, {only_case or statistic.__name__}".replace("_", " ")
             what += f" without {without_case}" if without_case else ""
             yield f"{'met' if met else 'MISSED':7}{what}: {found:.2f}, target {bound}"
+
+
+def conclude(set_name: str, results: list[Result], is_whole_set: bool) -> int:
+    """Prints the table and, for a whole set that passed, the verdicts. Returns the exit status."""
+    print(format_table(results, with_cases=True))
+    has_failed = any(result.failures for result in results)
+    if is_whole_set and not has_failed:
+        print(*verdicts(set_name, results), sep="\n")
+    return int(has_failed)
