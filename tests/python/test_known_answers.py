@@ -3,10 +3,12 @@
 Row r of the table holds r + 1, and gradients are 1.
 """
 
+import ctypes
+
 import numpy as np
 import pytest
 from support.batches import counting_table
-from support.checks import assert_rows
+from support.checks import assert_rows, reported
 
 import cuembed
 
@@ -62,7 +64,10 @@ def test_zero_weight_total(framework, weights):
     assert framework.get(of_weights).tolist() == [[0, 0]]
 
 
-def test_short_offsets_with_partial(framework):
+def test_short_offsets_need_partial(framework):
+    table, indices = framework.put(counting_table()), framework.put([0, 1, 2, 5, 5], "int32")
+    with reported(ValueError, "offset 3 at position 2 is the last, but there are 5 indices"):
+        cuembed.forward(table, indices, [0, 2, 3], mode="sum")
     out, grad = step(framework, [0, 1, 2, 5, 5], [0, 2, 3], partial=True)
     assert_rows(framework, out, [3, 3])
     assert_rows(framework, grad, [1, 1, 1, 0, 0, 0])
@@ -104,6 +109,59 @@ def test_half_a_million_lookups_of_one_row(backend):
     out, grad = step(backend, np.full((500_000, 1), 3), width=8)
     assert_rows(backend, out, np.full(500_000, 4), 8)
     assert_rows(backend, grad, [0, 0, 0, 500_000, 0, 0], 8)
+
+
+@pytest.mark.parametrize("order", ["spread", "sorted"])
+def test_half_a_million_lookups_of_all_rows(backend, order):
+    indices = np.arange(500_000) % 6
+    indices = np.sort(indices) if order == "sorted" else indices
+    out, grad = step(backend, indices[:, None], width=8)
+    assert_rows(backend, out, indices + 1, 8)
+    assert_rows(backend, grad, [83_334] * 2 + [83_333] * 4, 8)
+
+
+def test_a_step_changes_a_float64_table_in_place(mutable):
+    table = mutable.put(counting_table(), "float64")
+    t = cuembed.transpose(mutable.put([[1, 4]]), num_rows=6, mode="sum")
+    cuembed.optim.SGD(table, 1).step(mutable.put(np.ones((1, 4)), "float32"), t)
+    assert_rows(mutable, table, [1, 1, 3, 4, 4, 6])
+
+
+def test_a_column_major_table_gets_no_optimizer(mutable):
+    table = mutable.put(counting_table().T).T
+    with pytest.raises(ValueError, match=r"table has shape \(6, 4\) .* never copied"):
+        cuembed.optim.SGD(table, 1)
+
+
+class ReadOnly:
+    """An array that DLPack marks as read-only, which PyTorch never does to its own."""
+
+    def __init__(self, array):
+        self._array = array
+
+    def __dlpack_device__(self):
+        return self._array.__dlpack_device__()
+
+    def __dlpack__(self, **options):
+        capsule = self._array.__dlpack__(**options | {"max_version": (1, 0)})
+        prototype = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
+        address_of = prototype(("PyCapsule_GetPointer", ctypes.pythonapi))
+        # The flags follow the version, the context and the deleter.
+        ctypes.c_uint64.from_address(address_of(capsule, b"dltensor_versioned") + 24).value |= 1
+        return capsule
+
+
+def test_read_only_arrays(backend):
+    given = [counting_table(), [1, 4], [0, 2], [1.0, 1.0], np.ones((1, 4), np.float32)]
+    table, indices, offsets, weights, ones = (ReadOnly(backend.put(each)) for each in given)
+    out, grad = backend.nans((1, 4)), backend.nans((6, 4))
+    _, t = cuembed.forward(
+        table, indices, offsets, mode="sum", weights=weights, out=out, return_transpose=True
+    )
+    assert_rows(backend, out, [7])
+    assert_rows(backend, cuembed.backward(ones, t, out=grad), [0, 1, 0, 0, 1, 0])
+    with pytest.raises(ValueError, match="out is read-only"):
+        cuembed.forward(table, indices, offsets, mode="sum", out=ones)
 
 
 @pytest.mark.parametrize("mode", ["sum", "mean", "max", "concat"])
