@@ -6,7 +6,7 @@ import math
 import operator
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
-from typing import Any, SupportsFloat, SupportsIndex
+from typing import Any, SupportsFloat, SupportsIndex, TypeAlias
 
 import numpy as np
 
@@ -20,7 +20,9 @@ from ._table_set import TableSet
 from ._transpose import Transposed, snapshot_of
 from ._types import Array, ArrayLike, PerTable, Stream, SupportsDLPack
 
-# Each table's part of those starts at a multiple of this many floats.
+Trainable: TypeAlias = SupportsDLPack | CachedTable | TableSet
+
+# Each table's part of a kind of state starts at a multiple of this many floats.
 _STATE_ALIGNMENT = 4
 
 
@@ -47,7 +49,7 @@ class Optimizer:
     def __init__(
         self,
         rule: Rule,
-        table: SupportsDLPack | CachedTable | TableSet,
+        table: Trainable,
         lr: SupportsFloat,
         seed: SupportsIndex,
         stochastic_rounding: bool,
@@ -70,7 +72,8 @@ class Optimizer:
             else _core.lone_table(FRAMEWORKS, rule.name, bound_or_itself(table))
         )
         shapes = dict(zip(self._tables, bound.shapes, strict=True))
-        host_states, views = [], {}
+        host_states = []
+        views: dict[str, Array] = {}
         for name, own in self._tables.items():
             if isinstance(own, CachedTable):
                 # Pages of zeros take no memory until they are written.

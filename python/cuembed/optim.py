@@ -11,11 +11,8 @@
 from collections.abc import Sequence
 from typing import SupportsFloat, SupportsIndex
 
-from . import _rules
-from ._cached import CachedTable
+from . import _optimizer, _rules, _types
 from ._optimizer import Optimizer
-from ._table_set import TableSet
-from ._types import Stream, SupportsDLPack
 
 __all__ = ["SGD", "Adagrad", "Adam", "Optimizer", "RowwiseAdagrad"]
 
@@ -32,14 +29,14 @@ class SGD(Optimizer):
 
     def __init__(
         self,
-        table: SupportsDLPack | CachedTable | TableSet,
+        table: _optimizer.Trainable,
         lr: SupportsFloat,
         *,
         momentum: float = 0.0,
         weight_decay: float = 0.0,
         seed: SupportsIndex = 0,
         stochastic_rounding: bool = True,
-        stream: Stream | None = None,
+        stream: _types.Stream | None = None,
     ) -> None:
         rule = _rules.sgd(momentum, weight_decay)
         super().__init__(rule, table, lr, seed, stochastic_rounding, stream)
@@ -55,13 +52,13 @@ class Adagrad(Optimizer):
 
     def __init__(
         self,
-        table: SupportsDLPack | CachedTable | TableSet,
+        table: _optimizer.Trainable,
         lr: SupportsFloat,
         *,
         eps: float = 1e-10,
         seed: SupportsIndex = 0,
         stochastic_rounding: bool = True,
-        stream: Stream | None = None,
+        stream: _types.Stream | None = None,
     ) -> None:
         rule = _rules.adagrad(eps)
         super().__init__(rule, table, lr, seed, stochastic_rounding, stream)
@@ -77,13 +74,13 @@ class RowwiseAdagrad(Optimizer):
 
     def __init__(
         self,
-        table: SupportsDLPack | CachedTable | TableSet,
+        table: _optimizer.Trainable,
         lr: SupportsFloat,
         *,
         eps: float = 1e-8,
         seed: SupportsIndex = 0,
         stochastic_rounding: bool = True,
-        stream: Stream | None = None,
+        stream: _types.Stream | None = None,
     ) -> None:
         rule = _rules.rowwise_adagrad(eps)
         super().__init__(rule, table, lr, seed, stochastic_rounding, stream)
@@ -104,7 +101,7 @@ class Adam(Optimizer):
 
     def __init__(
         self,
-        table: SupportsDLPack | CachedTable | TableSet,
+        table: _optimizer.Trainable,
         lr: SupportsFloat,
         *,
         betas: Sequence[float] = (0.9, 0.999),
@@ -112,7 +109,7 @@ class Adam(Optimizer):
         decoupled_decay: float = 0.0,
         seed: SupportsIndex = 0,
         stochastic_rounding: bool = True,
-        stream: Stream | None = None,
+        stream: _types.Stream | None = None,
     ) -> None:
         rule = _rules.adam(betas, eps, decoupled_decay)
         super().__init__(rule, table, lr, seed, stochastic_rounding, stream)

@@ -218,7 +218,7 @@ def test_clipping(pytorch, foreach, of_collection):
         norms.append(nn.utils.clip_grad_norm_(model.parameters(), 0.5, foreach=foreach))
         optimizer.step()
     assert all(
-        getattr(p.grad, "queue", None) is None or p.grad.queue.dense is None
+        getattr(p.grad, "_queue", None) is None or p.grad._queue.dense is None
         for p in ours.parameters()
     )
     assert_close(*norms)
@@ -328,7 +328,7 @@ def test_the_state_follows_a_moved_model(pytorch):
     moved, stays = (trainees("cpu")[0] for _ in range(2))
     for pair in (moved, stays):
         train(*pair)
-    assert moved[0].cpu().bags.weight.grad.queue.dense is None
+    assert moved[0].cpu().bags.weight.grad._queue.dense is None
     moved[0].to(pytorch.device, torch.float64)
     assert moved[0].bags.weight.grad.to_dense().dtype == torch.float64
     for pair in (moved, stays):

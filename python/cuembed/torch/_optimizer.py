@@ -251,7 +251,7 @@ class FusedOptimizer(torch.optim.Optimizer):
 def _by_gradient(parameter: Tensor) -> Seat | None:
     grad = parameter.grad
     if isinstance(grad, QueuedGrad):
-        return grad.queue.owner, grad.queue.place
+        return grad._queue.owner, grad._queue.place
     return None if grad is None else (None, 0)
 
 

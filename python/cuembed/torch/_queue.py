@@ -111,7 +111,7 @@ def factors_of(queues: Sequence[Queue]) -> list[Tensor]:
 class QueuedGrad(Tensor):
     """Acts as the dense gradient. Scaling, norms and zeroing do not make it store one."""
 
-    queue: Queue
+    _queue: Queue
 
     __torch_function__ = torch._C._disabled_torch_function_impl
 
@@ -121,7 +121,7 @@ class QueuedGrad(Tensor):
         grad: QueuedGrad = Tensor._make_wrapper_subclass(
             cls, table.shape, dtype=table.dtype, device=table.device
         )
-        grad.queue = queue
+        grad._queue = queue
         return grad
 
     def __repr__(self) -> str:
@@ -136,13 +136,13 @@ class QueuedGrad(Tensor):
         """As in `module.to()`."""
         Tensor.data.__set__(self, values)
         if isinstance(values, QueuedGrad):
-            self.queue = values.queue
+            self._queue = values._queue
         else:
-            self.queue = Queue(values, None, 0)
-            self.queue.dense = values
+            self._queue = Queue(values, None, 0)
+            self._queue.dense = values
 
     def to_dense(self, *_: Any, **__: Any) -> Tensor:
-        stored = self.queue.stored()
+        stored = self._queue.stored()
         return to_dense(stored, self.dtype) if isinstance(stored, SparseGrad) else stored
 
     def __deepcopy__(self, memo: dict[int, object]) -> Tensor:
@@ -160,30 +160,32 @@ class QueuedGrad(Tensor):
             result = _SHORTCUTS[func](func, *args, **options)
             if result is not NotImplemented:
                 return result
-        dense_args, options = tree_map_only(cls, lambda grad: grad.queue.densify(), (args, options))
+        dense_args, options = tree_map_only(
+            cls, lambda grad: grad._queue.densify(), (args, options)
+        )
         return func(*dense_args, **options)
 
 
 def _alias(_: Any, grad: QueuedGrad) -> Tensor:
-    return QueuedGrad(grad.queue)
+    return QueuedGrad(grad._queue)
 
 
 def _zero(_: Any, grad: QueuedGrad) -> Tensor:
-    grad.queue.terms, grad.queue.dense = [], None
+    grad._queue.terms, grad._queue.dense = [], None
     return grad
 
 
 def _scale(func: Any, grad: Tensor, factor: Any) -> Any:
     if not isinstance(grad, QueuedGrad) or getattr(factor, "ndim", 0) != 0:
         return NotImplemented
-    for part in factors_of([grad.queue]):
+    for part in factors_of([grad._queue]):
         func(part, factor)
     return grad
 
 
 def _scale_each(func: Any, grads: list[Tensor], *factor: Any) -> None:
     plain = [grad for grad in grads if not isinstance(grad, QueuedGrad)]
-    parts = factors_of([grad.queue for grad in grads if isinstance(grad, QueuedGrad)])
+    parts = factors_of([grad._queue for grad in grads if isinstance(grad, QueuedGrad)])
     # One type at a time, as these functions need.
     for dtype in {part.dtype for part in plain + parts}:
         func([part for part in plain + parts if part.dtype == dtype], *factor)
@@ -192,7 +194,7 @@ def _scale_each(func: Any, grads: list[Tensor], *factor: Any) -> None:
 def _norm(func: Any, grad: QueuedGrad, order: float = 2, *axes: Any, **options: Any) -> Any:
     if any(axes) or order <= 0:
         return NotImplemented
-    elements = grad.queue.elements()
+    elements = grad._queue.elements()
     dtype = options.get("dtype") or grad.dtype
     # The largest of nothing is an error.
     return (func(elements, order) if elements.numel() else elements.new_zeros(())).to(dtype)
@@ -225,4 +227,4 @@ def enqueue(parameter: Tensor, gradients: Gradients, place: int) -> None:
         if grad is not None:
             queue.dense = grad.to_dense().contiguous()
         grad = parameter.grad = QueuedGrad(queue)
-    grad.queue.add(gradients, place)
+    grad._queue.add(gradients, place)

@@ -73,7 +73,7 @@ class Updater:
             self._rule = rule
         # Every time: a CUDA graph may have written another, and must see a tensor's next value.
         self._lr.fill_(lr.reshape(()) if isinstance(lr, Tensor) else lr)
-        queues = [grad.queue for grad in grads if isinstance(grad, QueuedGrad)]
+        queues = [grad._queue for grad in grads if isinstance(grad, QueuedGrad)]
         if scale is not None:
             scale = scale.to(self._lr.device)
             for part in factors_of([queue for queue in queues if queue.dense is None]):
@@ -98,7 +98,7 @@ class Updater:
 
 def _stored(grad: Tensor, scale: Tensor | None) -> SparseGrad | Tensor:
     if isinstance(grad, QueuedGrad):
-        grad = grad.queue.stored()
+        grad = grad._queue.stored()
         if isinstance(grad, SparseGrad):
             return grad
     values = grad._values() if grad.is_sparse else grad
