@@ -1,8 +1,8 @@
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
-from ._frameworks import Frameworks
-
+# for each type of array, its adapter and its DLPack exchange capsule
+_Frameworks: TypeAlias = Mapping[type, tuple[object, object]]
 # indices, offsets, mode, weights, padding_idx, bag_ids, batch_size, partial
 _Batch: TypeAlias = tuple[object, object, object, object, object, object, object, object]
 # values, and for a sparse gradient its rows, its mark and its table's row count
@@ -31,7 +31,7 @@ class Cache:
     def close(self) -> None: ...
 
 def forward(
-    frameworks: Frameworks,
+    frameworks: _Frameworks,
     table: object,
     batch: _Batch,
     out: object,
@@ -42,11 +42,11 @@ def forward(
     /,
 ) -> Any: ...
 def transpose(
-    frameworks: Frameworks, batch: _Batch, num_rows: object, stream: int | None, /
+    frameworks: _Frameworks, batch: _Batch, num_rows: object, stream: int | None, /
 ) -> Snapshot: ...
-def to_coo(frameworks: Frameworks, t: Snapshot, stream: int | None, /) -> tuple[Any, Any, Any]: ...
+def to_coo(frameworks: _Frameworks, t: Snapshot, stream: int | None, /) -> tuple[Any, Any, Any]: ...
 def backward(
-    frameworks: Frameworks,
+    frameworks: _Frameworks,
     grad_output: object,
     t: Snapshot,
     out: object,
@@ -56,7 +56,7 @@ def backward(
     /,
 ) -> Any: ...
 def backward_compressed(
-    frameworks: Frameworks,
+    frameworks: _Frameworks,
     grad_output: object,
     t: Snapshot,
     capacity: object,
@@ -65,10 +65,15 @@ def backward_compressed(
     /,
 ) -> tuple[Any, Any, Any, Any]: ...
 def weights_grad(
-    frameworks: Frameworks, grad_output: object, table: object, batch: _Batch, stream: int | None, /
+    frameworks: _Frameworks,
+    grad_output: object,
+    table: object,
+    batch: _Batch,
+    stream: int | None,
+    /,
 ) -> Any: ...
 def cache(
-    frameworks: Frameworks,
+    frameworks: _Frameworks,
     table: object,
     cache_rows: object,
     example: object,
@@ -76,7 +81,7 @@ def cache(
     /,
 ) -> Cache: ...
 def cached_forward(
-    frameworks: Frameworks,
+    frameworks: _Frameworks,
     cache: Cache,
     batch: _Batch,
     out: object,
@@ -87,17 +92,19 @@ def cached_forward(
     /,
 ) -> Any: ...
 def cached_weights_grad(
-    frameworks: Frameworks, grad_output: object, cache: Cache, batch: _Batch, stream: int | None, /
+    frameworks: _Frameworks, grad_output: object, cache: Cache, batch: _Batch, stream: int | None, /
 ) -> Any: ...
 def prefetch(
-    frameworks: Frameworks, cache: Cache, batch: _Batch, stream: int | None, /
+    frameworks: _Frameworks, cache: Cache, batch: _Batch, stream: int | None, /
 ) -> None: ...
-def flush(frameworks: Frameworks, cache: Cache, stream: int | None, /) -> None: ...
-def invalidate(frameworks: Frameworks, cache: Cache, stream: int | None, /) -> None: ...
-def cache_stats(frameworks: Frameworks, cache: Cache, stream: int | None, /) -> tuple[int, ...]: ...
-def lone_table(frameworks: Frameworks, operation: str, table: object, /) -> Tables: ...
+def flush(frameworks: _Frameworks, cache: Cache, stream: int | None, /) -> None: ...
+def invalidate(frameworks: _Frameworks, cache: Cache, stream: int | None, /) -> None: ...
+def cache_stats(
+    frameworks: _Frameworks, cache: Cache, stream: int | None, /
+) -> tuple[int, ...]: ...
+def lone_table(frameworks: _Frameworks, operation: str, table: object, /) -> Tables: ...
 def table_set(
-    frameworks: Frameworks,
+    frameworks: _Frameworks,
     labelled_tables: list[tuple[str, object]],
     features: list[tuple[int, object]],
     are_quantized: bool,
@@ -105,7 +112,7 @@ def table_set(
     /,
 ) -> Tables: ...
 def set_forward(
-    frameworks: Frameworks,
+    frameworks: _Frameworks,
     tables: Tables,
     batch: _Batch,
     out: object,
@@ -116,10 +123,10 @@ def set_forward(
     /,
 ) -> Any: ...
 def set_transpose(
-    frameworks: Frameworks, tables: Tables, batch: _Batch, stream: int | None, /
+    frameworks: _Frameworks, tables: Tables, batch: _Batch, stream: int | None, /
 ) -> Snapshot: ...
 def set_backward(
-    frameworks: Frameworks,
+    frameworks: _Frameworks,
     tables: Tables,
     grad_output: object,
     t: Snapshot,
@@ -130,7 +137,7 @@ def set_backward(
     /,
 ) -> list[Any]: ...
 def set_backward_compressed(
-    frameworks: Frameworks,
+    frameworks: _Frameworks,
     tables: Tables,
     grad_output: object,
     t: Snapshot,
@@ -140,7 +147,7 @@ def set_backward_compressed(
     /,
 ) -> list[tuple[Any, Any, Any, Any]]: ...
 def optimizer(
-    frameworks: Frameworks,
+    frameworks: _Frameworks,
     tables: Tables,
     rule: str,
     hyperparameters: list[float],
@@ -152,7 +159,7 @@ def optimizer(
 ) -> Optimizer: ...
 def retune(optimizer: Optimizer, rule: str, hyperparameters: list[float], /) -> None: ...
 def write_state(
-    frameworks: Frameworks,
+    frameworks: _Frameworks,
     optimizer: Optimizer,
     operation: str,
     write: Callable[[], None],
@@ -161,7 +168,7 @@ def write_state(
     /,
 ) -> None: ...
 def step(
-    frameworks: Frameworks,
+    frameworks: _Frameworks,
     optimizer: Optimizer,
     grad_output: object,
     t: Snapshot,
@@ -169,13 +176,13 @@ def step(
     /,
 ) -> None: ...
 def apply(
-    frameworks: Frameworks, optimizer: Optimizer, grads: list[_StoredGrad], stream: int | None, /
+    frameworks: _Frameworks, optimizer: Optimizer, grads: list[_StoredGrad], stream: int | None, /
 ) -> None: ...
 def group_index_select(
-    frameworks: Frameworks, inputs: list[Any], indices: list[Any], stream: int | None, /
+    frameworks: _Frameworks, inputs: list[Any], indices: list[Any], stream: int | None, /
 ) -> list[Any]: ...
 def group_index_add(
-    frameworks: Frameworks,
+    frameworks: _Frameworks,
     targets: list[Any],
     indices: list[Any],
     values: list[Any],
@@ -184,7 +191,7 @@ def group_index_add(
     /,
 ) -> None: ...
 def dense_to_jagged(
-    frameworks: Frameworks,
+    frameworks: _Frameworks,
     dense: object,
     offsets: object,
     total: object,
@@ -193,7 +200,7 @@ def dense_to_jagged(
     /,
 ) -> Any: ...
 def jagged_to_dense(
-    frameworks: Frameworks,
+    frameworks: _Frameworks,
     values: object,
     offsets: object,
     max_length: object,
@@ -202,10 +209,10 @@ def jagged_to_dense(
     /,
 ) -> Any: ...
 def bag_ids(
-    frameworks: Frameworks, offsets: object, total: object, stream: int | None, /
+    frameworks: _Frameworks, offsets: object, total: object, stream: int | None, /
 ) -> Any: ...
 def gemv(
-    frameworks: Frameworks,
+    frameworks: _Frameworks,
     matrix: object,
     vector: object,
     out: object,
@@ -214,7 +221,7 @@ def gemv(
     /,
 ) -> Any: ...
 def beside(
-    frameworks: Frameworks,
+    frameworks: _Frameworks,
     operation: str,
     array: object,
     action: Callable[[], Any],
@@ -235,13 +242,13 @@ def xla_calls() -> dict[str, tuple[object, object, Callable[[dict[str, int], int
 def xla_storage_bytes(problem: dict[str, int], /) -> int: ...
 def xla_uses_gpu() -> bool: ...
 def xla_synchronize() -> None: ...
-def quantized_shape(frameworks: Frameworks, table: _Packed, /) -> tuple[int, int]: ...
-def packed_row_bytes(frameworks: Frameworks, width: object, format: object, /) -> int: ...
+def quantized_shape(frameworks: _Frameworks, table: _Packed, /) -> tuple[int, int]: ...
+def packed_row_bytes(frameworks: _Frameworks, width: object, format: object, /) -> int: ...
 def quantize(
-    frameworks: Frameworks, table: object, format: object, stream: int | None, /
+    frameworks: _Frameworks, table: object, format: object, stream: int | None, /
 ) -> tuple[Any, int]: ...
 def dequantize(
-    frameworks: Frameworks,
+    frameworks: _Frameworks,
     table: _Packed,
     out: object,
     out_dtype: str | None,
@@ -249,7 +256,7 @@ def dequantize(
     /,
 ) -> Any: ...
 def quantized_gemv(
-    frameworks: Frameworks,
+    frameworks: _Frameworks,
     matrix: _Packed,
     vector: object,
     out: object,
