@@ -1,0 +1,171 @@
+"""Whether time and memory grow linearly with the batch, and whether a long training leaks."""
+
+import argparse
+import ctypes
+import gc
+import itertools
+import sys
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+from cases import CPU_SUITE, SUITE, Case
+from measure import gpu_memory
+from python_apis import Ours
+from reference import check_step, exact_step
+from timing import GpuTimer, Timer
+from torch import Tensor
+from workload import make_workload
+
+import cuembed
+import cuembed.torch
+
+GROWTH = 10
+# A batch that outgrows the caches costs more for each index, but not twice as much.
+MOST_TIME_RATIO = 2 * GROWTH
+MOST_MEMORY_RATIO = 1.1 * GROWTH
+# In 100,000 steps, the smallest leak of malloc or Python would be several times this.
+MOST_LEAKED_BYTES = 1 << 20
+WARM_UP_STEPS = 2_000
+ROWS, WIDTH, BAGS, HOTNESS, BATCHES = 10_000, 16, 32, 8, 16
+
+Step = Callable[[Tensor], None]
+
+
+def host_bytes(field: str = "VmRSS") -> int:
+    lines = Path("/proc/self/status").read_text().splitlines()
+    return 1024 * next(int(line.split()[1]) for line in lines if line.startswith(field))
+
+
+def step_bytes(ours: Ours, device: torch.device) -> tuple[int, int]:
+    """A step's peak with its results, and how much of that was scratch or the transpose."""
+    if device.type == "cuda":
+        results, scratch = gpu_memory(ours.step)
+        return results + scratch, scratch
+    # Freed memory would otherwise be used again unseen.
+    ctypes.CDLL(None).malloc_trim(0)
+    Path("/proc/self/clear_refs").write_text("5")  # resets the peak
+    before = host_bytes()
+    results = sum(part.nbytes for part in ours.step())
+    peak = host_bytes("VmHWM") - before
+    return peak, max(peak - results, 0)
+
+
+def measure_step(case: Case, device: torch.device, timer: Timer) -> tuple[float, int, int]:
+    work = make_workload(case, device)
+    ours = Ours(work)
+    check_step(ours.step(), exact_step(work), is_peer=False)
+    return timer.time(ours.step), *step_bytes(ours, device)
+
+
+def growth(cases: list[Case], device: torch.device, timer: Timer) -> Iterator[str]:
+    """Prints a table, and yields what is wrong."""
+    names = ("step us", "peak MB", "scratch MB")
+    print(f"\n{'':12}", *(f"{name:>12}{f'at {GROWTH}x':>10}{'ratio':>6}" for name in names))
+    for case in cases:
+        sizes = (case, replace(case, batch=GROWTH * case.batch))
+        pairs = list(zip(*(measure_step(size, device, timer) for size in sizes), strict=True))
+        ratios = [large / max(small, 1) for small, large in pairs]
+        cells = zip(pairs, (1, 1e6, 1e6), ratios, strict=True)
+        print(f"{case.name:12}", *(f"{a / u:12.1f}{b / u:10.1f}{r:6.1f}" for (a, b), u, r in cells))
+        # The CPU's figures are too coarse to be held to a bound.
+        if device.type == "cuda" and (
+            ratios[0] > MOST_TIME_RATIO or max(ratios[1:]) > MOST_MEMORY_RATIO
+        ):
+            yield f"{case.name} grows faster than its batch"
+
+
+def plain_step(table: Tensor, grad_output: Tensor) -> Step:
+    optimizer = cuembed.optim.SGD(table, 1)
+
+    def step(indices: Tensor) -> None:
+        _, t = cuembed.forward(table, indices, mode="sum", return_transpose=True)
+        optimizer.step(grad_output, t)
+
+    return step
+
+
+def torch_step(table: Tensor, grad_output: Tensor) -> Step:
+    module = cuembed.torch.EmbeddingBag.from_pretrained(table, freeze=False, mode="sum")
+    optimizer = cuembed.torch.optim.SGD(module.parameters(), lr=1)
+
+    def step(indices: Tensor) -> None:
+        module(indices).backward(grad_output)
+        optimizer.step()
+        optimizer.zero_grad()
+
+    return step
+
+
+def held_bytes(device: torch.device) -> dict[str, int]:
+    cuembed.synchronize()
+    gc.collect()
+    if device.type != "cuda":
+        return {"host RSS": host_bytes()}
+    free, total = torch.cuda.mem_get_info()
+    return {
+        "host RSS": host_bytes(),
+        "PyTorch's GPU memory": torch.cuda.memory_allocated(),
+        "all GPU memory": total - free,
+    }
+
+
+def leaks(
+    name: str, make_step: Callable[[Tensor, Tensor], Step], steps: int, device: torch.device
+) -> Iterator[str]:
+    """Prints the memory before and after, and yields what is wrong."""
+    table = torch.zeros(ROWS, WIDTH, device=device)
+    batches = torch.randint(ROWS, (BATCHES, BAGS, HOTNESS), device=device)
+    step = make_step(table, torch.ones(BAGS, WIDTH, device=device))
+    coming = itertools.cycle(batches)
+
+    def train(count: int) -> dict[str, int]:
+        # A new tensor each time, so that a reference kept to one shows.
+        for indices in itertools.islice(coming, count):
+            step(indices.detach())
+        return held_bytes(device)
+
+    before = train(WARM_UP_STEPS)
+    start = time.perf_counter()
+    after = train(steps)
+    print(f"\n{name}: {steps:,} steps in {time.perf_counter() - start:.1f} s")
+    for kind, held in after.items():
+        print(f"  {kind:22}{before[kind] / 1e6:10.3f} MB before{held / 1e6:10.3f} MB after")
+        if held - before[kind] > MOST_LEAKED_BYTES:
+            yield f"{name} leaks {kind}"
+    turns = torch.bincount(torch.arange(WARM_UP_STEPS + steps, device=device) % BATCHES)
+    lookups = torch.bincount(batches.view(-1), turns.repeat_interleave(BAGS * HOTNESS), ROWS)
+    if not (table == -lookups[:, None]).all():
+        yield f"{name} ends with a wrong table"
+
+
+def main() -> int:
+    on_gpu = torch.cuda.is_available()
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--cases", nargs="*", help="of the suite; by default all")
+    parser.add_argument("--steps", type=int, default=100_000, help="of the plain API")
+    parser.add_argument("--torch-steps", type=int, default=30_000 if on_gpu else 10_000)
+    options = parser.parse_args()
+    torch.manual_seed(0)
+    # Handing each backward pass to another thread would take longer than the step.
+    torch.autograd.set_multithreading_enabled(False)
+
+    device = torch.device("cuda" if on_gpu else "cpu")
+    print(torch.cuda.get_device_name() if on_gpu else "No GPU: the CPU, with smaller cases")
+    smaller = [replace(c, rows=max(c.rows // 10, 16), batch=c.batch // 8) for c in CPU_SUITE]
+    cases = SUITE if on_gpu else smaller[: len(SUITE)]
+    cases = [case for case in cases if options.cases is None or case.name in options.cases]
+    problems = [
+        *leaks("cuembed", plain_step, options.steps, device),
+        *leaks("cuembed.torch", torch_step, options.torch_steps, device),
+        *growth(cases, device, GpuTimer(5) if on_gpu else Timer(3)),
+    ]
+    for problem in problems:
+        print("FAILED:", problem)
+    return int(bool(problems))
+
+
+if __name__ == "__main__":
+    sys.exit(main())
