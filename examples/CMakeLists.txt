@@ -16,6 +16,7 @@ cuembed_add_example(training_step.cpp cuembed_precompiled
 cuembed_add_example(table_set.cpp cuembed_precompiled "user 7 is 0.75, user 8 is 1, item 5 is 0.75")
 cuembed_add_example(around.cpp cuembed_precompiled "sum 14, pad -1, score 76")
 cuembed_add_example(quantized.cpp cuembed_precompiled "-30 5 0 -5")
+cuembed_add_example(cached.cpp cuembed_precompiled "row 7 is 0.75 after 3 misses")
 
 if(CUEMBED_WITH_CUDA)
   cuembed_add_example(gpu_step.cu cuembed_precompiled "row 7 gets 32, row 8 gets 0")
