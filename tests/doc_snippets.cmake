@@ -1,13 +1,14 @@
-# Each C++ block of these pages must stand in an example, apart from its indentation.
+# Each C++ block of the manual must stand in an example, apart from its indentation.
 file(GLOB examples ${SOURCE}/examples/*.cpp ${SOURCE}/examples/*.cu)
 set(code "")
 foreach(example IN LISTS examples)
   file(READ ${example} text)
   string(APPEND code "${text}")
 endforeach()
-file(READ ${SOURCE}/docs/cpp.md page)
-foreach(name around quantized vec)
-  file(READ ${SOURCE}/docs/${name}.md text)
+file(GLOB pages ${SOURCE}/README.md ${SOURCE}/docs/*.md)
+set(page "")
+foreach(path IN LISTS pages)
+  file(READ ${path} text)
   string(APPEND page "${text}")
 endforeach()
 
@@ -19,7 +20,7 @@ endforeach()
 
 string(REGEX MATCHALL "```cpp\n[^`]+" snippets "${page}")
 if(NOT snippets)
-  message(FATAL_ERROR "docs/cpp.md has no C++ block")
+  message(FATAL_ERROR "The manual has no C++ block")
 endif()
 foreach(snippet IN LISTS snippets)
   string(REPLACE "```cpp\n" "" snippet "${snippet}")

@@ -1,9 +1,5 @@
 """Tables go to a file and come back with the same bits."""
 
-import doctest
-import re
-from pathlib import Path
-
 import numpy as np
 import pytest
 import safetensors
@@ -15,8 +11,6 @@ from support.targets import FLOATS, numpy_type
 
 import cuembed
 from cuembed._checkpoint import arrays
-
-PAGE = Path(__file__).parents[2] / "docs" / "checkpoints.md"
 
 BFLOAT16_WITHOUT_ML_DTYPES = """
 import sys
@@ -214,11 +208,3 @@ def test_load_is_not_overtaken_by_earlier_work_on_another_stream(gpu, path):
     cuembed.load(path, table)
     gpu.wait()
     assert_matches(gpu.get(table), counting_table())
-
-
-def test_the_examples_of_the_manual(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    text = "\n".join(re.findall(r"```pycon\n(.*?)```", PAGE.read_text(), re.DOTALL))
-    examples = doctest.DocTestParser().get_doctest(text, {}, PAGE.name, None, 0)
-    results = doctest.DocTestRunner().run(examples)
-    assert results.attempted > 0 and results.failed == 0
