@@ -1,5 +1,7 @@
+import math
 import os
 import sys
+from collections import Counter
 
 import pytest
 
@@ -24,16 +26,53 @@ TARGET_FIXTURES = {
     "cupy_gpu": ["cupy-cuda"],
     "jax_gpu": ["jax-cuda"],
 }
+# The most drawn cases in one test, so that xdist can share a long run out.
+SHARD_CASES = 200
 
 
 def pytest_addoption(parser):
     parser.addoption(
         "--require-gpu", action="store_true", help="fail, not skip, tests that find no GPU"
     )
+    parser.addoption(
+        "--drawn-cases",
+        type=int,
+        default=2500,
+        help="how many cases the test_drawn_* files draw in all, for each back end",
+    )
+    parser.addoption("--drawn-seed", type=int, default=0, help="another number draws other cases")
 
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: needs a CUDA device")
+    config.addinivalue_line("markers", "drawn(percent): takes this part of --drawn-cases")
+
+
+def pytest_generate_tests(metafunc):
+    if marker := metafunc.definition.get_closest_marker("drawn"):
+        cases = math.ceil(metafunc.config.getoption("--drawn-cases") * marker.args[0] / 100)
+        count = math.ceil(cases / SHARD_CASES)
+        shards = [(number, len(range(number, cases, count))) for number in range(count)]
+        metafunc.parametrize("shard", shards, ids=lambda shard: f"shard{shard[0]}")
+
+
+def pytest_collection_modifyitems(items):
+    """Every property gets a turn before any gets its next, in case a long run is cut short."""
+
+    def turn(item):
+        return item.callspec.params["shard"][0] if item.get_closest_marker("drawn") else 0
+
+    items.sort(key=turn)
+
+
+def pytest_terminal_summary(terminalreporter):
+    counts = Counter()
+    for outcome in ("passed", "failed"):
+        for report in terminalreporter.getreports(outcome):
+            counts.update(dict(report.user_properties).get("drawn_cases", {}))
+    if counts:
+        parts = [f"{count:,} on the {device}" for device, count in sorted(counts.items())]
+        terminalreporter.write_line(f"drawn cases that ran and held: {', '.join(parts)}")
 
 
 def leave_if_gpu_is_dead(target, config):
