@@ -180,6 +180,8 @@ void finish(int device, Stream stream) {
 
 void read(void* host, const void* device_memory, std::size_t bytes, Stream stream) {
   const nanobind::gil_scoped_release released;
+  // A copy to pageable memory would hold up other threads' CUDA calls while it waits its turn.
+  check(cudaStreamSynchronize(stream), "while waiting for a stream");
   check(cudaMemcpyAsync(host, device_memory, bytes, cudaMemcpyDeviceToHost, stream),
         "to read a result");
   check(cudaStreamSynchronize(stream), "while waiting for a stream");
