@@ -119,6 +119,13 @@ def test_what_would_copy_or_miss_the_table_is_refused(pytorch):
     assert module(pytorch.put([1])).tolist() == [[2] * 4]
 
 
+def test_an_exported_program_does_not_pass_the_cache_by():
+    module = ct.Embedding.from_pretrained(cuembed.CachedTable(counting_table(), 2, "cpu"))
+    rows = torch.tensor([1, 4])
+    with pytest.raises(TypeError, match="exported program"):
+        torch.export.export(module, (rows,)).module()(rows)
+
+
 def test_pytorchs_optimizers_are_refused_on_a_gpu(torch_gpu):
     module = ct.Embedding.from_pretrained(cache_on(torch_gpu, counting_table(), 2), freeze=False)
     module(torch_gpu.put([1])).sum().backward()

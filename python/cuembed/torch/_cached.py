@@ -19,7 +19,7 @@ _FACTORIES = (aten.new_empty, aten.new_empty_strided, aten.new_zeros, aten.new_o
 class CachedWeight(Tensor):
     """Has the cache's device and no memory. PyTorch's own operations run on the flushed table."""
 
-    cached: CachedTable
+    _cached: CachedTable
 
     __torch_function__ = torch._C._disabled_torch_function_impl
 
@@ -29,13 +29,13 @@ class CachedWeight(Tensor):
         weight: CachedWeight = Tensor._make_wrapper_subclass(
             cls, cached.shape, dtype=dtype, device=cached.device
         )
-        weight.cached = cached
+        weight._cached = cached
         return weight
 
-    def flushed(self) -> Tensor:
+    def _flushed(self) -> Tensor:
         """The table on the host, without a copy."""
-        self.cached.flush()
-        table = self.cached.host_table
+        self._cached.flush()
+        table = self._cached.host_table
         if isinstance(table, Tensor):
             return table.detach()
         if isinstance(table, np.ndarray):
@@ -44,13 +44,13 @@ class CachedWeight(Tensor):
         return torch.from_dlpack(table)
 
     def __repr__(self) -> str:
-        return f"<weight in {self.cached!r}>"
+        return f"<weight in {self._cached!r}>"
 
     def __deepcopy__(self, memo: dict[int, object]) -> NoReturn:
-        self.cached.__reduce__()
+        self._cached.__reduce__()
 
     def __reduce_ex__(self, protocol: Any) -> NoReturn:
-        self.cached.__reduce__()
+        self._cached.__reduce__()
 
     @classmethod
     def __torch_dispatch__(
@@ -58,12 +58,12 @@ class CachedWeight(Tensor):
     ) -> Any:
         options = kwargs or {}
         if func.overloadpacket in _ALIASES:
-            return cls(args[0].cached)
+            return cls(args[0]._cached)
         if func.overloadpacket in _FACTORIES:
             like = torch.empty(0, dtype=args[0].dtype, device=args[0].device)
             return func(like, *args[1:], **options)
         _check_runs_on_host(func, args, options)
-        host_args, host_options = tree_map_only(cls, cls.flushed, (args, options))
+        host_args, host_options = tree_map_only(cls, cls._flushed, (args, options))
         # What is written through a view comes later, when nothing tells us.
         if func._schema.is_mutable or func.is_view:
             for cache in caches_of(tree_leaves((args, options))):
@@ -72,6 +72,11 @@ class CachedWeight(Tensor):
 
 
 def _check_runs_on_host(func: Any, args: Any, options: dict[str, Any]) -> None:
+    if func.namespace == "cuembed":
+        raise TypeError(
+            f"{func} does not take a cached table, and neither does an exported program; load the "
+            "state dict into a plain module"
+        )
     if func is aten._to_copy.default:
         is_on_host = torch.device(options.get("device") or args[0].device).type == "cpu"
         if not is_on_host or options.get("dtype") not in (None, args[0].dtype):
@@ -95,8 +100,8 @@ def as_weight(table: Any) -> Any:
 
 def table_of(weight: Tensor) -> Any:
     """What cuembed's own calls take."""
-    return weight.cached if type(weight) is CachedWeight else weight
+    return weight._cached if type(weight) is CachedWeight else weight
 
 
 def caches_of(weights: Iterable[object]) -> list[CachedTable]:
-    return [weight.cached for weight in weights if type(weight) is CachedWeight]
+    return [weight._cached for weight in weights if type(weight) is CachedWeight]

@@ -24,7 +24,7 @@ class _SavesCaches(nn.Module):
         super()._save_to_state_dict(destination, prefix, keep_vars)
         weight = destination.get(prefix + "weight")
         if isinstance(weight, CachedWeight) and not keep_vars:
-            destination[prefix + "weight"] = weight.flushed()
+            destination[prefix + "weight"] = weight._flushed()
 
 
 class Embedding(nn.Embedding, _SavesCaches):

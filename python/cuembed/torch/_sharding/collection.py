@@ -116,7 +116,7 @@ def _allocate(plan: ShardingPlan, peers: Peers, device: torch.device) -> nn.Modu
 def _fill(bags: nn.ModuleDict, tables: Mapping[str, object], seed: int, peers: Peers) -> None:
     seeds = itertools.count(seed)
     for name, given in tables.items():
-        shard, own = bags[name].shard, bags[name].weight.detach()
+        shard, own = bags[name]._shard, bags[name].weight.detach()
         if isinstance(given, Tensor):
             own.copy_(shard.cut(given.detach()))
         else:

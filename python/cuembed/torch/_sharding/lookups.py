@@ -33,7 +33,7 @@ class LocalTables:
         self.held = [place for place, bag in enumerate(bags) if bag in looked_up]
         seats = {bags[place]: seat for seat, place in enumerate(self.held)}
         self._features = tuple(seats[bag] for bag in features)
-        tables = [bag.shard.table for bag in features]
+        tables = [bag._shard.table for bag in features]
         # Only the rank that brought a bag knows the divisor of a row-wise mean.
         self._modes = " ".join("sum" if t.cut_axis() == 0 else t.mode for t in tables)
         # Weak, since a set holds the memory of tables that may have moved.

@@ -25,17 +25,17 @@ class Pooling:
         self.features = list(features)
         self._bags, self._peers = list(bags.values()), peers
         by_feature = [bags[name] for name in features.values()]
-        self.routes = Routes([bag.shard.table for bag in by_feature], peers.size)
+        self.routes = Routes([bag._shard.table for bag in by_feature], peers.size)
         self._replicas = LocalTables(
-            [bag for bag in self._bags if bag.shard.table.placement.kind == "replicated"],
+            [bag for bag in self._bags if bag._shard.table.placement.kind == "replicated"],
             [by_feature[route.feature] for route in self.routes.local],
         )
         self._shards = LocalTables(
-            [bag for bag in self._bags if bag.shard.table.placement.kind != "replicated"],
+            [bag for bag in self._bags if bag._shard.table.placement.kind != "replicated"],
             [by_feature[route.feature] for route in self.routes.by_rank[peers.rank]],
         )
         for seat, place in enumerate(self._shards.held):
-            self._shards.bags[place].shard.join(self._shards, seat)
+            self._shards.bags[place]._shard.join(self._shards, seat)
 
     def __call__(self, features: Any) -> Tensor:
         table = self._bags[0].weight

@@ -128,24 +128,24 @@ class ShardedBag(nn.Module):
 
     def __init__(self, shard: Shard, device: torch.device, dtype: torch.dtype) -> None:
         super().__init__()
-        self.shard = shard
+        self._shard = shard
         shape = len(shard.rows), len(shard.columns)
         self.weight = nn.Parameter(torch.empty(shape, device=device, dtype=dtype))
         self.weight._cuembed_shard = shard
 
     def extra_repr(self) -> str:
-        table = self.shard.table
+        table = self._shard.table
         return f"{table.rows}, {table.width}, mode={table.mode!r}, {table.placement}"
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, _: bool) -> None:
-        destination[f"{prefix}weight"] = self.shard.as_whole(self.weight.detach())
+        destination[f"{prefix}weight"] = self._shard.as_whole(self.weight.detach())
 
     def _load_from_state_dict(
         self, state_dict: dict[str, Any], prefix: str, metadata: dict[str, Any], *rest: Any
     ) -> None:
         key = f"{prefix}weight"
         if isinstance(given := state_dict.get(key), Tensor):
-            state_dict[key] = self.shard.own_part(given)
+            state_dict[key] = self._shard.own_part(given)
         # A view of a whole table must not take the parameter's place.
         copying = metadata | {"assign_to_params_buffers": False}
         super()._load_from_state_dict(state_dict, prefix, copying, *rest)
