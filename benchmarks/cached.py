@@ -123,13 +123,14 @@ def run_tenth(case: Case, timer: Timer, warm_up: int) -> None:
     for name, bus in buses.items():
         ratio = found["step"] / bus
         print(f"  bus time {name} {bus:.0f} us: {ratio:.2f}x; target 1.3x: {verdict(ratio <= 1.3)}")
-    if HAS_GPU:
-        run_prefetch(twins, timer)
     twins.check_tables()
 
 
-def run_prefetch(twins: Twins, timer: Timer) -> None:
-    layer = torch.randn(8192, 8192, dtype=torch.float16, device=DEVICE)
+def run_prefetch(case: Case, timer: Timer, warm_up: int) -> None:
+    """A tenth has no room for the next batch's rows beside this one's."""
+    twins = Twins(case, case.rows // 5)
+    twins.warm_up(warm_up)
+    layer = torch.randn(case.batch // 8, case.batch // 8, dtype=case.dtype, device=DEVICE)
 
     def dense(coming: Tensor | None = None) -> None:
         if coming is not None:
@@ -140,8 +141,10 @@ def run_prefetch(twins: Twins, timer: Timer) -> None:
     alone = timer.time(dense)
     late = twins.time(timer, lambda bags, _: twins.cached.step(bags, dense))
     early = twins.time(timer, lambda bags, coming: twins.cached.step(bags, partial(dense, coming)))
-    print(f"  round {alone:.0f} us of dense layers: {late['step']:.0f} us", end="")
-    print(f", and with prefetch {early['step']:.0f} us and {early['misses']:,.0f} misses")
+    twins.check_tables()
+    print(f"A fifth cached, with {alone:.0f} us of dense layers in the step:")
+    for name, found in (("without", late), ("with", early)):
+        print(f"  {name} prefetch {found['step']:.0f} us and {found['misses']:,.0f} misses")
 
 
 def run_all_cached(case: Case, timer: Timer, _: int) -> None:
@@ -187,15 +190,15 @@ def run_larger(case: Case, timer: Timer, _: int) -> None:
     print(f"  {len(batches)} steps give the bits of an uncached table; one takes {took:.0f} us")
 
 
-PARTS = {"tenth": run_tenth, "all": run_all_cached, "larger": run_larger}
+PARTS = {"tenth": run_tenth, "prefetch": run_prefetch, "all": run_all_cached, "larger": run_larger}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
-    add("--parts", nargs="+", choices=PARTS, default=["tenth", "all"], help="what to run")
+    add("--parts", nargs="+", choices=PARTS, default=list(PARTS)[:-1], help="what to run")
     add("--repeats", type=int, default=15, help="the times that a median is taken of")
-    add("--warm-up", type=int, default=60, help="the steps before a tenth is measured")
+    add("--warm-up", type=int, default=60, help="the steps that fill a partial cache")
     args = parser.parse_args()
     if args.repeats < 1:
         parser.error("--repeats must be positive")

@@ -15,13 +15,15 @@ from torch import Tensor, profiler
 from training import LR, check_update, measure_training, sgd_rates
 from workload import Workload, fill_uniform, make_workload, ranks_without_repeats, rows_of_ranks
 
-from cuembed.torch import KeyedBags, ShardingPlan, optim
+from cuembed.torch import KeyedBags, Placement, ShardingPlan, optim
 from cuembed.torch._features import offsets_of
 from cuembed.torch._sharding.exchange import Peers
 from cuembed.torch._sharding.pooling import Pooling
 from cuembed.torch._sharding.shard import Shard, ShardedBag
 
 SWAPS = ("header", "indices", "lengths", "results", "gradients")
+# The ranks, and whether tables are cut by columns.
+WORLDS = ((1, False), (8, False), (64, False), (64, True))
 
 
 class AbsentPeers(Peers):
@@ -63,7 +65,7 @@ class AbsentPeers(Peers):
 
 def draw_share(case: Case, bag: ShardedBag, peers: Peers) -> tuple[Tensor, Tensor, Workload]:
     """A table's indices and gradient in this rank's batch, and all the work on its part."""
-    shard, table = bag.shard, fill_uniform(bag.weight.detach(), -1)
+    shard, table = bag._shard, fill_uniform(bag.weight.detach(), -1)
     senders = peers.size if shard.is_held and shard.table.placement.kind != "replicated" else 1
     case = replace(case, batch=senders * case.batch)
     ranks = ranks_without_repeats(case, case.hotness or 1, table.device)
@@ -71,7 +73,9 @@ def draw_share(case: Case, bag: ShardedBag, peers: Peers) -> tuple[Tensor, Tenso
     grad = fill_uniform(table.new_empty(case.batch, case.width), -1)
     is_here = (bags >= shard.rows.start) & (bags < shard.rows.stop)
     indices, offsets = bags[is_here] - shard.rows.start, offsets_of(is_here.sum(1))
-    work = Workload(case, table, indices, offsets, None, grad / peers.size, len(indices.unique()))
+    own_columns = grad[:, shard.columns.start : shard.columns.stop] / peers.size
+    part = replace(case, width=len(shard.columns))
+    work = Workload(part, table, indices, offsets, None, own_columns, len(indices.unique()))
     own_bags, own_grad = (x.chunk(senders)[peers.rank % senders].clone() for x in (bags, grad))
     return own_bags, own_grad, work
 
@@ -124,7 +128,9 @@ def checked_step(
     # The other ranks' parts of the output arrive as zeros.
     expected = [torch.zeros_like(grad, dtype=torch.float64) for grad in own_grads]
     for f, (out, *_) in exact.items():
-        expected[f] = out.chunk(peers.size)[peers.rank] if f in owned else out
+        columns = shards[f"t{f}"].columns
+        own = out.chunk(peers.size)[peers.rank] if f in owned else out
+        expected[f][:, columns.start : columns.stop] = own
     check_values("the output", outs[0], torch.cat(expected, dim=1), is_peer=False)
     return step
 
@@ -150,14 +156,24 @@ def link_time(ranks: list[AbsentPeers], args: argparse.Namespace) -> float:
     return swaps + ring if size > 1 else 0
 
 
-def measure_world(
-    case: SetCase, size: int, device: torch.device, timer: Timer, args: argparse.Namespace
-) -> tuple[float, float]:
-    """The microseconds of the kernels and of the links."""
+def plan_for(case: SetCase, size: int, by_columns: bool) -> ShardingPlan:
+    """The planner's. `by_columns` cuts each table with short bags over four ranks of its own."""
     shapes = {f"t{f}": (rows, width) for f, (rows, width, _) in enumerate(case.shapes)}
     lookups = {f"t{f}": hotness for f, (*_, hotness) in enumerate(case.shapes)}
     options = {"dtype": case.dtype, "lookups": lookups, "batch_size": case.batch}
     plan = ShardingPlan(shapes, size, mode="sum", **options)
+    if not by_columns:
+        return plan
+    names = [name for name in plan if plan[name].kind != "replicated" and lookups[name] < size]
+    cuts = {n: Placement("column_wise", range(4 * i, 4 * i + 4)) for i, n in enumerate(names)}
+    return ShardingPlan(shapes, size, mode="sum", placement=cuts, **options)
+
+
+def measure_world(
+    case: SetCase, plan: ShardingPlan, device: torch.device, timer: Timer, args: argparse.Namespace
+) -> tuple[float, float]:
+    """The microseconds of the kernels and of the links."""
+    size = len(plan.bytes_by_rank())
     busiest = {load.index(max(load)) for load in zip(*plan._loads, strict=True)}
     ranks, kernels = [AbsentPeers(rank, size) for rank in sorted(busiest)], []
     for peers in ranks:
@@ -199,7 +215,7 @@ def main() -> None:
     print(f"Measured on one {name}, with {case.batch:,} samples a rank, in ms and MB sent")
     print(f"The unsharded step takes {alone / 1e3:.2f} ms.")
     print("GPUs  rank  kernels  with host" + "".join(f"{n:>11}" for n in (*SWAPS, "replicas")))
-    worlds = {size: measure_world(case, size, device, timer, args) for size in (1, 8, 64)}
+    worlds = {w: measure_world(case, plan_for(case, *w), device, timer, args) for w in WORLDS}
     host = "" if args.wall_clock else "host time, "
     print(
         f"\nA MODEL, not a measurement. It assumes {args.nvlink:g} GB/s a GPU inside a machine of "
@@ -208,10 +224,11 @@ def main() -> None:
         f"{host}waits for other ranks, overlap and dense layers."
     )
     print("GPUs  kernels ms  links ms  step ms  efficiency  vs unsharded")
-    for size, (kernels, links) in worlds.items():
+    for (size, by_columns), (kernels, links) in worlds.items():
         step = kernels + links
         times = f"{kernels / 1e3:12.2f}{links / 1e3:10.2f}{step / 1e3:9.2f}"
-        print(f"{size:4}{times}{sum(worlds[1]) / step:12.1%}{alone / step:14.1%}")
+        ratios = f"{sum(worlds[WORLDS[0]]) / step:12.1%}{alone / step:14.1%}"
+        print(f"{size:4}{times}{ratios}{'  by columns' * by_columns}")
 
 
 if __name__ == "__main__":
