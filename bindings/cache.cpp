@@ -126,7 +126,8 @@ BoundCache::BoundCache(Call& call, Array table, const Framework& framework, std:
   call.run(no_scratch, [&](const auto& device) {
     detail::with_dtype(matrix_.dtype, [&](auto type) {
       using T = typename decltype(type)::type;
-      typed_ = CachedTable<T>(device, matrix_.as<T>(), cache_rows, storage_.bytes());
+      typed_ = std::make_unique<AnyCachedTable>(
+          CachedTable<T>(device, matrix_.as<T>(), cache_rows, storage_.bytes()));
     });
   });
   resident_ = Resident(call, "the cache", nb::make_tuple(storage_.object()));

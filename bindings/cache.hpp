@@ -12,6 +12,9 @@
 
 namespace cuembed::python {
 
+using AnyCachedTable = std::variant<CachedTable<float>, CachedTable<double>, CachedTable<float16>,
+                                    CachedTable<bfloat16>>;
+
 /// One optimizer's state for one cached table.
 struct CarriedState {
   Rule rule;
@@ -81,9 +84,7 @@ class BoundCache {
   gpu::Pinned pinned_;
   Array storage_;
   Resident resident_;
-  std::optional<std::variant<CachedTable<float>, CachedTable<double>, CachedTable<float16>,
-                             CachedTable<bfloat16>>>
-      typed_;
+  std::unique_ptr<AnyCachedTable> typed_;
   std::shared_ptr<CarriedState> state_;
   std::recursive_mutex turn_;
   std::optional<gpu::Mark> last_use_;

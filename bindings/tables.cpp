@@ -36,8 +36,9 @@ nb::list shapes_of(const Tables& tables) {
 Tables::Tables(Call& call, nb::handle table) {
   add(call, "table", table);
   view_ = tables_[0].matrix;
-  if (tables_[0].cache != nullptr)
-    tables_[0].cache->visit([&](const auto& cached) { view_ = cached; });
+  if (const BoundCache* cache = tables_[0].cache) {
+    cache->visit([&](const auto& cached) { view_ = cached; });
+  }
 }
 
 Tables::Tables(Call& call, const nb::list& labelled, const nb::list& features, bool are_quantized) {

@@ -145,7 +145,7 @@ struct AdmitRows {
     // what was prefetched before that, which may be for the next.
     const std::uint32_t in_use = is_forward ? 1 : 2;
     cache.halve_uses_if_due(asked.set);
-    std::uint32_t* const wanted = cache.wanted + asked.set * cache.ways;
+    std::uint32_t* const wanted = cache.wanted + std::size_t{asked.set} * cache.ways;
     for (std::uint32_t k = 0; k < cache.ways && wanted[k] != no_row; ++k) {
       const std::uint32_t tag = wanted[k] ^ pass.salt(cache);
       wanted[k] = no_row;

@@ -42,8 +42,9 @@ void run_weights_grad(const Device& device, InMatrix grad_output, Matrix<const T
 
   Context<Device> context(device, operation);
   check_entries(context, lookups);
-  if (set != nullptr)
+  if (set != nullptr) {
     lookups = through_cache(context, *set, table, lookups, lookups, Purpose::peek);
+  }
   if (mode != Mode::mean) {
     return reduce_rows(context, lookups, RowDots<T>{lookups, table, grad_output, out});
   }
