@@ -111,7 +111,7 @@ DeviceMatrix DeviceMatrix::guarded(Where where, const Dense& matrix) {
 void DeviceMatrix::write(const Dense& matrix) {
   Bytes bytes = poison(offset_of(rows_));
   for (std::int64_t row = 0; row < rows_; ++row) {
-    const OutFloats elements(&bytes[offset_of(row)], format_.dtype);
+    const OutFloats elements(bytes.data() + offset_of(row), format_.dtype);
     for (std::int64_t i = 0; i < width_; ++i) elements.set(i, matrix.at(row, i));
   }
   memory_.write(bytes.data(), bytes.size());
@@ -128,7 +128,7 @@ Dense DeviceMatrix::read() const {
   Dense result{rows_, width_, Numbers(rows_ * width_), format_};
   const Bytes poisoned_row = poison(width_ * detail::size_of(format_.dtype));
   for (std::int64_t row = 0; row < rows_; ++row) {
-    unsigned char* first = &bytes[offset_of(row)];
+    unsigned char* first = bytes.data() + offset_of(row);
     const InFloats elements(first, format_.dtype);
     for (std::int64_t i = 0; i < width_; ++i) result.at(row, i) = elements.get<double>(i);
     std::copy(poisoned_row.begin(), poisoned_row.end(), first);
