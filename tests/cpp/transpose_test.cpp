@@ -1,5 +1,6 @@
 #include <algorithm>
 
+#include "cuembed/cuda/tuning_table.hpp"
 #include "support/backend.hpp"
 #include "support/reference.hpp"
 
@@ -101,6 +102,30 @@ TEST_P(Transpose, NeverRereadsItsInput) {
   bags.cuts.write({0, 3, 3});
   EXPECT_EQ(backend.backward(rows_of({1, 4}), snapshot), rows_of({0, 0, 2, 2, 0, 1}));
 }
+
+// Each of the GPU's sort kernels on few blocks and keys, which compute-sanitizer gets through soon.
+CUEMBED_TEST_SUITE(SmallSort, Where::gpu);
+
+void expect_small_sort(const Backend& backend, int keys, int grid_stretch) {
+  struct Restore {
+    std::vector<detail::cuda::Tuning> before = detail::cuda::tuning_table();
+    ~Restore() { detail::cuda::tuning_table().swap(before); }
+  } restore;
+  for (detail::cuda::Tuning& tuning : detail::cuda::tuning_table()) {
+    tuning.sort.one_cluster = 4096;
+    tuning.sort.grid_stretch = grid_stretch;
+  }
+  for (const auto layout : {Bags::Layout::csr, Bags::Layout::coo}) {
+    const Batch batch = randomly_weighted(random_batch(layout, keys / 4, 4, 100000));
+    expect_reference(backend, backend.transpose(batch, 100000, Mode::mean), batch);
+  }
+}
+
+TEST_P(SmallSort, InOneBlock) { expect_small_sort(backend, 1500, 512); }
+TEST_P(SmallSort, InACluster) { expect_small_sort(backend, 3500, 512); }
+TEST_P(SmallSort, InAGridOfShortTiles) { expect_small_sort(backend, 10000, 512); }
+TEST_P(SmallSort, InAGridOfLongTiles) { expect_small_sort(backend, 14000, 6000); }
+TEST_P(SmallSort, InAGridWithSeveralTilesEach) { expect_small_sort(backend, 38000, 18000); }
 
 }  // namespace
 }  // namespace cuembed::test
