@@ -48,6 +48,9 @@ endif()
 # The tests' bodies do little work themselves, and optimizing them would double their compile time.
 set_source_files_properties(${tests} support/device_set.cpp PROPERTIES
   COMPILE_OPTIONS $<$<CXX_COMPILER_ID:GNU,Clang,AppleClang>:-O0>)
+# scripts/sanitize optimizes nothing else, and most of its tests' time would go to these.
+set_source_files_properties(support/data.cpp support/memory.cpp support/model.cpp
+  support/reference.cpp PROPERTIES COMPILE_OPTIONS $<$<CONFIG:Sanitize>:-O1>)
 cuembed_add_suite(cuembed_tests cuembed_precompiled ${tests}
   support/backend.cpp support/data.cpp support/device_set.cpp support/memory.cpp
   support/model.cpp support/reference.cpp)
