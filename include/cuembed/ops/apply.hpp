@@ -42,6 +42,21 @@ struct NameNonZeroRow {
   }
 };
 
+template <class G, class Ctx>
+Runs sort_stored(Ctx& context, const StoredGrad& grad, std::int64_t num_rows) {
+  Lookups rows = stored_rows(grad, num_rows);
+  if (!grad.rows) {
+    auto* const named = context.template take<std::int32_t>(rows.nnz);
+    for_each(context, rows.nnz, NameNonZeroRow<G>{grad.values.template as<G>(), named});
+    rows.indices = named;
+  }
+  const Runs runs = lay_out_runs(context, rows, {});
+  const std::size_t lasting = context.mark();
+  sort_by_row(context, rows, runs);
+  if constexpr (!Ctx::on_gpu) context.rewind(lasting);
+  return runs;
+}
+
 template <class Device, class G, class Rule>
 void run_apply(const Device& device, const Update<Rule>& update, const SetLayout& layout,
                const std::vector<StoredGrad>& grads) {
@@ -76,22 +91,22 @@ void run_apply(const Device& device, const Update<Rule>& update, const SetLayout
              VetoBadRow<decltype(context.report)>{rows, grads[i].faulty, context.report, veto});
   }
 
+  // The CPU allocates as it goes, so it sorts for every table before it updates any.
+  std::vector<Runs> sorted;
+  if constexpr (!Ctx::on_gpu) {
+    for (int i = 0; i < set.table_count(); ++i) {
+      sorted.push_back(sort_stored<G>(context, grads[i], set.tables[i].matrix.rows));
+    }
+  }
   const std::size_t lasting = context.mark();
   for (int i = 0; i < set.table_count(); ++i, context.rewind(lasting)) {
     const OutMatrix table = set.tables[i].matrix;
     const Matrix<const G> values = grads[i].values.template as<G>();
-    Lookups rows = stored_rows(grads[i], table.rows);
-    if (!grads[i].rows) {
-      auto* const named = context.template take<std::int32_t>(rows.nnz);
-      for_each(context, rows.nnz, NameNonZeroRow<G>{values, named});
-      rows.indices = named;
-    }
-    const Runs runs = lay_out_runs(context, rows, {});
-    sort_by_row(context, rows, runs);
+    const Runs runs = Ctx::on_gpu ? sort_stored<G>(context, grads[i], table.rows) : sorted[i];
     const TablesUpdate<Rule> one{update, set.view, set.total_elements,
                                  veto,   i,        i + 1 == set.table_count()};
     update_tables(context, set, one,
-                  table_parts(SetAccess::of(SetLayout::of_one(table)), values, rows.nnz), values,
+                  table_parts(SetAccess::of(SetLayout::of_one(table)), values, runs.nnz), values,
                   runs, {});
   }
 }
