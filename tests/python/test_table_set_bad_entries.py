@@ -7,6 +7,8 @@ from support.checks import assert_matches, reported
 from support.sets import SetReference, check_set, make_model, make_set_batch, set_bags
 from support.targets import drain_errors
 
+import cuembed
+
 OPERATIONS = ["forward", "forward_with_transpose", "transpose"]
 SAMPLES, HOTNESS = 200, 5
 
@@ -63,6 +65,22 @@ def test_offsets_of_pure_noise(backend, spread, modes):
     batch.offsets = seeded(spread).integers(-spread // 10, spread, 4 * SAMPLES + 1)
     expect_fault(backend, "forward_with_transpose", model, batch, ValueError, "offset ")
     check_set(backend, *prepare("csr", modes))
+
+
+@pytest.mark.parametrize("mode", ["sum", "mean", "max", "concat"])
+@pytest.mark.parametrize("count", [0, 1, 3])
+def test_bad_offsets_stop_the_update_even_with_no_indices(torch_gpu, mode, count):
+    table = torch_gpu.put(np.ones((6, 4), np.float32))
+    tables = cuembed.TableSet([table], mode=mode)
+    optimizer = cuembed.optim.Adam(tables, 1)
+    indices, offsets = torch_gpu.put(np.arange(count)), torch_gpu.put([0, 9, count])
+    out, t = tables.forward(indices, offsets, return_transpose=True)
+    assert len(drain_errors()) == 1
+    gradient = torch_gpu.xp.ones_like(out)
+    optimizer.step(gradient, t)
+    optimizer.apply(tables.backward(gradient, t, compressed=True))
+    assert int(optimizer.state_dict()["step"]) == 0
+    assert (table == 1).all()
 
 
 @pytest.mark.parametrize("operation", OPERATIONS)

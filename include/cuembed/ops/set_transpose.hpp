@@ -31,10 +31,10 @@ struct WriteKey {
 /// For concat, whose sort never sees the offsets.
 struct MarkBadOffset {
   Lookups lookups;
-  OutIntegers keys;
+  std::int32_t* faulty;
 
   CUEMBED_HD void operator()(std::int32_t i) const {
-    if (lookups.offset_fault(i).kind != FaultKind::none) keys.set(0, bad_key);
+    if (lookups.offset_fault(i).kind != FaultKind::none) *faulty = 1;
   }
 };
 
@@ -91,15 +91,15 @@ void sort_set(Ctx& context, const SetFacts& set, const SetLookups& given, const 
   const Lookups& all = given.all;
   const OutIntegers keys = take_keys(context, all.nnz, set.total_rows);
   for_each(context, all.nnz, WriteKey<decltype(context.report)>{given, context.report, keys});
-  if (given.is_concat && all.layout == Layout::csr && all.nnz > 0) {
-    for_each(context, std::int64_t{all.batch} + 1, MarkBadOffset{all, keys});
-  }
   if (runs.totals != nullptr) {
     sum_bags(context, given.with_keys(ordered, keys, set.total_rows), nullptr,
              {runs.totals, nullptr});
     for_each(context, all.batch, DivideOnlyMeans{given, runs.totals});
   }
   sort_by_row(context, given.with_keys(all, keys, set.total_rows), runs);
+  if (given.is_concat && all.layout == Layout::csr) {
+    for_each(context, std::int64_t{all.batch} + 1, MarkBadOffset{all, &runs.summary->faulty});
+  }
   for_each(context, set.table_count() + 1, FindTableStart{runs, set.view, set.table_count()});
 }
 
