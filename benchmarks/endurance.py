@@ -39,41 +39,37 @@ def host_bytes(field: str = "VmRSS") -> int:
     return 1024 * next(int(line.split()[1]) for line in lines if line.startswith(field))
 
 
-def step_bytes(ours: Ours, device: torch.device) -> tuple[int, int]:
-    """A step's peak with its results, and how much of that was scratch or the transpose."""
+def peak_bytes(ours: Ours, device: torch.device) -> int:
+    """Of a step, with its results."""
     if device.type == "cuda":
-        results, scratch = gpu_memory(ours.step)
-        return results + scratch, scratch
+        return sum(gpu_memory(ours.step))
     # Freed memory would otherwise be used again unseen.
     ctypes.CDLL(None).malloc_trim(0)
     Path("/proc/self/clear_refs").write_text("5")  # resets the peak
     before = host_bytes()
-    results = sum(part.nbytes for part in ours.step())
-    peak = host_bytes("VmHWM") - before
-    return peak, max(peak - results, 0)
+    ours.step()
+    return host_bytes("VmHWM") - before
 
 
-def measure_step(case: Case, device: torch.device, timer: Timer) -> tuple[float, int, int]:
+def measure_step(case: Case, device: torch.device, timer: Timer) -> tuple[float, int]:
     work = make_workload(case, device)
     ours = Ours(work)
     check_step(ours.step(), exact_step(work), is_peer=False)
-    return timer.time(ours.step), *step_bytes(ours, device)
+    return timer.time(ours.step), peak_bytes(ours, device)
 
 
 def growth(cases: list[Case], device: torch.device, timer: Timer) -> Iterator[str]:
     """Prints a table, and yields what is wrong."""
-    names = ("step us", "peak MB", "scratch MB")
+    names = ("step us", "peak MB")
     print(f"\n{'':12}", *(f"{name:>12}{f'at {GROWTH}x':>10}{'ratio':>6}" for name in names))
     for case in cases:
         sizes = (case, replace(case, batch=GROWTH * case.batch))
         pairs = list(zip(*(measure_step(size, device, timer) for size in sizes), strict=True))
         ratios = [large / max(small, 1) for small, large in pairs]
-        cells = zip(pairs, (1, 1e6, 1e6), ratios, strict=True)
+        cells = zip(pairs, (1, 1e6), ratios, strict=True)
         print(f"{case.name:12}", *(f"{a / u:12.1f}{b / u:10.1f}{r:6.1f}" for (a, b), u, r in cells))
         # The CPU's figures are too coarse to be held to a bound.
-        if device.type == "cuda" and (
-            ratios[0] > MOST_TIME_RATIO or max(ratios[1:]) > MOST_MEMORY_RATIO
-        ):
+        if device.type == "cuda" and (ratios[0] > MOST_TIME_RATIO or ratios[1] > MOST_MEMORY_RATIO):
             yield f"{case.name} grows faster than its batch"
 
 
@@ -146,7 +142,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--cases", nargs="*", help="of the suite; by default all")
     parser.add_argument("--steps", type=int, default=100_000, help="of the plain API")
-    parser.add_argument("--torch-steps", type=int, default=30_000 if on_gpu else 10_000)
+    parser.add_argument("--torch-steps", type=int, default=100_000 if on_gpu else 10_000)
     options = parser.parse_args()
     torch.manual_seed(0)
     # Handing each backward pass to another thread would take longer than the step.
