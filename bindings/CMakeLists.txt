@@ -8,7 +8,7 @@ find_package(nanobind 3.1 CONFIG REQUIRED)
 nanobind_add_module(_core BACKEND_MODULE nanobind_backend NB_SUPPRESS_WARNINGS
   arguments.cpp array.cpp backward.cpp batch.cpp cache.cpp call.cpp forward.cpp module.cpp
   optimizer.cpp runtime.cpp set_backward.cpp set_forward.cpp snapshot.cpp tables.cpp transpose.cpp
-  gemv.cpp group_index.cpp jagged.cpp quantized.cpp tuning.cpp weights_grad.cpp
+  gemv.cpp group_index.cpp jagged.cpp quantized.cpp settle.cpp tuning.cpp weights_grad.cpp
   $<IF:$<BOOL:${CUEMBED_WITH_CUDA}>,gpu.cpp,no_gpu.cpp>)
 target_sources(_core PRIVATE
   xla/frame.cpp xla/handlers.cpp "$<$<BOOL:${CUEMBED_WITH_CUDA}>:pinning.cpp;xla/faults.cpp>")

@@ -2,6 +2,8 @@
 
 #include <string_view>
 
+#include "settle.hpp"
+
 namespace cuembed::python {
 namespace {
 
@@ -24,12 +26,14 @@ Array read_in_place(Call& call, Argument argument, const Framework& framework,
     refuse_type(call, name, array.type_name(), is_packed ? "uint8" : float_types);
   }
   call.require(!array.is_copy(), name, " was exported as a copy, but is only ever used in place");
-  call.require(array.is_aligned(), name, " is not aligned to the size of its elements");
+  call.require(array.is_aligned() || !call.place().on_gpu(), name,
+               " is not aligned to the size of its elements");
   if (!array.row_stride()) {
     call.fail(PyExc_ValueError, name, " has shape ", to_text(array.shape()), " and strides ",
               to_text(array.strides()),
               ", expected contiguous rows, evenly spaced (row-major); it is never copied");
   }
+  if (call.is_on_side_stream()) call.keep_until_done(array);
   return array;
 }
 
@@ -137,6 +141,7 @@ Array read_table(Call& call, nb::handle table, const char* name) {
               ", expected (rows, width) with a width of 1 or more");
   }
   check_width(call, name, array.extent(1));
+  settle_caches(call, array.matrix(), Access::read);
   return array;
 }
 
@@ -197,6 +202,7 @@ Output::Output(Call& call, nb::handle out, const Shape& shape, DType dtype, cons
   array_ = read_in_place(call, argument, framework_);
   check_writable(call, name, array_, "leave it out for a new array");
   check_shape(call, name, array_, shape);
+  settle_caches(call, array_.matrix(), Access::write);
 }
 
 nb::object Output::written() const {

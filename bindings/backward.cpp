@@ -3,6 +3,7 @@
 #include "compressed.hpp"
 #include "operations.hpp"
 #include "snapshot.hpp"
+#include "write_lock.hpp"
 
 namespace cuembed::python {
 namespace {
@@ -55,8 +56,9 @@ nb::object call_backward(nb::handle frameworks, nb::handle grad_output, const Sn
   const Output out(pass.call, out_object, {t.transposed.num_rows(), pass.rows.width},
                    pass.result_type);
   pass.run([&](const auto& device, auto typed) {
-    if (accumulate) return backward_accumulate(device, typed, t.transposed, out.matrix());
-    backward(device, typed, t.transposed, out.matrix());
+    if (!accumulate) return backward(device, typed, t.transposed, out.matrix());
+    const WriteLock lock(AddressRange().include(out.matrix()));
+    backward_accumulate(device, typed, t.transposed, out.matrix());
   });
   return out.written();
 }

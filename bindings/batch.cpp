@@ -19,7 +19,8 @@ BatchArguments::BatchArguments(const nb::tuple& all)
       padding_idx{all[4], "padding_idx"},
       bag_ids{all[5], "bag_ids"},
       batch_size{all[6], "batch_size"},
-      partial{all[7], "partial"} {}
+      partial{all[7], "partial"},
+      nan_if_bad{all[8], "nan_if_bad"} {}
 
 Batch::Batch(Call& call, const BatchArguments& given)
     : Batch(call, given, read_mode(call, given.mode.object), 0) {}
@@ -38,6 +39,9 @@ Batch::Batch(Call& call, const BatchArguments& given, Mode mode, int features)
   }
   bags_.padding_idx = read_integer(call, given.padding_idx);
   bags_.partial = static_cast<bool>(nb::bool_(given.partial.object));
+  // Python's OPEN_END is this object.
+  bags_.starts_at_zero = given.partial.object.is(nb::handle(Py_Ellipsis));
+  bags_.nan_if_bad = given.nan_if_bad.object.is(nb::handle(Py_True));
   // Before a result of that size is allocated.
   call.require(bags_.nnz() <= INT32_MAX, "a call takes fewer than 2^31 indices, got ", bags_.nnz());
   call.require(bags_.batch() < INT32_MAX, "a call takes fewer than 2^31 - 1 bags, got ",

@@ -11,7 +11,7 @@ namespace cuembed::python {
 struct BatchArguments {
   explicit BatchArguments(const nb::tuple& all);
 
-  Argument indices, offsets, mode, weights, padding_idx, bag_ids, batch_size, partial;
+  Argument indices, offsets, mode, weights, padding_idx, bag_ids, batch_size, partial, nan_if_bad;
 };
 
 /// Imported and checked bags, with the arrays that they point into.

@@ -2,24 +2,23 @@
 
 #include <nanobind/stl/unique_ptr.h>
 
-#if !defined(_WIN32)
-#include <unistd.h>
-#endif
-
 #include "batch.hpp"
 #include "operations.hpp"
+#include "process.hpp"
 
 namespace cuembed::python {
 namespace {
 
 std::size_t no_scratch() { return 0; }
 
-std::int64_t process_id() {
-#if defined(_WIN32)
-  return 0;
-#else
-  return getpid();
-#endif
+/// A killed process must not leave a mapped file with its cold rows trained and its hot rows not.
+constexpr std::int64_t most_unflushed_cpu_updates = 64;
+
+/// The thread that holds the lock may need the GIL.
+void wait_for(std::unique_lock<std::recursive_mutex>& lock) {
+  if (lock) return;
+  const nb::gil_scoped_release released;
+  lock.lock();
 }
 
 gpu::Pinned pin(const Call& call, const detail::Region& memory, bool is_read_only) {
@@ -80,6 +79,8 @@ template <class Operation>
 void run_and_wait(Call& call, BoundCache& cache, const Operation& operation) {
   call.refuse_under_capture("the call", "waits for the GPU");
   const BoundCache::Lease lease(cache, call);
+  // A graph may have been replayed on any stream.
+  if (cache.is_in_graph()) gpu::wait_for_device();
   run_on_table(call, cache, [](const auto& /*cached*/) { return no_scratch(); }, operation);
   call.wait();
 }
@@ -122,24 +123,34 @@ BoundCache::BoundCache(Call& call, Array table, const Framework& framework, std:
       process_(process_id()) {
   Resident::refuse_under_capture(call);
   storage_ = call.allocate_bytes(cached_table_bytes(matrix_, cache_rows));
-  pinned_ = pin(call, detail::region("host_table", matrix_), table_.is_read_only());
+  call.require(table_.is_aligned() || !place_.on_gpu(),
+               "host_table is not aligned to the size of its elements, so a GPU cannot read it; "
+               "pass a copy of it, or device=\"cpu\"");
+  pinned_ = pin(call, memory(), table_.is_read_only());
+  OutMatrix reached = matrix_;
+  reached.data = pinned_.on_device(matrix_.data);
   call.run(no_scratch, [&](const auto& device) {
     detail::with_dtype(matrix_.dtype, [&](auto type) {
       using T = typename decltype(type)::type;
       typed_ = std::make_unique<AnyCachedTable>(
-          CachedTable<T>(device, matrix_.as<T>(), cache_rows, storage_.bytes()));
+          CachedTable<T>(device, reached.as<T>(), cache_rows, storage_.bytes()));
     });
   });
   resident_ = Resident(call, "the cache", nb::make_tuple(storage_.object()));
+  is_shared_ = remember_cache(*this);
 }
 
 BoundCache::Lease::Lease(BoundCache& cache, Call& call)
-    : cache_(cache), lock_(cache.turn_, std::try_to_lock) {
-  if (!call.place().on_gpu()) cache.check_inherited(call, lock_.owns_lock());
-  if (!lock_) {
-    const nb::gil_scoped_release released;
-    lock_.lock();
+    : cache_(cache), lock_(cache.turn_, std::defer_lock) {
+  cache.settle_others(Access::read);
+  const bool is_free = lock_.try_lock();
+  if (!call.place().on_gpu() && !cache.inherit(is_free)) {
+    call.fail(PyExc_RuntimeError, "this process was forked while the table's cache ",
+              is_free ? "had changes that were not flushed" : "was in use by another thread",
+              "; flush() it and leave it idle for the fork");
   }
+  wait_for(lock_);
+  cache.may_hold_rows_ = true;
   cache.check_place(call);
   call.require(cache.is_unmoved(),
                "the table behind a cache no longer has the memory, shape or type that it was given "
@@ -171,14 +182,9 @@ void BoundCache::check_place(const Call& call) const {
 
 // A forked child would wait for a thread that it does not have, or evict the rows as they were at
 // the fork over newer ones in a shared file.
-void BoundCache::check_inherited(const Call& call, bool is_free) {
-  if (process_ == process_id()) return;
-  if (!is_free || has_changes_) {
-    call.fail(PyExc_RuntimeError, "this process was forked while the table's cache ",
-              is_free ? "had changes that were not flushed" : "was in use by another thread",
-              "; flush() it and leave it idle for the fork, or look up its host_table here");
-  }
-  process_ = process_id();
+bool BoundCache::inherit(bool is_free) {
+  if (is_free && unflushed_updates_ == 0 && !place_.on_gpu()) process_ = process_id();
+  return process_ == process_id();
 }
 
 bool BoundCache::is_unmoved() const {
@@ -197,6 +203,7 @@ std::shared_ptr<CarriedState> BoundCache::make_state(Call& call, const Rule& rul
   state->rule = rule;
   state->storage = call.allocate_bytes(bytes);
   state->pinned = pin(call, detail::region("the optimizer's state", host.bytes()), false);
+  state->floats = static_cast<float*>(state->pinned.on_device(host.data()));
   state->host = std::move(host);
   state->resident = Resident(call, "the cache", nb::make_tuple(state->storage.object()));
   return state;
@@ -214,8 +221,7 @@ void BoundCache::carry(Call& call, const std::shared_ptr<CarriedState>& state) {
     const CarriedState& next = state ? *state : none;
     call.run(no_scratch, [&](const auto& device) {
       const auto carry_rule = [&](const auto& cached, const auto& rule) {
-        carry_state(device, cached, rule, static_cast<float*>(next.host.data()),
-                    state ? next.storage.bytes() : Buffer{});
+        carry_state(device, cached, rule, next.floats, state ? next.storage.bytes() : Buffer{});
       };
       std::visit(carry_rule, *typed_, next.rule);
     });
@@ -227,32 +233,58 @@ void BoundCache::carry(Call& call, const std::shared_ptr<CarriedState>& state) {
 }
 
 void BoundCache::mark_written() {
-  was_written_ = has_changes_ = true;
+  was_updated_ = true;
+  count_write();
+  ++unflushed_updates_;
+  if (!place_.on_gpu() && unflushed_updates_ >= most_unflushed_cpu_updates) settle(false);
   framework_.adapter.attr("mark_written")(table_.object());
 }
 
-void BoundCache::close() {
-  const auto write_back = [&](const auto& device) {
-    if (was_written_ && is_unmoved()) visit([&](const auto& cached) { flush(device, cached); });
+void BoundCache::settle(bool empties) {
+  std::unique_lock<std::recursive_mutex> lock(turn_, std::try_to_lock);
+  if (!inherit(lock.owns_lock())) return;
+  wait_for(lock);
+  if (is_in_graph_ || unflushed_updates_ > 0 || (empties && may_hold_rows_)) write_back(empties);
+}
+
+void BoundCache::close() { write_back(false); }
+
+void BoundCache::write_back(bool empties) {
+  const bool flushes = was_updated_ && (is_in_graph_ || unflushed_updates_ > 0) && is_unmoved();
+  const auto run = [&](const auto& device) {
+    visit([&](const auto& cached) {
+      if (flushes) flush(device, cached);
+      if (empties) invalidate(device, cached);
+    });
   };
-  if (!place_.on_gpu()) return write_back(Cpu{cpu_threads()});
-  if constexpr (gpu::is_built) {
+  if (!place_.on_gpu()) {
+    run(Cpu{cpu_threads()});
+  } else if constexpr (gpu::is_built) {
     const gpu::DeviceGuard guard(place_.gpu);
     const gpu::Stream aside = gpu::stream_aside(place_.gpu);
     if (is_in_graph_) gpu::wait_for_device();
     if (last_use_) last_use_->order_before(aside);
-    write_back(Cuda{aside, {}, gpu::error_record(place_.gpu, aside)});
+    run(Cuda{aside, {}, gpu::error_record(place_.gpu, aside)});
     gpu::wait_quietly(aside);
   }
+  mark_clean();
+  if (empties) may_hold_rows_ = false;
 }
 
 void bind_cache(nb::module_& module) {
   nb::class_<BoundCache>(module, "Cache")
       .def("close", &BoundCache::close)
+      .def("settle", &BoundCache::settle)
+      .def("count_write", &BoundCache::count_write)
+      .def_prop_ro("version", &BoundCache::version)
       .def_prop_ro("slots", [](const BoundCache& cache) {
         return cache.visit([](const auto& cached) { return cached.slots(); });
       });
   define(module, "cache", make_cache);
+  module.def("settle_caches", [](std::intptr_t first, std::intptr_t end, bool will_write) {
+    settle_caches({"", first, 1, end - first, end - first},
+                  will_write ? Access::write : Access::read);
+  });
   define(module, "prefetch", call_prefetch);
   define(module, "flush", call_flush);
   define(module, "invalidate", call_invalidate);

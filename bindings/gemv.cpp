@@ -2,6 +2,7 @@
 
 #include "arguments.hpp"
 #include "operations.hpp"
+#include "settle.hpp"
 
 namespace cuembed::python {
 namespace {
@@ -11,7 +12,8 @@ Array read_matrix(Call& call, nb::handle object) {
   const Argument argument{object, "matrix"};
   if (const Framework& framework = call.framework_of(argument)) {
     Array array = call.import(argument, framework);
-    if (array.ndim() == 2 && array.float_type() && array.is_aligned() && !array.is_copy()) {
+    const bool is_readable = !call.place().on_gpu() || array.is_aligned();
+    if (array.ndim() == 2 && array.float_type() && is_readable && !array.is_copy()) {
       if (array.row_stride() || array.strides()[0] == 1 || array.extent(0) == 1) return array;
       call.fail(PyExc_ValueError, "matrix has shape ", to_text(array.shape()), " and strides ",
                 to_text(array.strides()),
@@ -36,6 +38,8 @@ nb::object call_gemv(nb::handle frameworks, nb::handle matrix_object, nb::handle
 
   const bool is_transposed = !matrix.row_stride();
   if (is_transposed) rows = {rows.data, rows.dtype, rows.width, rows.rows, matrix.strides()[1]};
+  settle_caches(call, rows, Access::read);
+  if (call.is_on_side_stream()) call.keep_until_done(matrix);
   call.run(
       [&] {
         return is_transposed ? gemv_transposed_scratch_bytes(rows) : gemv_scratch_bytes(rows);

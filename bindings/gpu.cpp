@@ -108,6 +108,14 @@ bool is_capturing(Stream stream) {
   return status != cudaStreamCaptureStatusNone;
 }
 
+std::uint64_t capture_id(Stream stream) {
+  if (!is_capturing(stream)) return 0;
+  cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
+  unsigned long long id = 0;
+  check(cudaStreamGetCaptureInfo(stream, &status, &id), "to query a stream");
+  return id + 1;
+}
+
 void order(Stream before, Stream after) {
   if (before == after) return;
   check(cudaStreamWaitEvent(after, record_event(before).get()), "to order two streams");

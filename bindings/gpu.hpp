@@ -38,6 +38,8 @@ class DeviceGuard {
 };
 
 bool is_capturing(Stream stream);
+/// A number that no other capture has, or 0 if the stream is not being captured.
+std::uint64_t capture_id(Stream stream);
 
 /// Makes later work on `after` wait for what is on `before` now. The host does not wait.
 void order(Stream before, Stream after);
@@ -60,7 +62,13 @@ void wait_quietly(Stream stream);
 void wait_for_device();
 
 /// Every GPU can reach the host's bytes from `first` up to `end` while this lives.
-using Pinned = std::vector<std::shared_ptr<void>>;
+struct Pinned {
+  std::vector<std::shared_ptr<void>> stretches;
+  /// From a byte's address on the host to its address on the current device. It is 0 on most.
+  std::intptr_t shift = 0;
+
+  void* on_device(void* host) const { return static_cast<char*>(host) + shift; }
+};
 Pinned pin(std::intptr_t first, std::intptr_t end, bool is_read_only);
 
 /// Holds the objects until a later `release_finished` finds that `stream` has got this far or, if

@@ -2,6 +2,8 @@
 
 #include "arguments.hpp"
 #include "operations.hpp"
+#include "settle.hpp"
+#include "write_lock.hpp"
 
 namespace cuembed::python {
 namespace {
@@ -42,7 +44,7 @@ nb::handle first_of(const nb::list& arrays) {
 }
 
 nb::list call_select(nb::handle frameworks, const nb::list& input_objects,
-                     const nb::list& index_objects, nb::handle stream) {
+                     const nb::list& index_objects, bool nan_if_bad, nb::handle stream) {
   if (input_objects.empty() && index_objects.empty()) return {};
   Call call("group_index_select", frameworks, {{first_of(input_objects), "inputs[0]"}}, stream);
   std::vector<Array> arrays;
@@ -59,7 +61,8 @@ nb::list call_select(nb::handle frameworks, const nb::list& input_objects,
     group.push_back({input, indices.input_integers(), out.matrix()});
     results.append(out.object());
   }
-  call.run([] { return 0; }, [&](const auto& device) { group_index_select(device, group); });
+  call.run([] { return 0; },
+           [&](const auto& device) { group_index_select(device, group, nan_if_bad); });
   return results;
 }
 
@@ -86,10 +89,13 @@ void call_add(nb::handle frameworks, const nb::list& target_objects, const nb::l
   Call call("group_index_add", frameworks, {{first_of(target_objects), "targets[0]"}}, stream);
   std::vector<Array> targets;
   std::int64_t all_rows = 0;
+  AddressRange written;
   for (const nb::handle object : target_objects) {
     const std::string name = entry_name("targets", targets.size());
     targets.push_back(read_table(call, object, name.c_str()));
     check_writable(call, name.c_str(), targets.back(), "use its .at[indices].add(values)");
+    settle_caches(call, targets.back().matrix(), Access::write);
+    written.include(targets.back().matrix());
     all_rows += targets.back().extent(0);
   }
   call.require(all_rows < UINT32_MAX, "the targets must have fewer than 2^32 - 1 rows in all, got ",
@@ -117,6 +123,7 @@ void call_add(nb::handle frameworks, const nb::list& target_objects, const nb::l
     }
     call.run([&] { return group_index_add_scratch_bytes(group); },
              [&](const auto& device) {
+               const WriteLock lock(written);
                detail::run_group_add(device, detail::as_input(group), onto_zeros);
              });
   });

@@ -16,6 +16,7 @@ Mark::Mark(Stream stream) : stream_(stream) { unavailable(); }
 void Mark::order_before(Stream other) const { order(stream_, other); }
 
 bool is_capturing(Stream /*stream*/) { unavailable(); }
+std::uint64_t capture_id(Stream /*stream*/) { unavailable(); }
 void order(Stream /*before*/, Stream /*after*/) { unavailable(); }
 Stream stream_aside(int /*device*/) { unavailable(); }
 void wait_quietly(Stream /*stream*/) { unavailable(); }

@@ -12,9 +12,13 @@ namespace {
 
 /// An optimizer as Python holds it.
 struct BoundOptimizer {
-  /// Runs `operation(optimizer, table or set)`, with both in their types.
+  /// Runs `operation(optimizer, table or set)`, with both in their types, after the updates that
+  /// other threads and streams have begun.
   template <class Operation>
-  void visit(const Operation& operation) const {
+  void update(const Call& call, const Operation& operation) const {
+    const WriteLock lock(tables->addresses());
+    const bool is_queued = call.place().on_gpu() && !call.is_capturing();
+    if (is_queued && last_update) last_update->order_before(call.stream());
     const auto with_rule = [&](const auto& own_rule) {
       const Optimizer<std::decay_t<decltype(own_rule)>> optimizer{
           own_rule, static_cast<float*>(state.data()), static_cast<const double*>(lr.data()),
@@ -23,10 +27,12 @@ struct BoundOptimizer {
       tables->visit([&](const auto& view) { operation(optimizer, view); });
     };
     std::visit(with_rule, rule);
+    if (is_queued) last_update = gpu::Mark(call.stream());
   }
 
   [[nodiscard]] std::vector<BoundCache::Lease> lend_to(Call& call) const {
     tables->lend_to(call);
+    tables->settle_other_caches(call, Access::write);
     resident.lend_to(call);
     auto leases = tables->lease_caches(call);
     for (const auto& [cache, own] : carried) cache->carry(call, own);
@@ -40,6 +46,7 @@ struct BoundOptimizer {
   Array state, lr, step_count, seed;
   Resident resident;
   std::vector<std::pair<BoundCache*, std::shared_ptr<CarriedState>>> carried;
+  mutable std::optional<gpu::Mark> last_update;
 };
 
 /// `initialize(state, lr, step_count, seed)` writes the new arrays. `host_states` has the zeroed
@@ -122,7 +129,7 @@ void call_step(nb::handle frameworks, const BoundOptimizer& optimizer, nb::handl
   };
   call.run([&] { return tables.visit(scratch_bytes); },
            with_typed(rows, [&](const auto& device, auto typed) {
-             optimizer.visit([&](const auto& own, const auto& view) {
+             optimizer.update(call, [&](const auto& own, const auto& view) {
                step(device, own, view, typed, t.transposed);
              });
            }));
@@ -180,7 +187,7 @@ void call_apply(nb::handle frameworks, const BoundOptimizer& optimizer, const nb
   call.run([&] { return apply_scratch_bytes(grads); },
            with_typed(grads[0].values, [&](const auto& device, auto typed) {
              using G = std::decay_t<decltype(*typed.data)>;
-             optimizer.visit([&](const auto& own, const auto& view) {
+             optimizer.update(call, [&](const auto& own, const auto& view) {
                if constexpr (!is_set<decltype(view)>) {
                  apply<G>(device, own, view, grads[0]);
                } else {

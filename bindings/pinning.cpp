@@ -2,7 +2,7 @@
 #include <algorithm>
 #include <map>
 
-#include "cuembed/cuda/status.hpp"
+#include "cuembed/cuda/device_traits.hpp"
 #include "gpu.hpp"
 
 namespace cuembed::python::gpu {
@@ -34,6 +34,9 @@ bool is_pinned_by_others(std::intptr_t place) {
 
 std::shared_ptr<void> pin_stretch(std::intptr_t first, std::intptr_t end, bool is_read_only) {
   if (is_pinned_by_others(first) && is_pinned_by_others(end - 1)) return nullptr;
+  // Without this ability the pages are pinned as writable, which fails only if they are protected.
+  is_read_only =
+      is_read_only && detail::cuda::device_attribute(cudaDevAttrHostRegisterReadOnlySupported) != 0;
   const unsigned flags = cudaHostRegisterPortable | cudaHostRegisterMapped |
                          (is_read_only ? cudaHostRegisterReadOnly : 0);
   check(cudaHostRegister(address_of(first), end - first, flags), "to pin memory");
@@ -48,16 +51,25 @@ std::shared_ptr<void> pin_stretch(std::intptr_t first, std::intptr_t end, bool i
   return made;
 }
 
+/// Only a device with cudaDevAttrCanUseHostPointerForRegisteredMem is sure to give 0.
+std::intptr_t shift_of(std::intptr_t place) {
+  void* on_device = nullptr;
+  check(cudaHostGetDevicePointer(&on_device, address_of(place), 0), "to map pinned memory");
+  return reinterpret_cast<std::intptr_t>(on_device) - place;
+}
+
 }  // namespace
 
 Pinned pin(std::intptr_t first, std::intptr_t end, bool is_read_only) {
   Pinned pinned;
+  std::vector<std::intptr_t> probes;
   while (first < end) {
+    probes.push_back(first);
     const auto next = stretches().upper_bound(first);
     const std::intptr_t gap_end =
         next == stretches().end() ? end : std::min(next->second.first, end);
     if (first < gap_end) {
-      pinned.push_back(pin_stretch(first, gap_end, is_read_only));
+      pinned.stretches.push_back(pin_stretch(first, gap_end, is_read_only));
       first = gap_end;
       continue;
     }
@@ -65,8 +77,15 @@ Pinned pin(std::intptr_t first, std::intptr_t end, bool is_read_only) {
       throw std::invalid_argument(
           "CachedTable: another cache has a read-only view of the same memory");
     }
-    pinned.push_back(next->second.pin.lock());
+    pinned.stretches.push_back(next->second.pin.lock());
     first = next->first;
+  }
+  pinned.shift = shift_of(end - 1);
+  for (const std::intptr_t place : probes) {
+    if (shift_of(place) == pinned.shift) continue;
+    throw std::invalid_argument(
+        "CachedTable: part of the table was pinned before, and this GPU does not map the parts "
+        "side by side; make the cache of the larger array first");
   }
   return pinned;
 }

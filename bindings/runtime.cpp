@@ -2,6 +2,9 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
+#include <cstdio>
+#include <cstdlib>
+
 #include "call.hpp"
 #include "cuembed/cpu/threads.hpp"
 #include "operations.hpp"
@@ -16,6 +19,15 @@ nb::object call_beside(nb::handle frameworks, const std::string& operation, nb::
   return action();
 }
 
+/// Python's exit handlers cannot change the status, except by cutting its shutdown short. This one
+/// runs when that is over.
+void fail_at_exit() {
+  std::atexit([] {
+    std::fflush(nullptr);
+    std::_Exit(EXIT_FAILURE);
+  });
+}
+
 }  // namespace
 
 void bind_runtime(nb::module_& module) {
@@ -25,6 +37,9 @@ void bind_runtime(nb::module_& module) {
   module.def("devices_in_use", gpu::devices_in_use);
   module.def("is_capturing",
              [](std::uintptr_t stream) { return gpu::is_capturing(to_stream(stream)); });
+  module.def("capture_id",
+             [](std::uintptr_t stream) { return gpu::capture_id(to_stream(stream)); });
+  module.def("fail_at_exit", fail_at_exit);
 
   module.def("set_num_threads", [](int threads) { cpu_threads() = threads; });
   module.def("get_num_threads",

@@ -2,6 +2,7 @@
 #include "operations.hpp"
 #include "snapshot.hpp"
 #include "tables.hpp"
+#include "write_lock.hpp"
 
 namespace cuembed::python {
 namespace {
@@ -60,8 +61,11 @@ nb::list call_backward(nb::handle frameworks, const Tables& tables, nb::handle g
     }
   }
   pass.run([&](const auto& device, const auto& set, auto typed) {
-    if (accumulate) return backward_accumulate(device, set, typed, t.transposed, grads);
-    backward(device, set, typed, t.transposed, grads);
+    if (!accumulate) return backward(device, set, typed, t.transposed, grads);
+    AddressRange written;
+    for (const OutMatrix& grad : grads) written.include(grad);
+    const WriteLock lock(written);
+    backward_accumulate(device, set, typed, t.transposed, grads);
   });
   nb::list results;
   for (const Output& out : outs) results.append(out.written());

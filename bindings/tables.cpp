@@ -72,6 +72,7 @@ void Tables::add(const Call& call, Table table) {
     call.fail(PyExc_TypeError, table.label, " has type ", name_of(table.matrix.dtype), ", but ",
               tables_[0].label, " has ", name_of(dtype()), ": the tables of a set share one type");
   }
+  addresses_.include(table.matrix);
   tables_.push_back(std::move(table));
 }
 
@@ -141,6 +142,7 @@ void Tables::check_unmoved(Call& call, const Table& table, const Framework& fram
 }
 
 void Tables::lend_to(Call& call) const {
+  if (!call.place().on_gpu() && !quantized_) settle_other_caches(call, Access::read);
   for (const BoundCache* cache : caches_) cache->check_place(call);
   for (const Group& group : groups_) {
     const Framework& framework = group.framework;
@@ -149,9 +151,17 @@ void Tables::lend_to(Call& call) const {
       for (const std::size_t i : group.members) check_unmoved(call, tables_[i], framework);
     }
     call.involve(tables_[group.members[0]].label.c_str(), framework);
-    if (call.is_capturing()) call.hold(group.objects);
+    if (call.is_capturing() || call.is_on_side_stream()) call.hold(group.objects);
   }
   storage_.lend_to(call);
+}
+
+void Tables::settle_other_caches(const Call& call, Access access) const {
+  for (const BoundCache* cache : caches_) cache->settle_others(access);
+  if (call.place().on_gpu()) return;
+  for (const Table& table : tables_) {
+    if (table.cache == nullptr) settle_caches(call, table.matrix, access);
+  }
 }
 
 std::vector<BoundCache::Lease> Tables::lease_caches(Call& call) const {

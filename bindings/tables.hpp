@@ -11,6 +11,7 @@
 #include "cache.hpp"
 #include "quantized.hpp"
 #include "resident.hpp"
+#include "write_lock.hpp"
 
 namespace cuembed::python {
 
@@ -40,6 +41,7 @@ class Tables {
   Tables(Tables&&) = default;
 
   const std::vector<Table>& all() const { return tables_; }
+  AddressRange addresses() const { return addresses_; }
   DType dtype() const { return tables_[0].matrix.dtype; }
   /// Null for a lone table.
   const detail::SetLayout* layout() const;
@@ -55,6 +57,8 @@ class Tables {
 
   /// Checks that they are still what was imported, and makes them part of `call`.
   void lend_to(Call& call) const;
+  /// For the caches that stand before these tables' memory, but are not theirs.
+  void settle_other_caches(const Call& call, Access access) const;
   /// For a call that reads or writes the tables themselves.
   [[nodiscard]] std::vector<BoundCache::Lease> lease_caches(Call& call) const;
   Batch read_batch(Call& call, const nb::tuple& bags) const;
@@ -95,6 +99,7 @@ class Tables {
 
   std::vector<Table> tables_;
   std::vector<Group> groups_;
+  AddressRange addresses_;
   /// In an order that all sets share, so that no two wait for each other.
   std::set<BoundCache*> caches_;
   std::variant<OutMatrix, TableSet<float>, TableSet<double>, TableSet<float16>, TableSet<bfloat16>,

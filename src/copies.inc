@@ -4,7 +4,7 @@
 
 namespace cuembed::detail {
 
-template void run_group_select(const ThisDevice&, const std::vector<IndexSelect>&);
+template void run_group_select(const ThisDevice&, const std::vector<IndexSelect>&, bool);
 template void run_dense_to_jagged(const ThisDevice&, const InDense&, InIntegers, OutMatrix,
                                   InIntegers);
 template void run_jagged_to_dense(const ThisDevice&, InMatrix, InIntegers, const OutDense&, double);

@@ -9,6 +9,7 @@
 #include "cuembed/forward.hpp"
 #include "cuembed/optimizers.hpp"
 #include "cuembed/weights_grad.hpp"
+#include "deferred.hpp"
 #include "frame.hpp"
 #include "storage.hpp"
 
@@ -20,6 +21,9 @@ inline Bags read_bags(Frame& frame, const Problem& problem) {
   const OutFloats weights = problem.weights_type ? frame.operand().floats() : nullptr;
   return problem.bags(indices, offsets, {weights.data, weights.dtype});
 }
+
+/// Whether the call belongs to a training program, which a bad entry must not fail.
+inline bool defers(const Frame& frame) { return frame.integer("defers") != 0; }
 
 /// The output gradient, without its data.
 inline InMatrix gradient_outline(const Problem& problem, DType dtype) {
@@ -42,12 +46,18 @@ struct Forward {
     const InMatrix table = frame.operand().matrix();
     const Bags bags = read_bags(frame, problem);
     const OutMatrix out = frame.result().matrix();
-    with_typed(table, [&](const Device& on, auto typed) {
-      if (!transposes) return forward(on, typed, bags, problem.mode, out);
-      const Buffer storage = frame.result().bytes();
-      store_transpose<Device>(
-          storage, [&] { forward_and_transpose(on, typed, bags, problem.mode, out, storage); });
-    })(device);
+    const Buffer storage = transposes ? frame.result().bytes() : Buffer{};
+    const auto look_up = [&](const Bags& own, bool are_mended) {
+      with_typed(table, [&](const Device& on, auto typed) {
+        if (!transposes) return forward(on, typed, own, problem.mode, out);
+        store_transpose<Device>(storage, [&] {
+          const Transposed t = forward_and_transpose(on, typed, own, problem.mode, out, storage);
+          if (!are_mended) return;
+          detail::TransposedAccess::runs(detail::Operation::forward, t, false).summary->faulty = 1;
+        });
+      })(device);
+    };
+    run_or_defer<Device>(defers(frame), bags, table.rows, look_up);
   }
 };
 
@@ -82,9 +92,12 @@ struct WeightsGrad {
     const InMatrix gradient = frame.operand().matrix();
     const InMatrix table = frame.operand().matrix();
     const Bags bags = read_bags(frame, problem);
-    with_typed(table, [&](const Device& on, auto typed) {
-      weights_grad(on, gradient, typed, bags, problem.mode, frame.result().floats());
-    })(device);
+    const OutFloats out = frame.result().floats();
+    run_or_defer<Device>(defers(frame), bags, table.rows, [&](const Bags& own, bool /*mended*/) {
+      with_typed(table, [&](const Device& on, auto typed) {
+        weights_grad(on, gradient, typed, own, problem.mode, out);
+      })(device);
+    });
   }
 };
 

@@ -53,12 +53,9 @@ ErrorRecord fault_record() {
   return with_record([](const CudaErrors& errors) -> ErrorRecord { return errors; });
 }
 
-void throw_earlier_fault(cudaStream_t stream) {
+void throw_earlier_fault(cudaStream_t stream, const char* remark) {
   with_record([&](CudaErrors& errors) {
-    if (!errors.pending()) return;
-    errors.throw_if_pending(stream,
-                            " (this error is an earlier lookup's, on the same GPU; the present "
-                            "lookup did not run)");
+    if (errors.pending()) errors.throw_if_pending(stream, remark);
   });
 }
 

@@ -10,8 +10,8 @@ namespace cuembed::python::xla {
 /// The record of the current device.
 ErrorRecord fault_record();
 
-/// Throws a fault that has already arrived on that record, as an earlier call's.
-void throw_earlier_fault(CUstream_st* stream);
+/// Throws a fault that has already arrived on that record, with `remark` after its message.
+void throw_earlier_fault(CUstream_st* stream, const char* remark);
 
 /// Waits for a stream of the current device, then throws the record's fault, if any.
 void finish(CUstream_st* stream);

@@ -50,10 +50,18 @@ abi::Error* execute(const abi::CallFrame& call) {
     abi::GetStreamArguments query{{sizeof(query)}, call.context, nullptr};
     if (abi::Error* error = call.api->get_stream(&query)) return error;
     const auto stream = static_cast<gpu::Stream>(query.stream);
-    // Only a lookup raises it, as it comes before its program has updated anything.
-    if (Operation::is_lookup) throw_earlier_fault(stream);
+    // Only a lookup looks for one, as it comes before its program has updated anything.
+    if (Operation::is_lookup && defers(frame)) {
+      DeferredError::catch_from([&] { throw_earlier_fault(stream, ""); });
+    } else if (Operation::is_lookup) {
+      throw_earlier_fault(stream,
+                          " (this error is an earlier lookup's, on the same GPU; the present "
+                          "lookup did not run)");
+    }
     Operation::run(Cuda{stream, scratch, fault_record()}, frame, problem);
-    if (frame.integer("is_blocking") != 0) finish(stream);
+    if (frame.integer("is_blocking") != 0) {
+      defers(frame) ? DeferredError::catch_from([&] { finish(stream); }) : finish(stream);
+    }
   } else {
     throw std::invalid_argument(gpu::how_to_build);
   }
@@ -104,6 +112,7 @@ nb::dict all_calls() {
 }
 
 void synchronize() {
+  DeferredError::throw_if_any();
   if constexpr (gpu::is_built) {
     const nb::gil_scoped_release released;
     synchronize_faults();

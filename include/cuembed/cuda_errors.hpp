@@ -6,6 +6,7 @@
 #pragma once
 
 #include <atomic>
+#include <cstdio>
 #include <memory>
 #include <string>
 
@@ -14,7 +15,8 @@
 namespace cuembed {
 
 /// Owns an `ErrorRecord` on the current device. Use one for each stream, and keep it until that
-/// stream's work, and any graph captured with it, is done. It holds one fault at a time.
+/// stream's work, and any graph captured with it, is done. It holds one fault at a time, and
+/// prints one that nobody has collected when it is destroyed.
 class CudaErrors {
  public:
   /// Allocates. It may be called while a graph is being captured.
@@ -67,12 +69,24 @@ class CudaErrors {
     }
   };
 
+  /// It runs after the claim has been freed, which waits for the device.
+  struct ReleasePublished {
+    void operator()(detail::PublishedFault* published) const {
+      if (published->ready != 0) {
+        std::fprintf(stderr, "cuembed: an error was never collected: %s: %s\n",
+                     detail::name_of(published->operation),
+                     detail::describe(published->operation, published->fault).c_str());
+      }
+      static_cast<void>(cudaFreeHost(published));
+    }
+  };
+
   void release_claim(cudaStream_t stream) {
     detail::cuda::check(cudaMemsetAsync(claim_.get(), 0, sizeof(std::uint32_t), stream),
                         "to clear an error record");
   }
 
-  std::unique_ptr<detail::PublishedFault, Release<cudaFreeHost>> published_;
+  std::unique_ptr<detail::PublishedFault, ReleasePublished> published_;
   std::unique_ptr<std::uint32_t, Release<cudaFree>> claim_;
 };
 

@@ -8,7 +8,7 @@
 /// Bad arguments throw `std::invalid_argument` before anything runs. A bad index is
 /// `std::out_of_range` and a bad offset or bag id `std::invalid_argument`: the CPU throws them from
 /// the call, before it writes; the GPU records them for `CudaErrors` and treats the index as
-/// absent.
+/// absent or, with `Bags::nan_if_bad`, gives NaN for its bag.
 #pragma once
 
 #include "cuembed/cuda/scratch.hpp"

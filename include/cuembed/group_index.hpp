@@ -21,17 +21,18 @@
 namespace cuembed {
 
 /// For each `IndexSelect{input, indices, out}`, row i of `out` becomes row `indices[i]` of `input`,
-/// whose type it has. On the GPU a bad index gives zeros. It needs no scratch, and one launch for
-/// every 281 members (34 before CUDA 12.1).
+/// whose type it has. On the GPU a bad index gives zeros or, with `nan_if_bad`, NaN. It needs no
+/// scratch, and one launch for every 281 members (34 before CUDA 12.1).
 template <class Device>
-void group_index_select(const Device& device, const std::vector<IndexSelect>& group) {
-  detail::run_group_select(device, group);
+void group_index_select(const Device& device, const std::vector<IndexSelect>& group,
+                        bool nan_if_bad = false) {
+  detail::run_group_select(device, group, nan_if_bad);
 }
 
 /// For each `IndexAdd<T>{target, indices, values}`, row i of `values` is added to row `indices[i]`
 /// of `target`, which may be of any float type. The values of one row are summed first, in float32
-/// (float64 for such values), so the row is rounded once and its bits never vary. On the GPU a bad
-/// index is skipped. The targets have fewer than 2^32 - 1 rows in all.
+/// (float64 for such values), so the row is rounded once and its bits never vary. After a bad
+/// index, no target has changed. The targets have fewer than 2^32 - 1 rows in all.
 template <class Device, class T>
 void group_index_add(const Device& device, const std::vector<IndexAdd<T>>& group) {
   detail::run_group_add(device, detail::as_input(group), false);

@@ -6,7 +6,7 @@
 Arrays are used where they lie, and results come in the caller's framework.
 """
 
-from . import _core, optim
+from . import _core, _exit, optim
 from ._backward import backward, weights_grad
 from ._cached import CachedTable
 from ._checkpoint import load, save
@@ -22,6 +22,7 @@ from ._table_set import TableSet
 from ._transpose import Transposed, transpose
 
 __version__: str = _core.version
+_exit.watch()
 
 __all__ = [
     "CachedTable",

@@ -1,5 +1,6 @@
 """Types and streams, from each framework's spelling to the bindings', and lists of names."""
 
+import sys
 from collections.abc import Collection
 from typing import Any
 
@@ -9,6 +10,18 @@ import numpy as np
 _LAST_NAMED_STREAM = 2
 _FIRST_ADDRESS = 4096
 _MOST_NAMES_SHOWN = 8
+
+# As `partial`, it lets offsets end before the last index but not start after the first, which is
+# PyTorch's rule.
+OPEN_END: Any = ...
+
+
+def wants_nan(nan_if_bad: bool | None) -> bool:
+    """By default, a bad entry gives NaN under `torch.inference_mode()`."""
+    if nan_if_bad is not None:
+        return bool(nan_if_bad)
+    torch = sys.modules.get("torch")
+    return torch is not None and torch.is_inference_mode_enabled()
 
 
 def dtype_name(dtype: Any) -> str | None:

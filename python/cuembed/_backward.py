@@ -114,7 +114,7 @@ def weights_grad(
         An array of the shape of `indices`, with zeros for absent entries, in the table's framework.
         It has the type of `weights` if that is an array, and else the table's.
     """
-    batch = (indices, offsets, mode, weights, padding_idx, bag_ids, batch_size, partial)
+    batch = (indices, offsets, mode, weights, padding_idx, bag_ids, batch_size, partial, False)
     handle = stream_handle(stream)
     if isinstance(table, CachedTable):
         return _core.cached_weights_grad(FRAMEWORKS, grad_output, table._bound, batch, handle)

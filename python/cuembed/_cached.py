@@ -3,6 +3,7 @@ from __future__ import annotations
 import os
 import re
 import sys
+import warnings
 import weakref
 from collections.abc import Iterable
 from importlib.util import find_spec
@@ -25,11 +26,12 @@ class CachedTable:
     and the modules of `cuembed.torch`, and gives the same bits. Indices and gradients are on
     `device`, and results come in their framework. No lookup or update waits for the GPU.
 
-    `host_table` is up to date only after `flush`, which `save` and the cache's deletion call too.
+    `host_table` is up to date only after `flush`. cuembed's own calls see to that when they are
+    given it, and so does the cache's deletion.
 
     Args:
-        host_table: `[num_rows, width]` on the CPU. It is never copied. For a GPU it is pinned where
-            it lies, so it must fit in RAM.
+        host_table: `[num_rows, width]` on the CPU. For a GPU it is pinned where it lies, so it
+            must fit in RAM. It is never copied, except with a warning if a GPU could not read it.
         cache_rows: How many rows to keep on `device`. It is rounded up by less than 32.
         device: `"cuda"` or `"cuda:N"`, which need PyTorch or CuPy to allocate with; or `"cpu"`, for
             a cache in RAM before a memory-mapped table.
@@ -47,9 +49,9 @@ class CachedTable:
         stream: Stream | None = None,
     ) -> None:
         example, self._device = _array_on(device, host_table)
-        self._table: Array = host_table
+        self._table: Array = host_table if self._device == "cpu" else _aligned(host_table)
         self._bound = _core.cache(
-            FRAMEWORKS, host_table, cache_rows, example, stream_handle(stream)
+            FRAMEWORKS, self._table, cache_rows, example, stream_handle(stream)
         )
         weakref.finalize(self, _close, self._bound, os.getpid())
 
@@ -93,7 +95,7 @@ class CachedTable:
             padding_idx: Indices equal to this are skipped.
             stream: The CUDA stream that has the indices; by default the framework's current one.
         """
-        batch = (indices, None, "concat", None, padding_idx, None, None, False)
+        batch = (indices, None, "concat", None, padding_idx, None, None, False, False)
         _core.prefetch(FRAMEWORKS, self._bound, batch, stream_handle(stream))
 
     def flush(self, *, stream: Stream | None = None) -> None:
@@ -129,11 +131,10 @@ def caches_among(tables: Iterable[object]) -> list[CachedTable]:
     return [table for table in tables if isinstance(table, CachedTable)]
 
 
-def hand_back(caches: Iterable[CachedTable], stream: Stream | None = None) -> None:
+def hand_back(caches: Iterable[CachedTable]) -> None:
     """Leaves the only copy of each row, and of its state, on the host, where it may be written."""
     for cache in caches:
-        cache.flush(stream=stream)
-        cache.invalidate(stream=stream)
+        cache._bound.settle(True)
 
 
 def bound_or_itself(table: object) -> object:
@@ -144,6 +145,28 @@ def beside(host_table: object, array: Array) -> Array:
     """A NumPy array as it is, or as a tensor if the table is one."""
     torch = sys.modules.get("torch")
     return torch.from_numpy(array) if torch and isinstance(host_table, torch.Tensor) else array
+
+
+def _aligned(table: Any) -> Array:
+    """A GPU reads only aligned numbers, which those of an old safetensors file may not be.
+
+    A copy must not leave two tables. So a tensor is moved to it, and of NumPy's arrays only one
+    that cannot change is copied.
+    """
+    torch = sys.modules.get("torch")
+    if torch and isinstance(table, torch.Tensor) and table.data_ptr() % table.element_size():
+        table.data = table.data.clone()
+    elif isinstance(table, np.ndarray) and not (table.flags.aligned or table.flags.writeable):
+        table = table.copy()
+        table.flags.writeable = False
+    else:
+        return table
+    warnings.warn(
+        "CachedTable: host_table is not aligned to the size of its elements, so its "
+        f"{table.nbytes:,} bytes are copied; it no longer shares memory with its source",
+        stacklevel=3,
+    )
+    return table
 
 
 def _close(bound: _core.Cache, process: int) -> None:

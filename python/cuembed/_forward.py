@@ -3,7 +3,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any, Literal, SupportsIndex, overload
 
 from . import _core
-from ._arguments import dtype_name, stream_handle
+from ._arguments import dtype_name, stream_handle, wants_nan
 from ._cached import CachedTable
 from ._frameworks import FRAMEWORKS
 from ._quantized import QuantizedTable
@@ -51,6 +51,7 @@ def forward(
     bag_ids: ArrayLike | None = None,
     batch_size: SupportsIndex | None = None,
     partial: bool = False,
+    nan_if_bad: bool | None = None,
     out: SupportsDLPack | None = None,
     out_dtype: DType | None = None,
     sum_dtype: DType | None = None,
@@ -79,6 +80,9 @@ def forward(
         bag_ids: The bag of each index.
         batch_size: The number of bags. Needed with `bag_ids`, and checked in every layout.
         partial: Lets `offsets` cover only a part of `indices`.
+        nan_if_bad: For serving. On a GPU, a bag with a bad index gives NaN, and so do all bags if
+            an offset or a bag id is bad. It is the default under `torch.inference_mode()`, and
+            always holds for a `QuantizedTable`.
         out: An array to write the result to.
         out_dtype: The result's type when there is no `out`; by default the table's.
         sum_dtype: A 16-bit table's own type, to sum in it. By default sums run in float32 (float64
@@ -94,7 +98,7 @@ def forward(
     Raises:
         TypeError, ValueError: An argument has the wrong type, shape or device.
         IndexError, ValueError: An index, or an offset or bag id, is bad. On a GPU the entry counts
-            as absent, and `synchronize` or the next call on the stream raises the error.
+            as absent or gives NaN, and `synchronize` or the stream's next call raises the error.
     """
     run: Any = _core.forward
     rows: object = table
@@ -104,11 +108,12 @@ def forward(
             if isinstance(table, QuantizedTable)
             else (_core.cached_forward, table._bound)
         )
+    nan = wants_nan(nan_if_bad)
     # The tests for None save three calls, which a small lookup notices.
     result = run(
         FRAMEWORKS,
         rows,
-        (indices, offsets, mode, weights, padding_idx, bag_ids, batch_size, partial),
+        (indices, offsets, mode, weights, padding_idx, bag_ids, batch_size, partial, nan),
         out,
         None if out_dtype is None else dtype_name(out_dtype),
         None if sum_dtype is None else dtype_name(sum_dtype),

@@ -1,7 +1,7 @@
 from collections.abc import Iterable
 
 from . import _core
-from ._arguments import stream_handle
+from ._arguments import stream_handle, wants_nan
 from ._frameworks import FRAMEWORKS
 from ._types import Array, ArrayLike, Stream, SupportsDLPack
 
@@ -17,7 +17,11 @@ def members(operation: str, name: str, given: Iterable[object]) -> list[Array]:
 
 
 def group_index_select(
-    inputs: Iterable[SupportsDLPack], indices: Iterable[ArrayLike], *, stream: Stream | None = None
+    inputs: Iterable[SupportsDLPack],
+    indices: Iterable[ArrayLike],
+    *,
+    nan_if_bad: bool | None = None,
+    stream: Stream | None = None,
 ) -> list[Array]:
     """`[inputs[0][indices[0]], inputs[1][indices[1]], ...]`, in one launch.
 
@@ -25,6 +29,8 @@ def group_index_select(
         inputs: Arrays of `[rows, width]` on one device. They may differ in shape and float type.
             They are never copied, so each row must be contiguous.
         indices: For each input, one axis of row numbers, of any length.
+        nan_if_bad: On a GPU a bad index gives NaN, not zeros, as it does by default under
+            `torch.inference_mode()`.
         stream: The CUDA stream to work on; by default the framework's current one.
 
     Returns:
@@ -32,14 +38,15 @@ def group_index_select(
 
     Raises:
         TypeError, ValueError: An argument has the wrong type, shape or device.
-        IndexError: An index is bad. On a GPU its row is zeros, and `synchronize` or the next call
-            on the stream raises the error.
+        IndexError: An index is bad. On a GPU, `synchronize` or the next call on the stream raises
+            the error.
     """
     name = "group_index_select"
     return _core.group_index_select(
         FRAMEWORKS,
         members(name, "inputs", inputs),
         members(name, "indices", indices),
+        wants_nan(nan_if_bad),
         stream_handle(stream),
     )
 
@@ -65,8 +72,8 @@ def group_index_add(
 
     Raises:
         TypeError, ValueError: An argument has the wrong type, shape or device.
-        IndexError: An index is bad. On the CPU nothing has then been added. On a GPU that index is
-            skipped, and `synchronize` or the next call on the stream raises the error.
+        IndexError: An index is bad, and nothing has been added. On a GPU, `synchronize` or the next
+            call on the stream raises the error.
     """
     name = "group_index_add"
     _core.group_index_add(

@@ -14,6 +14,7 @@ from . import _core
 from ._arguments import dtype_name, name_difference, stream_handle
 from ._cached import CachedTable, beside, bound_or_itself, caches_among, hand_back
 from ._frameworks import FRAMEWORKS
+from ._interrupts import run_to_the_end
 from ._rules import ROW_SUM, Rule, number
 from ._sparse_grad import SparseGrad
 from ._table_set import TableSet
@@ -190,13 +191,15 @@ class Optimizer:
             lr = number("load_state_dict: lr", sources["lr"])
             if (step := int(sources["step"])) < 0:
                 raise ValueError(f"load_state_dict: step is {step}, expected 0 or more")
-            for key, own in self._state.items():
-                FRAMEWORKS.adapter_of(own).assign(own, sources[key])
-            self._lr = lr
+            copies = [
+                partial(FRAMEWORKS.adapter_of(own).assign, own, sources[key])
+                for key, own in self._state.items()
+            ]
+            run_to_the_end([*copies, partial(setattr, self, "_lr", lr)])
 
         # It waits, as the caller may free the sources at once.
         handle = stream_handle(stream)
-        hand_back(caches_among(self._tables.values()), stream)
+        hand_back(caches_among(self._tables.values()))
         _core.write_state(FRAMEWORKS, self._bound, "load_state_dict", write, True, handle)
 
     def __repr__(self) -> str:

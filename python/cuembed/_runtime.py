@@ -1,18 +1,22 @@
 """Waiting for the GPU, and the CPU's threads."""
 
 import operator
+from collections.abc import Callable
 
 from . import _core
 from ._arguments import stream_handle
 from ._frameworks import FRAMEWORKS
 from ._types import Stream
 
+# A framework that runs our calls on threads of its own adds here what waits for those.
+WAITS_FOR_PROGRAMS: set[Callable[[], None]] = set()
+
 
 def synchronize(stream: Stream | None = None) -> None:
     """Waits for the GPU, and raises an error that an earlier call recorded there.
 
-    A GPU call does not wait, so it cannot raise for a bad index itself. Without a GPU this does
-    nothing, as CPU calls raise at once.
+    A GPU call does not wait, so it cannot raise for a bad index itself. Nor does a training
+    program of `cuembed.jax`, on either device. Other calls on the CPU raise at once.
 
     Args:
         stream: The stream to wait for. By default, every stream of every device that cuembed has
@@ -27,10 +31,16 @@ def synchronize(stream: Stream | None = None) -> None:
     if handle is not None:
         _refuse_if(_core.is_capturing(handle))
         _core.synchronize(handle)
-    elif _core.devices_in_use() or _core.xla_uses_gpu():
+    elif may_have_deferred_errors():
         _refuse_if(any(adapter.is_capturing() for adapter in FRAMEWORKS.adapters()))
         _core.synchronize_all()
+        for wait in WAITS_FOR_PROGRAMS:
+            wait()
         _core.xla_synchronize()
+
+
+def may_have_deferred_errors() -> bool:
+    return bool(_core.devices_in_use() or WAITS_FOR_PROGRAMS)
 
 
 def _refuse_if(is_capturing: bool) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal, SupportsIndex, TypeAlias, overload
 
 from . import _core
-from ._arguments import dtype_name, name_difference, stream_handle
+from ._arguments import dtype_name, name_difference, stream_handle, wants_nan
 from ._backward import check_form
 from ._cached import CachedTable, bound_or_itself
 from ._frameworks import FRAMEWORKS
@@ -113,6 +113,7 @@ class TableSet:
         bag_ids: ArrayLike | None = None,
         batch_size: SupportsIndex | None = None,
         partial: bool = False,
+        nan_if_bad: bool | None = None,
         out: SupportsDLPack | None = None,
         out_dtype: DType | None = None,
         sum_dtype: DType | None = None,
@@ -128,10 +129,11 @@ class TableSet:
             `[batch, sum of the features' widths]`, with the features side by side, or
             `[nnz, width]` for `"concat"`. With `return_transpose`, that and the transpose.
         """
+        nan = wants_nan(nan_if_bad)
         result = _core.set_forward(
             FRAMEWORKS,
             self._bound,
-            (indices, offsets, None, weights, padding_idx, bag_ids, batch_size, partial),
+            (indices, offsets, None, weights, padding_idx, bag_ids, batch_size, partial, nan),
             out,
             dtype_name(out_dtype),
             dtype_name(sum_dtype),
@@ -157,7 +159,7 @@ class TableSet:
         The tables must have fewer than 2**32 - 1 rows in all. With a feature of mode `"max"`, use
         `forward(..., return_transpose=True)`.
         """
-        batch = (indices, offsets, None, weights, padding_idx, bag_ids, batch_size, partial)
+        batch = (indices, offsets, None, weights, padding_idx, bag_ids, batch_size, partial, False)
         return Transposed(
             _core.set_transpose(FRAMEWORKS, self._bound, batch, stream_handle(stream))
         )

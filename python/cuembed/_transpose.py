@@ -69,5 +69,5 @@ def transpose(
     Args:
         num_rows: The rows of the table, fewer than 2**32 - 1.
     """
-    batch = (indices, offsets, mode, weights, padding_idx, bag_ids, batch_size, partial)
+    batch = (indices, offsets, mode, weights, padding_idx, bag_ids, batch_size, partial, False)
     return Transposed(_core.transpose(FRAMEWORKS, batch, num_rows, stream_handle(stream)))

@@ -33,6 +33,7 @@ class ForwardOptions(TypedDict, total=False):
     bag_ids: ArrayLike | None
     batch_size: SupportsIndex | None
     partial: bool
+    nan_if_bad: bool | None
     out: SupportsDLPack | None
     out_dtype: DType | None
     sum_dtype: DType | None

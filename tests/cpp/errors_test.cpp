@@ -106,6 +106,13 @@ TEST_P(RecordedErrors, ABadIndexCountsAsAbsentAndMarksWhatItMade) {
   EXPECT_TRUE(sparse.faulty);
 }
 
+TEST_P(RecordedErrors, AFaultThatNobodyCollectsIsPrinted) {
+  testing::internal::CaptureStderr();
+  Backend(Where::gpu).forward(counting_table(), one_bag({7}), Mode::sum);
+  EXPECT_NE(testing::internal::GetCapturedStderr().find("never collected: forward: index 7"),
+            std::string::npos);
+}
+
 TEST_P(RecordedErrors, TheFirstFaultIsKeptUntilItIsThrown) {
   backend.forward(counting_table(), one_bag({7}), Mode::sum);
   backend.forward(counting_table(), one_bag({8}), Mode::sum);

@@ -113,8 +113,7 @@ TEST_P(GroupIndex, ReportsABadIndexWithItsMember) {
   const std::string text = "index 6 at position 1, of member 1,";
   EXPECT_TRUE(backend.throws<std::out_of_range>(text, [&] { group.select(); }));
   EXPECT_TRUE(backend.throws<std::out_of_range>(text, [&] { group.add(DType::float32); }));
-  const double second = backend.where == Where::gpu ? 3 : 2;
-  EXPECT_EQ(group.tables[1].read(), rows_of({1, second, 3, 4, 5, 6}));
+  for (const auto& table : group.tables) EXPECT_EQ(table.read(), counting_table());
 }
 
 TEST(GroupIndexArguments, AreRefusedByName) {

@@ -1,5 +1,7 @@
 """Tables go to a file and come back with the same bits."""
 
+import signal
+
 import numpy as np
 import pytest
 import safetensors
@@ -208,3 +210,51 @@ def test_load_is_not_overtaken_by_earlier_work_on_another_stream(gpu, path):
     cuembed.load(path, table)
     gpu.wait()
     assert_matches(gpu.get(table), counting_table())
+
+
+def test_some_of_a_files_tables_load_with_their_state(path):
+    tables = cuembed.TableSet({name: counting_table() for name in ("a", "a.b")}, mode="sum")
+    optimizer = cuembed.optim.Adagrad(tables, 1, eps=0)
+    optimizer.step(np.full((1, 8), 3), tables.transpose([[1], [2]]))
+    cuembed.save(path, tables, optimizer)
+    for name, row in (("a", 1), ("a.b", 2)):
+        table = np.zeros((6, 4), np.float32)
+        cuembed.load(path, {name: table}, own := cuembed.optim.Adagrad(table, 1))
+        assert_matches(table, tables.tables[name])
+        assert own.state_dict()["table.sum"][row, 0] == 9
+    with pytest.raises(ValueError, match="it lacks 'c'"):
+        cuembed.load(path, {"a": table, "c": counting_table()})
+
+
+def test_one_table_of_another_programs_file(path):
+    others = {"bias": np.ones(3, np.float32), "mask": np.ones((2, 2, 2), bool)}
+    safetensors.numpy.save_file({"wte": counting_table(), **others}, path)
+    cuembed.load(path, {"wte": (table := np.zeros((6, 4), np.float32))})
+    assert_matches(table, counting_table())
+
+
+@pytest.mark.parametrize("kind", [KeyboardInterrupt, SystemExit, TimeoutError])
+def test_an_interrupted_load_is_finished_first(mutable, path, kind, monkeypatch):
+    cuembed.save(path, [counting_table(4, 100)] * 2)
+    tables = [mutable.put(np.zeros((100, 4)), "float32") for _ in range(2)]
+    array_class, calls = type(arrays.block_array(tables[0])), []
+    write = array_class.write
+
+    def interrupted(*arguments):
+        calls.append(None)
+        if len(calls) in (3, 9):
+            signal.raise_signal(signal.SIGUSR1)
+        write(*arguments)
+
+    def handler(*_):
+        raise kind
+
+    monkeypatch.setattr(array_class, "write", interrupted)
+    before = signal.signal(signal.SIGUSR1, handler)
+    try:
+        with pytest.raises(kind):
+            cuembed.load(path, tables)
+    finally:
+        signal.signal(signal.SIGUSR1, before)
+    for table in tables:
+        assert_matches(mutable.get(table), counting_table(4, 100))

@@ -178,9 +178,6 @@ def test_a_group(backend, draw):
     if draw.maybe("add"):
         ones = [backend.put(np.ones((len(each), width)), "float32") for each in bad]
         fault.expect("group_index_add", lambda: cuembed.group_index_add(ours, indices, ones))
-        # A GPU skips the bad entries and adds the rest.
-        for table, rows, given in zip(tables, good, bad, strict=True):
-            table += backend.on_gpu * np.bincount(rows[rows == given], None, len(table))[:, None]
     else:
         fault.expect("group_index_select", lambda: cuembed.group_index_select(ours, indices))
     everything = [backend.put(np.arange(len(each))) for each in tables]

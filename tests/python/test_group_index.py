@@ -164,10 +164,8 @@ def test_a_bad_index_is_reported_and_never_becomes_another_row(backend, bad):
     values = [backend.put(np.ones((len(some), 4)), "float32") for some in indices]
     with reported(IndexError, "group_index_add: " + message):
         cuembed.group_index_add(tables, indices, values)
-    good = int(backend.on_gpu)
-    assert_rows(backend, tables[0], [1 + good, 2, 3, 4, 5, 6])
-    assert_rows(backend, tables[1], [1, 2 + good, 3, 4, 5, 6])
-    assert_rows(backend, tables[2], [1, 2, 3, 4, 5, 6])
+    for table in tables:
+        assert_rows(backend, table, [1, 2, 3, 4, 5, 6])
 
 
 def test_a_bad_index_of_a_late_member_names_it(backend):

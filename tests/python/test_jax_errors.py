@@ -1,5 +1,6 @@
 """Bad arguments, indices and offsets in `cuembed.jax`."""
 
+import re
 from functools import partial
 
 import jax
@@ -9,12 +10,13 @@ import pytest
 from support.batches import counting_table
 from support.checks import assert_rows
 from support.jax_calls import reported
+from support.targets import drain_errors
 
 import cuembed
 from cuembed.jax import embedding_bag, optim
 
 BAD_LOOKUPS = [
-    ({"table": counting_table()}, TypeError, "table has type ndarray.*jax.numpy.asarray"),
+    ({"table": [[1.0]]}, TypeError, "table has type list, expected a JAX or NumPy array"),
     ({"table": lambda: jnp.ones((6, 4), int)}, TypeError, "table has type int32"),
     ({"table": lambda: jnp.ones(6)}, ValueError, r"table has shape \(6,\)"),
     ({"table": lambda: jnp.ones((6, 0))}, ValueError, "a width of 1 or more"),
@@ -115,21 +117,81 @@ def test_bad_offsets_of_an_example_under_vmap(jax_target, indices, offsets, matc
         jax.block_until_ready(jax.jit(jax.vmap(look_up))(jax_target.put([good, offsets, good])))
 
 
-def test_on_the_gpu_a_bad_entry_is_absent_and_updates_nothing(jax_gpu):
-    table, optimizer = jax_gpu.put(counting_table()), optim.SGD(1, momentum=0.5)
+@pytest.mark.parametrize("donates", [False, True])
+def test_in_training_a_bad_entry_is_absent_and_updates_nothing(jax_target, donates, capfd):
+    table, optimizer = jax_target.put(counting_table()), optim.SGD(1, momentum=0.5)
 
-    @partial(jax.jit, donate_argnums=(0, 1))
+    @partial(jax.jit, donate_argnums=(0, 1) if donates else ())
     def train(table, state, indices):
         out, t = embedding_bag(table, indices, mode="sum", return_transpose=True)
         return out, *optimizer.step(table, state, out, t)
 
-    out, table, state = train(table, optimizer.init(table), jax_gpu.put([[1], [6]]))
-    assert_rows(jax_gpu, out, [2, 0])
-    assert_rows(jax_gpu, table, [1, 2, 3, 4, 5, 6])
+    out, table, state = train(table, optimizer.init(table), jax_target.put([[1], [6]]))
+    assert_rows(jax_target, out, [2, 0])
+    assert_rows(jax_target, table, [1, 2, 3, 4, 5, 6])
     assert state.step == 0 and not state.moments.any()
+    table = train(table, state, jax_target.put([[1], [5]]))[1]
+    assert_rows(jax_target, table, [1, 0, 3, 4, 5, 0])
+    assert capfd.readouterr().err.count("index 6 at position 1") == 1
     with pytest.raises(IndexError, match="index 6 at position 1"):
         cuembed.synchronize()
-    assert_rows(jax_gpu, train(table, state, jax_gpu.put([[1], [5]]))[1], [1, 0, 3, 4, 5, 0])
+    cuembed.synchronize()
+
+
+@pytest.mark.parametrize(("indices", "offsets", "match"), BAD_ENTRIES)
+def test_no_lookup_costs_a_program_its_donated_table(jax_target, indices, offsets, match):
+    table, other = (jax_target.put(counting_table()) for _ in range(2))
+    indices, offsets = jax_target.put(indices), jax_target.put(offsets)
+
+    @partial(jax.jit, donate_argnums=0)
+    def train(table, indices, offsets):
+        def loss(other, weights):
+            return embedding_bag(other, indices, offsets, mode="mean", weights=weights).sum()
+
+        weights = jnp.ones(indices.shape)
+        return table + 1, loss(other, weights), jax.grad(loss, (0, 1))(other, weights)
+
+    for _ in range(3):
+        table = jax.block_until_ready(train(table, indices, offsets))[0]
+    assert_rows(jax_target, table, [4, 5, 6, 7, 8, 9])
+    assert re.search(match, str(drain_errors()[0]))
+
+
+def test_synchronize_waits_for_a_program_on_the_cpu():
+    @partial(jax.jit, donate_argnums=0)
+    def train(table):
+        slow = jax.lax.fori_loop(0, 300, lambda _, x: jnp.tanh(x @ x), table)
+        return table + embedding_bag(slow, [[256]], mode="sum")
+
+    with jax.default_device(jax.devices("cpu")[0]):
+        _table = train(jnp.ones((256, 256)))
+    with pytest.raises(IndexError, match="index 256"):
+        cuembed.synchronize()
+
+
+def test_any_other_program_fails_on_the_cpu():
+    look_up = partial(embedding_bag, mode="sum")
+    with jax.default_device(jax.devices("cpu")[0]):
+        table, indices = jnp.ones((6, 4)), jnp.array([[6]])
+        for function in (look_up, jax.jit(look_up)):
+            with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match="index 6"):
+                jax.block_until_ready(function(table, indices))
+
+
+def test_that_choice_leaves_no_branch_in_the_program(jax_target):
+    look_up = jax.jit(lambda table, indices: embedding_bag(table, indices, mode="sum"))
+    lowered = look_up.lower(jax_target.put(counting_table()), jax_target.put([[1]]))
+    assert " conditional(" not in lowered.compile().as_text()
+
+
+def test_a_numpy_table_is_taken_as_by_any_jax_function(jax_target):
+    table, optimizer = counting_table(), optim.Adagrad(1, eps=0)
+    with jax.default_device(jax_target.device):
+        out, t = embedding_bag(table, [[1, 2]], mode="sum", return_transpose=True)
+        state = jax.device_get(optimizer.init(table))
+        assert_rows(jax_target, out, [5])
+        assert_rows(jax_target, optimizer.step(table, state, out, t)[0], [1, 1, 2, 4, 5, 6])
+    np.testing.assert_array_equal(table, counting_table())
 
 
 def test_on_the_gpu_the_next_lookup_raises(jax_gpu):

@@ -130,11 +130,6 @@ def test_a_memory_mapped_table(tmp_path):
     assert_rows(load("numpy"), cuembed.forward(table, [[1, 4]], mode="sum"), [7])
 
 
-@pytest.mark.parametrize(
-    "table",
-    [counting_table().astype(">f4"), np.zeros(97, np.uint8)[1:].view(np.float32).reshape(6, 4)],
-    ids=["byte_swapped", "unaligned"],
-)
-def test_a_table_that_would_need_a_copy(table):
+def test_a_table_that_would_need_a_copy():
     with pytest.raises(ValueError, match="forward: table"):
-        cuembed.forward(table, [[1]], mode="sum")
+        cuembed.forward(counting_table().astype(">f4"), [[1]], mode="sum")

@@ -6,6 +6,7 @@ from support.batches import counting_table
 from support.caches import cache_on, to_host
 from support.checks import assert_rows
 from support.memory import MB, memory_limit, out_of_memory
+from support.targets import load
 
 import cuembed
 
@@ -94,6 +95,22 @@ def test_an_update_is_whole_or_not_at_all(backend):
         assert int(optimizer.state_dict()["step"]) == steps
 
     with_more_and_more_memory(backend, lambda: optimizer.apply(grads), lambda: check_steps(0))
+    check_steps(1)
+
+
+@pytest.mark.parametrize("call", ["step", "apply"])
+def test_so_is_one_whose_later_table_needs_more_scratch(call):
+    cpu, wide = load("numpy"), 2**24
+    tables = [zeros(cpu, (1, width)) for width in (1, wide)]
+    both = cuembed.TableSet(tables, mode="sum")
+    optimizer, t = cuembed.optim.SGD(both, 1), both.transpose([[0], [0]])
+    grad_output = np.ones((1, 1 + wide), np.float32)
+    given = (grad_output, t) if call == "step" else [both.backward(grad_output, t)]
+
+    def check_steps(steps):
+        assert [table[0, -1] for table in tables] == [-steps] * 2
+
+    with_more_and_more_memory(cpu, lambda: getattr(optimizer, call)(*given), lambda: check_steps(0))
     check_steps(1)
 
 

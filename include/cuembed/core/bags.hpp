@@ -25,6 +25,11 @@ class Bags {
   std::optional<std::int64_t> padding_idx;
   /// Lets CSR offsets start after the first index and end before the last.
   bool partial = false;
+  /// For serving. On a GPU, forward gives NaN for each bag with a bad index, and for all bags if an
+  /// offset or a bag id is bad, at the cost of one more launch. A quantized table always does.
+  bool nan_if_bad = false;
+  /// With `partial`, still requires the first offset to be 0.
+  bool starts_at_zero = false;
 
   Layout layout() const { return layout_; }
   InIntegers indices() const { return indices_; }

@@ -9,6 +9,11 @@
 
 namespace cuembed::detail {
 
+/// The bytes by which a table starts past a multiple of its elements' size.
+inline std::intptr_t misalignment(InMatrix table) {
+  return reinterpret_cast<std::intptr_t>(table.data) % size_of(table.dtype);
+}
+
 /// All of a cache but its window.
 inline Cache lay_out_cache(Arena& arena, InMatrix table, std::int64_t cache_rows) {
   constexpr Operation operation = Operation::cached_table;
@@ -32,8 +37,11 @@ inline Cache lay_out_cache(Arena& arena, InMatrix table, std::int64_t cache_rows
   // Only a table that was given as writable can have changed rows.
   view.host.rows = {const_cast<void*>(table.data), table.dtype, table.rows, table.width,
                     table.stride};
-  view.cached.rows = {arena.take<char>(slots * table.width * size_of(table.dtype)), table.dtype,
-                      slots, table.width, table.width};
+  // The slots lie a whole number of elements from the table, so that one window reaches both.
+  const int size = size_of(table.dtype);
+  char* const bytes = arena.take<char>((slots * table.width + 1) * size);
+  view.cached.rows = {bytes != nullptr ? bytes + misalignment(table) : nullptr, table.dtype, slots,
+                      table.width, table.width};
   return cache;
 }
 
@@ -43,8 +51,8 @@ inline void lay_window(CacheView& view) {
   const std::int64_t size = size_of(table.dtype);
   const Region host = region("", table.rows > 0 ? table : view.cached.rows);
   const Region cached = region("", view.cached.rows);
-  const auto unit =
-      static_cast<std::int64_t>(widest_access(host.first | host.pitch | table.width * size));
+  const auto unit = static_cast<std::int64_t>(
+      widest_access((host.first - misalignment(table)) | host.pitch | table.width * size));
   const std::intptr_t first = std::min(host.first, cached.first);
   const auto rows_of = [&](OutMatrix m) {
     return WindowRows{(reinterpret_cast<std::intptr_t>(m.data) - first) / unit,

@@ -92,10 +92,15 @@ inline void check_extents(Operation operation, const char* name, InMatrix m) {
   require(m.data != nullptr || m.rows == 0, operation, name, " is null");
 }
 
-inline void check_input(Operation operation, const char* name, InMatrix m) {
+/// The CPU moves a table's numbers as bytes, so there it may start anywhere, as a mapped file's do.
+inline void check_table(Operation operation, const char* name, InMatrix m, bool on_gpu) {
   check_extents(operation, name, m);
-  require(reinterpret_cast<std::uintptr_t>(m.data) % size_of(m.dtype) == 0, operation, name,
-          " is not aligned to its ", size_of(m.dtype), "-byte elements");
+  require(!on_gpu || reinterpret_cast<std::uintptr_t>(m.data) % size_of(m.dtype) == 0, operation,
+          name, " is not aligned to its ", size_of(m.dtype), "-byte elements");
+}
+
+inline void check_input(Operation operation, const char* name, InMatrix m) {
+  check_table(operation, name, m, true);
 }
 
 inline void check_shape(Operation operation, const char* name, InMatrix m, std::int64_t rows,

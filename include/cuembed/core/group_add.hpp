@@ -106,9 +106,10 @@ struct MemberParts {
 
   CUEMBED_HD Part<RunSegments, MemberRows<T>, StoreSum> operator()(int m) const {
     const AddMember member = members[m];
-    const TableStart from = start_at(member.first_position, member.first_row);
-    const TableStart to =
-        start_at(member.first_position + member.values.rows, member.first_row + member.target.rows);
+    // A bad index has dropped out of the sort, and then no member has anything added.
+    if (runs.summary->entries != runs.nnz) return {{runs, false, {}, {0, 0, 0, 0, 0}}, {}, {}};
+    const TableStart from = start_at(member.first_position);
+    const TableStart to = start_at(member.first_position + member.values.rows);
     const TableRuns own{static_cast<std::uint32_t>(member.first_row), from.entries_before,
                         from.rows_before, to.entries_before - from.entries_before,
                         to.rows_before - from.rows_before};
@@ -122,15 +123,10 @@ struct MemberParts {
   CUEMBED_HD void done() const {}
 
  private:
-  /// Unless a bad index has dropped out, the sort leaves each member's entries where they were.
-  CUEMBED_HD TableStart start_at(std::int64_t position, std::int64_t row) const {
-    const TransposeSummary summary = *runs.summary;
-    if (summary.entries != runs.nnz) {
-      position = last_where(std::int64_t{summary.entries} + 1,
-                            [&](std::int64_t i) { return runs.rows[i - 1] < row; });
-    }
+  /// The sort leaves each member's entries in the stretch of the batch where they were.
+  CUEMBED_HD TableStart start_at(std::int64_t position) const {
     const auto entry = static_cast<std::int32_t>(position);
-    if (entry == summary.entries) return {entry, summary.distinct_rows};
+    if (entry == runs.nnz) return {entry, runs.summary->distinct_rows};
     return {entry, static_cast<std::int32_t>(runs.run_of(entry))};
   }
 };

@@ -11,7 +11,7 @@ namespace cuembed::detail {
 
 class GroupChecks {
  public:
-  explicit GroupChecks(Operation operation) : operation_(operation) {}
+  GroupChecks(Operation operation, bool on_gpu) : operation_(operation), on_gpu_(on_gpu) {}
 
   /// Each member has indices, an input and an output, in this order.
   void indices(InIntegers indices, std::int64_t count) {
@@ -25,12 +25,16 @@ class GroupChecks {
   }
 
   void input(const char* name, InMatrix input) {
-    check_input(operation_, own(name).c_str(), input);
+    check_table(operation_, own(name).c_str(), input, on_gpu_);
     inputs_.push_back(region(name, input));
   }
 
   void output(const char* name, OutMatrix output, std::int64_t width) {
-    check_output(operation_, own(name).c_str(), output, output.rows, width);
+    const std::string subject = own(name);
+    require(output.width == width, operation_, subject, " is ", output.rows, " x ", output.width,
+            ", expected ", output.rows, " x ", width);
+    check_table(operation_, subject.c_str(), output, on_gpu_);
+    check_rows_apart(operation_, subject.c_str(), output.rows, width, output.stride);
     if (output.rows > 0) outputs_.push_back(region(name, output));
   }
 
@@ -65,6 +69,7 @@ class GroupChecks {
   }
 
   Operation operation_;
+  bool on_gpu_;
   int member_ = -1;
   std::int64_t nnz_ = 0;
   std::vector<Region> inputs_;

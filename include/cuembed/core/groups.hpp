@@ -46,8 +46,9 @@ CUEMBED_HD Lookups member_lookups(int member, InIntegers indices, std::int64_t c
   return lookups;
 }
 
-CUEMBED_HD LookUpRows member_job(int member, const IndexSelect& select) {
-  return {member_lookups(member, select.indices, select.out.rows, select.input.rows), select.input};
+CUEMBED_HD LookUpRows member_job(int member, const IndexSelect& select, bool nan_if_bad = false) {
+  return {member_lookups(member, select.indices, select.out.rows, select.input.rows), select.input,
+          nan_if_bad};
 }
 
 }  // namespace detail

@@ -88,6 +88,7 @@ struct Lookups {
   std::int32_t first_position = 0;
   bool has_padding = false;
   bool partial = false;
+  bool starts_at_zero = false;
 
   CUEMBED_HD bool is_padding(std::int64_t index) const { return has_padding && index == padding; }
   CUEMBED_HD bool in_table(std::int64_t index) const {
@@ -109,7 +110,8 @@ struct Lookups {
   }
 
   CUEMBED_HD Fault offset_fault(std::int64_t i) const {
-    return detail::offset_fault(cuts, i, batch, nnz, partial);
+    const bool must_be_zero = starts_at_zero && i == 0 && cuts[0] != 0;
+    return detail::offset_fault(cuts, i, batch, nnz, partial && !must_be_zero);
   }
 
   /// CSR offset `i`, kept inside the indices so that a wild one leads nowhere.
@@ -171,6 +173,7 @@ inline Lookups make_lookups(Operation operation, const Bags& bags, Mode mode,
   lookups.padding = bags.padding_idx.value_or(0);
   lookups.has_padding = bags.padding_idx.has_value();
   lookups.partial = bags.partial;
+  lookups.starts_at_zero = bags.starts_at_zero;
   lookups.nnz = lookups.expected_nnz = static_cast<std::int32_t>(bags.nnz());
   lookups.batch = static_cast<std::int32_t>(bags.output_rows(mode));
   if (layout == Layout::fixed && lookups.batch > 0) lookups.hotness = lookups.nnz / lookups.batch;

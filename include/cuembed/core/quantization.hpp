@@ -93,7 +93,9 @@ inline Region region(const char* name, const QuantizedMatrix& m) {
   return region_of_rows(name, m.data, m.rows, packed_row_bytes(m.format, m.width), m.stride);
 }
 
-inline void check_input(Operation operation, const char* name, const QuantizedMatrix& m) {
+/// Packed rows may start anywhere, on either device.
+inline void check_table(Operation operation, const char* name, const QuantizedMatrix& m,
+                        bool /*on_gpu*/ = false) {
   require(m.format <= Quantization::fp8_e5m2, operation, name, " has an unknown format");
   check_extents(operation, name, as_planned(m));
 }

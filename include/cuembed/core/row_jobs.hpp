@@ -49,9 +49,11 @@ CUEMBED_HD std::int64_t checked_row(const Lookups& lookups, std::int64_t index,
 struct LookUpRows {
   Lookups lookups;
   InMatrix table;
+  bool fills_with_nan = false;
 
   int access_width() const { return detail::access_width(table); }
-  CUEMBED_HD static std::uint64_t fill() { return 0; }
+  /// A number whose bits are all ones is NaN in every float type.
+  CUEMBED_HD std::uint64_t fill() const { return fills_with_nan ? UINT64_MAX : 0; }
   CUEMBED_HD static std::int64_t checks() { return 0; }
   CUEMBED_HD static Fault fault(std::int64_t /*i*/) { return {}; }
 

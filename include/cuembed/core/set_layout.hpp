@@ -136,7 +136,7 @@ class SetLayout {
     require(!tables.empty() && !features.empty(), operation, "there are ", tables.size(),
             " tables and ", features.size(), " features, expected 1 or more of each");
     for (const Table& table : tables) {
-      check_input(operation, join_text("table ", facts_.tables.size()).c_str(), table);
+      check_table(operation, join_text("table ", facts_.tables.size()).c_str(), table, false);
       facts_.add(table);
       note(table.rows, table.width);
     }

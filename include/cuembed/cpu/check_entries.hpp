@@ -112,4 +112,8 @@ inline void check_entries(CpuContext& context, const Lookups& lookups) {
   check_indices(context, lookups);
 }
 
+/// `check_entries` has thrown for any bad one.
+template <class Job>
+void fill_bad_bags(CpuContext& /*context*/, const Job& /*job*/) {}
+
 }  // namespace cuembed::detail::cpu

@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <cstdint>
 #include <memory>
+#include <new>
 #include <vector>
 
 #include "cuembed/core/arena.hpp"
@@ -30,6 +31,13 @@ class CpuContext {
         std::min(device.threads > 0 ? device.threads : default_threads(), tuning::max_threads);
   }
 
+  /// For one part of a call's work, whose scratch comes out of `reserved`.
+  CpuContext(Operation operation, int threads, Buffer reserved)
+      : operation_(operation),
+        threads_(threads),
+        reserved_(reserved.data),
+        reserved_bytes_(reserved.bytes) {}
+
   Operation operation() const { return operation_; }
 
   /// The threads that share this many tasks.
@@ -40,6 +48,10 @@ class CpuContext {
   /// An uninitialised array that lasts as long as the context.
   template <class T>
   T* take(std::int64_t count) {
+    if (reserved_bytes_ > 0) {
+      T* const array = reserved_.take<T>(count);
+      if (reserved_.bytes_needed() <= reserved_bytes_) return array;
+    }
     Arena sizing;
     sizing.take<T>(count);
     Memory memory(new char[sizing.bytes_needed()]);
@@ -80,12 +92,18 @@ class CpuContext {
 
   static void run_erased(int seats, std::int64_t tasks, ThreadPool::Task call,
                          const void* closure) {
-    if (seats > 1) return ThreadPool::shared().run(seats, tasks, call, closure);
+    try {
+      if (seats > 1) return ThreadPool::shared().run(seats, tasks, call, closure);
+    } catch (const std::bad_alloc&) {  // NOLINT(bugprone-empty-catch)
+      // The pool has started no task. Giving up here could leave an update half made.
+    }
     for (std::int64_t task = 0; task < tasks; ++task) call(closure, task, 0);
   }
 
   Operation operation_;
   int threads_ = 1;
+  Arena reserved_;
+  std::size_t reserved_bytes_ = 0;
   std::vector<Memory> scratch_;
 };
 

@@ -8,7 +8,6 @@
 
 #include <algorithm>
 #include <cstdint>
-#include <vector>
 
 #include "cuembed/cpu/entry_reader.hpp"
 #include "cuembed/cpu/row_copy.hpp"
@@ -22,28 +21,48 @@ struct Chunks {
   };
 
   /// Chunk c lies between cuts c and c + 1.
-  std::vector<Boundary> cuts;
+  Boundary* cuts;
+  std::int64_t count;
   std::int64_t splits = 0;
-
-  std::int64_t count() const { return static_cast<std::int64_t>(cuts.size()) - 1; }
 };
 
+inline std::int64_t chunk_length(std::int64_t steps, std::int64_t row_bytes) {
+  return std::max({tuning::chunk_bytes / row_cost(row_bytes), tuning::min_chunk_steps,
+                   ceil_div(steps, tuning::max_chunks)});
+}
+
 template <class Walk>
-Chunks cut_into_chunks(const Walk& walk, std::int64_t row_bytes) {
+Chunks cut_into_chunks(CpuContext& context, const Walk& walk, std::int64_t row_bytes) {
   const std::int64_t steps = walk.steps();
-  const std::int64_t length =
-      std::max({tuning::chunk_bytes / row_cost(row_bytes), tuning::min_chunk_steps,
-                ceil_div(steps, tuning::max_chunks)});
+  const std::int64_t length = chunk_length(steps, row_bytes);
   const std::int64_t count = ceil_div(steps, length);
-  Chunks chunks;
-  chunks.cuts.reserve(count + 1);
+  Chunks chunks{context.take<Chunks::Boundary>(count + 1), count};
   for (std::int64_t chunk = 0; chunk <= count; ++chunk) {
     Cut cut = walk.cut(std::min(chunk * length, steps));
     if (cut.entry - cut.segment_begin < length) cut.entry = cut.segment_begin;
-    chunks.cuts.push_back({cut, chunks.splits});
+    chunks.cuts[chunk] = {cut, chunks.splits};
     if (cut.splits_segment()) ++chunks.splits;
   }
   return chunks;
+}
+
+/// The rows that a thread reduces before it writes them.
+template <class Reducer>
+std::int64_t group_rows(int width) {
+  return std::clamp<std::int64_t>(tuning::group_bytes / PartialRows<Reducer>::row_bytes(width), 1,
+                                  tuning::max_group_rows);
+}
+
+/// The most that a `GatherReduce` on this many threads takes from its context.
+template <class Reducer, class Source>
+std::size_t scratch_bytes_of(std::int64_t steps, const Source& source, int threads) {
+  const std::int64_t chunks = ceil_div(steps, chunk_length(steps, source_row_bytes(source)));
+  Arena arena;
+  arena.take<Chunks::Boundary>(chunks + 1);
+  PartialRows<Reducer>::take(arena, 2 * chunks + threads * group_rows<Reducer>(source.width()),
+                             source.width());
+  arena.take<char>(source_row_bytes(source));
+  return arena.bytes_needed();
 }
 
 /// The work of a gather-reduce, in bytes.
@@ -62,10 +81,9 @@ class GatherReduce {
         source_(source),
         sink_(sink),
         pace_(source_row_bytes(source), source.rows()),
-        chunks_(cut_into_chunks(walk, source_row_bytes(source))),
+        chunks_(cut_into_chunks(context, walk, source_row_bytes(source))),
         seats_(context.seats_for_bytes(cost_of(walk, source))),
-        group_rows_(std::clamp<std::int64_t>(tuning::group_bytes / Rows::row_bytes(source.width()),
-                                             1, tuning::max_group_rows)),
+        group_rows_(group_rows<Reducer>(source.width())),
         rows_(Rows::take(context, 2 * chunks_.splits + seats_ * group_rows_, source.width())),
         zeros_(context.take<char>(source_row_bytes(source))) {
     std::fill_n(zeros_, source_row_bytes(source), 0);
@@ -76,10 +94,10 @@ class GatherReduce {
     const auto reduce = [this](std::int64_t chunk, int seat) {
       Math::run([&] { this->template reduce_chunk<Math>(chunk, seat); });
     };
-    context_.run_tasks(chunks_.count(), reduce, seats_);
+    context_.run_tasks(chunks_.count, reduce, seats_);
     if (chunks_.splits == 0) return;
     context_.run_tasks(
-        chunks_.count(),
+        chunks_.count,
         [this](std::int64_t cut, int /*seat*/) { this->template join_from<Math>(cut); },
         context_.seats_for_bytes(2 * chunks_.splits * Rows::row_bytes(source_.width())));
   }

@@ -9,7 +9,8 @@
 
 namespace cuembed::detail::cpu {
 
-inline void copy_group(CpuContext& context, const std::vector<IndexSelect>& group) {
+inline void copy_group(CpuContext& context, const std::vector<IndexSelect>& group,
+                       bool /*nan_if_bad*/) {
   const auto size = static_cast<int>(group.size());
   const auto row_cost = [&](int m) { return row_bytes(group[m].out) + tuning::row_overhead_bytes; };
   std::vector<std::int64_t> costs_before{0};

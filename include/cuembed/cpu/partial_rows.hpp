@@ -80,9 +80,11 @@ struct PartialRows {
     return static_cast<std::int64_t>(pitch_for(width) * sizeof(State<8>) + sizeof(Rest));
   }
 
-  static PartialRows take(CpuContext& context, std::int64_t count, int width) {
+  template <class Memory>
+  static PartialRows take(Memory& memory, std::int64_t count, int width) {
     const std::int64_t pitch = pitch_for(width);
-    return {context.take<State<8>>(count * pitch), context.take<Rest>(count), width, pitch};
+    return {memory.template take<State<8>>(count * pitch), memory.template take<Rest>(count), width,
+            pitch};
   }
 
   PartialRows from(std::int64_t row) const {

@@ -23,17 +23,29 @@ inline void zero_gradients(CpuContext& context, const std::vector<CompressedGrad
   for (const CompressedGrad& grad : grads) zero_rows(context, grad.values);
 }
 
-/// Calls `run(context, p)` for each part, and throws the error of the first that has one.
+/// Calls `run(context, p)` for each part, and throws the error of the first that has one. The
+/// `scratch_bytes(p, threads)` of all are set aside first, so that running out of memory cannot
+/// leave some tables updated and others not.
 inline void run_parts(CpuContext& context, const std::vector<std::int64_t>& costs,
+                      const std::function<std::size_t(int, int)>& scratch_bytes,
                       const std::function<void(CpuContext&, int)>& run) {
   const std::int64_t total = std::accumulate(costs.begin(), costs.end(), std::int64_t{0});
   const int seats = context.seats_for_bytes(total);
   const std::int64_t most_alone = total / seats / tuning::small_parts_per_seat;
   const auto count = static_cast<int>(costs.size());
+  std::size_t small_bytes = 0;
+  std::size_t large_bytes = 0;
+  for (int p = 0; p < count; ++p) {
+    const bool is_small = costs[p] <= most_alone;
+    std::size_t& most = is_small ? small_bytes : large_bytes;
+    if (costs[p] > 0) most = std::max(most, scratch_bytes(p, is_small ? 1 : seats));
+  }
+  char* const reserved =
+      context.take<char>(static_cast<std::int64_t>(std::max(seats * small_bytes, large_bytes)));
   std::vector<std::exception_ptr> errors(costs.size());
-  const auto run_on = [&](int threads, int p) noexcept {
+  const auto run_on = [&](int threads, Buffer scratch, int p) noexcept {
     try {
-      CpuContext own(Cpu{threads}, context.operation());
+      CpuContext own(context.operation(), threads, scratch);
       run(own, p);
     } catch (...) {
       errors[p] = std::current_exception();
@@ -47,14 +59,14 @@ inline void run_parts(CpuContext& context, const std::vector<std::int64_t>& cost
     firsts.push_back(static_cast<int>(p) + 1);
     gathered = 0;
   }
-  const auto run_small = [&](std::int64_t task, int /*seat*/) {
+  const auto run_small = [&](std::int64_t task, int seat) {
     for (int p = firsts[task]; p < firsts[task + 1]; ++p) {
-      if (costs[p] <= most_alone) run_on(1, p);
+      if (costs[p] <= most_alone) run_on(1, {reserved + seat * small_bytes, small_bytes}, p);
     }
   };
   context.run_tasks(static_cast<std::int64_t>(firsts.size()) - 1, run_small, seats);
   for (int p = 0; p < count; ++p) {
-    if (costs[p] > most_alone) run_on(seats, p);
+    if (costs[p] > most_alone) run_on(seats, {reserved, large_bytes}, p);
   }
   for (const std::exception_ptr& error : errors) {
     if (error) std::rethrow_exception(error);
@@ -76,7 +88,11 @@ void gather_reduce_parts(CpuContext& context, const Parts& parts, const PartsSha
       const auto part = parts(p);
       if (part.source.width() > 0) costs[p] = cost_of(walk_of(part.segments), part.source);
     }
-    run_parts(context, costs, std::cref(run));
+    const auto scratch_bytes = [&](int p, int threads) {
+      const auto part = parts(p);
+      return scratch_bytes_of<Reducer>(walk_of(part.segments).steps(), part.source, threads);
+    };
+    run_parts(context, costs, std::cref(scratch_bytes), std::cref(run));
   }
   parts.done();
 }

@@ -1,6 +1,7 @@
 // The CUDA back end, as ops/declarations.hpp describes one.
 #pragma once
 
+#include "cuembed/cuda/bad_bags.cuh"
 #include "cuembed/cuda/context.cuh"
 #include "cuembed/cuda/gather_reduce.cuh"
 #include "cuembed/cuda/lists.cuh"

@@ -22,6 +22,7 @@ struct GroupLaunch {
 
   int first_member;
   int count;
+  bool nan_if_bad;
   std::uint32_t first_blocks[capacity];
   PlannedSelect members[capacity];
 };
@@ -32,14 +33,15 @@ __global__ void __launch_bounds__(copy_threads, copy_resident_blocks)
   const int i = last_where(group.count, [&](int m) { return group.first_blocks[m] <= blockIdx.x; });
   const PlannedSelect member = group.members[i];
   await_earlier_kernels();
-  copy_pieces<lanes>(member_job(group.first_member + i, member.select), member.select.out,
-                     member.plan, blockIdx.x - group.first_blocks[i], report);
+  copy_pieces<lanes>(member_job(group.first_member + i, member.select, group.nan_if_bad),
+                     member.select.out, member.plan, blockIdx.x - group.first_blocks[i], report);
 }
 
 template <int lanes, int bytes>
-void launch_group(CudaContext& context, const std::vector<IndexSelect>& group) {
+void launch_group(CudaContext& context, const std::vector<IndexSelect>& group, bool nan_if_bad) {
   const auto size = static_cast<int>(group.size());
   GroupLaunch<bytes> some{};
+  some.nan_if_bad = nan_if_bad;
   for (; some.first_member < size; some.first_member += some.count) {
     some.count = std::min(size - some.first_member, GroupLaunch<bytes>::capacity);
     std::int64_t blocks = 0;
@@ -54,13 +56,14 @@ void launch_group(CudaContext& context, const std::vector<IndexSelect>& group) {
 }
 
 template <int lanes = warp_lanes>
-void copy_group(CudaContext& context, const std::vector<IndexSelect>& group) {
+void copy_group(CudaContext& context, const std::vector<IndexSelect>& group,
+                bool nan_if_bad = false) {
   // A kernel's arguments may take 4 kB, and from CUDA 12.1 on 32 kB.
   constexpr int few = 4096;
   constexpr int many = CUDART_VERSION >= 12010 ? 32760 : few;
   group.size() <= std::size_t{GroupLaunch<few>::capacity}
-      ? launch_group<lanes, few>(context, group)
-      : launch_group<lanes, many>(context, group);
+      ? launch_group<lanes, few>(context, group, nan_if_bad)
+      : launch_group<lanes, many>(context, group, nan_if_bad);
 }
 
 }  // namespace cuembed::detail::cuda

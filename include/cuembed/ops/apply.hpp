@@ -57,6 +57,15 @@ Runs sort_stored(Ctx& context, const StoredGrad& grad, std::int64_t num_rows) {
   return runs;
 }
 
+/// Updates of one table each, as the parts of one piece of work on the CPU.
+template <class Parts>
+struct EachUpdate {
+  std::vector<Parts> updates;
+
+  auto operator()(int table) const { return updates[table](0); }
+  void done() const { updates.back().done(); }
+};
+
 template <class Device, class G, class Rule>
 void run_apply(const Device& device, const Update<Rule>& update, const SetLayout& layout,
                const std::vector<StoredGrad>& grads) {
@@ -77,7 +86,7 @@ void run_apply(const Device& device, const Update<Rule>& update, const SetLayout
     check_sortable(operation, stored_rows(grad, table.rows));
     inputs.push_back(region("the gradient", grad.values));
   }
-  check_update(operation, update, set, dtype_of<G>(), inputs);
+  check_update(operation, update, set, dtype_of<G>(), inputs, Ctx::on_gpu);
 
   // Every gradient is checked before any is applied.
   Ctx context(device, operation);
@@ -91,23 +100,27 @@ void run_apply(const Device& device, const Update<Rule>& update, const SetLayout
              VetoBadRow<decltype(context.report)>{rows, grads[i].faulty, context.report, veto});
   }
 
-  // The CPU allocates as it goes, so it sorts for every table before it updates any.
-  std::vector<Runs> sorted;
-  if constexpr (!Ctx::on_gpu) {
-    for (int i = 0; i < set.table_count(); ++i) {
-      sorted.push_back(sort_stored<G>(context, grads[i], set.tables[i].matrix.rows));
-    }
-  }
-  const std::size_t lasting = context.mark();
-  for (int i = 0; i < set.table_count(); ++i, context.rewind(lasting)) {
-    const OutMatrix table = set.tables[i].matrix;
-    const Matrix<const G> values = grads[i].values.template as<G>();
-    const Runs runs = Ctx::on_gpu ? sort_stored<G>(context, grads[i], table.rows) : sorted[i];
+  const auto prepare = [&](int i) {
+    const Runs runs = sort_stored<G>(context, grads[i], set.tables[i].matrix.rows);
     const TablesUpdate<Rule> one{update, set.view, set.total_elements,
                                  veto,   i,        i + 1 == set.table_count()};
-    update_tables(context, set, one,
-                  table_parts(SetAccess::of(SetLayout::of_one(table)), values, runs.nnz), values,
-                  runs, {});
+    return prepare_update(context, set, one,
+                          GradientRows<G>{{grads[i].values.template as<G>()}, {}}, runs);
+  };
+  if constexpr (Ctx::on_gpu) {
+    const std::size_t lasting = context.mark();
+    for (int i = 0; i < set.table_count(); ++i, context.rewind(lasting)) {
+      const auto one = prepare(i);
+      const SetLayout alone = SetLayout::of_one(set.tables[i].matrix);
+      gather_reduce_parts(context, one,
+                          table_parts(SetAccess::of(alone), grads[i].values, one.runs.nnz),
+                          Sum<Wide<G>>{});
+    }
+  } else {
+    // The CPU allocates as it goes, so it prepares every table's update before it makes any.
+    EachUpdate<decltype(prepare(0))> all;
+    for (int i = 0; i < set.table_count(); ++i) all.updates.push_back(prepare(i));
+    gather_reduce_parts(context, all, table_parts(set, grads[0].values, 0), Sum<Wide<G>>{});
   }
 }
 

@@ -75,7 +75,7 @@ template <class Device>
 std::shared_ptr<Cache> run_place_cache(const Device& device, InMatrix table,
                                        std::int64_t cache_rows, Buffer storage) {
   constexpr Operation operation = Operation::cached_table;
-  check_input(operation, "the table", table);
+  check_table(operation, "the table", table, Context<Device>::on_gpu);
   Arena arena(storage.data);
   auto cache = std::make_shared<Cache>(lay_out_cache(arena, table, cache_rows));
   require(storage.data != nullptr && storage.bytes >= arena.bytes_needed(), operation,

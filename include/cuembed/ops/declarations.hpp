@@ -9,13 +9,15 @@
 //
 //   check_entries(context, lookups)      throws on a bad entry, unless the kernels report them
 //   check_cuts(context, lookups)         the same for offsets and bag ids that no kernel checks
+//   fill_bad_bags(context, job)          after a forward; see core/bad_bags.hpp
 //   group_by_bag(context, lookups)       COO bags as CSR ones, with `order` set
 //   gather_reduce(context, segments, source, reducer, sink)   on Lookups or RunSegments
 //   gather_reduce_parts(context, parts, shape, reducer)       several; see core/parts.hpp
 //   upload(context, vector, destination) zero_gradients(context, gradients, uploaded)
 //   copy_rows(context, job, out)         zero_rows(context, out)
 //   reduce_rows(context, lookups, job)   for_each(context, count, function)
-//   copy_group(context, group)           score_rows / score_columns(context, source, vector, out)
+//   copy_group(context, group, nan_if_bad)
+//   score_rows / score_columns(context, source, vector, out)
 //   run_row_teams(context, rows, width, job)                  see core/packing_jobs.hpp
 //   run_list(context, size, crew, job)                        see core/lists.hpp
 //   check_reachable(context, region)     throws if the device cannot read that host memory
@@ -119,7 +121,7 @@ template <class Device>
 void run_write_stats(const Device& device, const SetLayout& layout, CacheStats* stats);
 
 template <class Device>
-void run_group_select(const Device& device, const std::vector<IndexSelect>& group);
+void run_group_select(const Device& device, const std::vector<IndexSelect>& group, bool nan_if_bad);
 
 /// With `onto_zeros` the caller has cleared the targets, which spares reading them.
 template <class Device, class T>

@@ -1,15 +1,16 @@
 #pragma once
 
+#include "cuembed/core/bad_bags.hpp"
 #include "cuembed/ops/cache.hpp"
 #include "cuembed/ops/pooling.hpp"
 #include "cuembed/ops/transpose.hpp"
 
 namespace cuembed::detail {
 
-template <class Table>
+template <class Ctx, class Table>
 Lookups checked_forward(const Table& table, const Bags& bags, Mode mode, OutMatrix out) {
   constexpr Operation operation = Operation::forward;
-  check_input(operation, "table", table);
+  check_table(operation, "table", table, Ctx::on_gpu);
   const Lookups lookups = make_lookups(operation, bags, mode, table.rows);
   check_output(operation, "out", out, lookups.batch, table.width);
   check_apart(operation, region("out", out), region("table", table));
@@ -22,7 +23,7 @@ Transposed run_forward(const Device& device, Matrix<const T> table, const Bags& 
                        OutMatrix out, Sums sums, const Buffer* storage, const SetLayout* cached) {
   using Ctx = Context<Device>;
   constexpr Operation operation = Operation::forward;
-  const Lookups lookups = checked_forward(table, bags, mode, out);
+  const Lookups lookups = checked_forward<Ctx>(table, bags, mode, out);
   const SetFacts* const set = checked_cache<Ctx>(operation, cached, region("out", out));
 
   Transposed t;
@@ -53,6 +54,7 @@ Transposed run_forward(const Device& device, Matrix<const T> table, const Bags& 
   }
   if (sorts_first) sort_by_row(context, lookups, runs);
   pool_rows(context, pooled, MatrixRows<T>{table}, mode, out, sums, runs.winners);
+  if (bags.nan_if_bad) fill_bad_bags(context, BadBags{lookups, out});
   if (storage != nullptr && !sorts_first) sort_by_row(context, lookups, runs);
   return t;
 }

@@ -12,10 +12,10 @@
 namespace cuembed::detail {
 
 /// Returns `out` as a column.
-template <class Table>
+template <class Ctx, class Table>
 OutMatrix checked_product(const Table& matrix, ProductShape shape, InFloats vector, OutFloats out) {
   constexpr Operation operation = Operation::gemv;
-  if (!shape.is_empty()) check_input(operation, "matrix", matrix);
+  if (!shape.is_empty()) check_table(operation, "matrix", matrix, Ctx::on_gpu);
   const InMatrix factors{vector.data, vector.dtype, shape.length, 1, 1};
   const OutMatrix results{out.data, out.dtype, shape.results, 1, 1};
   check_input(operation, "vector", factors);
@@ -29,7 +29,7 @@ template <class Device, class T>
 void run_gemv(const Device& device, Matrix<const T> matrix, bool transposed, InFloats vector,
               OutFloats out) {
   const ProductShape shape = product_shape(matrix, transposed);
-  const OutMatrix results = checked_product(matrix, shape, vector, out);
+  const OutMatrix results = checked_product<Context<Device>>(matrix, shape, vector, out);
   Context<Device> context(device, Operation::gemv);
   if (shape.is_empty()) return zero_rows(context, results);
   const StreamedRows<T> source{{matrix}};

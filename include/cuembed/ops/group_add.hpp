@@ -30,7 +30,7 @@ template <class Device, class T>
 void run_group_add(const Device& device, const std::vector<IndexAdd<T>>& group, bool onto_zeros) {
   using Ctx = Context<Device>;
   constexpr Operation operation = Operation::group_index_add;
-  GroupChecks checks(operation);
+  GroupChecks checks(operation, Ctx::on_gpu);
   for (const IndexAdd<T>& member : group) {
     checks.indices(member.indices, member.values.rows);
     checks.input("values", member.values);

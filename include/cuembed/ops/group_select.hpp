@@ -14,9 +14,10 @@
 namespace cuembed::detail {
 
 template <class Device>
-void run_group_select(const Device& device, const std::vector<IndexSelect>& group) {
+void run_group_select(const Device& device, const std::vector<IndexSelect>& group,
+                      bool nan_if_bad) {
   constexpr Operation operation = Operation::group_index_select;
-  GroupChecks checks(operation);
+  GroupChecks checks(operation, Context<Device>::on_gpu);
   for (const IndexSelect& member : group) {
     checks.indices(member.indices, member.out.rows);
     checks.input("input", member.input);
@@ -27,7 +28,7 @@ void run_group_select(const Device& device, const std::vector<IndexSelect>& grou
   checks.finish();
 
   Context<Device> context(device, operation);
-  copy_group(context, group);
+  copy_group(context, group, nan_if_bad);
 }
 
 }  // namespace cuembed::detail

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "cuembed/core/bad_bags.hpp"
 #include "cuembed/core/parts.hpp"
 #include "cuembed/ops/cache.hpp"
 #include "cuembed/ops/set_transpose.hpp"
@@ -84,6 +85,7 @@ Transposed run_set_forward(const Device& device, const SetLayout& layout, const 
     pooled.is_windowed = true;
   }
   pool_features<MatrixRows<T>>(context, set, pooled, out, sums, runs.winners);
+  if (bags.nan_if_bad) fill_bad_bags(context, BadSetBags{lookups, out});
   if (storage != nullptr) sort_set(context, set, lookups, ordered.all, runs);
   return t;
 }

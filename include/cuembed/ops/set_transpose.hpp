@@ -114,6 +114,9 @@ void run_place_set(const Device& device, SetLayout& layout, Buffer storage) {
           "storage has ", storage.bytes, " bytes, but the set needs ", arena.bytes_needed());
   SetAccess::on(operation, layout, set.on_gpu);
   check_apart(operation, region("storage", storage), set);
+  for (int i = 0; i < set.table_count() && !set.is_quantized; ++i) {
+    check_table(operation, join_text("table ", i).c_str(), set.tables[i].matrix, set.on_gpu);
+  }
   Context<Device> context(device, operation);
   upload(context, set.tables, set.view.tables);
   upload(context, set.features, set.view.features);

@@ -69,25 +69,23 @@ struct UpdateParts : TablesUpdate<Rule> {
   CUEMBED_HD void done() const { steps().count_step(); }
 };
 
-template <class Ctx, class Rule, class G>
-void update_tables(Ctx& context, const SetFacts& set, TablesUpdate<Rule> tables,
-                   const PartsShape& shape, Matrix<const G> gradient, Runs runs,
-                   const FeatureMap& features) {
+/// Finds the rows of cached tables, which is all that an update does before it writes.
+template <class Ctx, class Rule, class Source>
+UpdateParts<Source, Rule> prepare_update(Ctx& context, const SetFacts& set,
+                                         TablesUpdate<Rule> tables, const Source& source,
+                                         Runs runs) {
   if (!set.caches.empty()) {
     const Places places = place_runs(context, set, tables.first_table, runs);
     runs.rows = places.of_entries;
     tables.spills = places.spills;
   }
-  with_gradient_source(gradient, runs, features, [&](const auto& source) {
-    using Parts = UpdateParts<std::decay_t<decltype(source)>, Rule>;
-    gather_reduce_parts(context, Parts{tables, runs, source}, shape, Sum<Wide<G>>{});
-  });
+  return {tables, runs, source};
 }
 
 /// `inputs` are what the update reads while it writes.
 template <class Rule>
 void check_update(Operation operation, const Update<Rule>& update, const SetFacts& set,
-                  DType gradient, const std::vector<Region>& inputs) {
+                  DType gradient, const std::vector<Region>& inputs, bool on_gpu) {
   require(gradient == set.dtype() || (gradient == DType::float32 && size_of(set.dtype()) == 2),
           operation, "a gradient has its table's type, or is float32 for a 16-bit table");
   require(update.lr != nullptr && update.step_count != nullptr, operation,
@@ -100,7 +98,9 @@ void check_update(Operation operation, const Update<Rule>& update, const SetFact
   outputs.reserve(set.tables.size() + 1);
   outputs.push_back(region("the state", OutFloats(update.state), floats));
   for (const TableInfo& table : set.tables) {
-    check_output(operation, "table", table.matrix, table.matrix.rows, table.matrix.width);
+    check_table(operation, "table", table.matrix, on_gpu);
+    check_rows_apart(operation, "table", table.matrix.rows, table.matrix.width,
+                     table.matrix.stride);
     outputs.push_back(region("a table", table.matrix));
   }
   for (const auto& cache : set.caches) {
@@ -124,12 +124,15 @@ void run_step(const Device& device, const Update<Rule>& update, const SetLayout&
   const Runs& runs = TransposedAccess::runs(operation, t, Ctx::on_gpu);
   check_set_gradient(operation, set, grad_output, t);
   check_update(operation, update, set, dtype_of<G>(),
-               {region("grad_output", grad_output), region("t", TransposedAccess::storage(t))});
+               {region("grad_output", grad_output), region("t", TransposedAccess::storage(t))},
+               Ctx::on_gpu);
 
   Ctx context(device, operation);
-  update_tables(context, set,
-                TablesUpdate<Rule>{update, set.view, set.total_elements, &runs.summary->faulty},
-                table_parts(set, grad_output, runs.nnz), grad_output, runs, feature_map(set, t));
+  const TablesUpdate<Rule> tables{update, set.view, set.total_elements, &runs.summary->faulty};
+  with_gradient_source(grad_output, runs, feature_map(set, t), [&](const auto& source) {
+    gather_reduce_parts(context, prepare_update(context, set, tables, source, runs),
+                        table_parts(set, grad_output, runs.nnz), Sum<Wide<G>>{});
+  });
 }
 
 }  // namespace cuembed::detail

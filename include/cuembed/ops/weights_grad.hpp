@@ -30,7 +30,7 @@ void run_weights_grad(const Device& device, InMatrix grad_output, Matrix<const T
                       const Bags& bags, Mode mode, OutFloats out, const SetLayout* cached) {
   constexpr Operation operation = Operation::weights_grad;
   require(mode != Mode::max, operation, "mode max takes no weights, so they have no gradient");
-  check_input(operation, "table", table);
+  check_table(operation, "table", table, Context<Device>::on_gpu);
   Lookups lookups = make_lookups(operation, bags, mode, table.rows);
   check_shape(operation, "grad_output", grad_output, lookups.batch, table.width);
   require(out || lookups.nnz == 0, operation, "out is null");

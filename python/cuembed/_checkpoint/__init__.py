@@ -42,8 +42,9 @@ def save(path: FilePath, table_or_tables: Tables, optimizer: Optimizer | None = 
 def load(path: FilePath, table_or_tables: Tables, optimizer: Optimizer | None = None) -> None:
     """Reads a safetensors file into tables, and into the state of their optimizer, in place.
 
-    The file must hold exactly these tables, with their shapes and types. It is checked in full
-    before anything changes. The call waits for the GPU before and after it copies.
+    The file must hold these tables, with their shapes and types, and may hold others. They are
+    checked in full before anything changes, and an interrupt after that is raised only when all
+    have been loaded. The call waits for the GPU before and after it copies.
 
     Args:
         path: A file from `save`, or any safetensors file of tables.
@@ -53,8 +54,8 @@ def load(path: FilePath, table_or_tables: Tables, optimizer: Optimizer | None = 
 
     Raises:
         OSError: The file could not be read.
-        ValueError: The file is damaged, is of a newer format, or holds other tables or state; or a
-            table is read-only.
+        ValueError: The file is damaged, is of a newer format, lacks a table or holds other state;
+            or a table is read-only.
         TypeError: An argument has the wrong type.
         IndexError, ValueError: An earlier GPU call met a bad index or offset. Nothing is loaded.
         RuntimeError: A CUDA graph is being captured.
@@ -68,8 +69,7 @@ def load(path: FilePath, table_or_tables: Tables, optimizer: Optimizer | None = 
         reader = Reader(file)
         contents.check_against(reader)
         reader.verify(targets)
-        for cache in contents.caches:
-            cache.invalidate()
+        contents.settle_caches(will_write=True)
         reader.copy_to(targets)
     contents.wait()
 
@@ -85,8 +85,7 @@ def _wait(operation: str, contents: Contents) -> None:
         ) from None
     # The tables may be on a device that only their framework has used.
     contents.wait()
-    for cache in contents.caches:
-        cache.flush()
+    contents.settle_caches(will_write=False)
 
 
 @contextmanager

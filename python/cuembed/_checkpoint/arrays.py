@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from .. import _core
 from .._arguments import dtype_name
 from .._frameworks import FRAMEWORKS, load_adapter
 from .._frameworks.generic import _stand_in
@@ -17,6 +18,11 @@ BLOCK_BYTES = 8 << 20
 
 Block: TypeAlias = tuple[slice, slice]
 Buffer: TypeAlias = NDArray[np.signedinteger[Any]]
+
+
+def new_room() -> Buffer:
+    """Memory for any one block."""
+    return np.empty(BLOCK_BYTES // 8, np.int64)
 
 
 class BlockArray(ABC):
@@ -30,19 +36,37 @@ class BlockArray(ABC):
         self.nbytes = math.prod(self.shape) * self.itemsize
         self._integer = f"int{8 * self.itemsize}"
 
-    def blocks(self) -> Iterator[tuple[Block, Buffer]]:
-        """The blocks in row-major order, each with a buffer of its shape that the next reuses."""
+    def blocks(self) -> Iterator[Block]:
+        """In row-major order. Each is whole rows, or a part of one."""
         if self.nbytes == 0:
             return
         rows, width = (*self.shape, 1, 1)[:2]
         columns_each = min(width, BLOCK_BYTES // self.itemsize)
         rows_each = min(rows, BLOCK_BYTES // self.itemsize // columns_each)
-        buffer = np.empty((rows_each, columns_each), self._integer)
         for row in range(0, rows, rows_each):
             for column in range(0, width, columns_each):
-                part = buffer[: rows - row, : width - column]
-                height, length = part.shape
-                yield (slice(row, row + height), slice(column, column + length)), part
+                last_row, last_column = (
+                    min(row + rows_each, rows),
+                    min(column + columns_each, width),
+                )
+                yield slice(row, last_row), slice(column, last_column)
+
+    def buffer_for(self, block: Block, room: Buffer) -> Buffer:
+        """The start of `room`, in the block's shape."""
+        shape = [axis.stop - axis.start for axis in block]
+        return room.view(self._integer)[: math.prod(shape)].reshape(shape)
+
+    def start_of(self, block: Block) -> int:
+        """The bytes that come before it in a file."""
+        width = (*self.shape, 1, 1)[1]
+        return int(block[0].start * width + block[1].start) * self.itemsize
+
+    def settle_caches(self, will_write: bool) -> None:
+        """It may be the array that a cache stands before, or a part of one."""
+        if self.nbytes > 0:
+            spans = [step * (extent - 1) for step, extent in self._axes()]
+            first = self.address() + sum(span for span in spans if span < 0)
+            _core.settle_caches(first, first + sum(map(abs, spans)) + self.itemsize, will_write)
 
     @abstractmethod
     def read(self, block: Block, buffer: Buffer) -> None: ...
@@ -175,6 +199,9 @@ class _JaxArray(BlockArray):
 
     def identity(self) -> Hashable:
         return self.address()
+
+    def settle_caches(self, will_write: bool) -> None:
+        """A cache cannot have changed an immutable array."""
 
     def why_read_only(self) -> str | None:
         return "every JAX array is immutable; load into a NumPy array and jax.device_put that"

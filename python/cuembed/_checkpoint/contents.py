@@ -1,9 +1,9 @@
-"""What a checkpoint of some tables and an optimizer holds, and whether a file holds just that."""
+"""What a checkpoint of some tables and an optimizer holds, and whether a file holds that."""
 
 from collections.abc import Mapping, Sequence
 
 from .._arguments import name_difference
-from .._cached import CachedTable, caches_among
+from .._cached import CachedTable
 from .._frameworks.host import FLOAT_TYPES
 from .._optimizer import Optimizer
 from .._quantized import QuantizedTable
@@ -22,7 +22,6 @@ class Contents:
     def __init__(self, tables: Tables, optimizer: Optimizer | None) -> None:
         named = _named(tables)
         self._tables = {name: _table(name, table) for name, table in named.items()}
-        self.caches = caches_among(named.values())
         self.packings = {
             name: f"{table.format}, width {table.shape[1]}"
             for name, table in named.items()
@@ -32,8 +31,6 @@ class Contents:
             raise ValueError("table_or_tables is empty, expected 1 or more tables")
         self._state = {} if optimizer is None else _state(optimizer, self._tables)
         self.arrays = self._tables | self._state
-        # It may have been made for the cache of a table that was given bare.
-        self.caches += caches_among(optimizer._tables.values()) if optimizer else []
 
     def targets(self) -> dict[str, BlockArray]:
         """The arrays that a load writes to."""
@@ -46,11 +43,14 @@ class Contents:
         entries = file.entries
         stored_state = [key for key in entries if key.startswith(_STATE_PREFIX)]
         stored_tables = [key for key in entries if not key.startswith(_STATE_PREFIX)]
-        if difference := name_difference(stored_tables, self._tables):
+        if not set(self._tables) <= set(stored_tables):
+            difference = name_difference(stored_tables, self._tables)
             raise ValueError(f"the file holds other tables than those given: {difference}")
         if self._state and not stored_state:
             raise ValueError("the file holds no optimizer state; load it without the optimizer")
-        if self._state and (difference := name_difference([*stored_state, _RATE], self._state)):
+        others = set(stored_tables) - set(self._tables)
+        own_state = [key for key in stored_state if _table_of(key) not in others]
+        if self._state and (difference := name_difference([*own_state, _RATE], self._state)):
             raise ValueError(f"the file holds the state of a different optimizer: {difference}")
         for key, array in self.targets().items():
             entry, packing = entries[key], self.packings.get(key, "not quantized")
@@ -65,12 +65,21 @@ class Contents:
                     f"to load it into is {array.dtype} of shape {array.shape}"
                 )
 
+    def settle_caches(self, will_write: bool) -> None:
+        """A row's state lies in the same cache as the row, so it is settled too."""
+        for table in self._tables.values():
+            table.settle_caches(will_write)
+
     def wait(self) -> None:
         for array in self.arrays.values():
             array.wait()
 
     def is_capturing(self) -> bool:
         return any(array.is_capturing() for array in self._tables.values())
+
+
+def _table_of(state_key: str) -> str:
+    return state_key.removeprefix(_STATE_PREFIX).rpartition(".")[0]
 
 
 def _named(tables: Tables) -> Mapping[str, Array]:

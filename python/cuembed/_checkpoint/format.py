@@ -1,11 +1,13 @@
 """A checkpoint's bytes: safetensors, with a format version and a checksum for each array."""
 
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
+from functools import partial
 from io import BufferedReader, BufferedWriter
 
+from .._interrupts import run_to_the_end
 from . import header
-from .arrays import Block, BlockArray, Buffer
+from .arrays import Block, BlockArray, Buffer, new_room
 
 _VERSION = "1"
 _VERSION_KEY = "cuembed.format_version"
@@ -24,9 +26,11 @@ def write(
     checksums = dict.fromkeys(entries, 0)
     # The header is written last. Its length does not depend on the checksums.
     file.seek(len(header.encode(_metadata(checksums, packings), entries)))
+    room = new_room()
     for key in entries:
         # Through a buffer even on the host, so that the checksum is of the very bytes written.
-        for block, buffer in arrays[key].blocks():
+        for block in arrays[key].blocks():
+            buffer = arrays[key].buffer_for(block, room)
             arrays[key].read(block, buffer)
             checksums[key] = zlib.crc32(buffer.data, checksums[key])
             file.write(buffer.data)
@@ -49,6 +53,7 @@ class Reader:
 
     def __init__(self, file: BufferedReader) -> None:
         self._file = file
+        self._room = new_room()
         self._metadata, self.entries = header.read(file)
         self._data_start = file.tell()
         if (version := self._metadata.get(_VERSION_KEY, _VERSION)) != _VERSION:
@@ -67,8 +72,8 @@ class Reader:
             if (expected := self._metadata.get(_CHECKSUM_PREFIX + key)) is None:
                 continue
             checksum = 0
-            for _, buffer in self._blocks(key, array):
-                checksum = zlib.crc32(buffer.data, checksum)
+            for block in array.blocks():
+                checksum = zlib.crc32(self._read(key, array, block).data, checksum)
             if (found := _checksum_text(checksum)) != expected:
                 raise ValueError(
                     f"{key!r} is damaged, or was edited after it was saved: its checksum is "
@@ -76,16 +81,25 @@ class Reader:
                 )
 
     def copy_to(self, arrays: Mapping[str, BlockArray]) -> None:
-        for key, array in self._in_file_order(arrays):
-            for block, buffer in self._blocks(key, array):
-                array.write(block, buffer)
+        """Once begun it finishes, so that an interrupt leaves no table part old and part new."""
+
+        def copy(key: str, array: BlockArray, block: Block) -> None:
+            array.write(block, self._read(key, array, block))
+
+        run_to_the_end(
+            [
+                partial(copy, key, array, block)
+                for key, array in self._in_file_order(arrays)
+                for block in array.blocks()
+            ]
+        )
 
     def _in_file_order(self, arrays: Mapping[str, BlockArray]) -> list[tuple[str, BlockArray]]:
         return sorted(arrays.items(), key=lambda item: self.entries[item[0]].start)
 
-    def _blocks(self, key: str, array: BlockArray) -> Iterator[tuple[Block, Buffer]]:
-        self._file.seek(self._data_start + self.entries[key].start)
-        for block, buffer in array.blocks():
-            if self._file.readinto(buffer.data) != buffer.nbytes:
-                raise ValueError(f"the file was truncated while {key!r} was being read")
-            yield block, buffer
+    def _read(self, key: str, array: BlockArray, block: Block) -> Buffer:
+        buffer = array.buffer_for(block, self._room)
+        self._file.seek(self._data_start + self.entries[key].start + array.start_of(block))
+        if self._file.readinto(buffer.data) != buffer.nbytes:
+            raise ValueError(f"the file was truncated while {key!r} was being read")
+        return buffer

@@ -20,6 +20,8 @@ class Options(NamedTuple):
     mode: str
     padding_idx: int | None
     partial: bool
+    # Whether the caller has asked for the transpose, which only an update needs.
+    is_training: bool = False
 
 
 class Bags(NamedTuple):
@@ -69,11 +71,11 @@ def float_code(dtype: Any) -> int:
     return FLOAT_TYPES.index(dtype.name)
 
 
-def check_table(operation: str, table: Any) -> None:
-    if not isinstance(table, jax.Array):
+def read_table(operation: str, table: Any) -> Array:
+    """A NumPy table, as from a restored checkpoint, goes to the device as for any JAX function."""
+    if not isinstance(table, jax.Array | np.ndarray):
         raise TypeError(
-            f"{operation}: table has type {type(table).__name__}, expected a JAX array. A table "
-            "is never copied for you: convert it once, with jax.numpy.asarray"
+            f"{operation}: table has type {type(table).__name__}, expected a JAX or NumPy array"
         )
     if table.dtype.name not in FLOAT_TYPES:
         raise TypeError(
@@ -84,6 +86,7 @@ def check_table(operation: str, table: Any) -> None:
             f"{operation}: table has shape {table.shape}, expected (rows, width) with a width of 1 "
             "or more"
         )
+    return table if isinstance(table, jax.Array) else jnp.asarray(table)
 
 
 def read_floats(operation: str, name: str, given: Any) -> Array:

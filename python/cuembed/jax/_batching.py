@@ -42,7 +42,7 @@ def _differentiate(
     def of_moving(*values: Array) -> Array:
         replaced = dict(zip(moving, values, strict=True))
         inputs = tree.unflatten(replaced.get(i, array) for i, array in enumerate(arrays))
-        return _gradients.look_up(options, False, *inputs)[0]
+        return _gradients.look_up(options, *inputs)[0]
 
     return jax.jvp(of_moving, [arrays[i] for i in moving], [tangents[i] for i in moving])
 

@@ -43,13 +43,16 @@ def _output_type(table: Array, bags: Bags, options: Options) -> jax.ShapeDtypeSt
 
 def forward(table: Array, bags: Bags, options: Options) -> Array:
     problem = Problem.of(table, bags, options)
-    return call("forward", problem, [table, *bags], [_output_type(table, bags, options)])[0]
+    results = [_output_type(table, bags, options)]
+    return call("forward", problem, [table, *bags], results, is_training=options.is_training)[0]
 
 
 def forward_and_transpose(table: Array, bags: Bags, options: Options) -> tuple[Array, Transposed]:
     problem = Problem.of(table, bags, options)
     results = [_output_type(table, bags, options), storage_type(problem)]
-    out, storage = call("forward_and_transpose", problem, [table, *bags], results)
+    out, storage = call(
+        "forward_and_transpose", problem, [table, *bags], results, is_training=options.is_training
+    )
     return out, Transposed(storage, problem, out.shape)
 
 
@@ -62,7 +65,13 @@ def weights_grad(grad_output: Array, table: Array, bags: Bags, options: Options)
     assert bags.weights is not None
     problem = Problem.of(table, bags, options)
     result = jax.ShapeDtypeStruct(bags.weights.shape, bags.weights.dtype)
-    return call("weights_grad", problem, [grad_output, table, *bags], [result])[0]
+    return call(
+        "weights_grad",
+        problem,
+        [grad_output, table, *bags],
+        [result],
+        is_training=options.is_training,
+    )[0]
 
 
 def step(

@@ -9,8 +9,10 @@ import jax
 import numpy as np
 
 from .. import _core
+from .._runtime import WAITS_FOR_PROGRAMS
 from .._types import Array
 from ._arguments import Problem, float_code
+from ._faults import program_donates, wait_for_programs
 from ._sharding import refuse_split, vary_alike
 
 _CALLS = _core.xla_calls()
@@ -40,8 +42,13 @@ def call(
     results: Sequence[jax.ShapeDtypeStruct] = (),
     updated: Sequence[Array] = (),
     attributes: Mapping[str, object] | None = None,
+    is_training: bool = True,
 ) -> list[Array]:
-    """Returns the `results`, then the new values of the `updated` arrays, which XLA aliases."""
+    """Returns the `results`, then the new values of the `updated` arrays, which XLA aliases.
+
+    A bad entry fails the program only if the call is not `is_training`, and nothing is donated.
+    """
+    WAITS_FOR_PROGRAMS.add(wait_for_programs)
     numbers = problem._asdict()
     given = [operand for operand in operands if operand is not None]
     refuse_split([*given, *updated])
@@ -55,6 +62,14 @@ def call(
         vmap_method="sequential",
     )
     numbers["is_blocking"] = os.environ.get("CUEMBED_BLOCKING", "") not in ("", "0")
-    integers = {key: np.int64(value) for key, value in numbers.items()}
-    _, *outputs = custom_call(*given, *updated, **integers, **(attributes or {}))
-    return vary_alike(outputs, [*given, *updated])
+
+    def run(defers: bool) -> list[Array]:
+        integers = {key: np.int64(value) for key, value in (numbers | {"defers": defers}).items()}
+        _, *outputs = custom_call(*given, *updated, **integers, **(attributes or {}))
+        return vary_alike(outputs, [*given, *updated])
+
+    if is_training:
+        return run(True)
+    # XLA drops the branch that is not taken.
+    outputs: list[Array] = jax.lax.cond(program_donates(), lambda: run(True), lambda: run(False))
+    return outputs

@@ -15,24 +15,26 @@ _Result = tuple[Array, Transposed | None]
 _Saved = tuple[Transposed | None, tuple[Array, Bags] | None]
 
 
-def _look_up(options: Options, transposes: bool, table: Array, bags: Bags) -> _Result:
+def _run(options: Options, transposes: bool, table: Array, bags: Bags) -> _Result:
     if transposes:
         return _calls.forward_and_transpose(table, bags, options)
     return _calls.forward(table, bags, options), None
 
 
-def _look_up_and_save(
-    options: Options, transposes: bool, table: Any, bags: Any
-) -> tuple[_Result, _Saved]:
+def _look_up(options: Options, table: Array, bags: Bags) -> _Result:
+    return _run(options, options.is_training, table, bags)
+
+
+def _look_up_and_save(options: Options, table: Any, bags: Any) -> tuple[_Result, _Saved]:
     weights_move = bags.weights is not None and bags.weights.perturbed
     inputs = custom_vjp_primal_tree_values((table, bags))
-    out, t = _look_up(options, transposes or table.perturbed, *inputs)
+    out, t = _run(options, options.is_training or table.perturbed, *inputs)
     saved = (t if table.perturbed else None, inputs if weights_move else None)
-    return (out, t if transposes else None), saved
+    return (out, t if options.is_training else None), saved
 
 
 def _pull_back(
-    options: Options, _transposes: bool, saved: _Saved, gradients: tuple[Array, Any]
+    options: Options, saved: _Saved, gradients: tuple[Array, Any]
 ) -> tuple[Array | None, Bags | None]:
     (t, inputs), (grad_output, _) = saved, gradients
     if isinstance(grad_output, SymbolicZero):
@@ -43,5 +45,5 @@ def _pull_back(
     return table_grad, Bags(None, None, _calls.weights_grad(grad_output, *inputs, options))
 
 
-look_up = jax.custom_vjp(_look_up, nondiff_argnums=(0, 1))
+look_up = jax.custom_vjp(_look_up, nondiff_argnums=(0,))
 look_up.defvjp(_look_up_and_save, _pull_back, symbolic_zeros=True)

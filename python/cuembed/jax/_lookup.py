@@ -7,7 +7,7 @@ import jax
 
 from .._types import Array, ArrayLike, Mode
 from . import _batching, _gradients
-from ._arguments import LOOKUP, Bags, Options, check_table, read_bags
+from ._arguments import LOOKUP, Bags, Options, read_bags, read_table
 from ._calls import Transposed
 from ._sharding import vary_alike
 
@@ -55,11 +55,14 @@ def embedding_bag(
 
     `jax.grad` reaches `table` and `weights`. There is no forward-mode or second derivative.
 
-    A bad index or offset is a `jax.errors.JaxRuntimeError` on the CPU. On the GPU the entry counts
-    as absent, and the error comes from a later lookup or from `cuembed.synchronize()`.
+    A bad index or offset never fails a training program, which is one that returns the transpose
+    or is donated an array. There the entry counts as absent, the error is printed, and
+    `cuembed.synchronize()` raises it. Any other program fails on the CPU. On the GPU the entry
+    counts as absent, and the error comes from a later lookup or from `cuembed.synchronize()`.
 
     Args:
-        table: A JAX array `[rows, width]` of float32, float16, bfloat16 or float64.
+        table: `[rows, width]` of float32, float16, bfloat16 or float64. As for any JAX function, a
+            NumPy array is sent to the device by each call.
         indices: `[..., hotness]`, whose last axis is pooled, or `[nnz]` with `offsets`. For
             `"concat"`, any shape.
         offsets: `[batch + 1]`, from 0 to `nnz`, never falling.
@@ -73,14 +76,14 @@ def embedding_bag(
     Returns:
         `[..., width]` in the table's type, or that and a `Transposed`.
     """
-    check_table(LOOKUP, table)
+    table = read_table(LOOKUP, table)
     bags, options = read_bags(indices, offsets, mode, weights, padding_idx, partial)
-    return _embedding_bag(table, bags, options, bool(return_transpose))
+    return _embedding_bag(table, bags, options._replace(is_training=bool(return_transpose)))
 
 
-@bind(jax.jit, static_argnums=(2, 3), inline=True)
-def _embedding_bag(table: Array, bags: Bags, options: Options, transposes: bool) -> Any:
+@bind(jax.jit, static_argnums=2, inline=True)
+def _embedding_bag(table: Array, bags: Bags, options: Options) -> Any:
     table, *arrays = vary_alike([table, *bags], [table, *bags])
-    if transposes:
-        return _gradients.look_up(options, True, table, Bags(*arrays))
+    if options.is_training:
+        return _gradients.look_up(options, table, Bags(*arrays))
     return _batching.look_up(table, Bags(*arrays), options)

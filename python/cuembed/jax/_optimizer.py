@@ -12,7 +12,7 @@ from .._optimizer import _STATE_ALIGNMENT, checked_seed
 from .._rules import ROW_SUM, Rule, number
 from .._types import Array, ArrayLike
 from . import _calls
-from ._arguments import check_table, read_floats
+from ._arguments import read_floats, read_table
 from ._calls import Transposed
 from ._sharding import vary_alike
 
@@ -68,7 +68,7 @@ class Optimizer:
 
     def init(self, table: Array) -> State:
         """The state before the first update of `table`."""
-        check_table("init", table)
+        table = read_table("init", table)
         shape = _moments_shape(self._rule, table)
         is_placed = not isinstance(table, jax.core.Tracer) and len(table.devices()) == 1
         zeros = partial(jnp.zeros, device=table.device if is_placed else None)
@@ -92,7 +92,7 @@ class Optimizer:
         Returns:
             The new table and the new state.
         """
-        check_table("step", table)
+        table = read_table("step", table)
         self._check_state(table, state)
         gradient = read_floats("step", "grad_output", grad_output)
         _check_transpose(table, gradient, t)

@@ -1,0 +1,65 @@
+"""A process that ends with an error that nobody has collected prints it, and fails."""
+
+import atexit
+import os
+import sys
+from contextlib import suppress
+
+from . import _core
+from ._runtime import may_have_deferred_errors, synchronize
+
+# Below that of everything that `multiprocessing` itself does when a worker ends.
+_LAST = -1000
+
+
+def _report() -> bool:
+    """Prints every stream's error, and returns whether there was one."""
+    found = False
+    while True:
+        try:
+            # A CUDA context that has failed tells its framework so itself.
+            with suppress(RuntimeError):
+                synchronize()
+            return found
+        except (IndexError, ValueError) as error:
+            found = True
+            print(
+                f"cuembed: an error was never collected: {type(error).__name__}: {error}",
+                file=sys.stderr,
+            )
+
+
+def _at_exit() -> None:
+    if _report():
+        _core.fail_at_exit()
+
+
+def _at_worker_exit() -> None:
+    if _report():
+        sys.stdout.flush()
+        sys.stderr.flush()
+        os._exit(1)
+
+
+def _watch_worker(*_: object) -> None:
+    """A forked worker of `multiprocessing` runs no exit handler but that module's own."""
+    from multiprocessing import util
+
+    util.Finalize(None, _at_worker_exit, exitpriority=_LAST)
+
+
+def _after_fork() -> None:
+    # A child can use neither CUDA nor JAX if its parent has, and the parent's errors are not its.
+    if may_have_deferred_errors():
+        atexit.unregister(_at_exit)
+    elif util := sys.modules.get("multiprocessing.util"):
+        util.register_after_fork(_watch_worker, _watch_worker)
+
+
+def watch() -> None:
+    atexit.register(_at_exit)
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=_after_fork)
+    multiprocessing = sys.modules.get("multiprocessing")
+    if multiprocessing and multiprocessing.parent_process():
+        _watch_worker()

@@ -1,0 +1,50 @@
+"""Whether a bad index fails its program, and how `cuembed.synchronize()` waits for programs.
+
+A program that fails loses the arrays that were donated to it. So one that has such an array defers
+its errors, as the GPU's always do; see bindings/xla/deferred.hpp.
+"""
+
+from contextlib import suppress
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend.core import Primitive
+from jax.interpreters import mlir
+
+from .._types import Array
+
+_DONATES = Primitive("cuembed_program_donates")
+# How JAX marks a donated argument of the program that it lowers.
+_DONATION_MARKS = ("tf.aliasing_output", "jax.buffer_donor")
+
+
+def program_donates() -> Array:
+    """A constant of the program. It is known only when the outermost `jit` is lowered."""
+    return _DONATES.bind()
+
+
+def _lower(context: Any) -> list[Any]:
+    marks = [
+        str(function.attributes["arg_attrs"]) if "arg_attrs" in function.attributes else ""
+        for function in context.module_context.module.body.operations
+        if "sym_name" in function.attributes and function.attributes["sym_name"].value == "main"
+    ]
+    # In doubt, the table is kept.
+    donates = not marks or any(mark in marks[0] for mark in _DONATION_MARKS)
+    return [mlir.ir_constant(np.array(donates))]
+
+
+_DONATES.def_impl(lambda: np.array(False))
+_DONATES.def_abstract_eval(lambda: jax.core.ShapedArray((), np.bool_))
+mlir.register_lowering(_DONATES, _lower)
+
+
+def wait_for_programs() -> None:
+    """JAX has no call that waits for all its work, but a program that matters has a live result."""
+    for platform in {"cpu", jax.default_backend()}:
+        # A platform may be turned off, and a failed program raises where its result is used.
+        with suppress(RuntimeError):
+            for array in jax.live_arrays(platform):
+                with suppress(RuntimeError, ValueError):
+                    array.block_until_ready()
