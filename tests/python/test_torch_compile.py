@@ -150,7 +150,7 @@ def test_export(pytorch, strict):
     assert_close(found, expected)
     torch.autograd.backward([found, expected])
     assert_close(loaded.bags.weight.grad, theirs.bags.weight.grad)
-    assert ours.bags.weight.grad is None and not optimizer.state
+    assert ours.bags.weight.grad is None and optimizer.state[ours.bags.weight]["step"] == 0
 
 
 def test_export_of_a_collection(pytorch):

@@ -240,7 +240,7 @@ def test_a_bad_index_is_an_error_and_becomes_no_other_row(pytorch, bad, max_norm
     assert table[[0, 1, 3, 4, 5]].eq(1).all()
 
 
-@pytest.mark.parametrize("offsets, is_closed", [([1, 2], False), ([0, 4], False), ([0, 2], True)])
+@pytest.mark.parametrize("offsets, is_closed", [([1, 2], False), ([0, 4], False), ([1, 3], True)])
 def test_bad_offsets(pytorch, offsets, is_closed):
     table = torch.ones(6, 4, device=pytorch.device)
     indices, offsets = (torch.tensor(x, device=pytorch.device) for x in ([0, 1, 2], offsets))
@@ -269,7 +269,6 @@ FIXED = torch.zeros(2, 2, dtype=torch.int64)
         ({"padding_idx": 3}, ValueError, "padding_idx is 3"),
         ({"padding_idx": -4}, ValueError, "padding_idx is -4"),
         ({"weight": torch.ones(3)}, ValueError, "two axes"),
-        ({"weight": torch.ones(4, 3).t()}, ValueError, "never copied"),
     ],
 )
 def test_bad_arguments(changes, error, words):

@@ -97,3 +97,125 @@ def test_a_sparse_gradient_is_refused(torch_gpu):
     model, inputs = twins("cuda", sparse=True)[1], batch("cuda")
     with pytest.raises(RuntimeError, match=r"sparse=True.*CUDA graph"):
         captured(torch_gpu, lambda: model.tokens(inputs[0]).sum().backward())
+
+
+def small_loop(of_collection):
+    """A model, its optimizer, the tensors that it reads, and its forward and backward."""
+    model = collection("cuda") if of_collection else twins("cuda")[1]
+    tables = list(model.parameters()) if of_collection else model.tables()
+
+    def tensors(seed):
+        return bags("cuda", seed, count=20, nnz=50) if of_collection else batch("cuda", seed)
+
+    inputs = tensors(0)
+
+    def compute(factor=1):
+        out = (
+            model(KeyedBags(list(FEATURES), *inputs)).values() if of_collection else model(*inputs)
+        )
+        (out.square().sum() * factor).backward()
+
+    return model, tables, lambda seed: torch._foreach_copy_(inputs, tensors(seed)), compute
+
+
+OUTSIDE = {
+    "nothing": lambda tables: None,
+    "a look": lambda tables: [table.grad.norm() for table in tables],
+    "clipping": lambda tables: torch.nn.utils.clip_grad_norm_(tables, 0.5),
+    "one table's scale": lambda tables: tables[0].grad.mul_(3),
+    "clamping": lambda tables: torch.nn.utils.clip_grad_value_(tables, 0.5),
+    "a dense edit": lambda tables: tables[1].grad.add_(tables[1].detach(), alpha=0.1),
+}
+
+
+@pytest.mark.parametrize("zeroes", [False, True])
+@pytest.mark.parametrize("outside", [*OUTSIDE, "GradScaler"])
+@pytest.mark.parametrize("of_collection", [False, True])
+def test_a_step_outside_the_graph_uses_each_replays_gradient(
+    torch_gpu, of_collection, outside, zeroes
+):
+    def train(is_graphed):
+        model, tables, load, compute = small_loop(of_collection)
+        optimizer = optim.Adagrad(tables, 0.1, eps=0.1)
+        scaler = torch.amp.GradScaler("cuda", 64, enabled=outside == "GradScaler")
+        factor = scaler.scale(torch.ones((), device="cuda"))
+
+        def run():
+            model.zero_grad()
+            compute(factor)
+
+        run = captured(torch_gpu, run) if is_graphed else run
+        for seed in (1, 2, 3):
+            load(seed)
+            if zeroes:
+                optimizer.zero_grad(set_to_none=False)
+            run()
+            OUTSIDE.get(outside, OUTSIDE["nothing"])(tables)
+            scaler.step(optimizer)
+            scaler.update()
+        return model
+
+    assert_same_parameters(train(True), train(False))
+
+
+@pytest.mark.parametrize("graphs", [1, 2])
+@pytest.mark.parametrize("inside", OUTSIDE)
+@pytest.mark.parametrize("of_collection", [False, True])
+def test_edits_and_steps_inside_graphs(torch_gpu, of_collection, inside, graphs):
+    def train(is_graphed):
+        model, tables, load, compute = small_loop(of_collection)
+        optimizer, stream = optim.Adagrad(tables, 0.1, eps=0.1), torch_gpu.new_stream()
+        halves = [
+            lambda: (model.zero_grad(), compute()),
+            lambda: (OUTSIDE[inside](tables), optimizer.step()),
+        ]
+        parts = halves if graphs == 2 else [lambda: [half() for half in halves]]
+        torch_gpu.wait()
+        with torch_gpu.use(stream):
+            for part in parts:
+                part()
+            if is_graphed:
+                parts = [torch_gpu.capture(stream, part)[1] for part in parts]
+            for seed in (1, 2, 3):
+                load(seed)
+                for part in parts:
+                    part()
+                    norms.append(tables[0].grad.norm().item())
+        torch_gpu.wait()
+        return model
+
+    norms = []
+    assert_same_parameters(train(True), train(False))
+    torch.testing.assert_close(
+        norms[: len(norms) // 2], norms[len(norms) // 2 :], rtol=1e-4, atol=0
+    )
+
+
+def test_a_copy_of_a_replayed_gradient_keeps_its_numbers(torch_gpu):
+    model, tables, load, compute = small_loop(False)
+    _optimizer = optim.SGD(tables)
+    replay = captured(
+        torch_gpu, lambda: (model.zero_grad(), compute(), tables[0].grad.clamp_(max=1))
+    )
+    replay()
+    copy, expected = tables[0].grad.clone(), tables[0].grad.to_dense()
+    load(1)
+    replay()
+    assert torch.equal(copy, expected) and not torch.equal(tables[0].grad, expected)
+
+
+def test_what_a_graph_could_not_follow_is_refused(torch_gpu):
+    model, tables, _, compute = small_loop(False)
+    optimizer, stream = optim.SGD(tables), torch_gpu.new_stream()
+    with torch_gpu.use(stream):
+        compute()
+        optimizer.step()
+    for work in (optimizer.step, lambda: model.tokens(batch_on_gpu).sum().backward()):
+        batch_on_gpu = batch("cuda")[0]
+        with pytest.raises(RuntimeError, match="from outside the capture"):
+            torch_gpu.capture(stream, work)
+    model.zero_grad()
+    torch_gpu.capture(stream, compute)
+    torch_gpu.capture(stream, optimizer.step)
+    with pytest.raises(RuntimeError, match="from one CUDA graph to another"):
+        tables[0].grad.mul_(2)

@@ -107,15 +107,6 @@ def test_convert_leaves_alone_what_it_would_break():
         convert([patched])
 
 
-def test_convert_copies_a_misaligned_table_and_says_so():
-    table = torch.frombuffer(bytearray(81), dtype=torch.float32, offset=1).view(5, 4).fill_(2)
-    module = nn.Embedding.from_pretrained(table)
-    weight = module.weight
-    with pytest.warns(UserWarning, match="0.weight is not aligned .* 80 bytes are copied"):
-        convert(nn.Sequential(module))
-    assert module.weight is weight and module(INDICES).eq(2).all()
-
-
 def test_a_subclass_without_a_forward_keeps_its_methods():
     module = convert(Ones(5, 4))
     for each in (module, copy.deepcopy(module), pickle.loads(pickle.dumps(module))):

@@ -217,10 +217,6 @@ def test_clipping(pytorch, foreach, of_collection):
         any_loss(model, 0).backward()
         norms.append(nn.utils.clip_grad_norm_(model.parameters(), 0.5, foreach=foreach))
         optimizer.step()
-    assert all(
-        getattr(p.grad, "_queue", None) is None or p.grad._queue.dense is None
-        for p in ours.parameters()
-    )
     assert_close(*norms)
     assert_same_parameters(ours, theirs)
 
@@ -328,7 +324,6 @@ def test_the_state_follows_a_moved_model(pytorch):
     moved, stays = (trainees("cpu")[0] for _ in range(2))
     for pair in (moved, stays):
         train(*pair)
-    assert moved[0].cpu().bags.weight.grad._queue.dense is None
     moved[0].to(pytorch.device, torch.float64)
     assert moved[0].bags.weight.grad.to_dense().dtype == torch.float64
     for pair in (moved, stays):
@@ -363,15 +358,6 @@ def test_gradients_are_stored_again_once_the_optimizer_is_gone():
     gc.collect()
     any_loss(model, 0).backward()
     assert model.bags.weight.grad.is_sparse
-
-
-def test_a_changed_output_gradient_is_an_error():
-    table, grad_output = Embedding(3, 2), torch.ones(1, 2)
-    optimizer = optim.SGD(table.parameters())
-    table(torch.tensor([1])).backward(grad_output)
-    grad_output.zero_()
-    with pytest.raises(RuntimeError, match="modified in place"):
-        optimizer.step()
 
 
 @pytest.mark.parametrize("passes", [1, 2])

@@ -7,6 +7,7 @@
 """
 
 from . import optim
+from ._clip import clip_grad_norm_
 from ._collection import EmbeddingBagCollection
 from ._convert import convert
 from ._functional import embedding, embedding_bag
@@ -29,6 +30,7 @@ __all__ = [
     "ShardedEmbeddingBagCollection",
     "ShardingPlan",
     "bag_ids",
+    "clip_grad_norm_",
     "convert",
     "dense_to_jagged",
     "embedding",

@@ -6,10 +6,12 @@ from typing import Any, NoReturn
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from .._arguments import dtype_name
 from .._cached import CachedTable
+from . import _private
+from ._host_view import HostView
+from ._private import tree_leaves, tree_map_only
 
 aten = torch.ops.aten
 _ALIASES = (aten.detach, aten.alias)
@@ -21,27 +23,42 @@ class CachedWeight(Tensor):
 
     _cached: CachedTable
 
-    __torch_function__ = torch._C._disabled_torch_function_impl
+    __torch_function__ = _private.no_torch_function
 
     @staticmethod
     def __new__(cls: Any, cached: CachedTable) -> "CachedWeight":
         dtype = getattr(torch, str(dtype_name(cached.dtype)))
-        weight: CachedWeight = Tensor._make_wrapper_subclass(
+        weight: CachedWeight = _private.make_wrapper_subclass(
             cls, cached.shape, dtype=dtype, device=cached.device
         )
         weight._cached = cached
         return weight
 
-    def _flushed(self) -> Tensor:
-        """The table on the host, without a copy."""
-        self._cached.flush()
-        table = self._cached.host_table
-        if isinstance(table, Tensor):
-            return table.detach()
-        if isinstance(table, np.ndarray):
-            # PyTorch does not know NumPy's bfloat16.
-            return torch.from_numpy(table.view(f"int{8 * table.itemsize}")).view(self.dtype)
-        return torch.from_dlpack(table)
+    def _on_host(self) -> Tensor:
+        """The table, without a copy."""
+        return HostView.of(_host_tensor(self), self._cached)
+
+    @property
+    def data(self) -> Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, rows: Tensor) -> None:
+        """The table cannot leave its cache, so new rows are copied into it."""
+        if type(rows) is CachedWeight and rows._cached is self._cached:
+            return
+        if not isinstance(rows, Tensor) or (rows.shape, rows.dtype) != (self.shape, self.dtype):
+            raise TypeError(
+                f"a cached table takes only new rows of its own shape {tuple(self.shape)} and type "
+                f"{self.dtype}; for others, make a new CachedTable"
+            )
+        self.detach().copy_(rows.detach())
+
+    def share_memory_(self) -> NoReturn:
+        raise TypeError(
+            "a cached table cannot be shared between processes, as each would have its own cache "
+            "and miss the others' updates"
+        )
 
     def __repr__(self) -> str:
         return f"<weight in {self._cached!r}>"
@@ -58,17 +75,34 @@ class CachedWeight(Tensor):
     ) -> Any:
         options = kwargs or {}
         if func.overloadpacket in _ALIASES:
-            return cls(args[0]._cached)
+            # An alias shares its base's version, which a tensor of inference mode has none of.
+            with torch.inference_mode(args[0].is_inference()):
+                return cls(args[0]._cached)
         if func.overloadpacket in _FACTORIES:
             like = torch.empty(0, dtype=args[0].dtype, device=args[0].device)
             return func(like, *args[1:], **options)
         _check_runs_on_host(func, args, options)
-        host_args, host_options = tree_map_only(cls, cls._flushed, (args, options))
-        # What is written through a view comes later, when nothing tells us.
-        if func._schema.is_mutable or func.is_view:
-            for cache in caches_of(tree_leaves((args, options))):
-                cache.invalidate()
-        return func(*host_args, **host_options)
+        caches, writes = caches_of(tree_leaves((args, options))), func._schema.is_mutable
+        for cache in caches:
+            # PyTorch itself writes through a view unseen, as in `weight[3] = 7`.
+            cache._bound.settle(writes or func.is_view)
+        for cache in caches_of(tree_leaves(options.get("out", args[0]))) if writes else ():
+            cache._bound.count_write()
+        host_args, host_options = tree_map_only(cls, _host_tensor, (args, options))
+        result = func(*host_args, **host_options)
+        if func.is_view:
+            return tree_map_only(Tensor, lambda view: HostView.of(view, caches[0]), result)
+        return result
+
+
+def _host_tensor(weight: CachedWeight) -> Tensor:
+    table = weight._cached.host_table
+    if isinstance(table, Tensor):
+        return table.detach()
+    if isinstance(table, np.ndarray):
+        # PyTorch does not know NumPy's bfloat16.
+        return torch.from_numpy(table.view(f"int{8 * table.itemsize}")).view(weight.dtype)
+    return torch.from_dlpack(table)
 
 
 def _check_runs_on_host(func: Any, args: Any, options: dict[str, Any]) -> None:
@@ -77,6 +111,8 @@ def _check_runs_on_host(func: Any, args: Any, options: dict[str, Any]) -> None:
             f"{func} does not take a cached table, and neither does an exported program; load the "
             "state dict into a plain module"
         )
+    if torch.Tag.inplace_view in func.tags:
+        raise TypeError(f"{func} cannot change the shape or the memory of a cached table")
     if func is aten._to_copy.default:
         is_on_host = torch.device(options.get("device") or args[0].device).type == "cpu"
         if not is_on_host or options.get("dtype") not in (None, args[0].dtype):

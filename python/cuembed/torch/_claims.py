@@ -2,13 +2,13 @@
 
 import itertools
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.parallel import DistributedDataParallel
 
+from . import _private
 from ._attached import Attachment
 
 _keys = itertools.count(1)
@@ -20,6 +20,7 @@ class Claim(Attachment):
 
     def __init__(self, parameter: Tensor, optimizer: object) -> None:
         self.parameter = parameter
+        self.optimizer: Callable[[], Any] = weakref.ref(optimizer)
         # How a compiled graph names the parameter.
         self.key = next(_keys)
         # A compiled backward drops what leads to no gradient, so queuing leads to this one's.
@@ -50,11 +51,10 @@ def claimed_parameters(keys: Sequence[int]) -> list[Tensor | None]:
 
 def refuse_replicas(tables: Iterable[Tensor | None]) -> None:
     """Called in the forward pass, which is when DistributedDataParallel makes itself known."""
-    wrapper = DistributedDataParallel._active_ddp_module
-    if wrapper is None:
+    if not (replicated := _private.replicated_by_running_ddp()):
         return
     claimed = {id(table) for table in tables if claim_of(table)}
-    if claimed and any(id(p) in claimed and p.requires_grad for p in wrapper._module_parameters):
+    if claimed and any(id(p) in claimed and p.requires_grad for p in replicated):
         raise RuntimeError(
             "an optimizer from cuembed.torch.optim cannot update a table under "
             "DistributedDataParallel: it stores no gradient to average, so the replicas would "
@@ -69,7 +69,7 @@ def has_hooks(parameter: Tensor) -> bool:
 def is_accumulating(node: Any) -> bool:
     """Whether the running backward pass adds to `.grad` through this node of a parameter."""
     try:
-        return bool(torch._C._will_engine_execute_node(node))
+        return bool(_private.will_execute_node(node))
     except RuntimeError:
         # Its way of saying that torch.autograd.grad() returns this gradient.
         return False

@@ -1,4 +1,5 @@
 from collections.abc import Mapping
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -6,21 +7,38 @@ from torch import Tensor, nn
 
 from .._cached import CachedTable
 from ._cached import as_weight
-from ._dispatch import is_transformed, run
+from ._dispatch import is_inference, is_transformed, run
 from ._features import read_batch, read_names, shape_of
 from ._functional import check_mode
 from ._keyed import KeyedEmbeddings
 from ._lookup import Lookup
 from ._modules import EmbeddingBag
-from ._sets import ModuleOfSets
+from ._moves import TableModule
+from ._sets import BoundSet, bind, remember
 
 _NAME = "EmbeddingBagCollection"
 
 
-class EmbeddingBagCollection(ModuleOfSets):
+class BagCollection(TableModule):
+    """What the plain and the sharded collection share."""
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        remember(self)
+
+    def _tables_by_name(self) -> dict[str, Tensor]:
+        tables = {name: bag._parameters.get("weight") for name, bag in self.embedding_bags.items()}
+        return {name: table for name, table in tables.items() if table is not None}
+
+    def _bound_set(self) -> tuple[BoundSet, list[Tensor]] | None:
+        raise NotImplementedError
+
+
+class EmbeddingBagCollection(BagCollection):
     """Many tables behind named features, looked up together by a `cuembed.TableSet`.
 
-    Table `name` is the parameter `embedding_bags.<name>.weight`, as in TorchRec.
+    Table `name` is the parameter `embedding_bags.<name>.weight`, as in TorchRec. A setting of that
+    submodule, such as `padding_idx`, is honoured; the features are then looked up one by one.
 
     Args:
         tables: For each name, `(rows, width)` of a new table drawn from N(0, 1), or a tensor or
@@ -52,8 +70,7 @@ class EmbeddingBagCollection(ModuleOfSets):
         places = {name: place for place, name in enumerate(tables)}
         self._features = list(features)
         self._places = tuple(places[name] for name in features.values())
-        self._modes = " ".join(modes[name] for name in features.values())
-        self._sparse = sparse
+        remember(self)
 
     def forward(self, features: Any) -> KeyedEmbeddings:
         """Pools every feature's bags.
@@ -70,13 +87,67 @@ class EmbeddingBagCollection(ModuleOfSets):
         if is_transformed():
             raise NotImplementedError(f"{_NAME} does not run under torch.func or forward-mode AD")
         indices, offsets, weights, is_partial = read_batch(_NAME, self._features, features)
-        tables = [bag.weight for bag in self.embedding_bags.values()]
-        options = self._modes, None, False, self._sparse, self._places, is_partial
-        values = run(tables, Lookup(indices, offsets, weights, *options))
+        bags = list(self.embedding_bags.values())
+        if (modes := self._modes_as_set(bags)) is None:
+            own = [bags[place] for place in self._places]
+            parts = _one_by_one(own, indices, offsets, weights, is_partial)
+            return KeyedEmbeddings(self._features, [p.shape[1] for p in parts], torch.cat(parts, 1))
+        tables = [bag.weight for bag in bags]
+        options = bags[0].sparse, self._places, is_partial, is_inference(self.training)
+        values = run(tables, Lookup(indices, offsets, weights, modes, None, False, *options))
         return KeyedEmbeddings(self._features, [tables[i].shape[1] for i in self._places], values)
+
+    def _modes_as_set(self, bags: list[Any]) -> str | None:
+        """Those of the features, or None if a submodule asks for more than a set does."""
+        sparse, training = getattr(bags[0], "sparse", None), self.training
+        for bag in bags:
+            if (
+                type(bag).forward is not EmbeddingBag.forward
+                or bag.padding_idx is not None
+                or bag.max_norm is not None
+                or bag.scale_grad_by_freq
+                or bag.sparse != sparse
+                or bag.training != training
+                or bag._forward_hooks
+                or bag._forward_pre_hooks
+                or bag._backward_hooks
+                or bag._backward_pre_hooks
+            ):
+                return None
+        return " ".join([bags[place].mode for place in self._places])
+
+    def _bound_set(self) -> tuple[BoundSet, list[Tensor]] | None:
+        bags, tables = list(self.embedding_bags.values()), list(self._tables_by_name().values())
+        modes = self._modes_as_set(bags)
+        if modes is None or len(tables) != len(bags):
+            return None
+        return bind(tables, self._places, modes), tables
 
     def extra_repr(self) -> str:
         return f"features={self._features}"
+
+
+def _one_by_one(
+    bags: list[Any], indices: Tensor, offsets: Tensor, weights: Tensor | None, is_partial: bool
+) -> list[Tensor]:
+    """Calls each feature's submodule. On a GPU it waits once, to cut the indices."""
+    batch = (len(offsets) - 1) // len(bags)
+    cuts = offsets[torch.arange(len(bags) + 1, device=offsets.device) * batch].tolist()
+    ends_well = cuts[-1] <= len(indices) if is_partial else cuts[-1] == len(indices)
+    if cuts[0] != 0 or cuts != sorted(cuts) or not ends_well:
+        raise ValueError(
+            f"{_NAME}: the features' offsets begin at {cuts[:-1]} and end at {cuts[-1]}, expected "
+            f"them to run from 0 to the {len(indices)} indices without falling"
+        )
+    if weights is not None and weights.shape != indices.shape:
+        raise ValueError(f"{_NAME}: the batch has {len(weights)} weights for {len(indices)} values")
+    sizes = [end - start for start, end in pairwise([*cuts, len(indices)])]
+    factors = [None] * len(sizes) if weights is None else weights.split(sizes)
+    results = []
+    for f, (bag, own, factor) in enumerate(zip(bags, indices.split(sizes), factors, strict=False)):
+        starts = offsets[f * batch : (f + 1) * batch + bool(bag.include_last_offset)] - cuts[f]
+        results.append(bag(own, starts, factor))
+    return results
 
 
 def _new_bag(name: str, table: object, options: dict[str, Any]) -> EmbeddingBag:

@@ -1,16 +1,14 @@
-import warnings
 from functools import cache
 from typing import Any, TypeVar
 
-import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
+from ._functional import is_readable
 from ._modules import Embedding, EmbeddingBag
 
 _Model = TypeVar("_Model", bound=nn.Module)
 _OURS = {nn.Embedding: Embedding, nn.EmbeddingBag: EmbeddingBag}
-_FLOAT_TYPES = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
 
 
 def convert(model: _Model) -> _Model:
@@ -20,19 +18,14 @@ def convert(model: _Model) -> _Model:
     the optimizers that hold them. One with a `forward` of its own is left alone, as is one whose
     table cuembed cannot read: a tensor subclass, or one of integers or with scattered rows.
 
-    A table whose elements are not aligned, as when it is mapped from an old safetensors file, is
-    copied to memory of its own, with a warning.
-
     Returns:
         `model`.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"convert: model has type {type(model).__name__}, expected a module")
-    for name, module in model.named_modules():
+    for module in model.modules():
         if _can_convert(module):
             _change_class(module)
-        if isinstance(module, Embedding | EmbeddingBag) and "weight" in module._parameters:
-            _align(module.weight, f"{name}.weight".lstrip("."))
     return model
 
 
@@ -45,16 +38,6 @@ def _change_class(module: nn.Module) -> None:
         module.__class__ = _converted(kind)
 
 
-def _align(weight: Tensor, name: str) -> None:
-    if type(weight) is nn.Parameter and weight.data_ptr() % weight.element_size() != 0:
-        warnings.warn(
-            f"convert: {name} is not aligned to the size of its elements, so its {weight.nbytes:,} "
-            "bytes are copied; it no longer shares memory with its source",
-            stacklevel=3,
-        )
-        weight.data = weight.data.clone()
-
-
 def _can_convert(module: nn.Module) -> bool:
     if not any(type(module).forward is theirs.forward for theirs in _OURS):
         return False
@@ -63,13 +46,7 @@ def _can_convert(module: nn.Module) -> bool:
 
 
 def _is_readable(weight: Tensor) -> bool:
-    return bool(
-        type(weight) in (nn.Parameter, Tensor)
-        and weight.dtype in _FLOAT_TYPES
-        and weight.layout == torch.strided
-        and weight.dim() == 2
-        and (weight.shape[1] == 1 or (weight.shape[1] > 1 and weight.stride(1) == 1))
-    )
+    return type(weight) in (nn.Parameter, Tensor) and weight.dim() == 2 and is_readable(weight)
 
 
 @cache

@@ -4,10 +4,9 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 from torch.nn import Parameter
 
-from . import _ops
+from . import _ops, _private
 from ._cached import caches_of
 from ._claims import claim_of
 from ._eager import apply_lookup
@@ -23,14 +22,19 @@ def is_direct(table: Tensor, indices: Tensor) -> bool:
         or type(table) not in _PLAIN
         or type(indices) not in _PLAIN
         or table.is_meta
-        or torch._C._len_torch_dispatch_stack()
-        or torch._C._is_tracing()
+        or _private.dispatch_modes()
+        or _private.is_tracing()
     )
 
 
 def is_transformed() -> bool:
     """Whether this runs under `torch.func` or forward-mode autograd."""
-    return bool(torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0)
+    return bool(_private.is_in_functorch() or _private.is_in_forward_mode())
+
+
+def is_inference(training: bool) -> bool:
+    """Whether a bad entry is to give NaN. An exported program is run later, in any grad mode."""
+    return not training and (not torch.is_grad_enabled() or _private.is_exporting())
 
 
 def run(tables: Sequence[Tensor], lookup: Lookup) -> Tensor:
@@ -51,13 +55,13 @@ def _directly(tables: Sequence[Tensor], lookup: Lookup) -> Tensor:
 
 
 # A cache changes with every lookup, which a compiler must neither drop nor repeat.
-_uncompiled = torch._disable_dynamo(_directly)
+_uncompiled = _private.disable_dynamo(_directly)
 
 
 def _through_operator(tables: Sequence[Tensor], lookup: Lookup) -> Tensor:
     anchor, keys = None, []
-    # Such a program outlives the optimizer. In PyTorch 2.11, is_exporting() holds in compile too.
-    is_kept = torch.compiler._is_exporting_flag or torch.jit.is_tracing()
+    # Such a program outlives the optimizer.
+    is_kept = _private.is_exporting() or torch.jit.is_tracing()
     if torch.is_grad_enabled() and not is_kept:
         for table in tables:
             # PyTorch 2.11 rechecks a parameter for a new claim only if another attribute was read.

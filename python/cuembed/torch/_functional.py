@@ -1,3 +1,5 @@
+from typing import Any
+
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -8,6 +10,8 @@ from ._cached import CachedWeight, as_weight
 from ._dispatch import is_direct, is_transformed, run
 from ._lookup import Lookup
 from ._renorm import renorm, renorm_operator
+
+_FLOAT_TYPES = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
 
 
 def embedding(
@@ -25,20 +29,25 @@ def embedding(
 
     Raises:
         TypeError, ValueError: An argument has the wrong type, shape or device.
-        IndexError: An index is out of range. On a GPU its result is zeros, and
-            `cuembed.synchronize` or the next call on the stream raises the error.
+        IndexError: An index is out of range. On a GPU its result is zeros, or NaN under
+            inference mode, and `cuembed.synchronize` or the stream's next call raises the error.
     """
-    arguments = input, weight, padding_idx, max_norm, norm_type, scale_grad_by_freq, sparse
+    return look_up_rows(input, weight, padding_idx, max_norm, norm_type, scale_grad_by_freq, sparse)
+
+
+def look_up_rows(*arguments: Any, nan_if_bad: bool = False) -> Tensor:
+    """`embedding`, with what only a module knows."""
+    input, weight, padding_idx, max_norm, norm_type, scale_grad_by_freq, sparse = arguments
     if has_torch_function_variadic(input, weight):
-        return handle_torch_function(embedding, (input, weight), *arguments)
+        return _overridden(embedding, look_up_rows, (input, weight), arguments, nan_if_bad)
     weight = _checked_weight("embedding", input, weight)
-    if input.is_nested or is_transformed():
+    if input.is_nested or is_transformed() or not is_readable(weight):
         return functional.embedding(*arguments)
     padding_idx = _padding_row("embedding", padding_idx, weight)
     if max_norm is not None:
         _renorm(weight, input, max_norm, norm_type)
-    lookup = Lookup(input, None, None, "concat", padding_idx, scale_grad_by_freq, sparse)
-    return run((weight,), lookup)
+    options = padding_idx, scale_grad_by_freq, sparse, None, False, nan_if_bad
+    return run((weight,), Lookup(input, None, None, "concat", *options))
 
 
 def embedding_bag(
@@ -63,17 +72,24 @@ def embedding_bag(
     Raises:
         TypeError, ValueError: An argument has the wrong type, shape or device.
         IndexError, ValueError: An index or an offset is bad. On a GPU the entry counts as absent,
-            and `cuembed.synchronize` or the next call on the stream raises the error.
+            or gives NaN under inference mode, and `cuembed.synchronize` or the stream's next call
+            raises the error.
     """
-    weights = per_sample_weights
-    arguments = (
+    return look_up_bags(
         *(input, weight, offsets, max_norm, norm_type, scale_grad_by_freq, mode, sparse),
-        *(weights, include_last_offset, padding_idx),
+        *(per_sample_weights, include_last_offset, padding_idx),
     )
+
+
+def look_up_bags(*arguments: Any, nan_if_bad: bool = False) -> Tensor:
+    """`embedding_bag`, with what only a module knows."""
+    input, weight, offsets, max_norm, norm_type, scale_grad_by_freq, mode, sparse = arguments[:8]
+    weights, include_last_offset, padding_idx = arguments[8:]
     if has_torch_function_variadic(input, weight, offsets, weights):
-        return handle_torch_function(embedding_bag, (input, weight, offsets, weights), *arguments)
+        tensors = input, weight, offsets, weights
+        return _overridden(embedding_bag, look_up_bags, tensors, arguments, nan_if_bad)
     weight = _checked_weight("embedding_bag", input, weight, offsets, weights)
-    if is_transformed():
+    if is_transformed() or not is_readable(weight):
         return functional.embedding_bag(*arguments)
     check_mode("embedding_bag", mode, weights is not None, scale_grad_by_freq, sparse)
     if weights is not None and weights.shape != input.shape:
@@ -88,8 +104,24 @@ def embedding_bag(
     padding_idx = _padding_row("embedding_bag", padding_idx, weight)
     if max_norm is not None:
         _renorm(weight, input, max_norm, norm_type)
-    lookup = Lookup(input, offsets, weights, mode, padding_idx, scale_grad_by_freq, sparse)
-    return run((weight,), lookup)
+    may_end_early = bool(include_last_offset) and offsets is not None
+    options = padding_idx, scale_grad_by_freq, sparse, None, may_end_early, nan_if_bad
+    return run((weight,), Lookup(input, offsets, weights, mode, *options))
+
+
+def _overridden(public: Any, own: Any, tensors: Any, arguments: Any, nan_if_bad: bool) -> Tensor:
+    """An override is shown the public function wherever that says it all."""
+    if nan_if_bad:
+        return handle_torch_function(own, tensors, *arguments, nan_if_bad=True)
+    return handle_torch_function(public, tensors, *arguments)
+
+
+def is_readable(weight: Tensor) -> bool:
+    """Whether our kernels take this matrix. PyTorch's own look up any other."""
+    if weight.dtype not in _FLOAT_TYPES or weight.layout is not torch.strided:
+        return False
+    width = weight.shape[1]
+    return bool(width == 1 or (width > 1 and weight.stride(1) == 1))
 
 
 def check_mode(operation: str, mode: str, weighted: bool, by_freq: bool, sparse: bool) -> None:

@@ -10,6 +10,7 @@ from torch.library import custom_op
 from .. import _group_index
 from ._differentiable import check_tensors, define_operator, needs_grad
 from ._dispatch import is_direct
+from ._private import foreach_zero
 
 
 def _members(operation: str, name: str, given: Iterable[Tensor]) -> list[Tensor]:
@@ -39,7 +40,7 @@ def _select_shapes(inputs: list[Tensor], indices: list[Tensor]) -> list[Tensor]:
 
 def _scatter(values: list[Tensor], indices: list[Tensor], num_rows: list[int]) -> list[Tensor]:
     sums = _scatter_shapes(values, indices, num_rows)
-    torch._foreach_zero_(sums)
+    foreach_zero(sums)
     _group_index.add_onto_zeros(sums, indices, values)
     return sums
 

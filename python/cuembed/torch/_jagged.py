@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.library import custom_op
 
 from .. import _jagged
+from . import _private
 from ._differentiable import check_tensors, differentiable
 from ._dispatch import is_direct
 
@@ -45,7 +46,7 @@ def bag_ids(offsets: Tensor, *, total: int | None = None) -> Tensor:
 
 def _last_offset(offsets: Tensor) -> Any:
     total = offsets[-1].item()
-    torch._check(total >= 0)
+    _private.check(total >= 0)
     return total
 
 

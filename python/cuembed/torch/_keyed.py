@@ -4,7 +4,8 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from torch import Tensor
-from torch.utils._pytree import GetAttrKey, register_pytree_node
+
+from ._private import GetAttrKey, register_pytree_node
 
 
 class KeyedBags:

@@ -1,12 +1,14 @@
 """A lookup and its gradients on real tensors. Eager autograd and the operators both end here."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from .. import _core
+from .._arguments import OPEN_END
 from .._backward import backward, weights_grad
 from .._forward import forward
 from .._sparse_grad import SparseGrad
@@ -33,7 +35,9 @@ class Lookup(NamedTuple):
     sparse: bool = False
     # The table of each feature of a set, and None for a single table.
     features: Sequence[int] | None = None
+    # Lets the offsets end before the indices do.
     partial: bool = False
+    nan_if_bad: bool = False
 
     def rereads_tables(self) -> bool:
         """Whether its transpose cannot be made without them."""
@@ -45,29 +49,39 @@ class Sorted(NamedTuple):
 
     t: Transposed
     nnz: int
+    is_weighted: bool = False
     owner: BoundSet | None = None
-    # The plain lookup of the same indices, whose gradient counts them.
+    # The same entries without weights, whose gradient counts them.
     occurrences: Transposed | None = None
 
 
 def look_up(tables: Sequence[Tensor], lookup: Lookup) -> Tensor:
-    indices, offsets, weights, mode, padding_idx, _, _, features, partial = lookup
+    indices, offsets, weights, mode, padding_idx, _, _, features, partial, nan_if_bad = lookup
+    # None leaves it to inference mode.
+    nan = nan_if_bad or None
     if features is not None:
-        tables_set = bind(tables, features, mode).set
-        return tables_set.forward(indices, offsets, weights=weights, partial=partial)
-    absent = None if mode == "concat" else padding_idx
-    table = table_of(tables[0])
-    return forward(table, indices, offsets, mode=mode, weights=weights, padding_idx=absent)
+        own = bind(tables, features, mode).set
+        return own.forward(indices, offsets, weights=weights, partial=partial, nan_if_bad=nan)
+    return forward(
+        table_of(tables[0]),
+        indices,
+        offsets,
+        mode=mode,
+        weights=weights,
+        padding_idx=None if mode == "concat" else padding_idx,
+        partial=partial and OPEN_END,
+        nan_if_bad=nan,
+    )
 
 
 def look_up_and_sort(tables: Sequence[Tensor], lookup: Lookup) -> tuple[Tensor, Sorted]:
-    indices, offsets, weights, mode, padding_idx, by_freq, _, features, partial = lookup
+    indices, offsets, weights, mode, padding_idx, by_freq, _, features, partial, _ = lookup
     if features is not None:
         owner = bind(tables, features, mode)
         out, t = owner.set.forward(
             indices, offsets, weights=weights, partial=partial, return_transpose=True
         )
-        return out, Sorted(t, indices.numel(), owner)
+        return out, Sorted(t, indices.numel(), weights is not None, owner)
     table = table_of(tables[0])
     if by_freq or (mode == "concat" and padding_idx is not None):
         return look_up(tables, lookup), sort((), table.shape[0], lookup)
@@ -78,31 +92,43 @@ def look_up_and_sort(tables: Sequence[Tensor], lookup: Lookup) -> tuple[Tensor, 
         mode=mode,
         weights=weights,
         padding_idx=padding_idx,
+        partial=partial and OPEN_END,
+        nan_if_bad=False,
         return_transpose=True,
     )
-    return out, Sorted(t, indices.numel())
+    return out, Sorted(t, indices.numel(), weights is not None)
 
 
 def sort(tables: Sequence[Tensor], num_rows: int, lookup: Lookup) -> Sorted:
     """`tables` may be empty unless the lookup `rereads_tables`."""
-    indices, offsets, weights, mode, padding_idx, by_freq, _, features, partial = lookup
+    indices, offsets, weights, mode, padding_idx, by_freq, _, features, partial, _ = lookup
     if "max" in mode:
         return look_up_and_sort(tables, lookup)[1]
     if features is not None:
         owner = bind(tables, features, mode)
         t = owner.set.transpose(indices, offsets, weights=weights, partial=partial)
-        return Sorted(t, indices.numel(), owner)
-    rows: dict[str, Any] = {"num_rows": num_rows, "padding_idx": padding_idx}
-    t = transpose(indices, offsets, mode=mode, weights=weights, **rows)
-    occurrences = transpose(indices.reshape(-1), mode="concat", **rows) if by_freq else None
-    return Sorted(t, indices.numel(), None, occurrences)
+        return Sorted(t, indices.numel(), weights is not None, owner)
+    given: dict[str, Any] = {
+        "num_rows": num_rows,
+        "padding_idx": padding_idx,
+        "partial": partial and OPEN_END,
+    }
+    t = transpose(indices, offsets, mode=mode, weights=weights, **given)
+    occurrences = None
+    if by_freq:
+        is_plain = weights is None and mode != "mean"
+        occurrences = t if is_plain else transpose(indices, offsets, mode="sum", **given)
+    return Sorted(t, indices.numel(), weights is not None, None, occurrences)
 
 
 def weights_gradient(grad_output: Tensor, tables: Sequence[Tensor], lookup: Lookup) -> Tensor:
-    indices, offsets, weights, mode, padding_idx, _, _, features, _ = lookup
+    indices, offsets, weights, mode, padding_idx, _, _, features, partial, _ = lookup
     given: dict[str, Any] = {"weights": weights, "padding_idx": padding_idx}
     if features is None:
-        return weights_grad(grad_output, table_of(tables[0]), indices, offsets, mode=mode, **given)
+        table = table_of(tables[0])
+        return weights_grad(
+            grad_output, table, indices, offsets, mode=mode, partial=partial, **given
+        )
     assert offsets is not None and weights is not None
     batch = grad_output.shape[0]
     columns = grad_output.split([tables[i].shape[1] for i in features], dim=1)
@@ -123,6 +149,13 @@ def is_capturing(tensor: Tensor) -> bool:
     return bool(tensor.is_cuda and torch.cuda.is_current_stream_capturing())
 
 
+def capture_of(device: torch.device) -> int:
+    """A number for the CUDA graph that is being captured on its current stream, or 0."""
+    if device.type != "cuda" or not torch.cuda.is_current_stream_capturing():
+        return 0
+    return _core.capture_id(torch.cuda.current_stream(device).cuda_stream)
+
+
 def to_dense(grad: SparseGrad, dtype: torch.dtype) -> Tensor:
     return backward(grad.values, Transposed(grad._sort(grad.rows, None)), out_dtype=dtype)
 
@@ -137,26 +170,29 @@ def to_sparse_tensor(
 
 
 class Gradients:
-    """The gradients of a lookup's tables, held as the output's gradient and the transpose."""
+    """The gradients of a lookup's tables, held as the output's gradient and the transpose.
 
-    __slots__ = ("_is_copy", "_version", "_widened", "grad_output", "sorted")
+    It never changes, unless a CUDA graph writes it.
+    """
+
+    __slots__ = ("_sums", "grad_output", "sorted", "table_count")
 
     def __init__(self, grad_output: Tensor, sorted_lookup: Sorted) -> None:
         self.grad_output = grad_output
         self.sorted = sorted_lookup
-        self._version = None if grad_output.is_inference() else grad_output._version
-        self._is_copy = False
-        self._widened: list[SparseGrad] | None = None
+        self.table_count = len(sorted_lookup.owner.tables) if sorted_lookup.owner else 1
+        # With the capture that they were made in, since no other would compute them again.
+        self._sums: tuple[int, list[SparseGrad]] | None = None
 
     def dense(self, needed: Sequence[bool]) -> list[Tensor | None]:
-        t, _, owner, occurrences = self.sorted
+        t, _, _, owner, occurrences = self.sorted
         if owner is None and occurrences is None:
             return [backward(self.grad_output, t)]
         if owner is not None and all(needed):
             return list(owner.set.backward(self.grad_output, t))
         return [
             to_dense(grad, self.grad_output.dtype) if is_needed else None
-            for grad, is_needed in zip(self.widened(), needed, strict=True)
+            for grad, is_needed in zip(self.sums(), needed, strict=True)
         ]
 
     def trimmed(self) -> list[tuple[Tensor, Tensor]]:
@@ -169,50 +205,38 @@ class Gradients:
             )
         if self.sorted.occurrences is None:
             return [(grad.rows, grad.values) for grad in self._compressed(None, None)]
-        return [(grad.rows, grad.values.to(self.grad_output.dtype)) for grad in self.widened()]
+        return [(grad.rows, grad.values.to(self.grad_output.dtype)) for grad in self.sums()]
 
-    def widened(self) -> list[SparseGrad]:
-        """The sums before they are rounded to a 16-bit type. A set's tables share the work."""
-        if self._widened is not None:
-            return self._widened
-        self.check_unchanged()
-        t, nnz, owner, occurrences = self.sorted
+    def sums(self) -> list[SparseGrad]:
+        """Each table's, before they are rounded to a 16-bit type. A set's tables share the work."""
+        capture, known = capture_of(self.grad_output.device), self._sums
+        if known is not None and known[0] == capture:
+            return known[1]
+        t, nnz, _, owner, occurrences = self.sorted
         capacity: Any = None
-        if is_capturing(self.grad_output):
+        if capture:
             bounds = [min(nnz, len(table)) for table in owner.tables] if owner else None
             capacity = bounds or min(nnz, t.num_rows)
-        grads = self._compressed(capacity, wide_type(self.grad_output.dtype))
-        if occurrences is not None:
-            values = grads[0].values
-            ones = values.new_ones(nnz, 1)
-            counts = backward(ones, occurrences, compressed=True, capacity=len(values))
-            values /= counts.values.clamp_(min=1)
-        self._widened = grads
+        # They outlast the call, and may later be used where tensors of that mode are refused.
+        with torch.inference_mode(False), torch.no_grad():
+            grads = self._compressed(capacity, wide_type(self.grad_output.dtype))
+            if occurrences is not None:
+                values = grads[0].values
+                ones = values.new_ones(*self.grad_output.shape[:-1], 1)
+                counts = backward(ones, occurrences, compressed=True, capacity=len(values))
+                values /= counts.values.clamp_(min=1)
+        self._sums = capture, grads
         return grads
 
-    def can_be_fused(self) -> bool:
-        return self.sorted.occurrences is None and self._widened is None
+    def forget_sums(self) -> None:
+        self._sums = None
 
-    def own_grad_output(self) -> Tensor:
-        """A copy that takes its place and may be scaled, as autograd shares the original."""
-        self.check_unchanged()
-        if not self._is_copy:
-            self.grad_output = self.grad_output.to(
-                wide_type(self.grad_output.dtype), copy=True, memory_format=torch.contiguous_format
-            )
-            self._is_copy, self._version = True, None
-        return self.grad_output
-
-    def check_unchanged(self) -> None:
-        if self._version is not None and self._version != self.grad_output._version:
-            raise RuntimeError(
-                "the gradient of a lookup's output was modified in place between backward() and "
-                "the fused optimizer's step(), which still needs it; pass backward() a tensor of "
-                "its own, or copy it with output.register_hook(torch.clone)"
-            )
+    def scaled(self, operation: Callable[[Tensor, Any], Tensor], factor: Any) -> "Gradients":
+        wide = self.grad_output.to(wide_type(self.grad_output.dtype))
+        return Gradients(operation(wide, factor), self.sorted)
 
     def _compressed(self, capacity: Any, dtype: torch.dtype | None) -> list[SparseGrad]:
-        t, _, owner, _ = self.sorted
+        t, _, _, owner, _ = self.sorted
         options: dict[str, Any] = {"compressed": True, "capacity": capacity, "out_dtype": dtype}
         if owner is None:
             return [backward(self.grad_output, t, **options)]

@@ -1,10 +1,14 @@
 from functools import wraps
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
+from . import _private
 from ._cached import CachedWeight, as_weight
-from ._functional import embedding, embedding_bag
+from ._dispatch import is_inference
+from ._functional import look_up_bags, look_up_rows
+from ._moves import TableModule
 
 
 def _taking_caches(theirs: Any) -> Any:
@@ -17,23 +21,53 @@ def _taking_caches(theirs: Any) -> Any:
     return classmethod(from_pretrained)
 
 
-class _SavesCaches(nn.Module):
+class _DropIn(TableModule):
+    """What the two modules add to PyTorch's, apart from `forward`."""
+
     def _save_to_state_dict(
         self, destination: dict[str, Any], prefix: str, keep_vars: bool
     ) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
         weight = destination.get(prefix + "weight")
         if isinstance(weight, CachedWeight) and not keep_vars:
-            destination[prefix + "weight"] = weight._flushed()
+            destination[prefix + "weight"] = weight._on_host()
+
+    @property
+    def qconfig(self) -> Any:
+        """What `torch.ao.quantization` would find for PyTorch's own module."""
+        if "qconfig" in vars(self):
+            return vars(self)["qconfig"]
+        spec, name = _private.running_qconfig_search() or ({}, "")
+        theirs = _THEIRS.get(type(self))
+        if theirs not in spec:
+            raise AttributeError("qconfig")
+        return spec.get(name, spec[theirs])
+
+    @qconfig.setter
+    def qconfig(self, qconfig: Any) -> None:
+        """A module that is to be quantized becomes PyTorch's again, as only that is replaced."""
+        scheme = getattr(qconfig.weight(), "qscheme", None) if qconfig is not None else None
+        if scheme == torch.per_channel_affine_float_qparams and type(self) in _THEIRS:
+            if getattr(self, "mode", "sum") != "sum":
+                raise ValueError(
+                    f"PyTorch's quantized EmbeddingBag only sums, but this one's mode is "
+                    f"{self.mode!r}; cuembed.quantize makes a table for every mode"
+                )
+            self.__class__ = _THEIRS[type(self)]
+        self.__dict__["qconfig"] = qconfig
+
+    @qconfig.deleter
+    def qconfig(self) -> None:
+        self.__dict__.pop("qconfig", None)
 
 
-class Embedding(nn.Embedding, _SavesCaches):
+class Embedding(nn.Embedding, _DropIn):
     """`torch.nn.Embedding`, computed by `cuembed.torch.embedding`."""
 
     from_pretrained = _taking_caches(nn.Embedding.from_pretrained)
 
     def forward(self, input: Tensor) -> Tensor:
-        return embedding(
+        return look_up_rows(
             input,
             self.weight,
             self.padding_idx,
@@ -41,10 +75,11 @@ class Embedding(nn.Embedding, _SavesCaches):
             self.norm_type,
             self.scale_grad_by_freq,
             self.sparse,
+            nan_if_bad=is_inference(self.training),
         )
 
 
-class EmbeddingBag(nn.EmbeddingBag, _SavesCaches):
+class EmbeddingBag(nn.EmbeddingBag, _DropIn):
     """`torch.nn.EmbeddingBag`, computed by `cuembed.torch.embedding_bag`."""
 
     from_pretrained = _taking_caches(nn.EmbeddingBag.from_pretrained)
@@ -52,7 +87,7 @@ class EmbeddingBag(nn.EmbeddingBag, _SavesCaches):
     def forward(
         self, input: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None
     ) -> Tensor:
-        return embedding_bag(
+        return look_up_bags(
             input,
             self.weight,
             offsets,
@@ -64,4 +99,8 @@ class EmbeddingBag(nn.EmbeddingBag, _SavesCaches):
             per_sample_weights,
             self.include_last_offset,
             self.padding_idx,
+            nan_if_bad=is_inference(self.training),
         )
+
+
+_THEIRS: dict[type, Any] = {Embedding: nn.Embedding, EmbeddingBag: nn.EmbeddingBag}

@@ -8,17 +8,18 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._subclasses.fake_tensor import is_fake
 from torch.library import custom_op
 
 from ._claims import claimed_parameters, has_hooks, is_accumulating, refuse_replicas
+from ._grad import enqueue
 from ._lookup import Gradients, Lookup, look_up, sort, weights_gradient
-from ._queue import enqueue
+from ._private import current_node, is_fake
 from ._sparse_sums import SparseSum
 
 _LOOKUP = (
     "Tensor indices, Tensor? offsets, Tensor? weights, str mode, SymInt? padding_idx, "
-    "bool scale_grad_by_freq, bool sparse, SymInt[]? features, bool partial"
+    "bool scale_grad_by_freq, bool sparse, SymInt[]? features, bool partial, "
+    "bool nan_if_bad=False"
 )
 # `tables` is empty unless the lookup rereads them.
 _BACKWARD = f"Tensor grad_output, Tensor[] tables, SymInt[] num_rows, {_LOOKUP}"
@@ -37,7 +38,7 @@ def _forward(tables: list[Tensor], anchor: Any, claims: list[int] | None, *field
 
 
 def _forward_shape(tables: list[Tensor], anchor: Any, claims: Any, *fields: Any) -> Tensor:
-    indices, offsets, _, mode, _, _, _, features, _ = fields
+    indices, offsets, _, mode, _, _, _, features, *_ = fields
     if offsets is None:
         leading = indices.shape if mode == "concat" else indices.shape[:-1]
     else:
@@ -98,11 +99,12 @@ def _sparse_shapes(grad: Tensor, tables: Any, *_: Any) -> list[Tensor]:
 def _queue(
     anchor: Tensor, claims: list[int], grad: Tensor, tables: Any, num_rows: Any, *fields: Any
 ) -> Tensor:
-    running = torch._C._current_autograd_node()
+    running = current_node()
     edges = running.next_functions if running is not None else ()
     nodes = {id(getattr(node, "variable", None)): node for node, _ in edges}
     # A compiled graph reuses its buffers.
     gradients = _sorted(grad.clone(), tables, num_rows, fields)
+    queued = []
     for place, parameter in enumerate(claimed_parameters(claims)):
         if parameter is None:
             continue
@@ -112,7 +114,8 @@ def _queue(
                 "has no gradient to give to its hooks"
             )
         if id(parameter) not in nodes or is_accumulating(nodes[id(parameter)]):
-            enqueue(parameter, gradients, place)
+            queued.append((place, parameter))
+    enqueue(queued, gradients)
     return torch.zeros_like(anchor)
 
 
@@ -162,10 +165,11 @@ def _backward(ctx: Any, grad_output: Tensor) -> tuple[Any, ...]:
             for i, total in enumerate(ctx.sums)
         ]
     elif any(needed):
-        grads = iter(_DENSE[lookup.features is not None](needed, *arguments))
-        of_tables = [next(grads) if is_needed else None for is_needed in needed]
+        dense = iter(_DENSE[lookup.features is not None](needed, *arguments))
+        of_tables = [next(dense) if is_needed else None for is_needed in needed]
     of_weights = _of_weights(grad_output, tables, *lookup) if needs_weights else None
-    return of_tables, of_anchor, None, None, None, of_weights, *[None] * len(ctx.options)
+    grads = of_tables, of_anchor, None, None, None, of_weights
+    return *grads, *[None] * (len(ctx.needs_input_grad) - len(grads))
 
 
 for _lookup in LOOKUP.values():

@@ -1,25 +1,30 @@
 """What the fused optimizers share."""
 
-from collections.abc import Callable, Iterator, Mapping
+import threading
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
-from .._cached import hand_back
+from .._interrupts import run_to_the_end
 from .._optimizer import checked_seed
-from .._rules import ROW_SUM, Rule, number
-from ._cached import caches_of
+from .._rules import Rule, number
+from . import _private, _saved_state
+from ._cached import CachedWeight
 from ._claims import Claim
-from ._queue import QueuedGrad
-from ._sets import BoundSet
+from ._grad import QueuedGrad
+from ._saved_state import Group
+from ._sets import BoundSet, collections_of
 from ._sharding.shard import shard_of
-from ._updates import State, Updater, copy_state, state_name
+from ._updates import Settings, State, Updater, copy_state
 
-Group = dict[str, Any]
 # The set that a parameter is updated in, if any, and its place there.
 Seat = tuple[BoundSet | None, int]
 Locator = Callable[[Tensor], Seat | None]
+
+_TABLE_TYPES = (torch.nn.Parameter, Tensor, CachedWeight)
 
 
 class FusedOptimizer(torch.optim.Optimizer):
@@ -27,37 +32,47 @@ class FusedOptimizer(torch.optim.Optimizer):
     _step_supports_amp_scaling = True
     # Options of PyTorch's optimizer of the same rule that would give other results.
     _lacks: ClassVar[tuple[str, ...]] = ()
+    # State that the rule has under some settings only. It is kept while they are others.
+    _optional_state: ClassVar[tuple[str, ...]] = ()
 
     def __init__(self, params: Any, defaults: Group) -> None:
-        self._updaters: dict[Tensor, Updater] = {}
+        # The groups come one by one, but a collection's tables get their state together.
+        self._is_built = False
         super().__init__(params, defaults)
+        self._start()
+        self._prepare_state()
+
+    def _start(self) -> None:
+        self._updaters: dict[Tensor, Updater] = {}
+        self._lock = threading.RLock()
+        self._is_built = True
+        for table in self._tables():
+            Claim(table, self)
 
     def _rule(self, group: Group) -> Rule:
         raise NotImplementedError
+
+    def _tables(self) -> list[Tensor]:
+        return [table for group in self.param_groups for table in group["params"]]
 
     def add_param_group(self, param_group: Group) -> None:
         super().add_param_group(param_group)
         try:
             rule = self._check_group(param_group)
             for parameter in param_group["params"]:
-                if shard := shard_of(parameter):
-                    shard.check_rule(rule)
-                if parameter.dim() != 2:
-                    raise ValueError(
-                        f"{type(self).__name__}: got a parameter of shape {tuple(parameter.shape)}"
-                        ", expected only embedding tables; give the others to torch.optim"
-                    )
-        except (TypeError, ValueError):
-            self.param_groups.pop()
+                self._check_table(parameter, rule)
+            if self._is_built:
+                self._prepare_state(param_group["params"])
+        except BaseException:
+            for parameter in self.param_groups.pop()["params"]:
+                self.state.pop(parameter, None)
+                if self._is_built:
+                    self._updaters.pop(parameter, None)
             raise
-        for parameter in param_group["params"]:
+        for parameter in param_group["params"] if self._is_built else ():
             Claim(parameter, self)
-            if shard_of(parameter):
-                # get_state_dict gives an optimizer with no state a step on dense zeros.
-                self.state[parameter] = {}
 
-    # Unlike torch.compiler.disable, it does not import the compiler with this package.
-    @torch._disable_dynamo
+    @_private.disable_dynamo
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Updates each table once, by the sum of all that backward has queued for it.
 
@@ -65,61 +80,55 @@ class FusedOptimizer(torch.optim.Optimizer):
         """
         with torch.enable_grad():
             loss = None if closure is None else closure()
-        if hasattr(self, "found_inf"):
-            self._refuse_shards()
-            if self.found_inf:
-                return loss
-        scale = getattr(self, "grad_scale", None)
-        with torch.no_grad():
-            for updater, parameters, rule, lr in self._updates(_by_gradient):
-                updater.step([parameter.grad for parameter in parameters], rule, lr, scale)
+        if getattr(self, "found_inf", False):
+            return loss
+        divisor = getattr(self, "grad_scale", None)
+        with self._lock, torch.no_grad():
+            # All that can be refused or run out of memory here comes before the first update.
+            for updater, settings, lr in list(self._updates(_by_gradient)):
+                updater.step(settings, lr, divisor)
         return loss
 
     def state_dict(self) -> dict[str, Any]:
-        """The state of a sharded table comes as `DTensor`s, and exists before its first step.
+        """As in PyTorch, its tensors but the step counts are the live state.
 
-        That of a cached table is on the host, and is flushed first.
+        Those of a sharded table are `DTensor`s, and those of a cached table are on the host. If the
+        tables have names, it lists them under `"tables"`.
         """
-        for cache in caches_of(self.state):
-            cache.flush()
-        for _ in self._updates(_by_shard):
-            pass
-        with self.register_state_dict_post_hook(FusedOptimizer._describe_shards, prepend=True):
-            return dict(super().state_dict())
+        with self._lock:
+            self._prepare_state(with_frozen_shards=True)
+            with self.register_state_dict_post_hook(_saved_state.describe, prepend=True):
+                return dict(super().state_dict())
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Copies in place, so that a CUDA graph of `step` sees the loaded state.
 
-        It also takes that of PyTorch's optimizer of the same rule.
+        State goes to the table of the same name, if both have one, and otherwise by position. It
+        also takes that of PyTorch's optimizer of the same rule.
         """
         loaded: dict[Tensor, State] = {}
+        rates = [group["lr"] for group in self.param_groups]
 
         # The base class would round the state to a 16-bit table's type.
         def take_state(_: object, given: dict[str, Any]) -> dict[str, Any]:
-            for own, saved in zip(self.param_groups, given["param_groups"], strict=False):
-                rule = self._check_group(self.defaults | saved)
-                for parameter, key in zip(own["params"], saved["params"], strict=False):
-                    state = given["state"].get(key)
-                    if state and (shard := shard_of(parameter)):
-                        state = shard.own_state(state)
-                    if state:
-                        loaded[parameter] = self._checked_state(parameter, rule, state)
-            groups = [self.defaults | saved for saved in given["param_groups"]]
+            groups, states = _saved_state.read(self, given)
+            loaded.update(states)
             return {"state": {}, "param_groups": groups}
 
+        def install(_: object) -> None:
+            run_to_the_end([lambda: self._install(loaded, rates)])
+
         with (
+            self._lock,
             self.register_load_state_dict_pre_hook(take_state),
-            self.register_load_state_dict_post_hook(lambda _: self._install(loaded), prepend=True),
+            self.register_load_state_dict_post_hook(install, prepend=True),
         ):
             super().load_state_dict(state_dict)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         if "_updaters" not in vars(self):
-            self._updaters = {}
-            for group in self.param_groups:
-                for parameter in group["params"]:
-                    Claim(parameter, self)
+            self._start()
 
     def _check_group(self, group: Group) -> Rule:
         name = type(self).__name__
@@ -130,38 +139,73 @@ class FusedOptimizer(torch.optim.Optimizer):
         checked_seed(name, group["seed"])
         return self._rule(group)
 
+    def _check_table(self, parameter: Tensor, rule: Rule) -> None:
+        name = type(self).__name__
+        if shard := shard_of(parameter):
+            shard.check_rule(rule)
+        if parameter.dim() != 2:
+            raise ValueError(
+                f"{name}: got a parameter of shape {tuple(parameter.shape)}, expected only "
+                "embedding tables; give the others to torch.optim"
+            )
+        if hasattr(parameter, "to_local"):
+            raise TypeError(
+                f"{name}: a table is a DTensor, as under FSDP2, which stores its whole gradient. "
+                "Give it to an optimizer from torch.optim, or shard the tables with "
+                "cuembed.torch.ShardedEmbeddingBagCollection and leave that out of fully_shard "
+                "with ignored_params"
+            )
+
     def _rate(self, group: Group) -> Any:
         lr = group["lr"]
         if isinstance(lr, Tensor) and lr.is_cuda:
             return lr
         return number(f"{type(self).__name__}: lr", lr)
 
-    def _refuse_shards(self) -> None:
-        if any(shard_of(table) for group in self.param_groups for table in group["params"]):
-            raise RuntimeError(
-                "GradScaler cannot step sharded tables: each rank would find its own overflows, "
-                "and the scales would drift apart; use bfloat16, which needs no scaling"
-            )
+    def _prepare_state(
+        self, tables: Iterable[Tensor] | None = None, with_frozen_shards: bool = False
+    ) -> None:
+        """Gives state to those that train and lack it, and moves that of those that have moved."""
 
-    def _describe_shards(self, saved: dict[str, Any]) -> None:
-        for group, keys in zip(self.param_groups, saved["param_groups"], strict=True):
-            for parameter, key in zip(group["params"], keys["params"], strict=True):
-                if shard := shard_of(parameter):
-                    state = saved["state"].get(key) or {
-                        name: parameter.new_empty(shape, dtype=torch.float32)
-                        for name, shape in _state_shapes(parameter, self._rule(group)).items()
-                    }
-                    saved["state"][key] = shard.whole_state(state)
+        def needs_state(table: Tensor) -> bool:
+            if type(table) not in _TABLE_TYPES or table.is_meta:
+                return False
+            if shard := shard_of(table):
+                is_wanted = table.requires_grad or with_frozen_shards or self.state.get(table)
+                return shard.is_held and bool(is_wanted)
+            return bool(table.requires_grad or self.state.get(table))
 
-    def _updates(self, locate: Locator) -> Iterator[tuple[Updater, list[Tensor], Rule, Any]]:
-        """Each update of the parameters that `locate` finds, with its rule and its rate."""
+        with self._lock:
+            wanted = set(filter(needs_state, self._tables() if tables is None else tables))
+            seats: dict[Tensor, Seat] = dict.fromkeys(wanted, (None, 0))
+            for collection in collections_of(wanted):
+                # Tables that are no set yet, as with mixed types, get their state one by one.
+                with suppress(TypeError, ValueError):
+                    owner, members = collection._bound_set() or (None, [])
+                    seats |= {p: (owner, i) for i, p in enumerate(members) if p in wanted}
+            for updater in set(map(self._updaters.get, wanted)):
+                if updater is not None and not updater.has_moved():
+                    seats |= {p: (updater.owner, i) for i, p in enumerate(updater.parameters)}
+            for _ in self._updates(seats.get):
+                pass
+            for table in self._tables() if tables is None else tables:
+                if shard_of(table):
+                    # get_state_dict gives an optimizer with no state a step on dense zeros.
+                    self.state.setdefault(table, {})
+
+    def _updates(self, locate: Locator) -> Iterator[tuple[Updater, Settings, Any]]:
+        """Each update of the parameters that `locate` finds, with its settings and its rate."""
+        for updater in set(self._updaters.values()):
+            if not updater.is_shown_by(self.state):
+                self._dissolve(updater)
         first = 0
         for group in self.param_groups:
             rule, lr = self._rule(group), self._rate(group)
             for place, parameters, owner in list(self._units(group, locate)):
                 # Equal rows of different tables must not round alike.
-                options = rule, group["seed"] ^ (first + place), bool(group["stochastic_rounding"])
-                yield self._updater(parameters, owner, options), parameters, rule, lr
+                seed = group["seed"] ^ (first + place)
+                settings = Settings(rule, seed, bool(group["stochastic_rounding"]))
+                yield self._updater(parameters, owner, settings), settings, lr
             first += len(group["params"])
 
     def _units(
@@ -178,91 +222,77 @@ class FusedOptimizer(torch.optim.Optimizer):
                 by_owner.setdefault(seat[0], {})[seat[1]] = place, parameter
         for owner, members in by_owner.items():
             places, parameters = zip(*(members[i] for i in sorted(members)), strict=True)
-            if owner.still_are(parameters) and self._can_join(parameters, owner):
+            if owner.still_are(parameters) and self._can_join(parameters):
                 yield places[0], list(parameters), owner
             else:
                 yield from ((place, [parameter], None) for place, parameter in members.values())
 
-    def _can_join(self, parameters: tuple[Tensor, ...], owner: BoundSet) -> bool:
-        """A set has one step count. Tables that have parted stay apart."""
+    def _can_join(self, parameters: Sequence[Tensor]) -> bool:
+        """A set has one step count. Tables that have been updated apart stay apart."""
         updaters = set(map(self._updaters.get, parameters))
-        if any(updater is not None and updater.owner is None for updater in updaters):
+        if any(own is not None and own.owner is None and own.has_stepped for own in updaters):
             return False
         if len(updaters) == 1 and None not in updaters:
             return True
-        return len({int(self.state[parameter].get("step", 0)) for parameter in parameters}) == 1
+        return len({int(self.state.get(p, {}).get("step", 0)) for p in parameters}) == 1
 
     def _updater(
-        self, parameters: list[Tensor], owner: BoundSet | None, options: tuple[Rule, int, bool]
+        self, parameters: list[Tensor], owner: BoundSet | None, settings: Settings
     ) -> Updater:
         known = self._updaters.get(parameters[0])
-        if known and known.serves(parameters, owner, *options):
+        # An owner is known to hold the parameters still.
+        is_same = known and known.owner is owner and (owner is not None or not known.has_moved())
+        if known and is_same and known.can_take(settings):
             return known
-        updater = Updater(parameters, owner, *options)
+        # State is written in every later mode, so it must not be made in inference mode.
+        with torch.inference_mode(False), torch.no_grad():
+            updater = Updater(parameters, owner, settings)
+            for parameter, state in zip(parameters, updater.states, strict=True):
+                if earlier := self.state.get(parameter):
+                    copy_state(state, earlier)
+        for parameter in parameters:
+            if old := self._updaters.get(parameter):
+                self._dissolve(old)
         for parameter, state in zip(parameters, updater.states, strict=True):
-            copy_state(state, self.state[parameter])
-            self._leave_set(parameter)
-        for parameter, state in zip(parameters, updater.states, strict=True):
-            self.state[parameter] = dict(state)
+            self.state[parameter] = self.state.get(parameter, {}) | state
             self._updaters[parameter] = updater
         return updater
 
-    def _leave_set(self, parameter: Tensor) -> None:
-        """The other tables of its updater keep their state, and get a new one when they need it."""
-        old = self._updaters.pop(parameter, None)
-        if old is not None and old.owner is not None:
-            self._updaters = {p: other for p, other in self._updaters.items() if other is not old}
+    def _dissolve(self, updater: Updater) -> None:
+        """Its tables keep their state, and get a new updater when they need one."""
+        for parameter in updater.parameters:
+            self._updaters.pop(parameter, None)
 
-    def _checked_state(self, parameter: Tensor, rule: Rule, state: Mapping[str, Any]) -> State:
-        shapes = _state_shapes(parameter, rule)
-        found = {
-            name: value.shape
-            for name, value in state.items()
-            if name != "step" and value is not None
-        }
-        if found != shapes:
-            raise ValueError(
-                f"load_state_dict: a table's state is {_listed(found)}, but "
-                f"{type(self).__name__} expects {_listed(shapes)}"
-            )
-        return {name: state[name] for name in shapes} | {"step": int(state.get("step", 0))}
-
-    def _install(self, loaded: dict[Tensor, State]) -> None:
-        hand_back(caches_of(self._updaters))
-        members: dict[Updater, list[Tensor]] = {}
-        for parameter, updater in self._updaters.items():
-            members.setdefault(updater, []).append(parameter)
-        for updater, parameters in members.items():
-            states = [loaded.get(parameter, {}) for parameter in parameters]
-            fits = all(not state or state.keys() == updater.states[0].keys() for state in states)
-            if not fits or len({state.get("step", 0) for state in states}) > 1:
-                for parameter in parameters:
-                    del self._updaters[parameter]
+    def _install(self, loaded: dict[Tensor, State], rates: list[Any]) -> None:
+        for group, rate in zip(self.param_groups, rates, strict=True):
+            # A CUDA graph goes on reading the tensor that it was captured with.
+            if isinstance(rate, Tensor) and group["lr"] is not rate:
+                group["lr"] = rate.fill_(float(group["lr"]))
+        for table, state in loaded.items():
+            self.state[table] = dict(state)
+        for updater in set(self._updaters.values()):
+            states = [loaded.get(parameter, {}) for parameter in updater.parameters]
+            if len({state.get("step", 0) for state in states}) > 1:
+                self._dissolve(updater)
                 continue
-            for parameter, own in zip(parameters, updater.states, strict=True):
-                copy_state(own, loaded.pop(parameter, {}))
-                self.state[parameter] = dict(own)
-        for parameter, state in loaded.items():
-            self.state[parameter] = {
-                name: torch.as_tensor(value).clone() for name, value in state.items()
-            }
+            for table, own, state in zip(updater.parameters, updater.states, states, strict=True):
+                copy_state(own, state)
+                self.state[table] = state | own
+            updater.has_stepped = False
+        self._prepare_state()
+        # What no updater has taken must not be shared with the caller's dict either.
+        for table, given in loaded.items():
+            for name, value in self.state[table].items():
+                if value is given.get(name):
+                    self.state[table][name] = torch.as_tensor(value).clone()
 
 
 def _by_gradient(parameter: Tensor) -> Seat | None:
     grad = parameter.grad
     if isinstance(grad, QueuedGrad):
-        return grad._queue.owner, grad._queue.place
-    return None if grad is None else (None, 0)
-
-
-def _by_shard(parameter: Tensor) -> Seat | None:
+        if grad._queue.owner is not None:
+            return grad._queue.owner, grad._queue.place
+    elif grad is None:
+        return None
     shard = shard_of(parameter)
-    return shard.seat(parameter) if shard else None
-
-
-def _state_shapes(parameter: Tensor, rule: Rule) -> dict[str, torch.Size]:
-    return {state_name(kind): parameter.shape[: 1 if kind == ROW_SUM else 2] for kind in rule.kinds}
-
-
-def _listed(shapes: Mapping[str, Any]) -> dict[str, tuple[int, ...]]:
-    return {name: tuple(shape) for name, shape in shapes.items()}
+    return None if shard and not shard.is_held else (None, 0)

@@ -1,10 +1,12 @@
 """The `TableSet` of some parameters, made at the first call and again when they have moved."""
 
-from collections.abc import Sequence
+import itertools
+import weakref
+from collections.abc import Container, Sequence
 from operator import attrgetter
-from typing import Any
+from typing import Any, Protocol
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from .._table_set import TableSet
 from ._attached import Attachment
@@ -47,16 +49,42 @@ def bind(parameters: Sequence[Tensor], features: Sequence[int], modes: str) -> B
     return known[key]
 
 
-class ModuleOfSets(nn.Module):
-    """Lets go of its tables' sets when `.to()` moves them, since a set holds the old memory."""
+def forget_moved_sets(parameters: Sequence[Tensor]) -> None:
+    """A set would keep alive the memory that its tables have left."""
+    for parameter in parameters:
+        if isinstance(known := vars(parameter).get("_cuembed_sets"), _KnownSets):
+            addresses = set(map(Tensor.data_ptr, parameters))
+            known.by_features = {
+                key: own
+                for key, own in known.by_features.items()
+                if addresses.issuperset(map(Tensor.data_ptr, own.tables))
+            }
 
-    def _apply(self, fn: Any, recurse: bool = True) -> Any:
-        before = [(table, table.data_ptr()) for table in self.parameters()]
-        super()._apply(fn, recurse)
-        if any(table.data_ptr() != address for table, address in before):
-            for table, _ in before:
-                vars(table).pop("_cuembed_sets", None)
-        return self
+
+class Collection(Protocol):
+    """A module that looks its tables up as a set."""
+
+    def _tables_by_name(self) -> dict[str, Tensor]: ...
+
+    def _bound_set(self) -> tuple[BoundSet, list[Tensor]] | None:
+        """The set that a training lookup would use now, with its tables in their order."""
+
+
+_collections: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary()
+_numbers = itertools.count()
+
+
+def remember(collection: Collection) -> None:
+    _collections[next(_numbers)] = collection
+
+
+def collections_of(parameters: Container[Tensor]) -> list[Collection]:
+    """An optimizer is given only parameters, and finds here which are updated together."""
+    return [
+        collection
+        for collection in list(_collections.values())
+        if any(table in parameters for table in collection._tables_by_name().values())
+    ]
 
 
 def _places_of(parameters: Sequence[Tensor]) -> tuple[list[int], list[object]]:

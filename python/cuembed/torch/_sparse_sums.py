@@ -8,10 +8,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._subclasses.fake_tensor import is_fake
 
 from ._attached import Attachment
 from ._lookup import to_sparse_tensor
+from ._private import is_fake, will_execute_node
 
 
 class SparseSum(Attachment):
@@ -33,7 +33,7 @@ class SparseSum(Attachment):
     def add(self, node: Any, rows: Tensor, values: Tensor) -> Tensor | None:
         self._parts.append((rows, values))
         self._waiting = [other for other in self._waiting if other is not node]
-        if any(map(torch._C._will_engine_execute_node, self._waiting)):
+        if any(map(will_execute_node, self._waiting)):
             return None
         parts, self._parts = self._parts, []
         if len(parts) == 1:

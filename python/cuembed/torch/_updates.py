@@ -1,18 +1,22 @@
 """One of cuembed's optimizers on some parameters, with its state shown as PyTorch shows it."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from .. import _core
+from .._cached import CachedTable
 from .._optimizer import Optimizer
 from .._rules import Rule
 from .._sparse_grad import SparseGrad
 from ._cached import table_of
+from ._grad import QueuedGrad
+from ._grad.queue import Queue, read, read_without_sums, scale
+from ._grad.values import Layout, Sum, Term, from_sparse, stored
+from ._host_view import HostView
 from ._lookup import Gradients, wide_type
-from ._queue import Queue, QueuedGrad, factors_of, from_rows
 from ._sets import Aliases, BoundSet
 
 State = dict[str, Any]
@@ -24,91 +28,120 @@ def state_name(kind: str) -> str:
     return _PYTORCH_NAMES.get(kind, kind)
 
 
+def alone(view: Tensor) -> Tensor:
+    """The same memory, in a storage that holds nothing else, so that it is saved by itself."""
+    if isinstance(view, HostView):
+        return HostView.of(alone(view._plain()), view._cache)
+    if not view.is_contiguous() or view.numel() == 0:
+        return view.clone()
+    start = view.storage_offset() * view.element_size()
+    return view.new_empty(0).set_(
+        view.untyped_storage()[start : start + view.nbytes], 0, view.shape
+    )
+
+
+class Settings(NamedTuple):
+    """Those of a parameter group, for one update."""
+
+    rule: Rule
+    seed: int
+    stochastic_rounding: bool
+
+
 class Updater:
     """For one table, or for all those of a set."""
 
     def __init__(
-        self,
-        parameters: Sequence[Tensor],
-        owner: BoundSet | None,
-        rule: Rule,
-        seed: int,
-        stochastic_rounding: bool,
+        self, parameters: Sequence[Tensor], owner: BoundSet | None, settings: Settings
     ) -> None:
+        self.parameters = list(parameters)
         self.owner = owner
+        self.has_stepped = False
         self._aliases = owner or Aliases(parameters)
-        self._rule = rule
-        self._rounding = seed, stochastic_rounding
+        self._settings = rule, seed, stochastic_rounding = settings
         tables = owner.set if owner else table_of(self._aliases.tables[0])
         self._optimizer = Optimizer(rule, tables, 0, seed, stochastic_rounding, None)
         # Those of a cached table may be NumPy's.
         views = {key: torch.as_tensor(view) for key, view in self._optimizer._state.items()}
-        self._lr = views["lr"]
+        self._lr, self._seed = views["lr"], views["seed"]
         self.states: list[State] = [
             {"step": views["step"]}
-            | {state_name(kind): views[f"{name}.{kind}"] for kind in rule.kinds}
-            for name in self._optimizer._tables
+            | {state_name(kind): _shown(views[f"{name}.{kind}"], table) for kind in rule.kinds}
+            for name, table in self._optimizer._tables.items()
         ]
 
-    def serves(
-        self,
-        parameters: Sequence[Tensor],
-        owner: BoundSet | None,
-        rule: Rule,
-        seed: int,
-        stochastic_rounding: bool,
-    ) -> bool:
-        """An `owner` is known to hold the parameters still."""
-        return (
-            self.owner is owner
-            and self._rule.kinds == rule.kinds
-            and self._rounding == (seed, stochastic_rounding)
-            and (owner is not None or self._aliases.still_are(parameters))
-        )
+    def has_moved(self) -> bool:
+        return not self._aliases.still_are(self.parameters)
 
-    def step(self, grads: Sequence[Tensor], rule: Rule, lr: Any, scale: Tensor | None) -> None:
-        """`scale` is what the gradients have to be divided by."""
-        if rule != self._rule:
-            _core.retune(self._optimizer._bound, rule.name, rule.hyperparameters)
-            self._rule = rule
+    def can_take(self, settings: Settings) -> bool:
+        own = self._settings
+        is_alike = own.rule.kinds == settings.rule.kinds
+        return is_alike and own.stochastic_rounding == settings.stochastic_rounding
+
+    def is_shown_by(self, states: Mapping[Tensor, State]) -> bool:
+        """False once the user has cleared the optimizer's `state`, or put other tensors there."""
+        for parameter, own in zip(self.parameters, self.states, strict=True):
+            shown = states.get(parameter, {})
+            for name, tensor in own.items():
+                if shown.get(name) is not tensor:
+                    return False
+        return True
+
+    def step(self, settings: Settings, lr: Any, divisor: Tensor | None) -> None:
+        """`divisor` is what `GradScaler` has multiplied the gradients by."""
+        if settings != self._settings:
+            _core.retune(self._optimizer._bound, *settings.rule[:2])
+            self._seed.fill_(settings.seed)
+            self._settings = settings
         # Every time: a CUDA graph may have written another, and must see a tensor's next value.
         self._lr.fill_(lr.reshape(()) if isinstance(lr, Tensor) else lr)
-        queues = [grad._queue for grad in grads if isinstance(grad, QueuedGrad)]
-        if scale is not None:
-            scale = scale.to(self._lr.device)
-            for part in factors_of([queue for queue in queues if queue.dense is None]):
-                part /= scale
+        self.has_stepped = True
+        grads = [parameter.grad for parameter in self.parameters]
+        queues = [grad._queue for grad in grads if is_queued(grad)]
+        if divisor is not None:
+            divisor = divisor.to(self._lr.device)
+            scale(queues, torch.div, divisor)
         if len(queues) == len(grads) and (only := self._only_lookup(queues)):
-            only.check_unchanged()
             self._optimizer.step(only.grad_output, only.sorted.t)
-        else:
-            stored = [_stored(grad, scale) for grad in grads]
-            self._optimizer.apply(stored if self.owner else stored[0])
+            return
+        values = iter(read(queues))
+        each = [
+            stored(next(values), grad._queue.layout) if is_queued(grad) else _stored(grad, divisor)
+            for grad in grads
+        ]
+        self._optimizer.apply(each if self.owner else each[0])
 
     def _only_lookup(self, queues: Sequence[Queue]) -> Gradients | None:
         """The gradients of the one lookup that is all there is to apply, if there is one."""
-        if not queues[0].terms:
-            return None
-        first = queues[0].terms[0][0]
-        if first.sorted.owner is not self.owner or not first.can_be_fused():
-            return None
-        is_all = all(queue.terms == [(first, place)] for place, queue in enumerate(queues))
-        return first if is_all else None
+        only = None
+        for place, value in enumerate(read_without_sums(queues)):
+            if type(value) is not Sum or len(value.parts) != 1:
+                return None
+            term = value.parts[0]
+            if type(term) is not Term or term.place != place or only not in (None, term.gradients):
+                return None
+            only = term.gradients
+        assert only is not None
+        is_fused = only.sorted.owner is self.owner and only.sorted.occurrences is None
+        return only if is_fused else None
 
 
-def _stored(grad: Tensor, scale: Tensor | None) -> SparseGrad | Tensor:
-    if isinstance(grad, QueuedGrad):
-        grad = grad._queue.stored()
-        if isinstance(grad, SparseGrad):
-            return grad
-    values = grad._values() if grad.is_sparse else grad
-    if scale is not None:
-        values = values.to(wide_type(values.dtype)) / scale
-    if not grad.is_sparse:
-        return values
-    if grad.sparse_dim() != 1:
-        raise ValueError("step: a sparse gradient must be sparse in its rows only")
-    return from_rows(grad._indices()[0], values, None, len(grad))
+def is_queued(grad: Tensor | None) -> bool:
+    return isinstance(grad, QueuedGrad) and grad._is_whole()
+
+
+def _shown(view: Tensor, table: object) -> Tensor:
+    return HostView.of(alone(view), table) if isinstance(table, CachedTable) else alone(view)
+
+
+def _stored(grad: Tensor, divisor: Tensor | None) -> SparseGrad | Tensor:
+    if grad.is_sparse:
+        rows = from_sparse(grad, Layout(grad.shape, grad.dtype, grad.device))
+        if divisor is not None:
+            rows.values.div_(divisor)
+        return rows.stored(len(grad))
+    values = grad.to_dense()
+    return values if divisor is None else values.to(wide_type(values.dtype)) / divisor
 
 
 def copy_state(target: State, source: Mapping[str, Any]) -> None:

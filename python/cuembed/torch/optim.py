@@ -24,6 +24,7 @@ class SGD(_FusedOptimizer):
     """`torch.optim.SGD` on the named rows. Momentum and decay reach no other row."""
 
     _lacks = ("dampening", "nesterov")
+    _optional_state = ("momentum_buffer",)
 
     def __init__(
         self,

@@ -6,17 +6,22 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from .. import _private
+from .._collection import BagCollection
 from .._keyed import KeyedEmbeddings
-from .._sets import ModuleOfSets
+from .._sets import BoundSet, remember
 from .buckets import NAME
+from .ddp import watch_for_ddp
 from .exchange import Peers, describe, raise_shared
 from .placement import Placement
 from .plan import ShardingPlan
 from .pooling import Pooling
 from .shard import Shard, ShardedBag
 
+_numbers = itertools.count()
 
-class ShardedEmbeddingBagCollection(ModuleOfSets):
+
+class ShardedEmbeddingBagCollection(BagCollection):
     """An `EmbeddingBagCollection` whose tables are spread over the ranks of `torch.distributed`.
 
     Each rank brings its own batch, of any size, and gets that batch's results. Every rank must
@@ -58,6 +63,7 @@ class ShardedEmbeddingBagCollection(ModuleOfSets):
         peers = Peers(process_group)
         error, layout = None, None
         try:
+            peers.device = torch.empty(0, device=device).device
             self.plan = ShardingPlan(
                 tables,
                 peers.size,
@@ -69,7 +75,7 @@ class ShardedEmbeddingBagCollection(ModuleOfSets):
                 batch_size=batch_size,
                 memory=memory,
             )
-            self.embedding_bags = _allocate(self.plan, peers, torch.empty(0, device=device).device)
+            self.embedding_bags = _allocate(self.plan, peers)
             layout = (
                 self.plan._tables,
                 list(self.plan),
@@ -79,7 +85,8 @@ class ShardedEmbeddingBagCollection(ModuleOfSets):
         except Exception as caught:
             error = caught
         seed = int(torch.randint(2**31, (), device="cpu"))
-        messages, layouts, seeds = zip(*peers.gather((describe(error), layout, seed)), strict=True)
+        own = describe(error), layout, seed, next(_numbers)
+        messages, layouts, seeds, numbers = zip(*peers.gather(own), strict=True)
         if any(messages):
             raise_shared(messages, error)
         if differing := [rank for rank, other in enumerate(layouts) if other != layouts[0]]:
@@ -88,28 +95,46 @@ class ShardedEmbeddingBagCollection(ModuleOfSets):
             )
         _fill(self.embedding_bags, tables, seeds[0], peers)
         self._pooling = Pooling(dict(self.embedding_bags), self.plan._features, peers)
+        peers.collection = numbers[0]
+        remember(self)
+        watch_for_ddp()
 
     # The sizes of its exchanges depend on the data.
-    @torch._disable_dynamo
+    @_private.disable_dynamo
     def forward(self, features: Any) -> KeyedEmbeddings:
         """Pools every feature's bags, which it takes as `EmbeddingBagCollection` does.
 
         Raises:
             IndexError, ValueError, TypeError: This rank's batch is bad. On a GPU too, this call
                 raises it.
-            RuntimeError: Another rank's batch is bad. All ranks may go on with their next one.
+            RuntimeError: Another rank's batch is bad, or it is in another call. All
+                ranks may go on with their next one.
         """
         widths = [table.width for table in self._pooling.routes.tables]
         return KeyedEmbeddings(self._pooling.features, widths, self._pooling(features))
+
+    def _bound_set(self) -> tuple[BoundSet, list[Tensor]] | None:
+        return self._pooling.shards.bound_set()
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
+        """Checks all the tables before their own modules load any."""
+        for name, bag in self.embedding_bags.items():
+            if isinstance(given := state_dict.get(f"{prefix}embedding_bags.{name}.weight"), Tensor):
+                bag._shard.own_part(given)
+        super()._load_from_state_dict(state_dict, prefix, *rest)
+
+    def __getstate__(self) -> Any:
+        return next(iter(self.embedding_bags.values())).__getstate__()
 
     def extra_repr(self) -> str:
         return f"features={self._pooling.features}"
 
 
-def _allocate(plan: ShardingPlan, peers: Peers, device: torch.device) -> nn.ModuleDict:
+def _allocate(plan: ShardingPlan, peers: Peers) -> nn.ModuleDict:
+    device = peers.device
     if device.type not in ("cpu", "cuda"):
         raise ValueError(f"{NAME}: the device is {device}, expected the CPU or a CUDA device")
-    shards = {name: Shard(plan._tables[name], peers.group, peers.rank) for name in plan}
+    shards = {name: Shard(plan._tables[name], peers) for name in plan}
     return nn.ModuleDict({name: ShardedBag(shards[name], device, plan._dtype) for name in plan})
 
 

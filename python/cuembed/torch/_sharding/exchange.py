@@ -1,6 +1,8 @@
 """The collectives that take a batch to the ranks that look it up."""
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
+from enum import IntEnum
 from itertools import accumulate
 from typing import Any, NamedTuple, NoReturn
 
@@ -12,15 +14,35 @@ from .._features import offsets_of
 from .buckets import NAME, spans
 
 
-class Header(NamedTuple):
-    """What a rank tells another before it sends anything of a size that varies."""
+class Phase(IntEnum):
+    """The calls in which the ranks meet."""
 
+    FORWARD = 0
+    BACKWARD = 1
+    CLIPPING = 2
+    UNSCALING = 3
+
+
+class Header(NamedTuple):
+    """What a rank tells another before it sends anything of a size that varies.
+
+    Every call begins with one, so ranks that are in different calls find that out, and neither
+    wait for ever nor take one call's numbers for another's.
+    """
+
+    phase: int = Phase.FORWARD
+    # Which collection of the process this is, and which of its forward passes.
+    collection: int = 0
+    batch_number: int = 0
     has_failed: int = 0
     # A digest of which tables will get a gradient.
     training: int = 0
     batch: int = 0
     has_weights: int = 0
     weights_need_grad: int = 0
+    # Whether a replicated table has been written since the last pass, and a digest of them all.
+    has_written: int = 0
+    replicas: int = 0
     indices: int = 0
 
 
@@ -33,11 +55,19 @@ class Peers:
         if self.rank < 0:
             raise ValueError(f"{NAME}: this process is not in process_group")
         self.size = dist.get_world_size(self.group)
+        # The collection sets both, once all ranks have constructed it.
+        self.device, self.collection = torch.device("cpu"), 0
+        self.batches = 0
 
     def gather(self, own: object) -> list[Any]:
         everyone: list[Any] = [None] * self.size
-        dist.all_gather_object(everyone, own, self.group)
+        # PyTorch sends objects through the current device.
+        with self._on_device():
+            dist.all_gather_object(everyone, own, self.group)
         return everyone
+
+    def _on_device(self) -> AbstractContextManager[object]:
+        return torch.cuda.device(self.device) if self.device.type == "cuda" else nullcontext()
 
     def swap(self, sent: Tensor, sent_sizes: Sequence[int], sizes: Sequence[int]) -> Tensor:
         """An all-to-all of flat tensors, which brings `sizes[rank]` numbers from each rank."""
@@ -51,19 +81,47 @@ class Peers:
         """An all-reduce, in place."""
         dist.all_reduce(own, group=self.group)
 
+    def meet(self, phase: Phase, batch_number: int) -> None:
+        """Raises on all ranks unless they are in the same call."""
+        header = Header(phase, self.collection, batch_number)
+        self._exchange(torch.tensor(header, device=self.device).repeat(self.size, 1))
+
+    def norms(self, own: Tensor) -> Tensor:
+        """Every rank's, in order."""
+        self.meet(Phase.CLIPPING, self.batches)
+        return self.swap(own.repeat(self.size), [1] * self.size, [1] * self.size)
+
+    def any_overflow(self, found: Tensor) -> None:
+        self.meet(Phase.UNSCALING, self.batches)
+        dist.all_reduce(found, dist.ReduceOp.MAX, self.group)
+
+    def _exchange(self, sent: Tensor) -> tuple[list[int], list[Header]]:
+        each = [sent.shape[1]] * self.size
+        rows = torch.cat([sent, self.swap(sent, each, each).view_as(sent)]).tolist()
+        headers = [Header(*row) for row in rows[self.size :]]
+        for rank, header in enumerate(headers):
+            if header[:3] != headers[0][:3]:
+                raise RuntimeError(
+                    f"{NAME}: the ranks are out of step: rank 0 is in {_call_of(headers[0])}, but "
+                    f"rank {rank} in {_call_of(header)}. This call has changed nothing; every rank "
+                    "must run the same forward and backward passes, in the same order"
+                )
+        return [row[-1] for row in rows[: self.size]], headers
+
     def greet(
-        self, own: Header, counts: Tensor, error: Exception | None
+        self, own: Header, replicas: Tensor, counts: Tensor, error: Exception | None
     ) -> tuple[list[int], list[Header]]:
         """Tells each rank how many indices it gets. Raises on all ranks if one has an `error`.
 
         Returns:
             `counts` on the host, and each rank's header.
         """
-        sent = counts.new_tensor(own._replace(has_failed=error is not None)).repeat(self.size, 1)
-        sent[:, -1] = counts
-        each = [len(own)] * self.size
-        rows = torch.cat([sent, self.swap(sent, each, each).view_as(sent)]).tolist()
-        headers = [Header(*row) for row in rows[self.size :]]
+        own = own._replace(
+            collection=self.collection, batch_number=self.batches + 1, has_failed=error is not None
+        )
+        sent = counts.new_tensor(own).repeat(self.size, 1)
+        sent[:, -2], sent[:, -1] = replicas, counts
+        own_counts, headers = self._exchange(sent)
         if any(header.has_failed for header in headers):
             raise_shared(self.gather(describe(error)), error)
         if len({header.training for header in headers}) > 1:
@@ -71,7 +129,13 @@ class Peers:
                 f"{NAME}: the ranks disagree on which tables need a gradient; grad mode and "
                 "requires_grad must be the same on all"
             )
-        return [row[-1] for row in rows[: self.size]], headers
+        self.batches += 1
+        return own_counts, headers
+
+
+def _call_of(header: Header) -> str:
+    phase = Phase(header.phase).name.lower()
+    return f"{phase} for batch {header.batch_number} of collection {header.collection}"
 
 
 def describe(error: Exception | None) -> str | None:

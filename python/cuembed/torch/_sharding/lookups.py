@@ -4,8 +4,7 @@ Every rank has each node, with a parameter for each table, whatever it holds of 
 meet the same collectives in the same order in backward.
 """
 
-import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -16,7 +15,8 @@ from torch.autograd.function import once_differentiable
 from ..._sparse_grad import SparseGrad
 from ..._transpose import transpose
 from .._claims import claim_of, is_accumulating
-from .._eager import try_to_queue
+from .._eager import fused_tables, hand_over
+from .._grad import enqueue
 from .._lookup import Gradients, Lookup, Sorted, sort, weights_gradient, wide_type
 from .._sets import BoundSet, bind
 from .buckets import NAME
@@ -36,9 +36,6 @@ class LocalTables:
         tables = [bag._shard.table for bag in features]
         # Only the rank that brought a bag knows the divisor of a row-wise mean.
         self._modes = " ".join("sum" if t.cut_axis() == 0 else t.mode for t in tables)
-        # Weak, since a set holds the memory of tables that may have moved.
-        self._owner: Callable[[], BoundSet | None] = lambda: None
-        self._seated: set[int] = set()
 
     def parameters(self) -> list[Tensor]:
         return [bag.weight for bag in self.bags]
@@ -46,14 +43,8 @@ class LocalTables:
     def is_training(self) -> bool:
         return torch.is_grad_enabled() and any(table.requires_grad for table in self._held_tables())
 
-    def owner_of(self, seat: int) -> BoundSet:
-        """Binding looks at all the tables, so it is done once for each round of the seats."""
-        owner = self._owner()
-        if owner is None or seat in self._seated:
-            owner = self._bind()
-            self._owner, self._seated = weakref.ref(owner), set()
-        self._seated.add(seat)
-        return owner
+    def bound_set(self) -> tuple[BoundSet, list[Tensor]] | None:
+        return (self._bind(), self._held_tables()) if self.held else None
 
     def forward(
         self,
@@ -68,7 +59,9 @@ class LocalTables:
         options = {"weights": weights, "out_dtype": dtype, "return_transpose": is_training}
         result = owner.set.forward(indices, offsets, **options)
         ctx.save_for_backward(indices, offsets, weights, *self._held_tables())
-        ctx.sorted = Sorted(result[1], len(indices), owner) if is_training else None
+        ctx.sorted = (
+            Sorted(result[1], len(indices), weights is not None, owner) if is_training else None
+        )
         return result[0] if is_training else result
 
     def weights_gradient(self, ctx: Any, grad_output: Tensor) -> Tensor:
@@ -108,10 +101,15 @@ def _table_nodes(ctx: Any) -> list[Any]:
     return nodes
 
 
-def _deliver(node: Any, gradients: Gradients, place: int, count: int) -> Tensor | None:
-    if node is None or try_to_queue(node, gradients, place):
-        return None
-    return gradients.dense([i == place for i in range(count)])[place]
+def _deliver(nodes: list[Any], gradients: Gradients, ranks: Peers | None) -> list[Tensor | None]:
+    """Queues the gradient of each table of a lookup, or returns it for autograd."""
+    fused = fused_tables(nodes)
+    queued = {place for place, _ in fused}
+    needed = [node is not None and place not in queued for place, node in enumerate(nodes)]
+    grads = gradients.dense(needed) if any(needed) else [None] * len(nodes)
+    for place, grad in hand_over(fused, gradients, ranks):
+        grads[place] = grad
+    return grads
 
 
 class OnOwners(Function):
@@ -152,11 +150,15 @@ class OnOwners(Function):
                 received[ctx.order] = local.weights_gradient(ctx, grad)
             of_weights = peers.swap(received, traffic.indices_in, traffic.indices_out)
         of_tables: list[Tensor | None] = [None] * len(nodes)
-        if any(nodes[place] for place in local.held):
+        ranks = peers if peers.size > 1 else None
+        if any(held := [nodes[place] for place in local.held]):
             # As DistributedDataParallel averages. It will do so itself for what made the weights.
             gradients = local.gradients(ctx, grad.div_(peers.size))
-            for i, place in enumerate(local.held):
-                of_tables[place] = _deliver(nodes[place], gradients, i, len(local.held))
+            for place, own in zip(local.held, _deliver(held, gradients, ranks), strict=True):
+                of_tables[place] = own
+        # An empty gradient makes this rank take part in whatever needs those of all ranks.
+        is_held = set(local.held)
+        enqueue([pair for pair in fused_tables(nodes) if pair[0] not in is_held], None, ranks)
         return None, None, None, None, None, of_weights, *of_tables
 
 
@@ -184,11 +186,11 @@ class OnReplicas(Function):
         of_weights = local.weights_gradient(ctx, grad_output) if ctx.needs_input_grad[5] else None
         of_tables: list[Tensor | None] = [None] * len(nodes)
         if trained := [i for i, place in enumerate(local.held) if nodes[place]]:
-            own = local.gradients(ctx, grad_output).widened()
+            own = local.gradients(ctx, grad_output).sums()
             for i, mean in zip(
                 trained, _averaged([own[i] for i in trained], ctx.peers), strict=True
             ):
-                of_tables[local.held[i]] = _deliver(nodes[local.held[i]], mean, 0, 1)
+                of_tables[local.held[i]] = _deliver([nodes[local.held[i]]], mean, None)[0]
         return None, None, None, None, None, of_weights, *of_tables
 
 

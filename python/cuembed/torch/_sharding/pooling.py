@@ -6,16 +6,16 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.parallel import DistributedDataParallel
 
 from .._dispatch import is_transformed, run
 from .._features import offsets_of
 from .._lookup import Lookup, is_capturing, wide_type
 from .buckets import NAME, Batch, Buckets, read_own_batch, sort_into_buckets
-from .exchange import Header, Peers, Traffic, join_batches
+from .exchange import Header, Peers, Phase, Traffic, join_batches
 from .lookups import LocalTables, OnOwners, OnReplicas
+from .replicas import Replicas
 from .routes import Routes
-from .shard import ShardedBag
+from .shard import ShardedBag, shard_of
 
 
 class Pooling:
@@ -30,26 +30,29 @@ class Pooling:
             [bag for bag in self._bags if bag._shard.table.placement.kind == "replicated"],
             [by_feature[route.feature] for route in self.routes.local],
         )
-        self._shards = LocalTables(
+        self.shards = LocalTables(
             [bag for bag in self._bags if bag._shard.table.placement.kind != "replicated"],
             [by_feature[route.feature] for route in self.routes.by_rank[peers.rank]],
         )
-        for seat, place in enumerate(self._shards.held):
-            self._shards.bags[place]._shard.join(self._shards, seat)
+        self._copies = Replicas(peers)
 
     def __call__(self, features: Any) -> Tensor:
         table = self._bags[0].weight
+        self._peers.device = table.device
         numbers = self.routes.numbers(table.device)
         error, header = None, Header()
         counts = torch.zeros_like(numbers.rank_starts[1:])
+        digest = counts[0]
         try:
             batch = self._checked(features)
             buckets = sort_into_buckets(batch, self.routes, self.features)
             counts = offsets_of(buckets.sizes(numbers.sent_buckets))[numbers.rank_starts].diff()
-            header = self._header(batch)
+            has_written, digest = self._copies.digest(self._replicas.parameters())
+            header = self._header(batch)._replace(has_written=has_written)
         except Exception as caught:
             error = caught
-        sent, headers = self._peers.greet(header, counts, error)
+        sent, headers = self._peers.greet(header, digest, counts, error)
+        self._copies.make_equal(self._replicas.parameters(), headers)
 
         parts = []
         if any(self.routes.by_rank):
@@ -59,18 +62,30 @@ class Pooling:
         values = torch.cat([part.to(table.dtype) for part in parts], dim=1)
         if numbers.order is not None:
             values = values.index_select(1, numbers.order)
+        if values.requires_grad and self._peers.size > 1 and self._has_exchanges(headers):
+            number = self._peers.batches
+            values.register_hook(lambda _: self._peers.meet(Phase.BACKWARD, number))
         return values
 
+    def _has_exchanges(self, headers: list[Header]) -> bool:
+        """Whether backward has any, in which every rank must then take part."""
+        owners = self.shards.bags if any(self.routes.by_rank) else []
+        if owners and any(header.weights_need_grad for header in headers):
+            return True
+        looked_up = [*owners, *(self._replicas.bags if self.routes.local else [])]
+        return any(bag.weight.requires_grad for bag in looked_up)
+
     def _checked(self, features: Any) -> Batch:
-        table, wrapper = self._bags[0].weight, DistributedDataParallel._active_ddp_module
+        table = self._bags[0].weight
         if is_transformed() or is_capturing(table):
             raise NotImplementedError(
                 f"{NAME} does not run under torch.func, forward-mode AD or CUDA graph capture"
             )
-        if wrapper and any(parameter is table for parameter in wrapper._module_parameters):
+        if any(shard_of(bag.weight) is not bag._shard for bag in self._bags):
             raise RuntimeError(
-                f"{NAME} is inside DistributedDataParallel, which overwrites every rank's shards "
-                "with the first rank's; wrap only the dense layers"
+                f"{NAME}: a table's parameter has been replaced, as FSDP does, but only this "
+                "rank's part belongs there; leave the collection out of fully_shard with "
+                "ignored_params"
             )
         batch = read_own_batch(self.features, features, table.device)
         if batch.weights is not None and any(t.mode == "max" for t in self.routes.tables):
@@ -116,8 +131,8 @@ class Pooling:
         )
         # Parts of a sum travel unrounded.
         wire = wide_type(dtype) if routes.summed else dtype
-        options = self._shards, traffic, arrived, wire, self._shards.is_training()
-        results = OnOwners.apply(*options, weights, *self._shards.parameters())
+        options = self.shards, traffic, arrived, wire, self.shards.is_training()
+        results = OnOwners.apply(*options, weights, *self.shards.parameters())
         blocks = [
             block.view(batch.size, width).split(
                 [routes.summed_width, width - routes.summed_width], 1

@@ -1,38 +1,39 @@
 """One rank's part of a table, and how checkpoints see it as part of the whole."""
 
 import importlib
-import weakref
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 
 from ..._rules import ROW_SUM, Rule
 from .._attached import Attachment
-from .._sets import BoundSet
+from .._updates import alone
+from .buckets import NAME
+from .exchange import Peers
 from .placement import Table
 
 # New tables are drawn in blocks of about this many numbers.
 _BLOCK = 2**20
+# Those of `nn.EmbeddingBag`, which a user may expect to set.
+_SETTINGS = ("max_norm", "mode", "norm_type", "padding_idx", "scale_grad_by_freq", "sparse")
 
 
 class Shard(Attachment):
     """The mark on a sharded collection's parameter, on every rank, even one that holds nothing."""
 
-    def __init__(self, table: Table, group: Any, rank: int) -> None:
+    def __init__(self, table: Table, peers: Peers) -> None:
         self.table = table
-        self._group = group
-        part = table.part_on(rank)
+        self.peers = peers
+        part = table.part_on(peers.rank)
         self.is_held = part is not None
         self.rows, self.columns = part or (range(0), range(table.width))
-        # A weak reference to the `LocalTables` that it is updated with.
-        self._neighbours: Any = None
-        self._seat = 0
 
-    def join(self, neighbours: object, seat: int) -> None:
-        self._neighbours, self._seat = weakref.ref(neighbours), seat
+    def ranks(self) -> Peers | None:
+        """Those that hold the table between them, or None if this rank knows all of it."""
+        is_whole = self.table.placement.kind == "replicated" or self.peers.size == 1
+        return None if is_whole else self.peers
 
     def cut(self, whole: Tensor) -> Tensor:
         """This rank's view of the table, or of something with a number for each row."""
@@ -54,12 +55,8 @@ class Shard(Attachment):
 
     def as_whole(self, own: Tensor) -> Tensor:
         """A `DTensor` over `own`, which is the shard, its state or its step count."""
-        if own.storage_offset():  # async_save fails on a DTensor that has one
-            own = torch.from_dlpack(own)
-        shape = torch.Size((self.table.rows, self.table.width)[: own.dim()])
-        stride = torch.empty(shape, device="meta").stride()
-        layout = self._layout(own.device, own.dim())
-        return _distributed().DTensor.from_local(own, *layout, shape=shape, stride=stride)
+        # async_save fails on a DTensor whose memory starts within its storage.
+        return _whole().of(alone(own) if own.storage_offset() else own, self.table, self.peers)
 
     def own_part(self, given: Tensor) -> Tensor:
         """This rank's part of a whole tensor, or of one from `as_whole`."""
@@ -71,31 +68,19 @@ class Shard(Attachment):
             )
         if not hasattr(given, "to_local"):
             return self.cut(given)
+        _whole().check_is_own(given, self.table, self.peers)
         own = given.to_local()
-        mesh, placements = self._layout(own.device, given.dim())
-        if not given.device_mesh.mesh.equal(mesh.mesh) or given.placements != placements:
-            raise ValueError(
-                f"load_state_dict: table {self.table.name!r} was sharded in another way; "
-                "torch.distributed.checkpoint.load can change the placement"
-            )
         return own if self.is_held else own.new_empty(0, self.table.width)
 
     def whole_state(self, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        # Tables that are updated together share a step count, but may be loaded with their own.
-        step = torch.as_tensor(state.get("step", 0)).clone()
-        return {name: self.as_whole(own) for name, own in {**state, "step": step}.items()}
+        """In one order on all ranks, which gather its tensors one after another."""
+        own = {**state, "step": torch.as_tensor(state.get("step", 0))}
+        return {name: self.as_whole(own[name]) for name in sorted(own)}
 
     def own_state(self, state: Mapping[str, Any]) -> dict[str, Tensor]:
         given = {name: value for name, value in state.items() if value is not None}
         own = {name: self.own_part(torch.as_tensor(value)) for name, value in given.items()}
         return own if self.is_held else {}
-
-    def seat(self, _: Tensor) -> tuple[BoundSet | None, int] | None:
-        """The set that its gradient will be queued for, and its place there."""
-        if not self.is_held:
-            return None
-        neighbours = self._neighbours and self._neighbours()
-        return (neighbours.owner_of(self._seat), self._seat) if neighbours else (None, 0)
 
     def check_rule(self, rule: Rule) -> None:
         if ROW_SUM in rule.kinds and self.table.cut_axis() == 1:
@@ -104,18 +89,10 @@ class Shard(Attachment):
                 "rows; use another placement or another optimizer"
             )
 
-    def _layout(self, device: torch.device, axes: int) -> tuple[Any, tuple[Any]]:
-        distributed, axis = _distributed(), self.table.cut_axis()
-        ranks = [dist.get_global_rank(self._group, rank) for rank in self.table.placement.ranks]
-        # A checkpoint needs no group of these ranks, and making one would involve all processes.
-        mesh = distributed.DeviceMesh(device.type, ranks, _init_backend=False)
-        is_cut = axis is not None and axis < axes
-        return mesh, (distributed.Shard(axis) if is_cut else distributed.Replicate(),)
 
-
-def _distributed() -> Any:
+def _whole() -> Any:
     """It is slow to import, and only checkpoints need it."""
-    return importlib.import_module("torch.distributed.tensor")
+    return importlib.import_module(".whole", __package__)
 
 
 def shard_of(parameter: Tensor | None) -> Shard | None:
@@ -132,6 +109,18 @@ class ShardedBag(nn.Module):
         shape = len(shard.rows), len(shard.columns)
         self.weight = nn.Parameter(torch.empty(shape, device=device, dtype=dtype))
         self.weight._cuembed_shard = shard
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in _SETTINGS:
+            raise AttributeError(f"{NAME}: {name} cannot be set for one of its tables")
+        super().__setattr__(name, value)
+
+    def __getstate__(self) -> NoReturn:
+        raise TypeError(
+            f"a {NAME} cannot be pickled or copied, as this rank holds only its own part; save "
+            "it with torch.distributed.checkpoint.save, or gather the whole tables with "
+            "get_model_state_dict and StateDictOptions(full_state_dict=True)"
+        )
 
     def extra_repr(self) -> str:
         table = self._shard.table

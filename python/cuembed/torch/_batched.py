@@ -1,0 +1,22 @@
+"""Backward for a batch of output gradients, as `jacobian(vectorize=True)` passes."""
+
+from collections.abc import Callable
+
+from torch import Tensor
+from torch.library import custom_op
+
+_tasks: dict[int, Callable[[Tensor], Tensor]] = {}
+
+
+@custom_op("cuembed::run_task", mutates_args=())
+def _run_task(grad_output: Tensor, task: int) -> Tensor:
+    return _tasks[task](grad_output)
+
+
+def for_each_gradient(task: Callable[[Tensor], Tensor], grad_outputs: Tensor) -> Tensor:
+    """Such a batch has no memory of its own, but PyTorch runs an operator once for each member."""
+    _tasks[id(task)] = task
+    try:
+        return _run_task(grad_outputs, id(task))
+    finally:
+        del _tasks[id(task)]

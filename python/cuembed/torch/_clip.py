@@ -1,0 +1,68 @@
+"""Clipping by a norm that is the same on every rank."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ._grad import QueuedGrad
+from ._grad.operations import reduced
+from ._sharding.shard import shard_of
+
+
+def clip_grad_norm_(
+    parameters: Tensor | Iterable[Tensor],
+    max_norm: float,
+    norm_type: float = 2.0,
+    error_if_nonfinite: bool = False,
+    foreach: bool | None = None,
+) -> Tensor:
+    """`torch.nn.utils.clip_grad_norm_`, which also takes the tables of a sharded collection.
+
+    Their norm is taken over all their ranks, so each of those must make this call. The gradients
+    of the other parameters must be the same on every rank, as after `DistributedDataParallel`.
+
+    Returns:
+        The norm of all the gradients before clipping.
+
+    Raises:
+        RuntimeError: With `error_if_nonfinite`, the norm is not finite. Nothing is changed.
+    """
+    given = [parameters] if isinstance(parameters, Tensor) else list(parameters)
+    parts: dict[Any, list[Tensor]] = {}
+    others: list[Tensor] = []
+    for parameter in given:
+        shard = shard_of(parameter)
+        is_part = shard is not None and shard.ranks() is not None
+        (parts.setdefault(shard.peers, []) if shard and is_part else others).append(parameter)
+    if not parts:
+        return nn.utils.clip_grad_norm_(given, max_norm, norm_type, error_if_nonfinite, foreach)
+    order = float(norm_type)
+    if not order > 0:
+        raise ValueError(f"clip_grad_norm_: norm_type is {order}, but shards need one above 0")
+    with torch.no_grad():
+        norms = [peers.norms(_own_norm(own, order)) for peers, own in parts.items()]
+        if grads := [parameter.grad for parameter in others if parameter.grad is not None]:
+            norm = nn.utils.get_total_norm(grads, order, foreach=foreach)
+            norms.append((norm.full_tensor() if hasattr(norm, "full_tensor") else norm).view(1))
+        total = torch.linalg.vector_norm(torch.cat([n.to(norms[0].device) for n in norms]), order)
+    if error_if_nonfinite and not total.isfinite():
+        raise RuntimeError(
+            f"clip_grad_norm_: the total norm of order {order} is non-finite, so the gradients "
+            "cannot be clipped"
+        )
+    for own in (others, *parts.values()):
+        nn.utils.clip_grads_with_norm_(own, max_norm, total, foreach)
+    return total
+
+
+def _own_norm(tables: list[Tensor], order: float) -> Tensor:
+    """That of this rank's parts."""
+    norm = torch.ops.aten.linalg_vector_norm.default
+    wide = torch.promote_types(tables[0].dtype, torch.float32)
+    norms = [tables[0].new_zeros((), dtype=wide)]
+    for grad in (table.grad for table in tables if table.grad is not None and table.numel()):
+        is_queued = isinstance(grad, QueuedGrad)
+        norms.append(reduced(norm, grad, order) if is_queued else norm(grad, order, dtype=wide))
+    return norm(torch.stack(norms), order)

@@ -1,0 +1,97 @@
+"""Lets `torch.distributed.checkpoint.load` find all of a fused optimizer's stored state.
+
+That call fills the state dict that it is given, key by key. It ignores what the dict lacks, such as
+the state of a table that is frozen now, and knows nothing of tables that were declared in another
+order. It offers no hook that sees the stored keys, so its default planner is wrapped. The wrapper
+changes only the state dicts of our optimizers.
+"""
+
+import sys
+from collections import defaultdict
+from collections.abc import Mapping, MutableMapping
+from functools import wraps
+from typing import Any
+
+import torch
+
+from ._names import match, stored_names
+
+
+def install() -> None:
+    """Before each state dict, since the module is slow to import and may never be used."""
+    module = sys.modules.get("torch.distributed.checkpoint.default_planner")
+    planner = getattr(module, "DefaultLoadPlanner", None)
+    if planner is None or hasattr(planner, "_knows_cuembed"):
+        return
+    set_up = planner.set_up_planner
+
+    @wraps(set_up)
+    def set_up_planner(
+        self: Any, state_dict: Any, metadata: Any = None, *args: Any, **kwargs: Any
+    ) -> Any:
+        if metadata is not None:
+            _fit_optimizers(state_dict, "", metadata.state_dict_metadata)
+        return set_up(self, state_dict, metadata, *args, **kwargs)
+
+    planner.set_up_planner, planner._knows_cuembed = set_up_planner, True
+
+
+def _fit_optimizers(given: Any, prefix: str, stored: Mapping[str, Any]) -> None:
+    if not isinstance(given, MutableMapping):
+        return
+    if not _is_ours(given):
+        for key, value in given.items():
+            _fit_optimizers(value, f"{prefix}{key}.", stored)
+    # Without that key, PyTorch reports that the checkpoint has no such optimizer.
+    elif f"{prefix}param_groups.0.params" in stored:
+        _fit(given, _entries(stored, f"{prefix}state."), _entries(stored, f"{prefix}tables."))
+
+
+def _is_ours(given: Mapping[str, Any]) -> bool:
+    groups = given.get("param_groups")
+    return (
+        isinstance(groups, list)
+        and "state" in given
+        and all(
+            isinstance(group, Mapping)
+            and {"seed", "stochastic_rounding", "params"} <= group.keys()
+            and all(isinstance(key, int) for key in group["params"])
+            for group in groups
+        )
+    )
+
+
+def _entries(stored: Mapping[str, Any], prefix: str) -> dict[str, dict[str, Any]]:
+    """What is stored as `<prefix><position>.<name>`."""
+    entries: dict[str, dict[str, Any]] = defaultdict(dict)
+    for key, description in stored.items():
+        if key.startswith(prefix):
+            position, _, name = key.removeprefix(prefix).partition(".")
+            entries[position][name] = description
+    return entries
+
+
+def _fit(
+    given: MutableMapping[str, Any], states: Mapping[str, Any], tables: Mapping[str, Any]
+) -> None:
+    """Gives the dict the stored keys, each with the live tensor that it is to be loaded into."""
+    if not all(position.isdigit() for position in states):
+        return
+    count = sum(len(group["params"]) for group in given["param_groups"])
+    own, names = stored_names(given.pop("tables", {}), count), stored_names(tables, count)
+    given["state"] = {
+        source: {
+            name: _target(given["state"].get(position, {}).get(name), description)
+            for name, description in states[str(source)].items()
+        }
+        for position, source in enumerate(match(own, names))
+        if str(source) in states
+    }
+    if tables:
+        given["tables"] = {key: dict.fromkeys(entry) for key, entry in tables.items()}
+
+
+def _target(live: Any, description: Any) -> Any:
+    if live is not None:
+        return live
+    return torch.empty(description.size, dtype=description.properties.dtype, device="cpu")

@@ -1,0 +1,85 @@
+"""A table's gradient between backward and a fused optimizer's step.
+
+Backward only queues each lookup's output gradient and transpose. `values.py` has the forms that the
+gradient takes, `queue.py` its present one, and `tensor.py` what stands in `.grad`, with the
+behaviour that `operations.py` gives it.
+"""
+
+import os
+import threading
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from .. import _private
+from .._lookup import Gradients
+from . import operations
+from .queue import EMPTY, Queue, Ranks, read, write
+from .tensor import QueuedGrad
+from .values import Dense, Layout, Sum, Term, Value, added, from_sparse
+
+__all__ = ["QueuedGrad", "enqueue", "new_gradient"]
+
+QueuedGrad._dispatch = staticmethod(operations.dispatch)
+_private.allow_foreach(QueuedGrad)
+
+# Several threads may run backward passes that end in one table.
+_lock = threading.RLock()
+
+
+def _renew_lock() -> None:
+    global _lock
+    _lock = threading.RLock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_renew_lock)
+
+
+def new_gradient(
+    table: Tensor, gradients: Gradients, place: int, ranks: Ranks | None = None
+) -> QueuedGrad:
+    """A lookup's gradient for autograd to accumulate, which lets the table's hooks see it."""
+    queue = Queue(Layout(table.shape, table.dtype, table.device))
+    queue.owner, queue.place, queue.ranks = gradients.sorted.owner, place, ranks
+    queue.write(Sum((Term(gradients, place),)))
+    return QueuedGrad(queue)
+
+
+def enqueue(
+    tables: Sequence[tuple[int, Tensor]], gradients: Gradients | None, ranks: Ranks | None = None
+) -> None:
+    """Adds a lookup's gradient to the `.grad` of the tables, which come with their places in it.
+
+    Without `gradients`, it only sees to it that they have a queued one.
+    """
+    with _lock:
+        grads = [table.grad for _, table in tables]
+        known = [grad._queue for grad in grads if _has_queue(grad)]
+        earlier = iter(read(known, to_add=True))
+        queues, values = [], []
+        for (place, table), grad in zip(tables, grads, strict=True):
+            if _has_queue(grad):
+                queue, value = grad._queue, next(earlier)
+            else:
+                queue = Queue(Layout(table.shape, table.dtype, table.device))
+                value = EMPTY if grad is None else _adopted(grad, queue.layout)
+                table.grad = QueuedGrad(queue)
+            queue.ranks = ranks
+            if gradients is not None:
+                if value is EMPTY:
+                    queue.owner, queue.place = gradients.sorted.owner, place
+                value = added(value, Term(gradients, place), queue.layout)
+            queues.append(queue)
+            values.append(value)
+        write(queues, values)
+
+
+def _has_queue(grad: Tensor | None) -> bool:
+    return isinstance(grad, QueuedGrad) and grad._is_whole()
+
+
+def _adopted(grad: Tensor, layout: Layout) -> Value:
+    if grad.is_sparse:
+        return Sum((from_sparse(grad, layout),))
+    return Dense(grad.detach().to_dense().to(layout.stored_type()).contiguous())

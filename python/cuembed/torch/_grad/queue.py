@@ -1,0 +1,168 @@
+"""The present value of a table's gradient, which its `.grad` and all views of that share.
+
+The functions take many queues, so that a set of tables asks only once about CUDA graphs.
+"""
+
+import weakref
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Protocol
+
+from torch import Tensor
+
+from .._lookup import capture_of
+from .._sets import BoundSet
+from .replays import Replays, next_number
+from .values import Dense, Layout, Rows, Sum, Term, Value, rows_of
+
+EMPTY = Sum()
+
+
+class Ranks(Protocol):
+    """Those that hold the other parts of a sharded table."""
+
+    def any_overflow(self, found: Tensor) -> None: ...
+
+
+class _Captured(NamedTuple):
+    number: int
+    capture: int
+    value: Value
+
+
+class Queue:
+    __slots__ = (
+        *("__weakref__", "_captured", "_replays", "_value"),
+        *("layout", "owner", "place", "ranks"),
+    )
+
+    def __init__(self, layout: Layout) -> None:
+        self.layout = layout
+        # The set whose lookup began the gradient, and the table's place there.
+        self.owner: BoundSet | None = None
+        self.place = 0
+        self.ranks: Ranks | None = None
+        self._value: Value = EMPTY
+        self._replays: Replays | None = None
+        self._captured: tuple[_Captured, ...] = ()
+
+    def read(self) -> Value:
+        return read([self])[0]
+
+    def write(self, value: Value) -> None:
+        write([self], [value])
+
+    def is_replayed(self) -> bool:
+        """Whether a CUDA graph writes it, and this is outside any capture."""
+        return self._replays is not None and not capture_of(self.layout.device)
+
+    def _restore(self, number: int) -> None:
+        """Drops all that was done to the gradient since a replay got to that change."""
+        for change in self._captured:
+            if change.number <= number:
+                self._value = change.value
+            for term in terms_of(change.value):
+                term.gradients.forget_sums()
+
+
+def terms_of(value: Value) -> list[Term]:
+    return [part for part in value.parts if type(part) is Term] if type(value) is Sum else []
+
+
+def read(queues: Sequence[Queue], to_add: bool = False) -> list[Value]:
+    """It waits for the GPU only if a CUDA graph writes one of them."""
+    capture = capture_of(queues[0].layout.device) if queues else 0
+    if capture:
+        return [_under_capture(queue, capture, to_add) for queue in queues]
+    for replays in {queue._replays for queue in queues}:
+        if replays is not None:
+            replays.catch_up()
+    return [queue._value for queue in queues]
+
+
+def read_without_sums(queues: Sequence[Queue]) -> list[Value]:
+    """For a caller that uses no term's sums. It need not wait for a graph that is left alone."""
+    is_plain = all(q._replays is None or not q._replays.may_have_changed for q in queues)
+    if is_plain and not capture_of(queues[0].layout.device):
+        return [queue._value for queue in queues]
+    return read(queues)
+
+
+def _under_capture(queue: Queue, capture: int, to_add: bool) -> Value:
+    last = queue._captured[-1] if queue._captured else None
+    if last is None or (to_add and last.capture != capture):
+        raise RuntimeError(
+            "a CUDA graph cannot add to or use a table's queued gradient from outside the capture, "
+            "as that has no fixed memory; call zero_grad() before the capture or at its start, "
+            "and capture all of a step's backward passes in one graph"
+        )
+    if last.capture != capture and queue._replays is not None:
+        queue._replays.is_read_by_graph = queue._replays.may_have_changed = True
+    return last.value
+
+
+def write(queues: Sequence[Queue], values: Sequence[Value]) -> None:
+    """Follows a `read` of these queues, unless they are new."""
+    capture = capture_of(queues[0].layout.device) if queues else 0
+    if capture:
+        _record(queues, values, capture)
+    for queue, value in zip(queues, values, strict=True):
+        if not capture and queue._replays is not None:
+            _note_change(queue._replays, value)
+        queue._value = value
+
+
+def _note_change(replays: Replays, value: Value) -> None:
+    if replays.is_read_by_graph and value is not EMPTY:
+        raise RuntimeError(
+            "a table's queued gradient goes from one CUDA graph to another, which would not see "
+            "this change; make the change in one of the graphs"
+        )
+    replays.may_have_changed = True
+
+
+def _record(queues: Sequence[Queue], values: Sequence[Value], capture: int) -> None:
+    number, begun = next_number(), None
+    for queue, value in zip(queues, values, strict=True):
+        if queue._replays is None:
+            queue._replays = begun = begun or Replays(queue.layout.device)
+            begun.watch(weakref.WeakMethod(queue._restore))
+        elif queue._captured[-1].capture != capture:
+            queue._replays.may_have_changed = True
+        queue._captured += (_Captured(number, capture, value),)
+    for replays in {queue._replays for queue in queues}:
+        assert replays is not None
+        replays.record(number)
+
+
+def clear(queue: Queue) -> None:
+    """No row is named afterwards."""
+    # Reading takes note of an earlier replay, which must not bring the gradient back.
+    if queue.is_replayed() and isinstance(value := queue.read(), Dense):
+        value.values.zero_()
+    queue.write(EMPTY)
+
+
+def scale(queues: Sequence[Queue], operation: Callable[[Tensor, Any], Tensor], factor: Any) -> None:
+    """Multiplies or divides the named rows by a scalar.
+
+    A lookup all of whose tables are scaled has its output's gradient scaled once instead, so that
+    its step stays fused.
+    """
+    values = read(queues)
+    uses = Counter(term.gradients for value in values for term in terms_of(value))
+    whole = {g: g.scaled(operation, factor) for g, count in uses.items() if count >= g.table_count}
+
+    def scaled(part: Term | Rows) -> Term | Rows:
+        if isinstance(part, Term) and part.gradients in whole:
+            return Term(whole[part.gradients], part.place)
+        own = rows_of(part)
+        return own._replace(values=operation(own.values, factor))
+
+    def scaled_value(value: Value) -> Value:
+        if isinstance(value, Dense):
+            return value._replace(values=operation(value.values, factor))
+        rest = value.rest if value.rest == 0 else float(operation(value.rest, factor))
+        return Sum(tuple(map(scaled, value.parts)), rest)
+
+    write(queues, list(map(scaled_value, values)))

@@ -1,0 +1,129 @@
+"""The tensor that stands in a table's `.grad`, so that all that uses gradients finds it."""
+
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from .. import _private
+from .queue import Queue
+from .values import Dense, Layout, Value, as_dense, replaced, take
+
+View = Callable[[Tensor], Tensor]
+
+
+class QueuedGrad(Tensor):
+    """Acts as the dense gradient, or as a view of it, and has no memory of its own.
+
+    Element-wise results and copies are of this class too, each with a queue of its own.
+    """
+
+    _queue: Queue
+    # A view takes these rows, or all, and then applies each of the steps.
+    _window: range | None = None
+    _steps: tuple[View, ...] = ()
+    _dispatch: ClassVar[Callable[[Any, Any, dict[str, Any]], Any]]
+
+    __torch_function__ = _private.no_torch_function
+
+    @staticmethod
+    def __new__(cls: Any, queue: Queue, like: Tensor | None = None) -> "QueuedGrad":
+        """`like` has the shape and the strides of a view."""
+        shape, dtype, device = queue.layout
+        grad: QueuedGrad
+        if like is None:
+            grad = _private.make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
+        else:
+            layout = like.shape, like.stride(), like.storage_offset()
+            grad = _private.make_wrapper_subclass(cls, *layout, dtype=dtype, device=device)
+        grad._queue = queue
+        return grad
+
+    @classmethod
+    def __torch_dispatch__(
+        cls, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        return cls._dispatch(func, args, kwargs or {})
+
+    def _is_whole(self) -> bool:
+        return self._window is None and not self._steps
+
+    def _read(self, dtype: torch.dtype) -> Tensor:
+        """A dense tensor for one operation to read."""
+        return self._viewed(take(self._queue.read(), self._queue.layout, self._rows(), dtype))
+
+    def _open(self) -> tuple[Tensor, Callable[[], None]]:
+        """A dense tensor for one operation to write, and what to call afterwards."""
+        queue, rows = self._queue, self._rows()
+        value, layout = queue.read(), queue.layout
+        if rows is None:
+            queue.write(dense := as_dense(value, layout))
+            return self._viewed(dense.values), lambda: None
+        block = take(value, layout, rows, layout.stored_type())
+        return self._viewed(block), lambda: queue.write(replaced(value, layout, rows, block))
+
+    def _rows(self) -> Tensor | None:
+        if (window := self._window) is None:
+            return None
+        return torch.arange(len(window), device=self.device) * window.step + window.start
+
+    def _viewed(self, block: Tensor) -> Tensor:
+        for step in self._steps:
+            block = step(block)
+        return block
+
+    @property
+    def data(self) -> Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, values: Tensor) -> None:
+        """As in `module.to()`."""
+        if not isinstance(values, QueuedGrad):
+            if values.dim() != 2 or values.layout != torch.strided:
+                raise TypeError("the data of a table's gradient must be a dense matrix")
+            layout = Layout(values.shape, values.dtype, values.device)
+            values = holding(layout, Dense(values.detach().to(layout.stored_type()).contiguous()))
+        Tensor.data.__set__(self, values)
+        self._queue, self._window, self._steps = values._queue, values._window, values._steps
+
+    def to_dense(self, dtype: torch.dtype | None = None, **_: Any) -> Tensor:
+        """A copy."""
+        dense = self._read(dtype or self.dtype)
+        return dense.clone() if isinstance(self._queue.read(), Dense) else dense
+
+    # PyTorch would refuse these, or find no memory.
+    def tolist(self) -> Any:
+        return self.to_dense().tolist()
+
+    def numpy(self, *, force: bool = False) -> Any:
+        array = self.to_dense().numpy(force=force)
+        # It is a copy, so a write to it would be lost.
+        array.flags.writeable = False
+        return array
+
+    def __dlpack__(self, **options: Any) -> Any:
+        return self.to_dense().__dlpack__(**options)
+
+    __dlpack_c_exchange_api__ = None
+
+    def __repr__(self) -> str:
+        if not self._is_whole() or not self.is_floating_point():
+            return repr(self.to_dense())
+        return f"<queued gradient of {tuple(self.shape)}, {self.dtype}, on {self.device}>"
+
+    def __format__(self, spec: str) -> str:
+        return format(self.item(), spec) if self.dim() == 0 else format(repr(self), spec)
+
+    def __deepcopy__(self, memo: dict[int, object]) -> Tensor:
+        return self.clone()
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.to_dense().clone().__reduce_ex__(protocol)
+
+
+def holding(layout: Layout, value: Value) -> QueuedGrad:
+    queue = Queue(layout)
+    queue.write(value)
+    return QueuedGrad(queue)

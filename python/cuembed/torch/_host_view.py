@@ -1,0 +1,85 @@
+"""The host's copy of a cached table or of its optimizer state, as a tensor that is never stale."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._cached import CachedTable
+from . import _private
+
+# These hand the memory to something that may write it unseen, so the cache first lets go of it.
+_ESCAPES = {
+    *("__array__", "__dlpack__", "_typed_storage", "data_ptr", "numpy", "storage"),
+    "untyped_storage",
+}
+_MOVES = {"resize_", "resize_as_", "set_", "share_memory_"}
+
+
+class HostView(Tensor):
+    """Flushes the cache before each use, and empties it after a write. So do its views.
+
+    It is saved and copied as a plain tensor.
+    """
+
+    _cache: CachedTable
+
+    @staticmethod
+    def of(tensor: Tensor, cache: CachedTable) -> Tensor:
+        # Only a tensor that was made outside inference mode counts its writes.
+        with torch.inference_mode(False):
+            layout = tensor.storage_offset(), tensor.shape, tensor.stride()
+            own = torch.empty(0, dtype=tensor.dtype, device="cpu")
+            view: HostView = _private.make_subclass(
+                HostView, own.set_(tensor.untyped_storage(), *layout)
+            )
+        view._cache = cache
+        return view
+
+    @classmethod
+    def __torch_function__(
+        cls, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        options, name = kwargs or {}, getattr(func, "__name__", "")
+        views = [leaf for leaf in _private.tree_leaves((args, options)) if isinstance(leaf, cls)]
+        is_replaced = name == "__set__" and func.__self__.__name__ == "data"
+        if (name in _MOVES or is_replaced) and isinstance(args[0], cls):
+            raise TypeError("the memory behind a cached table cannot be moved or replaced")
+        with _private.as_plain_tensors():
+            versions = [view._version for view in views]
+            for view in views:
+                view._cache._bound.settle(name in _ESCAPES)
+            result = func(*args, **options)
+            for view, version in zip(views, versions, strict=True):
+                if view._version != version:
+                    view._cache._bound.settle(True)
+                    view._cache._bound.count_write()
+            return _watched(result, views)
+
+    def _plain(self) -> Tensor:
+        self._cache._bound.settle(False)
+        with _private.as_plain_tensors():
+            return self.detach()
+
+    def __deepcopy__(self, memo: dict[int, object]) -> Tensor:
+        return self._plain().clone()
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self._plain().__reduce_ex__(protocol)
+
+    def __repr__(self) -> str:
+        return repr(self._plain())
+
+    # It would hand out the memory without a call of `__torch_function__`.
+    __dlpack_c_exchange_api__ = None
+
+
+def _watched(result: Any, views: list[HostView]) -> Any:
+    """A result that shares the memory of one of the views is such a view too."""
+    if type(result) in (list, tuple) and result and isinstance(result[0], Tensor):
+        return type(result)(_watched(each, views) for each in result)
+    if type(result) is not Tensor or result.layout != torch.strided or result.requires_grad:
+        return result
+    address = result.untyped_storage().data_ptr()
+    shared = (view for view in views if view.untyped_storage().data_ptr() == address)
+    return next((HostView.of(result, view._cache) for view in shared), result)

@@ -1,0 +1,140 @@
+"""Every private name of PyTorch that this package uses, checked when it is imported.
+
+A release of PyTorch that lacks one is then refused at once and by name, not in the middle of a
+training step. Names that only save time are optional.
+"""
+
+import sys
+from collections.abc import Iterable
+from pkgutil import resolve_name
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+from torch.nn.parallel import DistributedDataParallel
+
+_missing: list[str] = []
+
+
+def _optional(name: str) -> Any:
+    try:
+        return resolve_name(name)
+    except (ImportError, AttributeError):
+        return None
+
+
+def _needed(name: str) -> Any:
+    if (found := _optional(name)) is None:
+        _missing.append(name.replace(":", "."))
+    return found
+
+
+def _need_attributes(owner: object, label: str, names: Iterable[str]) -> None:
+    _missing.extend(f"{label}.{name}" for name in names if not hasattr(owner, name))
+
+
+# Tensor subclasses
+make_subclass = _needed("torch:Tensor._make_subclass")
+make_wrapper_subclass = _needed("torch:Tensor._make_wrapper_subclass")
+no_torch_function = _needed("torch._C:_disabled_torch_function_impl")
+as_plain_tensors = _needed("torch._C:DisableTorchFunctionSubclass")
+is_fake = _needed("torch._subclasses.fake_tensor:is_fake")
+is_batched = _needed("torch._C:_functorch.is_legacy_batchedtensor")
+tree_leaves = _needed("torch.utils._pytree:tree_leaves")
+tree_map_only = _needed("torch.utils._pytree:tree_map_only")
+register_pytree_node = _needed("torch.utils._pytree:register_pytree_node")
+GetAttrKey = _needed("torch.utils._pytree:GetAttrKey")
+
+# Autograd
+will_execute_node = _needed("torch._C:_will_engine_execute_node")
+current_node = _needed("torch._C:_current_autograd_node")
+
+# What records or transforms a call
+dispatch_modes = _needed("torch._C:_len_torch_dispatch_stack")
+is_tracing = _needed("torch._C:_is_tracing")
+is_in_functorch = _needed("torch._C:_are_functorch_transforms_active")
+# Unlike torch.compiler.disable, it does not import the compiler with this package.
+disable_dynamo = _needed("torch:_disable_dynamo")
+check = _needed("torch:_check")
+foreach_zero = _needed("torch:_foreach_zero_")
+check_and_unscale = _needed("torch:ops.aten._amp_foreach_non_finite_check_and_unscale_.default")
+
+# These are used as attributes, or overridden, where they are needed.
+_need_attributes(
+    Tensor,
+    "torch.Tensor",
+    ["_backward_hooks", "_base", "_indices", "_post_accumulate_grad_hooks", "_values", "_version"],
+)
+_need_attributes(
+    torch.nn.Module(),
+    "torch.nn.Module",
+    [
+        *("_apply", "_forward_hooks", "_forward_pre_hooks", "_load_from_state_dict"),
+        *("_backward_hooks", "_backward_pre_hooks", "_parameters", "_save_to_state_dict"),
+    ],
+)
+_need_attributes(torch.ops.aten.add.Tensor, "an operator", ["_overloadname", "_schema"])
+_need_attributes(forward_ad, "torch.autograd.forward_ad", ["_current_level"])
+_need_attributes(torch.compiler, "torch.compiler", ["_is_exporting_flag"])
+_need_attributes(DistributedDataParallel, "DistributedDataParallel", ["_active_ddp_module"])
+
+if _missing:
+    raise ImportError(
+        f"cuembed.torch cannot run on PyTorch {torch.__version__}, which lacks "
+        f"{', '.join(_missing)}. It needs PyTorch 2.11 or newer; if this one is newer, upgrade "
+        "cuembed. The calls of cuembed itself still take tensors."
+    )
+
+_storage_users = _optional("torch._C:_storage_Use_Count")
+_foreach_types = _optional("torch.utils._foreach_utils:_foreach_supported_types")
+
+
+def is_in_forward_mode() -> bool:
+    return bool(forward_ad._current_level >= 0)
+
+
+def is_exporting() -> bool:
+    """In PyTorch 2.11, `torch.compiler.is_exporting()` holds under `torch.compile` too."""
+    return bool(torch.compiler._is_exporting_flag)
+
+
+def storage_users(tensor: Tensor) -> int | None:
+    """How many tensors and other objects hold its memory, if PyTorch tells."""
+    storage = tensor.untyped_storage()
+    return _storage_users(storage._cdata) if _storage_users and hasattr(storage, "_cdata") else None
+
+
+def allow_foreach(kind: type) -> None:
+    """Lets `clip_grad_norm_` hand over all gradients of this class in one call."""
+    if isinstance(_foreach_types, list):
+        _foreach_types.append(kind)
+
+
+def replicated_by_running_ddp() -> list[Tensor]:
+    """The parameters of the `DistributedDataParallel` whose forward pass is running, if any."""
+    wrapper = DistributedDataParallel._active_ddp_module
+    return [] if wrapper is None else wrapper._module_parameters
+
+
+def exclude_from_ddp(wrapper: Any, excluded: dict[str, Tensor]) -> bool:
+    """For a wrapper that is being constructed. Returns whether it has any parameter left."""
+    if not hasattr(wrapper, "parameters_to_ignore") or not hasattr(wrapper, "_module_parameters"):
+        return False
+    wrapper.parameters_to_ignore.update(excluded)
+    gone = set(excluded.values())
+    wrapper._module_parameters = [p for p in wrapper._module_parameters if p not in gone]
+    return any(p.requires_grad for p in wrapper._module_parameters)
+
+
+def mesh_without_groups(kind: Any, device_type: str, ranks: list[int]) -> Any:
+    return kind(device_type, ranks, _init_backend=False)
+
+
+def running_qconfig_search() -> tuple[dict[Any, Any], str] | None:
+    """The user's `qconfig_spec`, and the module's name, if the caller's caller is applying one.
+
+    `quantize_dynamic` goes by a module's exact class, and tells the module nothing else.
+    """
+    names = sys._getframe(2).f_locals
+    return (names["qconfig_dict"], names.get("prefix", "")) if "qconfig_dict" in names else None

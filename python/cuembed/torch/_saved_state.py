@@ -1,0 +1,153 @@
+"""A fused optimizer's state dict: PyTorch's, and the names of its tables.
+
+The state is keyed by position, so that PyTorch's optimizers and earlier checkpoints agree with it.
+`"tables"` is `{position: {name: [rows, width]}}`. A name is a key there because the keys are all
+that `torch.distributed.checkpoint` knows before it loads; see `_distributed_checkpoint.py`.
+"""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._rules import ROW_SUM, Rule
+from . import _distributed_checkpoint
+from ._names import Names, match, stored_names
+from ._sets import collections_of
+from ._sharding.shard import shard_of
+from ._updates import State, alone, state_name
+
+Group = dict[str, Any]
+
+
+def _parameter_names(groups: Sequence[Group]) -> Names:
+    """Those that `named_parameters()` has given."""
+    return [
+        n for group in groups for n in group.get("param_names") or [None] * len(group["params"])
+    ]
+
+
+def _names(optimizer: Any) -> Names:
+    """A table's name in its collection or, failing that, its parameter's."""
+    tables = optimizer._tables()
+    in_collections = {
+        table: name
+        for collection in collections_of(set(tables))
+        for name, table in collection._tables_by_name().items()
+    }
+    names = [in_collections.get(table) for table in tables]
+    counts = Counter(names)
+    others = _parameter_names(optimizer.param_groups)
+    return [n if n and counts[n] == 1 else other for n, other in zip(names, others, strict=True)]
+
+
+def describe(optimizer: Any, saved: dict[str, Any]) -> None:
+    """Completes what the base class has made."""
+    _distributed_checkpoint.install()
+    names, tables = iter(_names(optimizer)), {}
+    for group, keys in zip(optimizer.param_groups, saved["param_groups"], strict=True):
+        for table, key in zip(group["params"], keys["params"], strict=True):
+            state = {name: _apart(name, own) for name, own in saved["state"].pop(key, {}).items()}
+            shape = list(table.shape)
+            if shard := shard_of(table):
+                empty = {
+                    name: table.new_empty(size, dtype=torch.float32)
+                    for name, size in _shapes(table, optimizer._rule(group)).items()
+                    if not shard.is_held
+                }
+                state = shard.whole_state(state or empty)
+                shape = [shard.table.rows, shard.table.width]
+            if state:
+                saved["state"][key] = state
+            if name := next(names):
+                tables[key] = {name: shape}
+    if tables:
+        saved["tables"] = tables
+
+
+def _apart(name: str, own: Any) -> Any:
+    """Tables that are updated together have one step count, but no two may share a tensor here."""
+    if not isinstance(own, Tensor):
+        return own
+    return own.clone() if name == "step" else alone(own)
+
+
+def read(optimizer: Any, given: Mapping[str, Any]) -> tuple[list[Group], dict[Tensor, State]]:
+    """The parameter groups in the optimizer's own order, and each table's checked state."""
+    own_groups, tables = optimizer.param_groups, optimizer._tables()
+    # Loading adds an option of PyTorch's to the defaults, which other checkpoints would then lack.
+    defaults = {key: value for key, value in optimizer.defaults.items() if key != "differentiable"}
+    saved = [defaults | group for group in given["param_groups"]]
+    keys = [(key, group) for group in saved for key in group["params"]]
+    if len(saved) != len(own_groups) or len(keys) != len(tables):
+        # The base class says what is wrong.
+        return saved, {}
+    sources = iter(_sources(optimizer, given, [key for key, _ in keys]))
+    groups, states = [], {}
+    for number, own in enumerate(own_groups):
+        members = [keys[next(sources)] for _ in own["params"]]
+        group = members[0][1] if members else saved[number]
+        if len(group["params"]) != len(members) or any(its is not group for _, its in members):
+            raise ValueError(
+                "load_state_dict: the loaded state has its tables in other parameter groups, or "
+                "one that doesn't match the size of the optimizer's"
+            )
+        rule = optimizer._check_group(group)
+        groups.append(group | {k: own[k] for k in ["param_names"] if k in own})
+        for table, (key, _) in zip(own["params"], members, strict=True):
+            # A distributed checkpoint that was converted to one file has strings for keys.
+            state = given["state"].get(key) or given["state"].get(str(key))
+            if state and (shard := shard_of(table)):
+                state = shard.own_state(state)
+            if state:
+                states[table] = _checked(optimizer, table, rule, state)
+    return groups, _unshared(optimizer, states)
+
+
+def _sources(optimizer: Any, given: Mapping[str, Any], keys: list[Any]) -> Sequence[int]:
+    """For each of the optimizer's tables, the position of its state in `given`."""
+    # set_state_dict has matched them already, and keys them by name.
+    if any(isinstance(key, str) for key in keys):
+        return range(len(keys))
+    if "tables" in given:
+        return match(_names(optimizer), stored_names(given["tables"], len(keys)))
+    return match(*map(_parameter_names, (optimizer.param_groups, given["param_groups"])))
+
+
+def _checked(optimizer: Any, table: Tensor, rule: Rule, state: Mapping[str, Any]) -> State:
+    found = {name: own.shape for name, own in state.items() if name != "step" and own is not None}
+    optional = optimizer._optional_state
+    shapes = {name: shape for name, shape in _shapes(table, rule).items() if name not in optional}
+    shapes |= {name: table.shape for name in optional if name in found}
+    if found != shapes:
+        raise ValueError(
+            f"load_state_dict: a table's state is {_listed(found)}, but "
+            f"{type(optimizer).__name__} expects {_listed(_shapes(table, rule))}"
+        )
+    return {name: state[name] for name in shapes} | {"step": int(state.get("step", 0))}
+
+
+def _unshared(optimizer: Any, states: dict[Tensor, State]) -> dict[Tensor, State]:
+    """Copies a tensor that is another table's live state, which loading is about to overwrite."""
+    holders = {
+        own.data_ptr(): table
+        for table, state in optimizer.state.items()
+        for own in state.values()
+        if isinstance(own, Tensor) and own.dim()
+    }
+    for table, state in states.items():
+        for name, own in state.items():
+            is_dense = isinstance(own, Tensor) and not own.is_sparse
+            if is_dense and holders.get(own.data_ptr(), table) is not table:
+                state[name] = own.clone()
+    return states
+
+
+def _shapes(table: Tensor, rule: Rule) -> dict[str, torch.Size]:
+    return {state_name(kind): table.shape[: 1 if kind == ROW_SUM else 2] for kind in rule.kinds}
+
+
+def _listed(shapes: Mapping[str, Any]) -> dict[str, tuple[int, ...]]:
+    return {name: tuple(shape) for name, shape in shapes.items()}
