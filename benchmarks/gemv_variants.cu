@@ -16,14 +16,15 @@ using Source = StreamedRows<float16>;
 void run(Matrix<const float16> matrix, const float16* vector, float16* out, int warp_results,
          bool staged, cudaStream_t stream) {
   require(access_width(matrix) >= columns, Operation::gemv, "the variants need aligned rows");
-  GemvPlan plan = plan_score_rows(GemvTuning{}, product_shape(matrix, false), columns);
+  CudaContext context(stream, {}, {{}, Operation::gemv});
+  GemvPlan plan = plan_score_rows(GemvTuning(context.tuning.multiprocessors),
+                                  product_shape(matrix, false), columns);
   plan.lane_bits = lane_bits_for(warp_lanes / warp_results);
   plan.flight = columns << plan.lane_bits >= matrix.width ? Flight::single : Flight::along_row;
   plan.tiles = ceil_div<std::int64_t>(matrix.rows, plan.groups());
   plan.staged = staged;
   const auto pick =
       staged ? pick_rows_kernel<columns, true, Source> : pick_rows_kernel<columns, false, Source>;
-  CudaContext context(stream, {}, {{}, Operation::gemv});
   launch_gemv(context, pick(plan.flight), plan, Source{{matrix}}, vector, out);
 }
 

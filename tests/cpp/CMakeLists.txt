@@ -5,7 +5,7 @@ add_library(cuembed_test_main STATIC support/main.cpp)
 target_include_directories(cuembed_test_main PUBLIC .)
 target_include_directories(cuembed_test_main SYSTEM PUBLIC ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
 target_compile_definitions(cuembed_test_main PUBLIC CUEMBED_WITH_CUDA=${CUEMBED_WITH_CUDA})
-target_link_libraries(cuembed_test_main PUBLIC GTest::gtest)
+target_link_libraries(cuembed_test_main PUBLIC GTest::gtest cuembed::cuembed)
 cuembed_set_warnings(cuembed_test_main)
 
 function(cuembed_add_suite name library)
@@ -30,8 +30,10 @@ set(tests
   formats_test.cpp
   forward_test.cpp
   gemv_test.cpp
+  gpu_models_test.cpp
   group_index_test.cpp
   jagged_test.cpp
+  machine_code_test.cpp
   optimizers_test.cpp
   own_optimizer_test.cpp
   quantized_test.cpp

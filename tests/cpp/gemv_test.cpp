@@ -71,7 +71,8 @@ TEST(GemvPlan, GivesAWarpFrom1To32ResultsByTheLength) {
   using namespace detail::cuda;
   std::set<int> warp_results;
   for (std::int64_t length = 8; length <= 256; length *= 2) {
-    warp_results.insert(warp_lanes >> plan_score_rows({}, {1024, length, 2}, 8).lane_bits);
+    warp_results.insert(warp_lanes >>
+                        plan_score_rows(GemvTuning(100), {1024, length, 2}, 8).lane_bits);
   }
   EXPECT_EQ(warp_results, (std::set<int>{1, 2, 4, 8, 16, 32}));
 }

@@ -64,5 +64,21 @@ TEST_F(Phased, ALaunchForEachPhaseGivesTheSameTranspose) {
   }
 }
 
+__global__ void __launch_bounds__(phase_max_threads) idle_kernel() {}
+
+TEST_F(Phased, AKernelGetsNoMoreThanTheImitatedGpuHas) {
+  const DeviceTraits gpu = device_traits(current_device());
+  const KernelTraits kernel =
+      traits_of(reinterpret_cast<const void*>(idle_kernel), current_device(), true);
+  EXPECT_EQ(kernel.multiprocessors, gpu.multiprocessors);
+  EXPECT_EQ(kernel.shared_bytes, static_cast<std::size_t>(gpu.shared_bytes));
+  EXPECT_TRUE(gpu.capability >= 90 || (kernel.cluster_blocks == 1 && !kernel.may_start_early));
+
+  const CudaContext context(nullptr, {}, {{}, Operation::transpose});
+  launch(context, idle_kernel, {1, warp_lanes, kernel.shared_bytes});
+  EXPECT_THROW(launch(context, idle_kernel, {1, warp_lanes, kernel.shared_bytes + 1024}),
+               CudaError);
+}
+
 }  // namespace
 }  // namespace cuembed::detail::cuda

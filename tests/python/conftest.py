@@ -35,6 +35,11 @@ def pytest_addoption(parser):
         "--require-gpu", action="store_true", help="fail, not skip, tests that find no GPU"
     )
     parser.addoption(
+        "--imitate-gpu",
+        choices=["a100", "l4", "rtx4090"],
+        help="plan for that GPU's multiprocessors and shared memory, with no clusters",
+    )
+    parser.addoption(
         "--drawn-cases",
         type=int,
         default=2500,
@@ -44,6 +49,9 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    # Through the environment, it also reaches the processes that tests start.
+    if name := config.getoption("--imitate-gpu"):
+        os.environ["CUEMBED_IMITATE_GPU"] = name
     config.addinivalue_line("markers", "gpu: needs a CUDA device")
     config.addinivalue_line("markers", "drawn(percent): takes this part of --drawn-cases")
 

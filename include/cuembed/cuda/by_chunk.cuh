@@ -248,7 +248,8 @@ struct ChunkWalker {
 };
 
 template <class Job>
-__global__ void __launch_bounds__(chunk_block_warps* warp_lanes, Job::shape.resident_blocks)
+__global__ void __launch_bounds__(chunk_threads,
+                                  blocks_that_fit(chunk_threads, Job::shape.resident_blocks))
     by_chunk_kernel(const __grid_constant__ ChunkJobs<Job> jobs, Overlap overlap) {
   if (!jobs.fetch(overlap)) return;
   const Job& job = Job::own();

@@ -79,7 +79,8 @@ struct BagWalker {
 };
 
 template <int N, int quads_in_flight, int resident_blocks, class Source, class Reducer, class Sink>
-__global__ void __launch_bounds__(segment_block_warps* warp_lanes, resident_blocks)
+__global__ void __launch_bounds__(segment_threads,
+                                  blocks_that_fit(segment_threads, resident_blocks))
     by_segment_kernel(const Lookups lookups, const Reporter report, const Source source,
                       const ShortCutSink<typename Source::Element, Sink> sink,
                       const SegmentPlan plan, Overlap overlap) {
@@ -133,7 +134,7 @@ void launch_by_segment(CudaContext& context, SegmentPlan plan, const Lookups& lo
   }
   const Overlap overlap = context.overlap;
   launch(context, kernel,
-         {overlap.blocks_for(plan.grid.all_blocks()), segment_block_warps * warp_lanes,
+         {overlap.blocks_for(plan.grid.all_blocks()), segment_threads,
           segment_block_warps * plan.warp_quads * sizeof(Quad<Source, Reducer>)},
          lookups, context.report, source, ShortCutSink<T, Sink>(sink), plan, overlap);
 }

@@ -83,7 +83,7 @@ __device__ __forceinline__ State first_segment(const Carries<State>& carries, in
 /// first in a block of the first launch. They share the slice out, in groups of at most
 /// `1 << lane_bits`: narrow groups leave many of them to share a long segment's carries.
 template <class Job>
-__global__ void __launch_bounds__(join_threads, 4)
+__global__ void __launch_bounds__(join_threads, blocks_that_fit(join_threads, 4))
     join_blocks_kernel(const __grid_constant__ ChunkJobs<Job> jobs, int lane_bits, int warp_bits) {
   if (!jobs.fetch_again()) return;
   const Job& job = Job::own();

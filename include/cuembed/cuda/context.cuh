@@ -6,6 +6,7 @@
 #include "cuembed/core/arena.hpp"
 #include "cuembed/core/devices.hpp"
 #include "cuembed/cuda/device_traits.hpp"
+#include "cuembed/cuda/launch_bounds.hpp"
 
 namespace cuembed::detail::cuda {
 
@@ -92,7 +93,8 @@ class CudaContext {
 
   cudaStream_t stream;
   Reporter report;
-  Tuning tuning = current_tuning();
+  int device_number = current_device();
+  Tuning tuning = tuning_of(device_traits(device_number));
   Overlap overlap;
   bool memory_is_busy = false;
   /// False launches phases one by one, as on a device without cooperative launches.
@@ -132,7 +134,7 @@ void launch(const CudaContext& context, void (*kernel)(Parameters...), LaunchSha
         "to launch a kernel");
 #else
   const auto* const address = reinterpret_cast<const void*>(kernel);
-  const KernelTraits traits = traits_of(address);
+  const KernelTraits traits = traits_of(address, context.device_number);
   if (shape.shared_bytes > default_shared_bytes) allow_shared_bytes(address, traits.shared_bytes);
   cudaLaunchAttribute attributes[2] = {};
   unsigned count = 0;

@@ -7,10 +7,12 @@
 
 #include <algorithm>
 #include <cstddef>
+#include <cstdlib>
 #include <map>
 #include <mutex>
 #include <utility>
 
+#include "cuembed/cuda/imitation.hpp"
 #include "cuembed/cuda/status.hpp"
 #include "cuembed/cuda/tuning_table.hpp"
 
@@ -22,16 +24,33 @@ inline int current_device() {
   return device;
 }
 
-inline int device_attribute(cudaDeviceAttr attribute) {
+inline int device_attribute(cudaDeviceAttr attribute, int device) {
   int value = 0;
-  check(cudaDeviceGetAttribute(&value, attribute, current_device()), "to query the device");
+  check(cudaDeviceGetAttribute(&value, attribute, device), "to query the device");
   return value;
 }
 
-inline const Tuning& current_tuning() {
-  if (tuning_table().size() == 1) return tuning_table().front();
-  return tuning_for(10 * device_attribute(cudaDevAttrComputeCapabilityMajor) +
-                    device_attribute(cudaDevAttrComputeCapabilityMinor));
+inline int capability_of(int device) {
+  return 10 * device_attribute(cudaDevAttrComputeCapabilityMajor, device) +
+         device_attribute(cudaDevAttrComputeCapabilityMinor, device);
+}
+
+/// A thread remembers its last answer, which keeps the queries out of a call's host time.
+inline DeviceTraits device_traits(int device) {
+  thread_local int known_device = -1;
+  thread_local DeviceTraits known{};
+  if (device != known_device) {
+    known =
+        imitate(std::getenv(imitation_variable),  // NOLINT(concurrency-mt-unsafe)
+                {capability_of(device), device_attribute(cudaDevAttrMultiProcessorCount, device),
+                 device_attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, device)});
+    known_device = device;
+  }
+  return known;
+}
+
+inline Tuning tuning_of(const DeviceTraits& device) {
+  return fit_tuning(tuning_for(device.capability), device.multiprocessors);
 }
 
 #if !defined(__HIPCC__)
@@ -73,24 +92,35 @@ inline int largest_cluster(const void* kernel, int threads, std::size_t shared_b
   return std::clamp(blocks, 1, sort_team_blocks);
 }
 
-/// The first call for a kernel says whether it may run as a cluster.
-inline KernelTraits traits_of(const void* kernel, bool wants_clusters = false) {
+inline cudaFuncAttributes load_kernel(const void* kernel, int device) {
+  cudaFuncAttributes attributes{};
+  const cudaError_t status = cudaFuncGetAttributes(&attributes, kernel);
+  if (status == cudaErrorUnsupportedPtxVersion || status == cudaErrorNoKernelImageForDevice) {
+    check(status, join_text("to load a kernel, as this build has no machine code for sm_",
+                            capability_of(device), " (CUDAARCHS names a build's architectures)")
+                      .c_str());
+  }
+  check(status, "to load a kernel for this GPU");
+  return attributes;
+}
+
+/// `device` is the current one. The first call for a kernel says whether it may run as a cluster.
+inline KernelTraits traits_of(const void* kernel, int device, bool wants_clusters = false) {
   static std::mutex mutex;
   static std::map<std::pair<const void*, int>, KernelTraits> known;
-  const std::pair key{kernel, current_device()};
+  const std::pair key{kernel, device};
   const std::lock_guard<std::mutex> lock(mutex);
   if (const auto found = known.find(key); found != known.end()) return found->second;
 
-  cudaFuncAttributes attributes{};
-  check(cudaFuncGetAttributes(&attributes, kernel), "to load a kernel for this GPU");
+  const cudaFuncAttributes attributes = load_kernel(kernel, device);
+  const DeviceTraits gpu = device_traits(device);
+  const bool is_from_hopper_on = std::min(attributes.ptxVersion, gpu.capability) >= 90;
   // Graphs can capture an early start only from CUDA 12.3.
-  KernelTraits traits{
-      attributes.ptxVersion >= 90 && CUDART_VERSION >= 12030,
-      device_attribute(cudaDevAttrCooperativeLaunch) != 0,
-      device_attribute(cudaDevAttrMultiProcessorCount),
-      device_attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin) - attributes.sharedSizeBytes};
-  if (wants_clusters && attributes.ptxVersion >= 90 && CUDART_VERSION >= 12010 &&
-      device_attribute(cudaDevAttrClusterLaunch) != 0) {
+  KernelTraits traits{is_from_hopper_on && CUDART_VERSION >= 12030,
+                      device_attribute(cudaDevAttrCooperativeLaunch, device) != 0,
+                      gpu.multiprocessors, gpu.shared_bytes - attributes.sharedSizeBytes};
+  if (wants_clusters && is_from_hopper_on && CUDART_VERSION >= 12010 &&
+      device_attribute(cudaDevAttrClusterLaunch, device) != 0) {
     traits.cluster_blocks =
         largest_cluster(kernel, attributes.maxThreadsPerBlock, traits.shared_bytes);
   }

@@ -79,7 +79,7 @@ __device__ __forceinline__ const Acc* stage_vector(InFloats vector, int first, i
 /// A lane group takes `rows` rows, and a lane `depth` loads of each at a time. Unless it is
 /// `staged`, the vector is aligned, and of the source's type or that of the sums.
 template <int N, int rows, int depth, bool staged, class Source>
-__global__ void __launch_bounds__(gemv_threads, gemv_resident_blocks)
+__global__ void __launch_bounds__(gemv_threads, blocks_that_fit(gemv_threads, gemv_resident_blocks))
     score_rows_kernel(const Source source, const InFloats vector, const OutFloats out,
                       const GemvPlan plan) {
   using T = typename Source::Element;
@@ -172,7 +172,7 @@ __global__ void score_few_kernel(const Source source, const InFloats vector, con
 
 /// A lane group takes a slice of the columns, and the block's groups take the rows in turn.
 template <int N, class Source>
-__global__ void __launch_bounds__(gemv_threads, gemv_resident_blocks)
+__global__ void __launch_bounds__(gemv_threads, blocks_that_fit(gemv_threads, gemv_resident_blocks))
     score_columns_kernel(const Source source, const InFloats vector, const OutFloats out,
                          const GemvPlan plan) {
   using T = typename Source::Element;
@@ -287,7 +287,7 @@ VectorForm vector_form(InFloats vector, int length, int columns) {
 template <class Source>
 void score_rows(CudaContext& context, const Source& source, InFloats vector, OutFloats out) {
   using T = typename Source::Element;
-  GemvTuning tuning;
+  GemvTuning tuning(context.tuning.multiprocessors);
   if (is_quantized<Source>) tuning.single_loads = 0;
   with_columns_per_lane<T>(columns_per_lane(source.access_width(), sizeof(T)), [&](auto columns) {
     constexpr int N = decltype(columns)::value;
@@ -305,7 +305,8 @@ void score_columns(CudaContext& context, const Source& source, InFloats vector, 
   with_columns_per_lane<T>(columns_per_lane(source.access_width(), sizeof(T)), [&](auto columns) {
     constexpr int N = decltype(columns)::value;
     launch_gemv(context, score_columns_kernel<N, Source>,
-                plan_score_columns(GemvTuning{}, {source.width(), source.rows(), sizeof(T)}, N),
+                plan_score_columns(GemvTuning(context.tuning.multiprocessors),
+                                   {source.width(), source.rows(), sizeof(T)}, N),
                 source, vector, out);
   });
 }

@@ -37,8 +37,8 @@ struct GemvPlan {
   /// Splits the vector, in multiples of `round`, until the GPU is full.
   void split(const GemvTuning& tuning, int round) {
     const int rounds = ceil_div(length, round);
-    if (rounds <= tuning.split_rounds || 2 * tiles > tuning.wave_blocks) return;
-    split_length = ceil_div(rounds, tuning.wave_blocks / static_cast<int>(tiles)) * round;
+    if (rounds <= tuning.split_rounds || 2 * tiles > tuning.split_blocks) return;
+    split_length = ceil_div(rounds, tuning.split_blocks / static_cast<int>(tiles)) * round;
     splits = Divisor(ceil_div(length, split_length));
   }
 };
@@ -95,16 +95,17 @@ inline GemvPlan plan_score_columns(const GemvTuning& tuning, ProductShape shape,
   return plan;
 }
 
-/// It has room for every load width, since that depends on the addresses.
+/// It has room for every GPU, and for every load width, since that depends on the addresses.
 inline std::size_t gemv_scratch(InMatrix matrix, bool transposed) {
   const ProductShape shape = product_shape(matrix, transposed);
   if (shape.is_empty()) return 0;
+  const GemvTuning tuning(measured_multiprocessors());
   std::int64_t splits = 1;
   for (const int access : {1, 2, 16}) {
     const int columns = columns_per_lane(access, shape.element_bytes);
     if (matrix.width % columns != 0) continue;
-    const GemvPlan plan =
-        transposed ? plan_score_columns({}, shape, columns) : plan_score_rows({}, shape, columns);
+    const GemvPlan plan = transposed ? plan_score_columns(tuning, shape, columns)
+                                     : plan_score_rows(tuning, shape, columns);
     splits = std::max<std::int64_t>(splits, plan.splits.value());
   }
   Arena arena;

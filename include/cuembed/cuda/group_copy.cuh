@@ -27,7 +27,7 @@ struct GroupLaunch {
 };
 
 template <int lanes, int bytes>
-__global__ void __launch_bounds__(copy_threads, copy_resident_blocks)
+__global__ void __launch_bounds__(copy_threads, blocks_that_fit(copy_threads, copy_resident_blocks))
     copy_group_kernel(const Reporter report, const __grid_constant__ GroupLaunch<bytes> group) {
   const int i = last_where(group.count, [&](int m) { return group.first_blocks[m] <= blockIdx.x; });
   const PlannedSelect member = group.members[i];

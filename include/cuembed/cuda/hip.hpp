@@ -34,6 +34,9 @@ inline constexpr auto cudaSuccess = hipSuccess;
 inline constexpr auto cudaStreamCaptureModeRelaxed = hipStreamCaptureModeRelaxed;
 inline constexpr auto cudaDevAttrComputeCapabilityMajor = hipDeviceAttributeComputeCapabilityMajor;
 inline constexpr auto cudaDevAttrComputeCapabilityMinor = hipDeviceAttributeComputeCapabilityMinor;
+inline constexpr auto cudaDevAttrMultiProcessorCount = hipDeviceAttributeMultiprocessorCount;
+inline constexpr auto cudaDevAttrMaxSharedMemoryPerBlockOptin =
+    hipDeviceAttributeMaxSharedMemoryPerBlock;
 
 inline constexpr auto& cudaGetLastError = hipGetLastError;
 inline constexpr auto& cudaGetErrorString = hipGetErrorString;

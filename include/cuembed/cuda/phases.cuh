@@ -140,7 +140,8 @@ using AnyPhases = GridPhases<4, false>;
 
 template <class Job, class Phases>
 __global__ void __launch_bounds__(phase_max_threads,
-                                  std::is_same_v<Phases, ShortTilePhases> ? 2 : 1)
+                                  blocks_that_fit(phase_max_threads,
+                                                  std::is_same_v<Phases, ShortTilePhases> ? 2 : 1))
     phased_kernel(const __grid_constant__ Job job, const __grid_constant__ PhasePlan plan) {
   job.prefetch();
   await_earlier_kernels();
@@ -199,14 +200,15 @@ void launch_phases(CudaContext& context, const Job& job, int count) {
   const auto run = [&](auto kernel, const PhasePlan& plan, Start start) {
     launch(context, kernel, {plan.blocks, plan.threads, Job::shared_bytes(plan), start}, job, plan);
   };
+  const auto traits = [&](auto kernel, bool wants_clusters) {
+    return traits_of(reinterpret_cast<const void*>(kernel), context.device_number, wants_clusters);
+  };
   const auto in_cluster = phased_kernel<Job, ClusterPhases>;
-  const KernelTraits cluster_traits = traits_of(reinterpret_cast<const void*>(in_cluster), true);
-  if (const auto plan = plan_cluster<Job>(context, cluster_traits, count)) {
+  if (const auto plan = plan_cluster<Job>(context, traits(in_cluster, true), count)) {
     return run(in_cluster, *plan, plan->blocks > 1 ? Start::as_cluster : Start::early);
   }
   const auto in_grid = phased_kernel<Job, AnyPhases>;
-  PhasePlan plan =
-      plan_grid<Job>(context, traits_of(reinterpret_cast<const void*>(in_grid)), count);
+  PhasePlan plan = plan_grid<Job>(context, traits(in_grid, false), count);
   if (plan.team == Team::launches) {
     for (; plan.only < job.phase_count(); ++plan.only) run(in_grid, plan, Start::early);
   } else if (!plan.has_one_tile) {

@@ -1,5 +1,5 @@
-// How a gather-reduce is spread over the GPU. A plan depends only on sizes and the element type,
-// never on addresses, so equal inputs are summed in the same order wherever they lie.
+// How a gather-reduce is spread over the GPU. A plan depends on sizes, the element type and the
+// GPU, never on addresses, so equal inputs are summed in the same order wherever they lie.
 #pragma once
 
 #include <algorithm>
@@ -156,12 +156,15 @@ inline SlicedGrid plan_chunks(const ChunkWork& work, std::int64_t items, RowShap
   const std::int64_t columns = row.width / row.pieces();
   const KernelShape shape = pick_chunk_shape(
       columns * row.element_bytes, columns * std::max(row.element_bytes, 4), work.updates);
-  const std::int64_t wave =
-      std::int64_t{work.multiprocessors} * shape.resident_blocks * chunk_block_warps;
-  // Whole waves of warps: one, unless that makes the chunks long.
-  const std::int64_t waves =
-      std::clamp<std::int64_t>(loads / (wave * tuning.wave_loads), 1, tuning.waves);
-  const std::int64_t warps = std::min(waves * wave, loads / tuning.min_loads);
+  const bool is_bound = work.multiprocessors == any_multiprocessors;
+  const std::int64_t wave = std::int64_t{is_bound ? max_multiprocessors : work.multiprocessors} *
+                            shape.resident_blocks * chunk_block_warps;
+  // Whole waves of warps: one, unless that makes the chunks long. A smaller GPU may lose less by
+  // rounding down to its waves, so the bound does not round.
+  const std::int64_t wanted = loads / tuning.wave_loads;
+  const std::int64_t whole = is_bound ? wanted : wanted / wave * wave;
+  const std::int64_t warps =
+      std::min(std::clamp(whole, wave, tuning.waves * wave), loads / tuning.min_loads);
   grid.blocks = static_cast<int>(std::max<std::int64_t>(warps / (slices * chunk_block_warps), 1));
   return grid;
 }

@@ -147,7 +147,7 @@ __device__ __forceinline__ void copy_pieces(const Job& job, const Out& out, cons
 }
 
 template <int lanes, class Job, class Out>
-__global__ void __launch_bounds__(copy_threads, copy_resident_blocks)
+__global__ void __launch_bounds__(copy_threads, blocks_that_fit(copy_threads, copy_resident_blocks))
     copy_rows_kernel(const Job job, const Out out, const CopyPlan plan, const Reporter report,
                      Overlap overlap) {
   if (!overlap.begin()) return;

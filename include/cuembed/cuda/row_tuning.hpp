@@ -1,8 +1,10 @@
-// The numbers that shape the row copy and the matrix-vector product. They were chosen on an H100,
-// and depend on no device query, so that scratch can be sized without a GPU.
+// The numbers that shape the row copy and the matrix-vector product. They were chosen on an H100.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
+
+#include "cuembed/cuda/tuning_table.hpp"
 
 namespace cuembed::detail::cuda {
 
@@ -22,8 +24,16 @@ inline constexpr int gemv_in_flight = 4;
 inline constexpr int gemv_staged_columns = 4096;
 
 struct GemvTuning {
+  explicit GemvTuning(int multiprocessors)
+      : wave_blocks(multiprocessors * gemv_resident_blocks),
+        split_blocks(std::min(multiprocessors, measured_multiprocessors()) * gemv_resident_blocks) {
+  }
+
   /// The blocks that run at once. They ask for their first loads before the previous kernel ends.
-  int wave_blocks = 132 * gemv_resident_blocks;
+  int wave_blocks;
+  /// The most blocks that splitting the sums makes. Scratch is sized without a GPU, so it stops at
+  /// the largest GPU of the tuning table.
+  int split_blocks;
   /// Up to here every load gets a lane of its own, as only the latency counts; and up to the second
   /// number the blocks have half the threads.
   std::int64_t single_loads = 96 << 10;

@@ -86,8 +86,9 @@ Carries<State> take_carries(Memory& memory, const SlicedGrid& grid, int pieces) 
 template <template <class> class Reducer, class BlocksUnder>
 void count_carries(Arena& arena, RowShape row, const BlocksUnder& blocks_under) {
   SlicedGrid grid;
-  for (const Tuning& tuning : tuning_table())
-    grid.blocks = std::max(grid.blocks, blocks_under(tuning));
+  for (const Tuning& tuning : tuning_table()) {
+    grid.blocks = std::max(grid.blocks, blocks_under(fit_tuning(tuning, any_multiprocessors)));
+  }
   const auto width = static_cast<int>(row.width);
   if (row.element_bytes == 8) {
     take_carries<typename Reducer<double>::template State<1>>(arena, grid, width);

@@ -76,7 +76,7 @@ template <template <class> class Reducer, class MakePlan, class... Arguments>
 void count_parts(Arena& arena, const MakePlan& make_plan, const PartsShape& shape,
                  Arguments... arguments) {
   for (const Tuning& tuning : tuning_table()) {
-    const PartsPlan plan = make_plan(tuning, shape, arguments...);
+    const PartsPlan plan = make_plan(fit_tuning(tuning, any_multiprocessors), shape, arguments...);
     if (shape.element_bytes == 8) {
       borrow_parts_scratch<typename Reducer<double>::template State<1>>(arena, plan, 1);
     } else {

@@ -68,10 +68,16 @@ inline constexpr int sort_digits = 1 << sort_digit_bits;
 inline constexpr int sort_team_blocks = 16;
 inline constexpr int phase_max_blocks = sort_team_blocks * sort_team_blocks;
 
-/// Every choice goes by sizes alone, so that scratch can be sized without a GPU.
+/// Plans use no more multiprocessors than this, so that scratch can be sized without a GPU.
+inline constexpr int max_multiprocessors = phase_max_blocks;
+/// In place of a count, it asks for a plan with as many blocks as that of any GPU.
+inline constexpr int any_multiprocessors = 0;
+
+/// Every choice goes by sizes and the count of multiprocessors alone.
 struct Tuning {
   /// Of the GPU that was measured: ten times its major version plus its minor.
   int capability;
+  /// In the table, of that GPU too. `fit_tuning` puts in the count of the one that runs a call.
   int multiprocessors;
   SegmentTuning fixed;
   ChunkTuning ragged;
@@ -88,7 +94,9 @@ struct Tuning {
 };
 
 inline constexpr int segment_block_warps = 2;
+inline constexpr int segment_threads = segment_block_warps * warp_lanes;
 inline constexpr int chunk_block_warps = 4;
+inline constexpr int chunk_threads = chunk_block_warps * warp_lanes;
 /// The most lanes in a group of the join launch.
 inline constexpr int join_lanes = 16;
 inline constexpr int join_threads = 128;

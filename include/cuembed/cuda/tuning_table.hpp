@@ -3,6 +3,7 @@
 #pragma once
 
 #include <algorithm>
+#include <cstdint>
 #include <vector>
 
 #include "cuembed/cuda/tuning.hpp"
@@ -38,6 +39,22 @@ inline const Tuning& tuning_for(int capability) {
   const auto is_older = [&](const Tuning& tuning) { return tuning.capability <= capability; };
   const auto found = std::find_if(table.rbegin(), table.rend(), is_older);
   return found != table.rend() ? *found : table.front();
+}
+
+/// An entry, for a GPU with that many multiprocessors.
+inline Tuning fit_tuning(Tuning tuning, int multiprocessors) {
+  const int used = std::min(multiprocessors, max_multiprocessors);
+  const std::int64_t warps = std::int64_t{tuning.finish_warps} * used / tuning.multiprocessors;
+  tuning.finish_warps = static_cast<int>(std::clamp<std::int64_t>(warps, 1, INT32_MAX));
+  tuning.multiprocessors = used;
+  return tuning;
+}
+
+/// Those of the largest GPU that was measured.
+inline int measured_multiprocessors() {
+  int most = 1;
+  for (const Tuning& tuning : tuning_table()) most = std::max(most, tuning.multiprocessors);
+  return most;
 }
 
 }  // namespace cuembed::detail::cuda

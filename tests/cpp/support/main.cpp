@@ -1,6 +1,8 @@
+#include <cstdlib>
 #include <iostream>
 #include <string>
 
+#include "cuembed/cuda/imitation.hpp"
 #include "support/gpu.hpp"
 
 #if CUEMBED_WITH_CUDA
@@ -22,6 +24,18 @@ std::string why_no_gpu() {
 #endif
 }
 
+/// Returns whether the library knows a GPU of that name.
+bool start_imitating(const std::string& name) {
+  using namespace cuembed::detail::cuda;
+  try {
+    imitate(name.c_str(), {});
+  } catch (const std::invalid_argument& error) {
+    std::cerr << error.what() << "\n";
+    return false;
+  }
+  return setenv(imitation_variable, name.c_str(), 1) == 0;  // NOLINT(concurrency-mt-unsafe)
+}
+
 }  // namespace
 
 void cuembed::test::skip_without_gpu() {
@@ -37,8 +51,11 @@ int main(int argc, char** argv) {
     const std::string argument = argv[i];
     if (argument == "--require-gpu") {
       gpu_is_required = true;
+    } else if (argument.rfind("--imitate-gpu=", 0) == 0) {
+      if (!start_imitating(argument.substr(argument.find('=') + 1))) return 2;
     } else if (argument != "--help") {
-      std::cerr << "Unknown argument " << argument << ": expected --require-gpu or --gtest_*\n";
+      std::cerr << "Unknown argument " << argument
+                << ": expected --require-gpu, --imitate-gpu=NAME or --gtest_*\n";
       return 2;
     }
   }
