@@ -12,7 +12,7 @@ nanobind_add_module(_core BACKEND_MODULE nanobind_backend NB_SUPPRESS_WARNINGS
   $<IF:$<BOOL:${CUEMBED_WITH_CUDA}>,gpu.cpp,no_gpu.cpp>)
 target_sources(_core PRIVATE
   xla/frame.cpp xla/handlers.cpp "$<$<BOOL:${CUEMBED_WITH_CUDA}>:pinning.cpp;xla/faults.cpp>")
-target_link_libraries(_core PRIVATE cuembed_precompiled)
+target_link_libraries(_core PRIVATE cuembed_precompiled ${CMAKE_DL_LIBS})
 set_source_files_properties(runtime.cpp PROPERTIES
   COMPILE_DEFINITIONS CUEMBED_VERSION="${version}")
 # nanobind optimizes for size, which costs a small call a tenth of its time in these.

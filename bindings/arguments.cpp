@@ -181,9 +181,11 @@ void check_shape(const Call& call, const char* name, const Array& array, const S
 }
 
 void check_writable(const Call& call, const char* name, const Array& array, const char* advice) {
+  if (const Framework& owner = call.framework_of({array.object(), name}); !owner.is_mutable()) {
+    call.fail(PyExc_ValueError, name, " is read-only, as every ", owner.name(),
+              " array is immutable; ", advice);
+  }
   call.require(!array.is_read_only(), name, " is read-only, expected a writable array");
-  call.require(call.framework_of({array.object(), name}).is_mutable(), name,
-               " is read-only, as every JAX array is immutable; ", advice);
 }
 
 Output::Output(Call& call, nb::handle out, const Shape& shape, DType dtype, const char* name)

@@ -25,6 +25,20 @@ std::string first_line(const nb::python_error& error) {
   return text.substr(0, text.find('\n'));
 }
 
+/// A GPU array whose pending work comes before whatever `stream` is given next. Some producers,
+/// TensorFlow among them, refuse every stream, each with an error of its own choice. Nothing says
+/// where their work is queued, so the host waits for the whole device.
+Array export_in_order(nb::handle object, std::intptr_t stream) {
+  try {
+    return {object, nullptr, stream};
+  } catch (const nb::python_error& error) {
+    if (!error.matches(PyExc_Exception)) throw;
+  }
+  Array array(object, nullptr, {});
+  gpu::wait_for_device();
+  return array;
+}
+
 }  // namespace
 
 int& cpu_threads() {
@@ -53,6 +67,7 @@ Call::Call(const char* operation, nb::handle frameworks, std::initializer_list<A
     return;
   }
   guard_.emplace(place_.gpu);
+  gpu::warn_of_ptx(place_.gpu);
   select_stream(stream);
   if (is_capturing_) return;
   gpu::release_finished();
@@ -158,7 +173,10 @@ Array Call::export_from(Argument argument, const Framework& framework, Origin or
     const auto own = static_cast<std::intptr_t>(stream_ != nullptr ? to_number(stream_) : 1);
     consumer = framework.has_current_stream() ? -1 : own;
   }
-  if (!nb::isinstance<nb::tuple>(prepared)) return {prepared, framework.api, consumer};
+  if (!nb::isinstance<nb::tuple>(prepared)) {
+    if (consumer && !framework.has_current_stream()) return export_in_order(prepared, *consumer);
+    return {prepared, framework.api, consumer};
+  }
   Array array(nb::object(prepared[0]), framework.api, consumer);
   array.restore_bfloat16(argument.object);
   return array;
@@ -227,7 +245,10 @@ Array Call::allocate(const Shape& shape, const char* element) {
     return framework_.adapter.attr("empty")(leader_.object, to_tuple(shape), element);
   };
   Array array = import_made(on_behalf_of(name, make), name, Origin::allocated);
-  require(!array.is_read_only() && !array.is_copy(), "the framework of ", leader_.name,
+  // A framework of immutable arrays may flag them all, even this one, which nobody has seen yet.
+  const bool is_writable =
+      !array.is_read_only() || !framework_of({array.object(), name}).is_mutable();
+  require(is_writable && !array.is_copy(), "the framework of ", leader_.name,
           " does not let its new arrays be written");
   if (!place_.on_gpu()) detail::cpu::prefer_huge_pages(array.data(), array.bytes().bytes);
   return array;

@@ -5,6 +5,7 @@
 #include <nanobind/nanobind.h>
 
 #include <cstdint>
+#include <string>
 #include <unordered_map>
 
 #include "array.hpp"
@@ -49,6 +50,8 @@ class Framework {
   /// Otherwise it hands out what was freed during a capture, though each replay still writes there.
   bool reserves_graph_memory() const { return reserves_graph_memory_; }
   bool is_mutable() const { return is_mutable_; }
+  /// Only of a framework that is not mutable.
+  std::string name() const { return nb::str(adapter.attr("name")).c_str(); }
   /// Whether an array can be given other memory while it is exported.
   bool swaps_memory() const { return swaps_memory_; }
 

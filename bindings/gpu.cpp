@@ -3,10 +3,14 @@
 #include <functional>
 #include <list>
 #include <map>
+#include <set>
 #include <thread>
 #include <tuple>
 
+#include "cuembed/cuda/device_traits.hpp"
 #include "cuembed/cuda_errors.hpp"
+#include "driver.hpp"
+#include "machine_code.hpp"
 
 namespace cuembed::python::gpu {
 namespace {
@@ -40,7 +44,8 @@ CudaErrors& record_of(int device, Stream stream) { return records()[{device, str
 std::shared_ptr<CUevent_st> record_event(Stream stream) {
   cudaEvent_t event = nullptr;
   check(cudaEventCreateWithFlags(&event, cudaEventDisableTiming), "to create an event");
-  std::shared_ptr<CUevent_st> owned(event, cudaEventDestroy);
+  // Any thread may be the last owner, even one with no context.
+  std::shared_ptr<CUevent_st> owned(event, driver().destroy_event);
   check(cudaEventRecord(event, stream), "to record an event");
   return owned;
 }
@@ -89,15 +94,17 @@ void wait_for_stream(Stream stream) {
 }  // namespace
 
 DeviceGuard::DeviceGuard(int device) {
-  int current = 0;
-  check(cudaGetDevice(&current), "to find the current device");
-  if (current == device) return;
+  CUctx_st* context = nullptr;
+  if (int current = 0; driver().get_device(&current) == 0) {
+    if (current == device) return;
+    driver().get_context(&context);
+  }
   check(cudaSetDevice(device), "to select a device");
-  previous_ = current;
+  previous_ = context;
 }
 
 DeviceGuard::~DeviceGuard() {
-  if (previous_ >= 0) static_cast<void>(cudaSetDevice(previous_));
+  if (previous_) driver().set_context(*previous_);
 }
 
 bool is_capturing(Stream stream) {
@@ -106,6 +113,16 @@ bool is_capturing(Stream stream) {
   cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
   check(cudaStreamIsCapturing(stream, &status), "to query a stream");
   return status != cudaStreamCaptureStatusNone;
+}
+
+bool is_capturing_on_any_device(Stream stream) {
+  if (stream == nullptr) return false;
+  // A thread with no context borrows one that exists, or the runtime would make one on device 0.
+  std::optional<DeviceGuard> borrowed;
+  if (int current = 0; !records().empty() && driver().get_device(&current) != 0) {
+    borrowed.emplace(records().begin()->first.device);
+  }
+  return is_capturing(stream);
 }
 
 void order(Stream before, Stream after) {
@@ -165,6 +182,15 @@ void release_finished() {
 
 ErrorRecord error_record(int device, Stream stream) { return record_of(device, stream); }
 
+void warn_of_ptx(int device) {
+  static std::set<int> seen;
+  if (!seen.insert(device).second) return;
+  const std::string notice = ptx_notice_for(device);
+  if (!notice.empty() && PyErr_WarnEx(PyExc_RuntimeWarning, notice.c_str(), 2) != 0) {
+    throw nanobind::python_error();
+  }
+}
+
 void throw_earlier_fault(int device, Stream stream, const char* operation) {
   CudaErrors& errors = record_of(device, stream);
   if (!errors.pending()) return;
@@ -211,8 +237,8 @@ void synchronize_all() {
   for (const int device : devices_in_use()) {
     const DeviceGuard guard(device);
     wait_for_device();
+    release_finished();
   }
-  release_finished();
   for (auto& [queue, errors] : records()) {
     if (!errors.pending()) continue;
     const DeviceGuard guard(queue.device);
@@ -242,10 +268,23 @@ std::vector<std::string> describe_devices() {
     check(cudaGetDeviceProperties(&found, device), "to describe a device");
     lines.push_back(join_text(found.name, ", sm_", found.major, found.minor, ", ",
                               found.totalGlobalMem >> 30, " GiB"));
+    const detail::cuda::DeviceTraits planned = detail::cuda::device_traits(device);
+    if (planned.multiprocessors != found.multiProcessorCount ||
+        planned.capability != detail::cuda::capability_of(device)) {
+      lines.back() += join_text(", imitating sm_", planned.capability, " with ",
+                                planned.multiprocessors, " multiprocessors");
+    }
   }
   return lines;
 }
 
 int runtime_version() { return CUDART_VERSION; }
+
+std::string ptx_notice_for(int device) {
+  int driver_version = 0;
+  check(cudaDriverGetVersion(&driver_version), "to find the driver's version");
+  return ptx_notice(CUEMBED_CUDA_ARCHITECTURES, detail::cuda::capability_of(device), CUDART_VERSION,
+                    driver_version);
+}
 
 }  // namespace cuembed::python::gpu

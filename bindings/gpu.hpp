@@ -7,11 +7,13 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
 #include "cuembed/core/devices.hpp"
 
+struct CUctx_st;
 struct CUevent_st;
 
 namespace cuembed::python::gpu {
@@ -25,7 +27,8 @@ constexpr const char* how_to_build =
     "CUEMBED_CUDA=ON in the environment: CUEMBED_CUDA=ON pip install --force-reinstall "
     "--no-cache-dir <the source folder, archive or git URL>";
 
-/// Makes a device current while it lives.
+/// Makes a device current while it lives. Then the thread has its own context again, or none if it
+/// had none: selecting its old device instead would create a context there.
 class DeviceGuard {
  public:
   explicit DeviceGuard(int device);
@@ -34,10 +37,13 @@ class DeviceGuard {
   DeviceGuard& operator=(const DeviceGuard&) = delete;
 
  private:
-  int previous_ = -1;  // NOLINT(clang-diagnostic-unused-private-field): only without CUDA
+  // NOLINTNEXTLINE(clang-diagnostic-unused-private-field): only without CUDA
+  std::optional<CUctx_st*> previous_;
 };
 
 bool is_capturing(Stream stream);
+/// The same outside a call, where the stream's device is not known.
+bool is_capturing_on_any_device(Stream stream);
 
 /// Makes later work on `after` wait for what is on `before` now. The host does not wait.
 void order(Stream before, Stream after);
@@ -72,6 +78,9 @@ void release_finished();
 /// captured graph may report to it at any time.
 ErrorRecord error_record(int device, Stream stream);
 
+/// Gives `ptx_notice_for` as a Python warning, the first time that it is called for a device.
+void warn_of_ptx(int device);
+
 /// Throws a fault that has already arrived on that record, as an earlier call's.
 void throw_earlier_fault(int device, Stream stream, const char* operation);
 
@@ -93,5 +102,8 @@ int device_count();
 /// One line for each device. It throws likewise.
 std::vector<std::string> describe_devices();
 int runtime_version();
+
+/// Empty unless this build leaves it to the driver to compile the kernels for that device.
+std::string ptx_notice_for(int device);
 
 }  // namespace cuembed::python::gpu

@@ -16,6 +16,7 @@ Mark::Mark(Stream stream) : stream_(stream) { unavailable(); }
 void Mark::order_before(Stream other) const { order(stream_, other); }
 
 bool is_capturing(Stream /*stream*/) { unavailable(); }
+bool is_capturing_on_any_device(Stream /*stream*/) { unavailable(); }
 void order(Stream /*before*/, Stream /*after*/) { unavailable(); }
 Stream stream_aside(int /*device*/) { unavailable(); }
 void wait_quietly(Stream /*stream*/) { unavailable(); }
@@ -26,12 +27,14 @@ void keep_until_done(Stream /*stream*/, std::vector<nanobind::object>&& /*object
 }
 void release_finished() { unavailable(); }
 ErrorRecord error_record(int /*device*/, Stream /*stream*/) { unavailable(); }
+void warn_of_ptx(int /*device*/) { unavailable(); }
 void throw_earlier_fault(int /*device*/, Stream /*stream*/, const char* /*name*/) { unavailable(); }
 void finish(int /*device*/, Stream /*stream*/) { unavailable(); }
 void read(void* /*to*/, const void* /*from*/, std::size_t /*bytes*/, Stream /*stream*/) {
   unavailable();
 }
 void synchronize(Stream /*stream*/) { unavailable(); }
+std::string ptx_notice_for(int /*device*/) { unavailable(); }
 
 std::vector<int> devices_in_use() { return {}; }
 void synchronize_all() {}

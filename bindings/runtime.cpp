@@ -22,15 +22,21 @@ void bind_runtime(nb::module_& module) {
   define(module, "beside", call_beside);
   module.def("synchronize", [](std::uintptr_t stream) { gpu::synchronize(to_stream(stream)); });
   module.def("synchronize_all", gpu::synchronize_all);
+  module.def("wait_for_device", [](int device) {
+    const gpu::DeviceGuard guard(device);
+    gpu::wait_for_device();
+  });
   module.def("devices_in_use", gpu::devices_in_use);
-  module.def("is_capturing",
-             [](std::uintptr_t stream) { return gpu::is_capturing(to_stream(stream)); });
+  module.def("is_capturing", [](std::uintptr_t stream) {
+    return gpu::is_capturing_on_any_device(to_stream(stream));
+  });
 
   module.def("set_num_threads", [](int threads) { cpu_threads() = threads; });
   module.def("get_num_threads",
              [] { return cpu_threads() > 0 ? cpu_threads() : detail::cpu::default_threads(); });
 
   module.def("describe_gpus", gpu::describe_devices);
+  module.def("ptx_notice_for", gpu::ptx_notice_for);
   module.attr("version") = CUEMBED_VERSION;
   module.attr("cuda_version") = gpu::runtime_version();
   module.attr("cuda_architectures") = CUEMBED_CUDA_ARCHITECTURES;

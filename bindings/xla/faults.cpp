@@ -1,5 +1,6 @@
 #include "faults.hpp"
 
+#include <cstdio>
 #include <map>
 #include <mutex>
 #include <vector>
@@ -32,6 +33,10 @@ auto with_record(const F& f) {
   if (records().by_device.count(device) == 0) {
     // Allocating may wait for this device, and that for a collective of another device's thread.
     lock.unlock();
+    // A handler may not take the GIL, so this cannot be a Python warning.
+    if (const std::string notice = gpu::ptx_notice_for(device); !notice.empty()) {
+      static_cast<void>(std::fprintf(stderr, "Warning: %s\n", notice.c_str()));
+    }
     CudaErrors made;
     lock.lock();
     records().by_device.try_emplace(device, std::move(made));

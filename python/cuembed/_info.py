@@ -26,4 +26,8 @@ def _describe_cuda() -> list[str]:
         devices = _core.describe_gpus()
     except RuntimeError as error:
         return [*lines, f"cuda devices: none ({error})"]
-    return [*lines, *(f"cuda device {number}: {text}" for number, text in enumerate(devices))]
+    for number, text in enumerate(devices):
+        lines.append(f"cuda device {number}: {text}")
+        if notice := _core.ptx_notice_for(number):
+            lines.append(f"  warning: {notice}")
+    return lines

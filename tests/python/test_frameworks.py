@@ -147,6 +147,7 @@ def test_a_jax_tracer(jax_target):
 
 
 def test_results_come_in_the_framework_of_the_table_or_the_gradient(framework):
+    pytest.importorskip("torch")
     other = load("torch-cuda" if framework.on_gpu else "torch-cpu")
     table, indices = framework.put(counting_table()), other.put([[1, 4]], "int16")
     out, t = cuembed.forward(table, indices, mode="sum", return_transpose=True)

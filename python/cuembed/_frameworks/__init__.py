@@ -10,7 +10,13 @@ import numpy as np
 from .base import Adapter
 
 # A framework's module, which is also the name of its adapter's, and its class of arrays.
-_ARRAY_CLASSES = {"numpy": "ndarray", "torch": "Tensor", "cupy": "ndarray", "jax": "Array"}
+_ARRAY_CLASSES = {
+    "numpy": "ndarray",
+    "torch": "Tensor",
+    "cupy": "ndarray",
+    "jax": "Array",
+    "tensorflow": "Tensor",
+}
 
 
 @cache

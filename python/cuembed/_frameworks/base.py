@@ -39,7 +39,10 @@ class Adapter(ABC):
 
     has_current_stream = False
     reserves_graph_memory = False
+    # If not, a caller's arrays are never written, whatever their capsules say, and those from
+    # `empty` always are. An error then calls the framework by its `name`.
     is_mutable = True
+    name = ""
     swaps_memory = False
 
     @abstractmethod

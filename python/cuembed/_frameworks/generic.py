@@ -5,10 +5,12 @@ theirs come from NumPy, or on a GPU from PyTorch or CuPy, whichever the program 
 """
 
 import sys
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
+from .. import _core
 from .._types import Array
 from . import load_adapter
 from .base import TYPE_ALIASES, Adapter
@@ -31,6 +33,32 @@ def _stand_in(array: Array) -> tuple[Adapter, Array]:
     )
 
 
+class _InOrder:
+    """A GPU array for another framework to take, even if its producer refuses every stream."""
+
+    def __init__(self, array: Array) -> None:
+        self._array = array
+
+    def __dlpack_device__(self) -> Any:
+        return self._array.__dlpack_device__()
+
+    def __dlpack__(self, *, stream: int | None = None, **options: Any) -> Any:
+        # Each producer refuses with an error of its own choice, and older ones know no options.
+        for accepted in (options, {}):
+            with suppress(Exception):
+                return self._array.__dlpack__(stream=stream, **accepted)
+        capsule = self._array.__dlpack__()
+        _core.wait_for_device(self.__dlpack_device__()[1])
+        return capsule
+
+
+def _shared(array: Array) -> tuple[Adapter, Array]:
+    """The adapter of the stand-in framework, and that framework's view of `array`."""
+    adapter, example = _stand_in(array)
+    source = array if isinstance(example, np.ndarray) else _InOrder(array)
+    return adapter, adapter.namespace(example).from_dlpack(source)
+
+
 class GenericAdapter(Adapter):
     def namespace(self, like: Array) -> Any:
         return like.__array_namespace__()
@@ -45,12 +73,12 @@ class GenericAdapter(Adapter):
     def astype(self, array: Array, dtype: str) -> Array:
         if hasattr(array, "__array_namespace__"):
             return self.namespace(array).astype(array, self._dtype_for(array, dtype))
-        adapter, example = _stand_in(array)
-        return adapter.astype(adapter.namespace(example).from_dlpack(array), dtype)
+        adapter, view = _shared(array)
+        return adapter.astype(view, dtype)
 
     def convert(self, array: Array, integers: bool, on_gpu: bool) -> Array:
-        adapter, example = _stand_in(array)
-        return adapter.convert(adapter.namespace(example).from_dlpack(array), integers, on_gpu)
+        adapter, view = _shared(array)
+        return adapter.convert(view, integers, on_gpu)
 
     def upload(self, like: Array, host: Array) -> Array:
         if hasattr(like, "__array_namespace__"):
@@ -59,8 +87,8 @@ class GenericAdapter(Adapter):
         return adapter.upload(example, host)
 
     def to_numpy(self, array: Array) -> Array:
-        adapter, example = _stand_in(array)
-        return adapter.to_numpy(adapter.namespace(example).from_dlpack(array))
+        adapter, view = _shared(array)
+        return adapter.to_numpy(view)
 
     def concatenate(self, first: Array, second: Array) -> Array:
         return self.namespace(first).concat([first, second])

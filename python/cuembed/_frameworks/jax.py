@@ -28,6 +28,7 @@ def _device_of(array: Array) -> Any:
 
 class JaxAdapter(Adapter):
     is_mutable = False
+    name = "JAX"
 
     def namespace(self, like: Array) -> Any:
         return jnp

@@ -56,10 +56,14 @@ def host(source, output, *options):
     return compile_source([compiler, *WARNINGS, "-Wpedantic", *options, "-xc++"], source, output)
 
 
-def nvcc(source, output, *options):
+def find_nvcc():
     places = [os.environ.get("CUDACXX"), "nvcc", *(root / "bin/nvcc" for root in toolkits())]
+    return program("nvcc", *places)
+
+
+def nvcc(source, output, *options):
     strict = ["-Werror=all-warnings", "-Xcompiler=-Wall,-Wextra"]
-    return compile_source([program("nvcc", *places), *strict, *options], source, output)
+    return compile_source([find_nvcc(), *strict, *options], source, output)
 
 
 def hipcc(source, output, *options):
