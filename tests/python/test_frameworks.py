@@ -76,6 +76,8 @@ def test_results_are_ordinary_tensors(pytorch, shape):
 
 
 def test_plain_tensors_run_no_python_of_the_adapter(pytorch):
+    if not hasattr(pytorch.xp.Tensor, "__dlpack_c_exchange_api__"):
+        pytest.skip("this PyTorch has no DLPack exchange API")
     table, indices = pytorch.put(counting_table()), pytorch.put([[1, 4]])
     adapter = FRAMEWORKS.adapter_of(table)
     with mock.patch.multiple(adapter, prepare=None, empty=None):

@@ -90,8 +90,6 @@ def test_read_only_results_of_an_unknown_framework_are_not_written():
         def empty(self, shape, dtype, device):
             return Frozen(np.broadcast_to(dtype(0), shape))
 
-    if np.lib.NumpyVersion(np.__version__) < "2.1.0":
-        pytest.skip("this NumPy exports no read-only array")
     with pytest.raises(ValueError, match="does not let its new arrays be written"):
         cuembed.forward(Frozen(counting_table()), [[1]], mode="sum")
 
