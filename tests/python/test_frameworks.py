@@ -134,12 +134,11 @@ def test_jax_without_64_bit_types_truncates_nothing(jax_target):
         t.to_coo()
 
 
-def test_jax_with_64_bit_types(jax_target):
-    with jax_target.jax.enable_x64(True):
-        t = cuembed.transpose(jax_target.put([[2**31 + 1]]), num_rows=2**32 - 2, mode="sum")
-        grad = cuembed.backward(jax_target.put(np.ones((1, 4))), t, compressed=True)
-        assert jax_target.get(grad.rows).tolist() == [2**31 + 1]
-        assert type_name(grad.values) == "float64"
+def test_jax_with_64_bit_types(jax_target, x64):
+    t = cuembed.transpose(jax_target.put([[2**31 + 1]]), num_rows=2**32 - 2, mode="sum")
+    grad = cuembed.backward(jax_target.put(np.ones((1, 4))), t, compressed=True)
+    assert jax_target.get(grad.rows).tolist() == [2**31 + 1]
+    assert type_name(grad.values) == "float64"
 
 
 def test_a_jax_tracer(jax_target):
