@@ -34,9 +34,14 @@ void bind_runtime(nb::module_& module) {
   define(module, "beside", call_beside);
   module.def("synchronize", [](std::uintptr_t stream) { gpu::synchronize(to_stream(stream)); });
   module.def("synchronize_all", gpu::synchronize_all);
+  module.def("wait_for_device", [](int device) {
+    const gpu::DeviceGuard guard(device);
+    gpu::wait_for_device();
+  });
   module.def("devices_in_use", gpu::devices_in_use);
-  module.def("is_capturing",
-             [](std::uintptr_t stream) { return gpu::is_capturing(to_stream(stream)); });
+  module.def("is_capturing", [](std::uintptr_t stream) {
+    return gpu::is_capturing_on_any_device(to_stream(stream));
+  });
   module.def("capture_id",
              [](std::uintptr_t stream) { return gpu::capture_id(to_stream(stream)); });
   module.def("fail_at_exit", fail_at_exit);
@@ -46,6 +51,7 @@ void bind_runtime(nb::module_& module) {
              [] { return cpu_threads() > 0 ? cpu_threads() : detail::cpu::default_threads(); });
 
   module.def("describe_gpus", gpu::describe_devices);
+  module.def("ptx_notice_for", gpu::ptx_notice_for);
   module.attr("version") = CUEMBED_VERSION;
   module.attr("cuda_version") = gpu::runtime_version();
   module.attr("cuda_architectures") = CUEMBED_CUDA_ARCHITECTURES;

@@ -189,7 +189,8 @@ def test_a_change_between_forward_and_backward_is_an_error_as_for_a_plain_table(
 
 KILLED = """
 import os, signal, sys, numpy as np, cuembed
-cached = cuembed.CachedTable(np.lib.format.open_memmap(sys.argv[1], "w+", "f4", (999, 2)), 64, "cpu")
+host = np.lib.format.open_memmap(sys.argv[1], "w+", "f4", (999, 2))
+cached = cuembed.CachedTable(host, 64, "cpu")
 optimizer = cuembed.optim.SGD(cached, 1)
 for step in range(500):
     out, t = cuembed.forward(cached, [0, step + 1], mode="concat", return_transpose=True)

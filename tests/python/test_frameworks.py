@@ -76,6 +76,8 @@ def test_results_are_ordinary_tensors(pytorch, shape):
 
 
 def test_plain_tensors_run_no_python_of_the_adapter(pytorch):
+    if not hasattr(pytorch.xp.Tensor, "__dlpack_c_exchange_api__"):
+        pytest.skip("this PyTorch has no DLPack exchange API")
     table, indices = pytorch.put(counting_table()), pytorch.put([[1, 4]])
     adapter = FRAMEWORKS.adapter_of(table)
     with mock.patch.multiple(adapter, prepare=None, empty=None):
@@ -132,12 +134,11 @@ def test_jax_without_64_bit_types_truncates_nothing(jax_target):
         t.to_coo()
 
 
-def test_jax_with_64_bit_types(jax_target):
-    with jax_target.jax.enable_x64(True):
-        t = cuembed.transpose(jax_target.put([[2**31 + 1]]), num_rows=2**32 - 2, mode="sum")
-        grad = cuembed.backward(jax_target.put(np.ones((1, 4))), t, compressed=True)
-        assert jax_target.get(grad.rows).tolist() == [2**31 + 1]
-        assert type_name(grad.values) == "float64"
+def test_jax_with_64_bit_types(jax_target, x64):
+    t = cuembed.transpose(jax_target.put([[2**31 + 1]]), num_rows=2**32 - 2, mode="sum")
+    grad = cuembed.backward(jax_target.put(np.ones((1, 4))), t, compressed=True)
+    assert jax_target.get(grad.rows).tolist() == [2**31 + 1]
+    assert type_name(grad.values) == "float64"
 
 
 def test_a_jax_tracer(jax_target):
@@ -147,6 +148,7 @@ def test_a_jax_tracer(jax_target):
 
 
 def test_results_come_in_the_framework_of_the_table_or_the_gradient(framework):
+    pytest.importorskip("torch")
     other = load("torch-cuda" if framework.on_gpu else "torch-cpu")
     table, indices = framework.put(counting_table()), other.put([[1, 4]], "int16")
     out, t = cuembed.forward(table, indices, mode="sum", return_transpose=True)

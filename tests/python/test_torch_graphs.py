@@ -210,8 +210,8 @@ def test_what_a_graph_could_not_follow_is_refused(torch_gpu):
     with torch_gpu.use(stream):
         compute()
         optimizer.step()
-    for work in (optimizer.step, lambda: model.tokens(batch_on_gpu).sum().backward()):
-        batch_on_gpu = batch("cuda")[0]
+    tokens = batch("cuda")[0]
+    for work in (optimizer.step, lambda: model.tokens(tokens).sum().backward()):
         with pytest.raises(RuntimeError, match="from outside the capture"):
             torch_gpu.capture(stream, work)
     model.zero_grad()
