@@ -61,5 +61,6 @@ def watch() -> None:
     if hasattr(os, "register_at_fork"):
         os.register_at_fork(after_in_child=_after_fork)
     multiprocessing = sys.modules.get("multiprocessing")
-    if multiprocessing and multiprocessing.parent_process():
+    is_worker = multiprocessing and multiprocessing.parent_process()
+    if multiprocessing and is_worker and multiprocessing.get_start_method() != "spawn":
         _watch_worker()

@@ -9,7 +9,7 @@ from ._frameworks import FRAMEWORKS
 from ._types import Stream
 
 # A framework that runs our calls on threads of its own adds here what waits for those.
-WAITS_FOR_PROGRAMS: set[Callable[[], None]] = set()
+WAITS_FOR_PROGRAMS: dict[str, Callable[[], None]] = {}
 
 
 def synchronize(stream: Stream | None = None) -> None:
@@ -34,7 +34,7 @@ def synchronize(stream: Stream | None = None) -> None:
     elif may_have_deferred_errors():
         _refuse_if(any(adapter.is_capturing() for adapter in FRAMEWORKS.adapters()))
         _core.synchronize_all()
-        for wait in WAITS_FOR_PROGRAMS:
+        for wait in WAITS_FOR_PROGRAMS.values():
             wait()
         _core.xla_synchronize()
 

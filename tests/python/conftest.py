@@ -113,7 +113,7 @@ def target_fixture(fixture_name, names):
         yield target
         if target.on_gpu:
             leave_if_gpu_is_dead(target, request.config)
-            assert targets.drain_errors() == [], "the test left errors on the GPU"
+        assert targets.drain_errors() == [], "the test left errors that nobody has collected"
 
     return fixture
 

@@ -169,6 +169,19 @@ def test_synchronize_waits_for_a_program_on_the_cpu():
         cuembed.synchronize()
 
 
+def test_a_callback_can_save(tmp_path):
+    @jax.jit
+    def run(table):
+        slow = jax.lax.fori_loop(0, 100, lambda _, x: jnp.tanh(x @ x), table)
+        jax.debug.callback(lambda own: cuembed.save(tmp_path / "table", np.asarray(own)), slow)
+        return embedding_bag(slow, [[1]], mode="sum")
+
+    with jax.default_device(jax.devices("cpu")[0]):
+        jax.block_until_ready(run(jnp.ones((256, 256))))
+    jax.effects_barrier()
+    assert (tmp_path / "table").is_file()
+
+
 def test_any_other_program_fails_on_the_cpu():
     look_up = partial(embedding_bag, mode="sum")
     with jax.default_device(jax.devices("cpu")[0]):

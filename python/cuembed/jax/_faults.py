@@ -4,6 +4,9 @@ A program that fails loses the arrays that were donated to it. So one that has s
 its errors, as the GPU's always do; see bindings/xla/deferred.hpp.
 """
 
+import atexit
+import os
+import threading
 from contextlib import suppress
 from typing import Any
 
@@ -12,8 +15,10 @@ import numpy as np
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
+from .._runtime import WAITS_FOR_PROGRAMS
 from .._types import Array
 
+_process = os.getpid()
 _DONATES = Primitive("cuembed_program_donates")
 # How JAX marks a donated argument of the program that it lowers.
 _DONATION_MARKS = ("tf.aliasing_output", "jax.buffer_donor")
@@ -40,11 +45,27 @@ _DONATES.def_abstract_eval(lambda: jax.core.ShapedArray((), np.bool_))
 mlir.register_lowering(_DONATES, _lower)
 
 
-def wait_for_programs() -> None:
+def watch_programs() -> None:
+    """Makes `cuembed.synchronize()` wait for JAX from now on."""
+    WAITS_FOR_PROGRAMS["jax"] = _wait_for_programs
+
+
+def _wait_for_programs() -> None:
     """JAX has no call that waits for all its work, but a program that matters has a live result."""
+    # A callback runs on a thread of XLA's, and would wait for its own program.
+    if threading.current_thread().name.startswith("Dummy-"):
+        return
     for platform in {"cpu", jax.default_backend()}:
         # A platform may be turned off, and a failed program raises where its result is used.
         with suppress(RuntimeError):
             for array in jax.live_arrays(platform):
                 with suppress(RuntimeError, ValueError):
                     array.block_until_ready()
+
+
+@atexit.register
+def _wait_for_the_last_time() -> None:
+    """It runs before JAX shuts down. Asking afterwards would start its back ends again."""
+    if WAITS_FOR_PROGRAMS.get("jax") and os.getpid() == _process:
+        _wait_for_programs()
+        WAITS_FOR_PROGRAMS["jax"] = lambda: None

@@ -9,10 +9,9 @@ import jax
 import numpy as np
 
 from .. import _core
-from .._runtime import WAITS_FOR_PROGRAMS
 from .._types import Array
 from ._arguments import Problem, float_code
-from ._faults import program_donates, wait_for_programs
+from ._faults import program_donates, watch_programs
 from ._sharding import refuse_split, vary_alike
 
 _CALLS = _core.xla_calls()
@@ -48,7 +47,7 @@ def call(
 
     A bad entry fails the program only if the call is not `is_training`, and nothing is donated.
     """
-    WAITS_FOR_PROGRAMS.add(wait_for_programs)
+    watch_programs()
     numbers = problem._asdict()
     given = [operand for operand in operands if operand is not None]
     refuse_split([*given, *updated])
