@@ -21,7 +21,7 @@ from cuembed.torch._sharding.exchange import Peers
 from cuembed.torch._sharding.pooling import Pooling
 from cuembed.torch._sharding.shard import Shard, ShardedBag
 
-SWAPS = ("header", "indices", "lengths", "results", "gradients")
+SWAPS = ("header", "indices", "lengths", "results", "agreement", "gradients")
 # The ranks, and whether tables are cut by columns.
 WORLDS = ((1, False), (8, False), (64, False), (64, True))
 
@@ -31,9 +31,11 @@ class AbsentPeers(Peers):
 
     def __init__(self, rank: int, size: int) -> None:
         self.rank, self.size, self._turns = rank, size, itertools.cycle(SWAPS)
-        self.summed_bytes = 0
+        self.collection = self.batches = self.summed_bytes = 0
         # For each all-to-all, the bytes to each rank and those from each.
-        self.traffic: dict[str, list[list[int]]] = {}
+        self.traffic = {name: [[0] * size] * 2 for name in SWAPS}
+        if size == 1:
+            self._turns = itertools.cycle(name for name in SWAPS if name != "agreement")
 
     def prepare(self, owned: list[Workload], batch: int, widths: list[int]) -> None:
         counts = torch.stack([work.offsets[::batch].diff() for work in owned])
@@ -52,6 +54,8 @@ class AbsentPeers(Peers):
         self.traffic[name] = [[n * sent.itemsize for n in way] for way in (sent_sizes, sizes)]
         if name == "header":
             self.replies[name] = torch.column_stack([sent[:, :-1], self._counts])
+        if name == "agreement":
+            self.replies[name] = sent.clone()
         if name == "results":
             self.results = sent.detach()
         reply = self.replies[name].view(-1).detach()
@@ -100,7 +104,7 @@ def busy_time(work: Work, repeats: int) -> float:
 def checked_step(
     case: SetCase, plan: ShardingPlan, peers: AbsentPeers, device: torch.device
 ) -> Work:
-    shards = {name: Shard(plan._tables[name], None, peers.rank) for name in plan}
+    shards = {name: Shard(plan._tables[name], peers) for name in plan}
     bags = {name: ShardedBag(shard, device, case.dtype) for name, shard in shards.items()}
     pooling = Pooling(bags, plan._features, peers)
     optimizer = optim.SGD([bag.weight for bag in bags.values()], LR)

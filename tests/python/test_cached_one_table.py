@@ -102,6 +102,7 @@ def through_save(given, path):
 
 READS = {
     "an earlier state dict": lambda _, held, __: held,
+    "tolist": lambda own, *_: np.array(own.module.weight.tolist()),
     "a deep copy": lambda _, held, __: copy.deepcopy(held),
     "torch.save": lambda _, held, __: through_torch_save(held),
     "safetensors": lambda _, held, __: safetensors.torch.load(safetensors.torch.save({"": held}))[
@@ -169,6 +170,15 @@ def test_what_would_part_the_table_from_its_cache_is_refused(trained):
         with pytest.raises(TypeError, match="cached table"):
             action()
     assert trained.row() == -1
+
+
+def test_no_other_library_gets_a_null_pointer(trained):
+    weight = trained.module.weight
+    with pytest.raises(BufferError, match="no memory of its own"):
+        torch.from_dlpack(weight.detach())
+    for stand_in in (weight, weight.grad):
+        assert not hasattr(stand_in, "__cuda_array_interface__")
+        assert stand_in.untyped_storage().nbytes() == 0
 
 
 @pytest.mark.parametrize("change", ["step", "load_state_dict", "host"])

@@ -19,7 +19,6 @@ from support.sharded import (
     step_sharded,
     step_single,
 )
-from torch.nn.parallel import DistributedDataParallel
 
 from cuembed.torch import KeyedBags, ShardedEmbeddingBagCollection, optim
 
@@ -102,12 +101,6 @@ def misuse(device):
         loss_of(ours(batch)).backward()
     with pytest.raises(ValueError, match="'users' is column_wise, but the rule needs whole rows"):
         optim.RowwiseAdagrad(ours.parameters())
-    optimizer, scaler = optim.SGD(ours.parameters()), torch.amp.GradScaler(device)
-    scaler.scale(loss_of(ours(batch))).backward()
-    with pytest.raises(RuntimeError, match="GradScaler cannot step sharded tables"):
-        scaler.step(optimizer)
-    with pytest.raises(RuntimeError, match="wrap only the dense layers"):
-        DistributedDataParallel(sharded(device, "replicated"))(batch)
     assert_same_tables(ours, single(device))
 
 

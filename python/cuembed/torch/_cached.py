@@ -9,8 +9,8 @@ from torch import Tensor
 
 from .._arguments import dtype_name
 from .._cached import CachedTable
-from . import _private
 from ._host_view import HostView
+from ._memoryless import Memoryless
 from ._private import tree_leaves, tree_map_only
 
 aten = torch.ops.aten
@@ -18,19 +18,15 @@ _ALIASES = (aten.detach, aten.alias)
 _FACTORIES = (aten.new_empty, aten.new_empty_strided, aten.new_zeros, aten.new_ones, aten.new_full)
 
 
-class CachedWeight(Tensor):
+class CachedWeight(Memoryless):
     """Has the cache's device and no memory. PyTorch's own operations run on the flushed table."""
 
     _cached: CachedTable
 
-    __torch_function__ = _private.no_torch_function
-
     @staticmethod
     def __new__(cls: Any, cached: CachedTable) -> "CachedWeight":
         dtype = getattr(torch, str(dtype_name(cached.dtype)))
-        weight: CachedWeight = _private.make_wrapper_subclass(
-            cls, cached.shape, dtype=dtype, device=cached.device
-        )
+        weight: CachedWeight = cls._of(cached.shape, dtype=dtype, device=cached.device)
         weight._cached = cached
         return weight
 
@@ -59,6 +55,15 @@ class CachedWeight(Tensor):
             "a cached table cannot be shared between processes, as each would have its own cache "
             "and miss the others' updates"
         )
+
+    def __dlpack__(self, **_: Any) -> NoReturn:
+        raise BufferError(
+            "the weight of a cached table has no memory of its own; its rows are in "
+            'module.state_dict()["weight"]'
+        )
+
+    def tolist(self) -> Any:
+        return self._on_host().tolist()
 
     def __repr__(self) -> str:
         return f"<weight in {self._cached!r}>"

@@ -54,6 +54,7 @@ READS = SPARSE_READS | {
     "numpy": lambda g: on(g, g.cpu().float().numpy()),
     "dlpack": lambda g: torch.from_dlpack(g),
     "plus dense": lambda g: g + torch.ones_like(g),
+    "equal": lambda g: on(g, [torch.equal(g, g * 1), torch.equal(g, g * 2)]),
     "argmax": lambda g: g.argmax(),
     "sparse": lambda g: g.to_sparse().to_dense(),
 }

@@ -59,7 +59,9 @@ def _handler_of(func: Any) -> Callable[..., Any]:
 
 
 def _is_elementwise(func: Any) -> bool:
-    if func is None or func._schema.is_mutable or len(func._schema.returns) != 1:
+    if func is None or func._schema.is_mutable:
+        return False
+    if [str(result.type) for result in func._schema.returns] != ["Tensor"]:
         return False
     return torch.Tag.pointwise in func.tags or func.overloadpacket is aten.masked_fill
 

@@ -6,14 +6,14 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from .. import _private
+from .._memoryless import Memoryless
 from .queue import Queue
 from .values import Dense, Layout, Value, as_dense, replaced, take
 
 View = Callable[[Tensor], Tensor]
 
 
-class QueuedGrad(Tensor):
+class QueuedGrad(Memoryless):
     """Acts as the dense gradient, or as a view of it, and has no memory of its own.
 
     Element-wise results and copies are of this class too, each with a queue of its own.
@@ -25,18 +25,12 @@ class QueuedGrad(Tensor):
     _steps: tuple[View, ...] = ()
     _dispatch: ClassVar[Callable[[Any, Any, dict[str, Any]], Any]]
 
-    __torch_function__ = _private.no_torch_function
-
     @staticmethod
     def __new__(cls: Any, queue: Queue, like: Tensor | None = None) -> "QueuedGrad":
         """`like` has the shape and the strides of a view."""
         shape, dtype, device = queue.layout
-        grad: QueuedGrad
-        if like is None:
-            grad = _private.make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
-        else:
-            layout = like.shape, like.stride(), like.storage_offset()
-            grad = _private.make_wrapper_subclass(cls, *layout, dtype=dtype, device=device)
+        layout = (shape,) if like is None else (like.shape, like.stride(), like.storage_offset())
+        grad: QueuedGrad = cls._of(*layout, dtype=dtype, device=device)
         grad._queue = queue
         return grad
 
@@ -105,8 +99,6 @@ class QueuedGrad(Tensor):
 
     def __dlpack__(self, **options: Any) -> Any:
         return self.to_dense().__dlpack__(**options)
-
-    __dlpack_c_exchange_api__ = None
 
     def __repr__(self) -> str:
         if not self._is_whole() or not self.is_floating_point():
