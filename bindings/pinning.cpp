@@ -36,7 +36,8 @@ std::shared_ptr<void> pin_stretch(std::intptr_t first, std::intptr_t end, bool i
   if (is_pinned_by_others(first) && is_pinned_by_others(end - 1)) return nullptr;
   // Without this ability the pages are pinned as writable, which fails only if they are protected.
   is_read_only =
-      is_read_only && detail::cuda::device_attribute(cudaDevAttrHostRegisterReadOnlySupported) != 0;
+      is_read_only && detail::cuda::device_attribute(cudaDevAttrHostRegisterReadOnlySupported,
+                                                     detail::cuda::current_device()) != 0;
   const unsigned flags = cudaHostRegisterPortable | cudaHostRegisterMapped |
                          (is_read_only ? cudaHostRegisterReadOnly : 0);
   check(cudaHostRegister(address_of(first), end - first, flags), "to pin memory");

@@ -194,6 +194,8 @@ def test_activation_checkpointing(pytorch, reentrant):
 def test_tracers_see_the_lookup():
     theirs, ours = twins("cpu")
     assert_close(torch.fx.symbolic_trace(ours)(*batch("cpu")), theirs(*batch("cpu")))
+    if not hasattr(torch.jit, "trace"):
+        pytest.skip("this PyTorch has no TorchScript")
     with torch.no_grad(), pytest.warns(torch.jit.TracerWarning):
         traced = torch.jit.trace(ours, batch("cpu"))
     assert_close(traced(*batch("cpu", seed=1)), theirs(*batch("cpu", seed=1)))

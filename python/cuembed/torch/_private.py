@@ -76,7 +76,6 @@ _need_attributes(
 )
 _need_attributes(torch.ops.aten.add.Tensor, "an operator", ["_overloadname", "_schema"])
 _need_attributes(forward_ad, "torch.autograd.forward_ad", ["_current_level"])
-_need_attributes(torch.compiler, "torch.compiler", ["_is_exporting_flag"])
 _need_attributes(DistributedDataParallel, "DistributedDataParallel", ["_active_ddp_module"])
 
 if _missing:
@@ -87,6 +86,7 @@ if _missing:
     )
 
 _storage_users = _optional("torch._C:_storage_Use_Count")
+_has_exporting_flag = hasattr(torch.compiler, "_is_exporting_flag")
 _foreach_types = _optional("torch.utils._foreach_utils:_foreach_supported_types")
 
 
@@ -96,7 +96,9 @@ def is_in_forward_mode() -> bool:
 
 def is_exporting() -> bool:
     """In PyTorch 2.11, `torch.compiler.is_exporting()` holds under `torch.compile` too."""
-    return bool(torch.compiler._is_exporting_flag)
+    if _has_exporting_flag:
+        return bool(torch.compiler._is_exporting_flag)
+    return bool(torch.compiler.is_exporting())
 
 
 def storage_users(tensor: Tensor) -> int | None:
