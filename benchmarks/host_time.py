@@ -64,6 +64,9 @@ def lookup_calls(work: Workload, with_offsets: bool) -> dict[str, Work]:
     made = cuembed.transpose(indices, offsets, num_rows=SMALL.rows, mode="sum")
     calls: dict[str, Work] = {
         "ours_forward": lambda: cuembed.forward(table, indices, offsets, mode="sum"),
+        "ours_inference": lambda: cuembed.forward(
+            table, indices, offsets, mode="sum", nan_if_bad=True
+        ),
         "ours_transpose": lambda: cuembed.transpose(
             indices, offsets, num_rows=SMALL.rows, mode="sum"
         ),
@@ -113,6 +116,7 @@ def main() -> None:
     for result in results:
         forward, step = (result.figures[f"torch_{stage}"] for stage in ("forward", "step"))
         print(f"PyTorch, {result.case}: forward {forward:.1f}, step {step:.1f}")
+        print(f"With nan_if_bad, {result.case}: forward {result.figures['ours_inference']:.1f}")
 
     few, many = host_times({str(n): set_forward(work, n) for n in SET_SIZES}, args.rounds).values()
     each = (many - few) / (SET_SIZES[1] - SET_SIZES[0])

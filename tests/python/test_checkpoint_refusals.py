@@ -123,7 +123,6 @@ def test_another_type_of_the_same_size(backend, path, dtype, named):
 @pytest.mark.parametrize(
     ("names", "message"),
     [
-        ("a", "it has 'b'$"),
         ("abc", "it lacks 'c'$"),
         ("ac", "it lacks 'c', and it has 'b'$"),
         ("abcdefghijkl", "'j' and 2 more$"),

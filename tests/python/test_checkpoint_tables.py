@@ -215,7 +215,7 @@ def test_load_is_not_overtaken_by_earlier_work_on_another_stream(gpu, path):
 def test_some_of_a_files_tables_load_with_their_state(path):
     tables = cuembed.TableSet({name: counting_table() for name in ("a", "a.b")}, mode="sum")
     optimizer = cuembed.optim.Adagrad(tables, 1, eps=0)
-    optimizer.step(np.full((1, 8), 3), tables.transpose([[1], [2]]))
+    optimizer.step(np.full((1, 8), 3, np.float32), tables.transpose([[1], [2]]))
     cuembed.save(path, tables, optimizer)
     for name, row in (("a", 1), ("a.b", 2)):
         table = np.zeros((6, 4), np.float32)

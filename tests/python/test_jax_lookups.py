@@ -135,5 +135,7 @@ def test_there_is_no_host_callback(jax_target):
     batch = random_batch(seeded(), "csr-sum-weighted", 6)
     arguments = jax_target.put(counting_table()), *arrays_of(jax_target, batch)
     run = jax.jit(with_gradients(lookup_for(batch)))
-    lowered = run.lower(*arguments, jax_target.put(np.ones((45, 4)), "float32")).as_text()
-    assert lowered.count("custom_call") == lowered.count("custom_call @cuembed_") == 3
+    lowered = run.lower(*arguments, jax_target.put(np.ones((45, 4)), "float32"))
+    assert lowered.as_text().count("custom_call") == lowered.as_text().count("call @cuembed_")
+    compiled = lowered.compile().as_text()
+    assert compiled.count('custom_call_target="cuembed_') == 3 and "conditional(" not in compiled

@@ -22,7 +22,7 @@ def test_no_other_file_names_one():
 def test_a_missing_one_is_named_when_the_package_is_imported():
     code = """
 import torch, cuembed
-del torch._C._will_engine_execute_node, torch.compiler._is_exporting_flag
+del torch._C._will_engine_execute_node, torch._C._current_autograd_node
 try:
     import cuembed.torch
 except ImportError as error:
@@ -30,13 +30,13 @@ except ImportError as error:
 print(cuembed.forward(torch.ones(2, 1), [[0, 1]], mode="sum").item())
 """
     message, result = run_python("-c", code).splitlines()
-    assert "lacks torch._C._will_engine_execute_node, torch.compiler._is_exporting_flag" in message
+    assert "lacks torch._C._will_engine_execute_node, torch._C._current_autograd_node" in message
     assert result == "2.0"
 
 
 def test_one_that_only_saves_time_may_be_missing():
     code = """
-import torch, torch.utils._foreach_utils as foreach
+import torch, torch._dynamo, torch.utils._foreach_utils as foreach
 del torch._C._storage_Use_Count, foreach._foreach_supported_types
 import cuembed.torch
 table = cuembed.torch.Embedding.from_pretrained(torch.zeros(2, 1 << 18), freeze=False)

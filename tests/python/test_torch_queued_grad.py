@@ -173,9 +173,9 @@ def test_reads_and_edits_of_named_rows_need_no_dense_copy(pytorch):
     _optimizer = optim.SGD([weight])
     cuembed.torch.embedding(rows, weight.requires_grad_()).backward(upstream)
     by_rows = ("row norms", "row maxima")
-    for name, operation in (*SPARSE_READS.items(), *SPARSE_EDITS.items()):
-        if name not in by_rows:
-            with memory_limit(pytorch, 200 * MB):
+    with memory_limit(pytorch, 200 * MB):
+        for name, operation in (*SPARSE_READS.items(), *SPARSE_EDITS.items()):
+            if name not in by_rows:
                 operation(weight.grad)
 
 

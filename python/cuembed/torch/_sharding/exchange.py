@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from .._attached import Attachment
 from .._features import offsets_of
 from .buckets import NAME, spans
 
@@ -46,7 +47,7 @@ class Header(NamedTuple):
     indices: int = 0
 
 
-class Peers:
+class Peers(Attachment):
     def __init__(self, group: Any) -> None:
         if not (dist.is_available() and dist.is_initialized()):
             raise RuntimeError(f"{NAME}: call torch.distributed.init_process_group first")
