@@ -38,8 +38,9 @@ TEST_F(WideWarps, AGroupSelectGivesTheSameRows) {
     const auto input = on_gpu(table);
     const auto output = on_gpu(out);
     CudaContext context(nullptr, {}, {{}, Operation::group_index_select});
-    launch_group<64, 4096>(context, {{Matrix<float>{input.get(), rows, width}, placed_indices.get(),
-                                      Matrix<float>{output.get(), count, width}}});
+    const IndexSelect select{Matrix<float>{input.get(), rows, width}, placed_indices.get(),
+                             Matrix<float>{output.get(), count, width}};
+    launch_group<64, 4096>(context, {select}, /*nan_if_bad=*/false);
     check(cudaMemcpy(out.data(), output.get(), out.size() * sizeof(float), cudaMemcpyDeviceToHost),
           "to copy");
     EXPECT_TRUE(out == expected) << "at width " << width;
