@@ -29,7 +29,7 @@ CUEMBED_HD void for_own_columns(const Team& team, int width, const F& f) {
   if (column < width) f(column, std::integral_constant<int, 1>{});
 }
 
-// These two need only the alignment of T, on the GPU too.
+// On the GPU these two need only the alignment of T, and on the CPU none.
 
 template <int N, class T>
 CUEMBED_HD vec<T, N> load_elements(const T* address) {
@@ -145,7 +145,7 @@ struct PackRows {
   template <class Math, class Team>
   CUEMBED_HD Span<Wide<T>> own_span(const T* values, const Team& team) const {
     using Lanes = vec<Wide<T>, Team::block>;
-    const auto first = cast<Wide<T>>(values[0]);
+    const auto first = cast<Wide<T>>(load_elements<1>(values)[0]);
     Lanes lows = Lanes::filled(first);
     Lanes highs = lows;
     Lanes probes{};
