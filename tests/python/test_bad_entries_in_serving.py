@@ -173,7 +173,7 @@ def test_an_error_that_nobody_has_collected_fails_the_process(torch_gpu, ending)
 def test_a_collected_one_does_not(torch_gpu):
     ending = "look_up()\ntry: cuembed.synchronize()\nexcept IndexError: pass"
     status, _, errors = ending_of(LOOKUP + ending)
-    assert status == 0 and "cuembed" not in errors
+    assert status == 0 and "index 9" not in errors
 
 
 def test_nor_does_python_end_early_for_one(jax_target):

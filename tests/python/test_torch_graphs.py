@@ -1,5 +1,7 @@
 """Whole training steps in CUDA graphs."""
 
+import gc
+
 import pytest
 import torch
 from support.torch_models import (
@@ -214,6 +216,8 @@ def test_what_a_graph_could_not_follow_is_refused(torch_gpu):
     for work in (optimizer.step, lambda: model.tokens(tokens).sum().backward()):
         with pytest.raises(RuntimeError, match="from outside the capture"):
             torch_gpu.capture(stream, work)
+    # An error's traceback holds its graph, and destroying that would spoil a later capture.
+    gc.collect()
     model.zero_grad()
     torch_gpu.capture(stream, compute)
     torch_gpu.capture(stream, optimizer.step)

@@ -74,7 +74,7 @@ class Shard(Attachment):
 
     def whole_state(self, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """In one order on all ranks, which gather its tensors one after another."""
-        own = {**state, "step": torch.as_tensor(state.get("step", 0))}
+        own = {**state, "step": torch.as_tensor(state.get("step", 0), device=self.peers.device)}
         return {name: self.as_whole(own[name]) for name in sorted(own)}
 
     def own_state(self, state: Mapping[str, Any]) -> dict[str, Tensor]:
