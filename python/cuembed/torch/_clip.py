@@ -34,8 +34,8 @@ def clip_grad_norm_(
     others: list[Tensor] = []
     for parameter in given:
         shard = shard_of(parameter)
-        is_part = shard is not None and shard.ranks() is not None
-        (parts.setdefault(shard.peers, []) if shard and is_part else others).append(parameter)
+        ranks = shard.ranks() if shard else None
+        (others if ranks is None else parts.setdefault(ranks, [])).append(parameter)
     if not parts:
         return nn.utils.clip_grad_norm_(given, max_norm, norm_type, error_if_nonfinite, foreach)
     order = float(norm_type)

@@ -12,7 +12,7 @@ from .._optimizer import Optimizer
 from .._rules import Rule
 from .._sparse_grad import SparseGrad
 from ._cached import table_of
-from ._grad import QueuedGrad
+from ._grad import is_queued
 from ._grad.queue import Queue, read, read_without_sums, scale
 from ._grad.values import Layout, Sum, Term, from_sparse, stored
 from ._host_view import HostView
@@ -124,10 +124,6 @@ class Updater:
         assert only is not None
         is_fused = only.sorted.owner is self.owner and only.sorted.occurrences is None
         return only if is_fused else None
-
-
-def is_queued(grad: Tensor | None) -> bool:
-    return isinstance(grad, QueuedGrad) and grad._is_whole()
 
 
 def _shown(view: Tensor, table: object) -> Tensor:

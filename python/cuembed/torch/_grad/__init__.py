@@ -15,10 +15,10 @@ from .. import _private
 from .._lookup import Gradients
 from . import operations
 from .queue import EMPTY, Queue, Ranks, read, write
-from .tensor import QueuedGrad
+from .tensor import QueuedGrad, is_queued
 from .values import Dense, Layout, Sum, Term, Value, added, from_sparse
 
-__all__ = ["QueuedGrad", "enqueue", "new_gradient"]
+__all__ = ["QueuedGrad", "enqueue", "is_queued", "new_gradient"]
 
 QueuedGrad._dispatch = staticmethod(operations.dispatch)
 _private.allow_foreach(QueuedGrad)
@@ -55,11 +55,11 @@ def enqueue(
     """
     with _lock:
         grads = [table.grad for _, table in tables]
-        known = [grad._queue for grad in grads if _has_queue(grad)]
+        known = [grad._queue for grad in grads if is_queued(grad)]
         earlier = iter(read(known, to_add=True))
         queues, values = [], []
         for (place, table), grad in zip(tables, grads, strict=True):
-            if _has_queue(grad):
+            if is_queued(grad):
                 queue, value = grad._queue, next(earlier)
             else:
                 queue = Queue(Layout(table.shape, table.dtype, table.device))
@@ -73,10 +73,6 @@ def enqueue(
             queues.append(queue)
             values.append(value)
         write(queues, values)
-
-
-def _has_queue(grad: Tensor | None) -> bool:
-    return isinstance(grad, QueuedGrad) and grad._is_whole()
 
 
 def _adopted(grad: Tensor, layout: Layout) -> Value:

@@ -19,7 +19,7 @@ from . import named_rows
 from .named_rows import Operand
 from .overflow import check_and_unscale
 from .queue import clear, scale
-from .tensor import QueuedGrad, holding
+from .tensor import QueuedGrad, holding, is_queued
 from .values import Layout, Rows, Sum, added, from_sparse, replaced, summed, take
 
 aten = torch.ops.aten
@@ -74,13 +74,9 @@ def _functional(func: Any) -> Any:
     return getattr(getattr(aten, name[:-1], None), func._overloadname, None)
 
 
-def _is_whole(given: object) -> bool:
-    return isinstance(given, QueuedGrad) and given._is_whole()
-
-
 def _operand(given: Any) -> Any:
     """Any other argument is left as it is."""
-    if not _is_whole(given) or not isinstance(value := given._queue.read(), Sum):
+    if not is_queued(given) or not isinstance(value := given._queue.read(), Sum):
         return given
     layout = given._queue.layout
     if given._queue.is_replayed():
@@ -150,7 +146,7 @@ def _mapped(func: Any, args: Sequence[Any], options: Options) -> Any:
 
 
 def _map_in_place(func: Any, grad: Any, *args: Any, **options: Any) -> Any:
-    value = _mapped(_functional(func), (grad, *args), options) if _is_whole(grad) else None
+    value = _mapped(_functional(func), (grad, *args), options) if is_queued(grad) else None
     if value is None or value.parts[0].values.dtype != grad._queue.layout.stored_type():
         return NotImplemented
     grad._queue.write(value)
@@ -170,7 +166,7 @@ def _operation_of(func: Any) -> Any:
 
 
 def _is_gradient(given: Any) -> bool:
-    return _is_whole(given) and given.is_floating_point()
+    return is_queued(given) and given.is_floating_point()
 
 
 def _scale(func: Any, grad: Any, factor: Any) -> Any:
@@ -206,14 +202,14 @@ def _add(func: Any, grad: Any, other: Any, *, alpha: Any = 1) -> Any:
 
 
 def _zero(_: Any, grad: QueuedGrad) -> Any:
-    if not grad._is_whole():
+    if not is_queued(grad):
         return NotImplemented
     clear(grad._queue)
     return grad
 
 
 def _copy(_: Any, grad: Any, source: Any, *__: Any) -> Any:
-    if not _is_whole(grad) or not isinstance(operand := _operand(source), Operand):
+    if not is_queued(grad) or not isinstance(operand := _operand(source), Operand):
         return NotImplemented
     if source.shape != grad.shape:
         return NotImplemented

@@ -40,9 +40,6 @@ class QueuedGrad(Memoryless):
     ) -> Any:
         return cls._dispatch(func, args, kwargs or {})
 
-    def _is_whole(self) -> bool:
-        return self._window is None and not self._steps
-
     def _read(self, dtype: torch.dtype) -> Tensor:
         """A dense tensor for one operation to read."""
         return self._viewed(take(self._queue.read(), self._queue.layout, self._rows(), dtype))
@@ -101,7 +98,7 @@ class QueuedGrad(Memoryless):
         return self.to_dense().__dlpack__(**options)
 
     def __repr__(self) -> str:
-        if not self._is_whole() or not self.is_floating_point():
+        if not is_queued(self) or not self.is_floating_point():
             return repr(self.to_dense())
         return f"<queued gradient of {tuple(self.shape)}, {self.dtype}, on {self.device}>"
 
@@ -113,6 +110,11 @@ class QueuedGrad(Memoryless):
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self.to_dense().clone().__reduce_ex__(protocol)
+
+
+def is_queued(given: object) -> bool:
+    """Whether it is a whole queued gradient, and no view of one."""
+    return isinstance(given, QueuedGrad) and given._window is None and not given._steps
 
 
 def holding(layout: Layout, value: Value) -> QueuedGrad:
