@@ -2,7 +2,7 @@
 #include <exception>
 #include <string>
 
-#include "cuembed/cuda/gemv.cuh"
+#include "cuembed/detail/cuda/score/gemv.cuh"
 
 namespace {
 

@@ -22,7 +22,7 @@ from cuembed import _core
 
 Knobs = dict[str, int]
 
-TABLE = Path(__file__).parents[1] / "include/cuembed/cuda/tuning_table.hpp"
+TABLE = Path(__file__).parents[1] / "include/cuembed/detail/cuda/tuning/tuning_table.hpp"
 ENTRY = re.compile(r"      \{  // .*\n +/\*capability\*/ (\d+),\n(?: {10}.*\n)*      \},\n")
 
 # A change must gain this much in the geometric mean, and cost no single trial that much.

@@ -5,18 +5,21 @@ execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
 find_package(nanobind 3.1 CONFIG REQUIRED)
 
 # With nanobind's runtime in a module of its own, ours needs only the stable ABI of Python 3.10.
-nanobind_add_module(_core BACKEND_MODULE nanobind_backend NB_SUPPRESS_WARNINGS
-  arguments.cpp array.cpp backward.cpp batch.cpp cache.cpp call.cpp forward.cpp module.cpp
-  optimizer.cpp runtime.cpp set_backward.cpp set_forward.cpp snapshot.cpp tables.cpp transpose.cpp
-  gemv.cpp group_index.cpp jagged.cpp quantized.cpp settle.cpp tuning.cpp weights_grad.cpp
-  $<IF:$<BOOL:${CUEMBED_WITH_CUDA}>,gpu.cpp,no_gpu.cpp>)
-target_sources(_core PRIVATE
-  xla/frame.cpp xla/handlers.cpp "$<$<BOOL:${CUEMBED_WITH_CUDA}>:pinning.cpp;xla/faults.cpp>")
+nanobind_add_module(_core BACKEND_MODULE nanobind_backend NB_SUPPRESS_WARNINGS module.cpp)
+file(GLOB sources CONFIGURE_DEPENDS */*.cpp)
+if(CUEMBED_WITH_CUDA)
+  list(FILTER sources EXCLUDE REGEX "/gpu/no_gpu.cpp$")
+else()
+  list(FILTER sources EXCLUDE REGEX "/(gpu/gpu|gpu/pinning|xla/faults).cpp$")
+endif()
+target_sources(_core PRIVATE ${sources})
+target_include_directories(_core PRIVATE .)
 target_link_libraries(_core PRIVATE cuembed_precompiled ${CMAKE_DL_LIBS})
-set_source_files_properties(runtime.cpp PROPERTIES
+set_source_files_properties(runtime/runtime.cpp PROPERTIES
   COMPILE_DEFINITIONS CUEMBED_VERSION="${version}")
 # nanobind optimizes for size, which costs a small call a tenth of its time in these.
-set_source_files_properties(arguments.cpp array.cpp batch.cpp call.cpp forward.cpp gpu.cpp
+set_source_files_properties(runtime/arguments.cpp runtime/array.cpp runtime/call.cpp
+  ops/batch.cpp ops/forward.cpp gpu/gpu.cpp
   PROPERTIES COMPILE_OPTIONS $<$<AND:$<CONFIG:Release>,$<CXX_COMPILER_ID:GNU,Clang,AppleClang>>:-O2>)
 cuembed_set_warnings(_core)
 

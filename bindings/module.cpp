@@ -1,6 +1,6 @@
 #include <nanobind/nanobind.h>
 
-#include "operations.hpp"
+#include "ops/operations.hpp"
 
 NB_MODULE(_core, module) {
   using namespace cuembed::python;

@@ -7,7 +7,7 @@ function(cuembed_join_vec_command result output)
 endfunction()
 
 function(cuembed_add_vec_header target output)
-  file(GLOB parts CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/include/cuembed/vec/*.hpp)
+  file(GLOB parts CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/include/cuembed/detail/vec/*.hpp)
   cuembed_join_vec_command(join ${output})
   add_custom_command(OUTPUT ${output} COMMAND ${join} VERBATIM DEPENDS ${parts}
     ${PROJECT_SOURCE_DIR}/include/cuembed/vec.hpp ${PROJECT_SOURCE_DIR}/cmake/join_headers.cmake)

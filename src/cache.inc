@@ -1,5 +1,5 @@
 // Instantiates the operations on a cache, for the including file's `ThisDevice`.
-#include "cuembed/ops/cache.hpp"
+#include "cuembed/detail/ops/cache.hpp"
 
 namespace cuembed::detail {
 

@@ -1,6 +1,6 @@
 // Instantiates the operations that only move bytes, for the including file's `ThisDevice`.
-#include "cuembed/ops/group_select.hpp"
-#include "cuembed/ops/jagged.hpp"
+#include "cuembed/detail/ops/group_select.hpp"
+#include "cuembed/detail/ops/jagged.hpp"
 
 namespace cuembed::detail {
 

@@ -1,9 +1,9 @@
 // Instantiates the operations that depend on the element type, for the including file's
 // `ThisDevice` and `ThisElement`.
-#include "cuembed/ops/apply.hpp"
-#include "cuembed/ops/forward.hpp"
-#include "cuembed/ops/set_forward.hpp"
-#include "cuembed/ops/weights_grad.hpp"
+#include "cuembed/detail/ops/apply.hpp"
+#include "cuembed/detail/ops/forward.hpp"
+#include "cuembed/detail/ops/set_forward.hpp"
+#include "cuembed/detail/ops/weights_grad.hpp"
 
 namespace cuembed::detail {
 

@@ -1,5 +1,5 @@
 // Instantiates the matrix-vector product, for the including file's `ThisDevice`.
-#include "cuembed/ops/gemv.hpp"
+#include "cuembed/detail/ops/gemv.hpp"
 
 namespace cuembed::detail {
 

@@ -1,5 +1,5 @@
 // Instantiates the group index add, for the including file's `ThisDevice`.
-#include "cuembed/ops/group_add.hpp"
+#include "cuembed/detail/ops/group_add.hpp"
 
 namespace cuembed::detail {
 

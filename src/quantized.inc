@@ -1,5 +1,5 @@
 // Instantiates the operations on quantized tables, for the including file's `ThisDevice`.
-#include "cuembed/ops/quantized.hpp"
+#include "cuembed/detail/ops/quantized.hpp"
 
 namespace cuembed::detail {
 

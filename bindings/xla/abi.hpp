@@ -1,6 +1,6 @@
 // The parts of the C ABI of XLA's FFI that our handlers use. Declaring them here keeps jaxlib out
 // of the build, and lets one module serve every release: see `set_ffi_version` in handlers.cpp.
-// tests/python/test_jax_package.py compares them with the installed jaxlib's.
+// tests/python/xla/test_jax_package.py compares them with the installed jaxlib's.
 #pragma once
 
 #include <cstddef>

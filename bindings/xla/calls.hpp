@@ -3,15 +3,15 @@
 // `scratch_bytes` gets the type of the call's first operand.
 #pragma once
 
-#include "../operations.hpp"
-#include "../rule.hpp"
 #include "cuembed/backward.hpp"
 #include "cuembed/forward.hpp"
 #include "cuembed/optimizers.hpp"
 #include "cuembed/weights_grad.hpp"
-#include "deferred.hpp"
-#include "frame.hpp"
-#include "storage.hpp"
+#include "ops/operations.hpp"
+#include "optim/rule.hpp"
+#include "xla/deferred.hpp"
+#include "xla/frame.hpp"
+#include "xla/storage.hpp"
 
 namespace cuembed::python::xla {
 
@@ -53,7 +53,7 @@ struct Forward {
         store_transpose<Device>(storage, [&] {
           const Transposed t = forward_and_transpose(on, typed, own, problem.mode, out, storage);
           if (!are_mended) return;
-          detail::TransposedAccess::runs(detail::Operation::forward, t, false).summary->faulty = 1;
+          detail::TransposedAccess::view(detail::Operation::forward, t, false).summary->faulty = 1;
         });
       })(device);
     };

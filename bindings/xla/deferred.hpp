@@ -11,8 +11,8 @@
 #include <utility>
 #include <vector>
 
-#include "cuembed/core/devices.hpp"
-#include "cuembed/core/lookups.hpp"
+#include "cuembed/detail/base/devices.hpp"
+#include "cuembed/detail/base/lookups.hpp"
 
 namespace cuembed::python::xla {
 

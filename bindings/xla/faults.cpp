@@ -1,12 +1,12 @@
-#include "faults.hpp"
+#include "xla/faults.hpp"
 
 #include <cstdio>
 #include <map>
 #include <mutex>
 #include <vector>
 
-#include "../gpu.hpp"
 #include "cuembed/cuda_errors.hpp"
+#include "gpu/gpu.hpp"
 
 namespace cuembed::python::xla {
 namespace {

@@ -3,7 +3,7 @@
 // build has none of these functions.
 #pragma once
 
-#include "cuembed/core/devices.hpp"
+#include "cuembed/detail/base/devices.hpp"
 
 namespace cuembed::python::xla {
 

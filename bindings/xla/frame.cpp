@@ -1,10 +1,10 @@
-#include "frame.hpp"
+#include "xla/frame.hpp"
 
 #include <functional>
 #include <numeric>
 #include <stdexcept>
 
-#include "cuembed/core/errors.hpp"
+#include "cuembed/detail/base/errors.hpp"
 
 namespace cuembed::python::xla {
 namespace {

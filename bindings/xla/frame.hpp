@@ -5,8 +5,8 @@
 #include <string_view>
 #include <vector>
 
-#include "abi.hpp"
-#include "cuembed/core/views.hpp"
+#include "cuembed/detail/base/views.hpp"
+#include "xla/abi.hpp"
 
 namespace cuembed::python::xla {
 

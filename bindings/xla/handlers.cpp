@@ -2,9 +2,9 @@
 #include <stdexcept>
 #include <string>
 
-#include "../call.hpp"
-#include "calls.hpp"
-#include "faults.hpp"
+#include "runtime/call.hpp"
+#include "xla/calls.hpp"
+#include "xla/faults.hpp"
 
 namespace cuembed::python::xla {
 namespace {

@@ -5,7 +5,7 @@
 #include <cstdint>
 #include <optional>
 
-#include "cuembed/core/bags.hpp"
+#include "cuembed/detail/base/bags.hpp"
 
 namespace cuembed::python::xla {
 

@@ -10,7 +10,7 @@
 #include <type_traits>
 
 #include "cuembed/transpose.hpp"
-#include "problem.hpp"
+#include "xla/problem.hpp"
 
 namespace cuembed::python::xla {
 

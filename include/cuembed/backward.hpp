@@ -5,12 +5,12 @@
 /// type.
 #pragma once
 
-#include "cuembed/cuda/scratch.hpp"
-#include "cuembed/ops/declarations.hpp"
+#include "cuembed/detail/cuda/scratch/scratch.hpp"
+#include "cuembed/detail/ops/declarations.hpp"
 #include "cuembed/transpose.hpp"
 
 #if !defined(CUEMBED_PRECOMPILED)
-#include "cuembed/ops/backward.hpp"
+#include "cuembed/detail/ops/backward.hpp"
 #endif
 
 namespace cuembed {

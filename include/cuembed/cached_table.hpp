@@ -12,7 +12,7 @@
 /// stream, or by events. None waits for the GPU, and all can be captured into a graph.
 #pragma once
 
-#include "cuembed/core/cache_layout.hpp"
+#include "cuembed/detail/tables/cache/layout.hpp"
 #include "cuembed/forward.hpp"
 #include "cuembed/optimizers.hpp"
 #include "cuembed/weights_grad.hpp"

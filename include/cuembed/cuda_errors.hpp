@@ -10,7 +10,7 @@
 #include <memory>
 #include <string>
 
-#include "cuembed/cuda/status.hpp"
+#include "cuembed/detail/cuda/runtime/status.hpp"
 
 namespace cuembed {
 

@@ -11,12 +11,12 @@
 /// absent or, with `Bags::nan_if_bad`, gives NaN for its bag.
 #pragma once
 
-#include "cuembed/cuda/scratch.hpp"
-#include "cuembed/ops/declarations.hpp"
+#include "cuembed/detail/cuda/scratch/scratch.hpp"
+#include "cuembed/detail/ops/declarations.hpp"
 #include "cuembed/transpose.hpp"
 
 #if !defined(CUEMBED_PRECOMPILED)
-#include "cuembed/ops/forward.hpp"
+#include "cuembed/detail/ops/forward.hpp"
 #endif
 
 namespace cuembed {

@@ -8,11 +8,11 @@
 /// of none is zero. `out` overlaps no input. Bad arguments throw `std::invalid_argument`.
 #pragma once
 
-#include "cuembed/cuda/gemv_plan.hpp"
-#include "cuembed/ops/declarations.hpp"
+#include "cuembed/detail/cuda/score/gemv_plan.hpp"
+#include "cuembed/detail/ops/declarations.hpp"
 
 #if !defined(CUEMBED_PRECOMPILED)
-#include "cuembed/ops/gemv.hpp"
+#include "cuembed/detail/ops/gemv.hpp"
 #endif
 
 namespace cuembed {

@@ -10,12 +10,12 @@
 
 #include <vector>
 
-#include "cuembed/cuda/group_scratch.hpp"
-#include "cuembed/ops/declarations.hpp"
+#include "cuembed/detail/cuda/scratch/group_scratch.hpp"
+#include "cuembed/detail/ops/declarations.hpp"
 
 #if !defined(CUEMBED_PRECOMPILED)
-#include "cuembed/ops/group_add.hpp"
-#include "cuembed/ops/group_select.hpp"
+#include "cuembed/detail/ops/group_add.hpp"
+#include "cuembed/detail/ops/group_select.hpp"
 #endif
 
 namespace cuembed {

@@ -12,11 +12,11 @@
 /// None of these calls needs scratch. Errors are as in forward.hpp.
 #pragma once
 
-#include "cuembed/core/dense.hpp"
-#include "cuembed/ops/declarations.hpp"
+#include "cuembed/detail/base/dense.hpp"
+#include "cuembed/detail/ops/declarations.hpp"
 
 #if !defined(CUEMBED_PRECOMPILED)
-#include "cuembed/ops/jagged.hpp"
+#include "cuembed/detail/ops/jagged.hpp"
 #endif
 
 namespace cuembed {

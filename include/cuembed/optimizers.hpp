@@ -1,7 +1,7 @@
 /// Updates the rows that a batch names, and leaves every other row and its state alone.
 ///
-/// A rule is `Sgd`, `Adagrad`, `RowwiseAdagrad` or `Adam` (core/rules.hpp has their formulas), or a
-/// functor of your own, which is called for each element of each named row:
+/// A rule is `Sgd`, `Adagrad`, `RowwiseAdagrad` or `Adam` (optim/rules.hpp has their formulas), or
+/// a functor of your own, which is called for each element of each named row:
 ///
 ///     struct SignSgd {
 ///       static constexpr int state_size = 0;  // floats for each element, at `state[0]` on
@@ -24,8 +24,8 @@
 #include "cuembed/table_set.hpp"
 
 #if !defined(CUEMBED_PRECOMPILED)
-#include "cuembed/ops/apply.hpp"
-#include "cuembed/ops/step.hpp"
+#include "cuembed/detail/ops/apply.hpp"
+#include "cuembed/detail/ops/step.hpp"
 #endif
 
 namespace cuembed {

@@ -12,12 +12,12 @@
 
 #include <vector>
 
-#include "cuembed/cuda/gemv_plan.hpp"
-#include "cuembed/ops/declarations.hpp"
+#include "cuembed/detail/cuda/score/gemv_plan.hpp"
+#include "cuembed/detail/ops/declarations.hpp"
 #include "cuembed/table_set.hpp"
 
 #if !defined(CUEMBED_PRECOMPILED)
-#include "cuembed/ops/quantized.hpp"
+#include "cuembed/detail/ops/quantized.hpp"
 #endif
 
 namespace cuembed {

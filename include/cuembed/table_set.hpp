@@ -10,12 +10,12 @@
 
 #include <vector>
 
-#include "cuembed/cuda/set_scratch.hpp"
-#include "cuembed/ops/declarations.hpp"
+#include "cuembed/detail/cuda/scratch/set_scratch.hpp"
+#include "cuembed/detail/ops/declarations.hpp"
 
 #if !defined(CUEMBED_PRECOMPILED)
-#include "cuembed/ops/set_backward.hpp"
-#include "cuembed/ops/set_forward.hpp"
+#include "cuembed/detail/ops/set_backward.hpp"
+#include "cuembed/detail/ops/set_forward.hpp"
 #endif
 
 namespace cuembed {

@@ -2,11 +2,11 @@
 /// Errors are as in forward.hpp.
 #pragma once
 
-#include "cuembed/cuda/scratch.hpp"
-#include "cuembed/ops/declarations.hpp"
+#include "cuembed/detail/cuda/scratch/scratch.hpp"
+#include "cuembed/detail/ops/declarations.hpp"
 
 #if !defined(CUEMBED_PRECOMPILED)
-#include "cuembed/ops/transpose.hpp"
+#include "cuembed/detail/ops/transpose.hpp"
 #endif
 
 namespace cuembed {
@@ -18,7 +18,7 @@ inline std::size_t transposed_bytes(const Bags& bags, Mode mode, std::int64_t wi
                   "mode max needs the table's width, got ", width);
   detail::Arena arena;
   const detail::Lookups lookups = detail::make_lookups(operation, bags, mode, 0);
-  detail::lay_out_runs(arena, lookups, detail::transpose_shape(lookups, mode, width));
+  detail::lay_out_transposed(arena, lookups, detail::transpose_shape(lookups, mode, width));
   return arena.bytes_needed();
 }
 

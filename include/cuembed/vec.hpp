@@ -8,9 +8,9 @@
 /// host compiler.
 #pragma once
 
-#include "cuembed/vec/access.hpp"
-#include "cuembed/vec/arrange.hpp"
-#include "cuembed/vec/fast_math.hpp"
-#include "cuembed/vec/native.hpp"
-#include "cuembed/vec/reductions.hpp"
-#include "cuembed/vec/saturate.hpp"
+#include "cuembed/detail/vec/access.hpp"
+#include "cuembed/detail/vec/arrange.hpp"
+#include "cuembed/detail/vec/fast_math.hpp"
+#include "cuembed/detail/vec/native.hpp"
+#include "cuembed/detail/vec/reductions.hpp"
+#include "cuembed/detail/vec/saturate.hpp"

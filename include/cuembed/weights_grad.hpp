@@ -1,11 +1,11 @@
 /// The gradient of a forward's weights. Errors are as in forward.hpp.
 #pragma once
 
-#include "cuembed/cuda/scratch.hpp"
-#include "cuembed/ops/declarations.hpp"
+#include "cuembed/detail/cuda/scratch/scratch.hpp"
+#include "cuembed/detail/ops/declarations.hpp"
 
 #if !defined(CUEMBED_PRECOMPILED)
-#include "cuembed/ops/weights_grad.hpp"
+#include "cuembed/detail/ops/weights_grad.hpp"
 #endif
 
 namespace cuembed {

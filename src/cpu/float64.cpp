@@ -1,4 +1,4 @@
-#include "cuembed/core/devices.hpp"
+#include "cuembed/detail/base/devices.hpp"
 
 using ThisDevice = cuembed::Cpu;
 using ThisElement = double;

@@ -1,4 +1,4 @@
-#include "cuembed/ops/set_transpose.hpp"
+#include "cuembed/detail/ops/set_transpose.hpp"
 
 namespace cuembed::detail {
 

@@ -21,32 +21,32 @@ function(cuembed_add_suite name library)
 endfunction()
 
 set(tests
-  addresses_test.cpp
-  arguments_test.cpp
-  backward_test.cpp
-  cached_table_test.cpp
-  determinism_test.cpp
-  errors_test.cpp
-  formats_test.cpp
-  forward_test.cpp
-  gemv_test.cpp
-  gpu_models_test.cpp
-  group_index_test.cpp
-  jagged_test.cpp
-  machine_code_test.cpp
-  misaligned_test.cpp
-  optimizers_test.cpp
-  own_optimizer_test.cpp
-  quantized_test.cpp
-  rounding_test.cpp
-  scratch_test.cpp
-  set_errors_test.cpp
-  table_set_test.cpp
-  transpose_test.cpp
-  vec_test.cpp
-  weights_grad_test.cpp)
+  base/addresses_test.cpp
+  base/arguments_test.cpp
+  ops/backward_test.cpp
+  tables/cached_table_test.cpp
+  ops/determinism_test.cpp
+  base/errors_test.cpp
+  base/formats_test.cpp
+  ops/forward_test.cpp
+  ops/gemv_test.cpp
+  cuda/gpu_models_test.cpp
+  ops/group_index_test.cpp
+  ops/jagged_test.cpp
+  cuda/machine_code_test.cpp
+  ops/misaligned_test.cpp
+  optim/optimizers_test.cpp
+  optim/own_optimizer_test.cpp
+  tables/quantized_test.cpp
+  optim/rounding_test.cpp
+  cuda/scratch_test.cpp
+  tables/set_errors_test.cpp
+  tables/table_set_test.cpp
+  ops/transpose_test.cpp
+  base/vec_test.cpp
+  ops/weights_grad_test.cpp)
 if(CUEMBED_WITH_CUDA)
-  list(APPEND tests graph_test.cpp)
+  list(APPEND tests cuda/graph_test.cpp)
 endif()
 # The tests' bodies do little work themselves, and optimizing them would double their compile time.
 set_source_files_properties(${tests} support/device_set.cpp PROPERTIES
@@ -60,7 +60,7 @@ cuembed_add_suite(cuembed_tests cuembed_precompiled ${tests}
 
 # These include the headers as a user's program does, so they compile their own kernels.
 if(CUEMBED_WITH_CUDA)
-  cuembed_add_suite(pointer_api_tests cuembed::hdrs pointer_api_test.cu)
-  cuembed_add_suite(phases_tests cuembed::cuembed phases_test.cu)
-  cuembed_add_suite(wide_warps_tests cuembed::cuembed wide_warps_test.cu)
+  cuembed_add_suite(pointer_api_tests cuembed::hdrs ops/pointer_api_test.cu)
+  cuembed_add_suite(phases_tests cuembed::cuembed cuda/phases_test.cu)
+  cuembed_add_suite(wide_warps_tests cuembed::cuembed cuda/wide_warps_test.cu)
 endif()

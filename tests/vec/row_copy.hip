@@ -1,5 +1,5 @@
 // The row copy and the group select, with their launches, for hipcc to compile.
-#include "cuembed/cuda/group_copy.cuh"
+#include "cuembed/detail/cuda/copy/group_copy.cuh"
 
 namespace cuembed::detail::cuda {
 

@@ -5,9 +5,9 @@
 /// `CudaError`. They are told no row count, so they cannot check an index's upper bound.
 #pragma once
 
+#include "cuembed/detail/pointer_api/backward.cuh"
+#include "cuembed/detail/pointer_api/forward.cuh"
 #include "cuembed/include/embedding_lookup_types.cuh"
-#include "cuembed/pointer_api/backward.cuh"
-#include "cuembed/pointer_api/forward.cuh"
 
 namespace cuembed {
 

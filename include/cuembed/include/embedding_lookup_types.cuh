@@ -9,7 +9,7 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "cuembed/pointer_api/combine_mode.hpp"  // CombineMode: kSum, kMean or kConcat
+#include "cuembed/detail/pointer_api/combine_mode.hpp"  // CombineMode: kSum, kMean or kConcat
 
 namespace cuembed {
 

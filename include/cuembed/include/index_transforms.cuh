@@ -4,10 +4,10 @@
 /// A call with `work` does nothing if that is null, but puts the bytes it needs in `*lwork`.
 #pragma once
 
+#include "cuembed/detail/pointer_api/bag_ids.cuh"
+#include "cuembed/detail/pointer_api/number_runs.cuh"
+#include "cuembed/detail/pointer_api/transpose.cuh"
 #include "cuembed/include/embedding_lookup_types.cuh"
-#include "cuembed/pointer_api/bag_ids.cuh"
-#include "cuembed/pointer_api/number_runs.cuh"
-#include "cuembed/pointer_api/transpose.cuh"
 
 namespace cuembed {
 

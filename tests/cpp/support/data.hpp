@@ -7,7 +7,7 @@
 #include <string>
 #include <vector>
 
-#include "cuembed/core/bags.hpp"
+#include "cuembed/detail/base/bags.hpp"
 
 namespace cuembed::test {
 

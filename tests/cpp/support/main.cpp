@@ -2,7 +2,7 @@
 #include <iostream>
 #include <string>
 
-#include "cuembed/cuda/imitation.hpp"
+#include "cuembed/detail/cuda/runtime/imitation.hpp"
 #include "support/gpu.hpp"
 
 #if CUEMBED_WITH_CUDA

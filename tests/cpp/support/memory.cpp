@@ -7,7 +7,7 @@
 #include <new>
 
 #if CUEMBED_WITH_CUDA
-#include "cuembed/cuda/status.hpp"
+#include "cuembed/detail/cuda/runtime/status.hpp"
 #endif
 
 namespace cuembed::test {

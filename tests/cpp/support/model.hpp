@@ -3,8 +3,8 @@
 
 #include <variant>
 
-#include "cuembed/core/rules.hpp"
-#include "cuembed/core/set_layout.hpp"
+#include "cuembed/detail/optim/rules.hpp"
+#include "cuembed/detail/tables/set/layout.hpp"
 #include "support/reference.hpp"
 
 namespace cuembed::test {

@@ -1,0 +1,128 @@
+#include "ops/batch.hpp"
+
+namespace cuembed::python {
+namespace {
+
+void require_one_axis(const Call& call, const char* name, const Array& array, const char* why) {
+  if (array.ndim() == 1) return;
+  call.fail(PyExc_ValueError, name, " has shape ", to_text(array.shape()), ", expected one axis",
+            why);
+}
+
+}  // namespace
+
+BatchArguments::BatchArguments(const nb::tuple& all)
+    : indices{all[0], "indices"},
+      offsets{all[1], "offsets"},
+      mode{all[2], "mode"},
+      weights{all[3], "weights"},
+      padding_idx{all[4], "padding_idx"},
+      bag_ids{all[5], "bag_ids"},
+      batch_size{all[6], "batch_size"},
+      partial{all[7], "partial"},
+      nan_if_bad{all[8], "nan_if_bad"} {}
+
+Batch::Batch(Call& call, const BatchArguments& given)
+    : Batch(call, given, read_mode(call, given.mode.object), 0) {}
+
+Batch::Batch(Call& call, const BatchArguments& given, Mode mode, int features)
+    : mode_(mode),
+      features_(features),
+      indices_(read_integers(call, given.indices)),
+      bags_(cut(call, given)) {
+  check_batch_size(call, given);
+  if (given.weights.is_given()) {
+    call.require(mode_ != Mode::max, "mode max takes no weights");
+    weights_ = read_weights(call, given.weights.object);
+    check_shape(call, "weights", weights_, indices_.shape());
+    bags_.weights = weights_.input_floats();
+  }
+  bags_.padding_idx = read_integer(call, given.padding_idx);
+  bags_.partial = static_cast<bool>(nb::bool_(given.partial.object));
+  // Python's OPEN_END is this object.
+  bags_.starts_at_zero = given.partial.object.is(nb::handle(Py_Ellipsis));
+  bags_.nan_if_bad = given.nan_if_bad.object.is(nb::handle(Py_True));
+  // Before a result of that size is allocated.
+  call.require(bags_.nnz() <= INT32_MAX, "a call takes fewer than 2^31 indices, got ", bags_.nnz());
+  call.require(bags_.batch() < INT32_MAX, "a call takes fewer than 2^31 - 1 bags, got ",
+               bags_.batch());
+}
+
+void Batch::check_batch_size(const Call& call, const BatchArguments& given) const {
+  const char* source = given.offsets.is_given() ? "offsets (batch + 1 of them)" : "indices";
+  if (features_ > 0) {
+    source = given.offsets.is_given() ? "offsets (features * batch + 1 of them)" : "indices";
+    if (indices_.ndim() > 2 && indices_.extent(0) != features_) {
+      call.fail(PyExc_ValueError, "indices has shape ", to_text(indices_.shape()),
+                ", expected (features, batch, hotness) with ", features_, " features");
+    }
+    call.require(bags_.batch() % features_ == 0, "the ", source, " make ", bags_.batch(),
+                 " bags, which is no multiple of the ", features_, " features");
+  }
+  if (const auto size = read_integer(call, given.batch_size)) {
+    const std::int64_t samples = bags_.batch() / bags_per_sample();
+    call.require(*size == samples, "batch_size is ", *size, ", but the ", source, " make ", samples,
+                 features_ > 0 ? " bags for each feature" : " bags");
+  }
+}
+
+Bags Batch::cut(Call& call, const BatchArguments& given) {
+  const InIntegers indices = indices_.input_integers();
+  const std::int64_t nnz = indices_.size();
+  const bool is_csr = given.offsets.is_given();
+  const bool is_coo = given.bag_ids.is_given();
+  if (!is_csr && !is_coo) {
+    if (indices_.ndim() >= 2) {
+      return FixedBags(indices, indices_.rows(), indices_.extent(indices_.ndim() - 1));
+    }
+    if (features_ > 0) {
+      call.fail(PyExc_ValueError, "indices has shape ", to_text(indices_.shape()),
+                " and nothing cuts it into the features' bags: give offsets, or indices of shape "
+                "(features, batch, hotness)");
+    }
+    if (mode_ == Mode::concat) return FixedBags(indices, nnz, 1);
+    call.fail(PyExc_ValueError, "indices has shape ", to_text(indices_.shape()),
+              " and nothing cuts it into bags: give offsets, or bag_ids, or indices of shape "
+              "(batch, hotness); for a plain lookup use mode 'concat'");
+  }
+  call.require(!is_csr || !is_coo, "both offsets and bag_ids were given, expected one of them");
+  call.require(mode_ != Mode::concat || (is_csr && features_ > 0),
+               "mode concat pools nothing, so it takes no ", is_csr ? "offsets" : "bag_ids");
+  require_one_axis(call, "indices", indices_, is_csr ? " with offsets" : " with bag_ids");
+  cuts_ = read_integers(call, is_csr ? given.offsets : given.bag_ids);
+  if (is_csr) {
+    require_one_axis(call, "offsets", cuts_, "");
+    call.require(cuts_.size() > 0, "offsets is empty, expected batch + 1 entries from 0");
+    return CsrBags(indices, nnz, cuts_.input_integers(), cuts_.size() - 1);
+  }
+  check_shape(call, "bag_ids", cuts_, {nnz});
+  const std::optional<std::int64_t> size = read_integer(call, given.batch_size);
+  if (!size) call.fail(PyExc_ValueError, "bag_ids needs batch_size, as the last bags may be empty");
+  call.require(*size >= 0, "batch_size is ", *size, ", expected 0 or more");
+  call.require(*size < INT32_MAX, "a call takes fewer than 2^31 - 1 bags, got ", *size);
+  return CooBags(indices, nnz, cuts_.input_integers(), *size * bags_per_sample());
+}
+
+void Batch::check_needs_no_winners(const Call& call) const {
+  call.require(mode_ != Mode::max,
+               "the transpose of mode max holds the winners, so only forward can make it: use "
+               "forward(..., return_transpose=True)");
+}
+
+Shape Batch::leading_shape() const {
+  const bool is_set = features_ > 0;
+  if (is_set && mode_ == Mode::concat) return {bags_.nnz()};
+  if (cuts_ || (is_set && indices_.ndim() == 2)) return {bags_.batch() / bags_per_sample()};
+  Shape shape = indices_.shape();
+  if (is_set) shape.erase(shape.begin());
+  if (mode_ != Mode::concat) shape.pop_back();
+  return shape;
+}
+
+Shape Batch::output_shape(std::int64_t width) const {
+  Shape shape = leading_shape();
+  shape.push_back(width);
+  return shape;
+}
+
+}  // namespace cuembed::python

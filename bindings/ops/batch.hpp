@@ -1,0 +1,48 @@
+// The arguments that say what to look up.
+#pragma once
+
+#include <algorithm>
+
+#include "runtime/arguments.hpp"
+
+namespace cuembed::python {
+
+/// They travel as one tuple, in this order.
+struct BatchArguments {
+  explicit BatchArguments(const nb::tuple& all);
+
+  Argument indices, offsets, mode, weights, padding_idx, bag_ids, batch_size, partial, nan_if_bad;
+};
+
+/// Imported and checked bags, with the arrays that they point into.
+class Batch {
+ public:
+  Batch(Call& call, const BatchArguments& given);
+  /// For a set of tables, with a bag for each feature and sample. `given.mode` is not read.
+  Batch(Call& call, const BatchArguments& given, Mode mode, int features);
+
+  const Bags& bags() const { return bags_; }
+  Mode mode() const { return mode_; }
+  const Array& indices() const { return indices_; }
+  const Array& weights() const { return weights_; }
+  /// The shape of the forward's output, without its last axis.
+  Shape leading_shape() const;
+  Shape output_shape(std::int64_t width) const;
+  /// For a transpose without a forward.
+  void check_needs_no_winners(const Call& call) const;
+
+ private:
+  Bags cut(Call& call, const BatchArguments& given);
+  void check_batch_size(const Call& call, const BatchArguments& given) const;
+  std::int64_t bags_per_sample() const { return std::max(features_, 1); }
+
+  Mode mode_;
+  /// 0 for a single table.
+  int features_;
+  Array indices_;
+  Array cuts_;
+  Array weights_;
+  Bags bags_;
+};
+
+}  // namespace cuembed::python

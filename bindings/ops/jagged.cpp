@@ -1,0 +1,175 @@
+#include "cuembed/jagged.hpp"
+
+#include "ops/operations.hpp"
+#include "runtime/arguments.hpp"
+
+namespace cuembed::python {
+namespace {
+
+/// An array whose first axes number its rows. The others, if any, make up a row.
+class Rows {
+ public:
+  /// It is copied only if its rows are not contiguous, or of a float type that the kernels lack.
+  Rows(Call& call, Argument argument, int axes, const char* expected) : axes_(axes) {
+    array_ = import_small(call, argument);
+    if (array_ && !array_.holds_floats()) {
+      call.fail(PyExc_TypeError, argument.name, " has type ", array_.type_name(),
+                ", expected floats");
+    }
+    if (array_) check_width(call, argument.name, size_from(axes));
+    if (!array_ || !is_ready()) array_ = call.convert(argument, call.framework_of(argument), false);
+    if (array_.ndim() < axes || size_from(axes) == 0) {
+      call.fail(PyExc_ValueError, argument.name, " has shape ", to_text(array_.shape()),
+                ", expected ", expected, " with a width of 1 or more");
+    }
+  }
+
+  const Array& array() const { return array_; }
+  DType dtype() const { return array_.floats().dtype; }
+
+  /// The rows along the last of the first axes.
+  InMatrix matrix() const {
+    return {array_.data(), dtype(), array_.extent(axes_ - 1), size_from(axes_), step(axes_ - 1)};
+  }
+  InDense dense() const { return {matrix(), array_.extent(0), step(0)}; }
+
+  Shape with_rows(Shape leading) const {
+    for (int axis = axes_; axis < array_.ndim(); ++axis) leading.push_back(array_.extent(axis));
+    return leading;
+  }
+
+ private:
+  std::int64_t size_from(int first) const {
+    std::int64_t size = 1;
+    for (int axis = first; axis < array_.ndim(); ++axis) size *= array_.extent(axis);
+    return size;
+  }
+
+  std::int64_t step(int axis) const {
+    const Shape strides = array_.strides();
+    const bool matters = !strides.empty() && array_.extent(axis) > 1 && array_.size() > 0;
+    return matters ? strides[axis] : size_from(axis + 1);
+  }
+
+  bool is_ready() const {
+    for (int axis = axes_; axis < array_.ndim(); ++axis) {
+      if (step(axis) != size_from(axis + 1)) return false;
+    }
+    return array_.float_type() && array_.is_aligned();
+  }
+
+  Array array_;
+  int axes_;
+};
+
+Array read_offsets(Call& call, nb::handle object) {
+  Array offsets = read_integers(call, {object, "offsets"});
+  if (offsets.ndim() != 1 || offsets.size() == 0) {
+    call.fail(PyExc_ValueError, "offsets has shape ", to_text(offsets.shape()),
+              ", expected one axis of batch + 1 entries from 0");
+  }
+  call.require(offsets.size() <= INT32_MAX, "there are ", offsets.size() - 1,
+               " sequences, expected 0 to 2^31 - 2");
+  return offsets;
+}
+
+/// The given total, or else the last offset.
+std::int64_t read_total(const Call& call, std::optional<std::int64_t> given, const Array& offsets) {
+  if (given) {
+    call.require(*given >= 0, "total is ", *given, ", expected 0 or more");
+    return *given;
+  }
+  call.refuse_under_capture("a call", "without total waits for the last offset");
+  const std::int64_t position = offsets.size() - 1;
+  const InIntegers last = offsets.input_integers().from(position);
+  std::int64_t wide = 0;
+  std::int32_t narrow = 0;
+  last.is_64_bit ? call.read(&wide, last.data, sizeof(wide))
+                 : call.read(&narrow, last.data, sizeof(narrow));
+  const std::int64_t total = last.is_64_bit ? wide : narrow;
+  call.require(total >= 0, "offset ", total, " at position ", position, " is negative");
+  return total;
+}
+
+constexpr auto no_scratch = [] { return 0; };
+
+nb::object call_dense_to_jagged(nb::handle frameworks, nb::handle dense_object,
+                                nb::handle offsets_object, nb::handle total_object,
+                                nb::handle ids_object, nb::handle stream) {
+  const Argument given{dense_object, "dense"};
+  Call call("dense_to_jagged", frameworks, {given, {offsets_object, "offsets"}}, stream);
+  const Rows rows(call, given, 2, "(batch, length, ...)");
+  const InDense dense = rows.dense();
+  call.require(dense.first.rows <= INT32_MAX, "dense has length ", dense.first.rows,
+               ", expected 0 to 2^31 - 1");
+  const Array offsets = read_offsets(call, offsets_object);
+  call.require(offsets.size() == dense.batch + 1, "offsets has ", offsets.size(),
+               " entries, but the ", dense.batch, " sequences of dense need ", dense.batch + 1);
+  std::optional<std::int64_t> known = read_integer(call, {total_object, "total"});
+  Array ids;
+  if (!ids_object.is_none()) {
+    ids = read_integers(call, {ids_object, "bag_ids"});
+    known = known.value_or(ids.size());
+  }
+  const std::int64_t total = read_total(call, known, offsets);
+  if (ids) check_shape(call, "bag_ids", ids, {total});
+
+  const Array out = call.allocate(rows.with_rows({total}), name_of(rows.dtype()));
+  const OutMatrix values{out.data(), rows.dtype(), total, dense.first.width, dense.first.width};
+  call.run(no_scratch, [&](const auto& device) {
+    dense_to_jagged(device, dense, offsets.input_integers(), values,
+                    ids ? ids.input_integers() : nullptr);
+  });
+  return out.object();
+}
+
+nb::object call_jagged_to_dense(nb::handle frameworks, nb::handle values_object,
+                                nb::handle offsets_object, nb::handle max_length,
+                                nb::handle pad_object, nb::handle stream) {
+  const Argument given{values_object, "values"};
+  Call call("jagged_to_dense", frameworks, {given, {offsets_object, "offsets"}}, stream);
+  const Rows rows(call, given, 1, "(total, ...)");
+  const InMatrix values = rows.matrix();
+  const Array offsets = read_offsets(call, offsets_object);
+  const std::optional<std::int64_t> length = read_integer(call, {max_length, "max_length"});
+  if (!length) call.fail(PyExc_TypeError, "max_length is None, expected an integer");
+  call.require(*length >= 0 && *length <= INT32_MAX, "max_length is ", *length,
+               ", expected 0 or more and below 2^31");
+  double pad = 0;
+  if (!nb::try_cast(pad_object, pad)) {
+    call.fail(PyExc_TypeError, "pad is ", nb::repr(pad_object).c_str(), ", expected a number");
+  }
+
+  const std::int64_t batch = offsets.size() - 1;
+  const Array out = call.allocate(rows.with_rows({batch, *length}), name_of(values.dtype));
+  const OutDense dense{{out.data(), values.dtype, *length, values.width, values.width},
+                       batch,
+                       *length * values.width};
+  call.run(no_scratch, [&](const auto& device) {
+    jagged_to_dense(device, values, offsets.input_integers(), dense, pad);
+  });
+  return out.object();
+}
+
+nb::object call_bag_ids(nb::handle frameworks, nb::handle offsets_object, nb::handle total_object,
+                        nb::handle stream) {
+  Call call("bag_ids", frameworks, {{offsets_object, "offsets"}}, stream);
+  const Array offsets = read_offsets(call, offsets_object);
+  const std::int64_t total = read_total(call, read_integer(call, {total_object, "total"}), offsets);
+  const InIntegers cuts = offsets.input_integers();
+  const Array ids = call.allocate({total}, cuts.is_64_bit ? "index" : "int32");
+  call.run(no_scratch, [&](const auto& device) {
+    bag_ids(device, cuts, offsets.size() - 1, ids.integers(), total);
+  });
+  return ids.object();
+}
+
+}  // namespace
+
+void bind_jagged(nb::module_& module) {
+  define(module, "dense_to_jagged", call_dense_to_jagged);
+  define(module, "jagged_to_dense", call_jagged_to_dense);
+  define(module, "bag_ids", call_bag_ids);
+}
+
+}  // namespace cuembed::python

@@ -1,0 +1,62 @@
+// What the operations' files share. python/cuembed/_core.pyi lists their functions.
+#pragma once
+
+#include <nanobind/nanobind.h>
+
+#include <type_traits>
+
+#include "cuembed/detail/base/views.hpp"
+
+namespace cuembed::python {
+
+void bind_forward(nanobind::module_& module);
+void bind_transpose(nanobind::module_& module);
+void bind_backward(nanobind::module_& module);
+void bind_weights_grad(nanobind::module_& module);
+void bind_cache(nanobind::module_& module);
+void bind_tables(nanobind::module_& module);
+void bind_set_forward(nanobind::module_& module);
+void bind_set_backward(nanobind::module_& module);
+void bind_optimizer(nanobind::module_& module);
+void bind_group_index(nanobind::module_& module);
+void bind_jagged(nanobind::module_& module);
+void bind_gemv(nanobind::module_& module);
+void bind_quantized(nanobind::module_& module);
+void bind_runtime(nanobind::module_& module);
+void bind_tuning(nanobind::module_& module);
+void bind_xla(nanobind::module_& module);
+
+/// Adds a function of positional arguments. Its handles take None too, so that the message for a
+/// missing array is ours.
+template <class Result, class... Parameters>
+void define(nanobind::module_& module, const char* name, Result (*function)(Parameters...)) {
+  const auto parameter = [](auto is_handle) {
+    if constexpr (is_handle) {
+      return nanobind::arg().none();
+    } else {
+      return nanobind::arg();
+    }
+  };
+  module.def(name, function, parameter(std::is_same<Parameters, nanobind::handle>())...);
+}
+
+/// Visits a plain table as a `BoundCache` does its own.
+struct PlainTable {
+  InMatrix matrix;
+
+  template <class F>
+  auto visit(const F& f) const {
+    return detail::with_dtype(
+        matrix.dtype, [&](auto type) { return f(matrix.as<typename decltype(type)::type>()); });
+  }
+};
+
+/// Turns `operation(device, Matrix<const T>)` into the function of a device that `Call::run` takes.
+template <class Operation>
+auto with_typed(InMatrix matrix, const Operation& operation) {
+  return [=](const auto& device) {
+    PlainTable{matrix}.visit([&](auto typed) { operation(device, typed); });
+  };
+}
+
+}  // namespace cuembed::python

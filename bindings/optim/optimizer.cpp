@@ -1,0 +1,212 @@
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include "cuembed/optimizers.hpp"
+#include "ops/operations.hpp"
+#include "ops/snapshot.hpp"
+#include "optim/rule.hpp"
+#include "tables/tables.hpp"
+
+namespace cuembed::python {
+namespace {
+
+/// An optimizer as Python holds it.
+struct BoundOptimizer {
+  /// Runs `operation(optimizer, table or set)`, with both in their types, after the updates that
+  /// other threads and streams have begun.
+  template <class Operation>
+  void update(const Call& call, const Operation& operation) const {
+    const WriteLock lock(tables->addresses());
+    const bool is_queued = call.place().on_gpu() && !call.is_capturing();
+    if (is_queued && last_update) last_update->order_before(call.stream());
+    const auto with_rule = [&](const auto& own_rule) {
+      const Optimizer<std::decay_t<decltype(own_rule)>> optimizer{
+          own_rule, static_cast<float*>(state.data()), static_cast<const double*>(lr.data()),
+          static_cast<std::int64_t*>(step_count.data()),
+          is_stochastic ? static_cast<const std::int64_t*>(seed.data()) : nullptr};
+      tables->visit([&](const auto& view) { operation(optimizer, view); });
+    };
+    std::visit(with_rule, rule);
+    if (is_queued) last_update = gpu::Mark(call.stream());
+  }
+
+  [[nodiscard]] std::vector<BoundCache::Lease> lend_to(Call& call) const {
+    tables->lend_to(call);
+    tables->settle_other_caches(call, Access::write);
+    resident.lend_to(call);
+    auto leases = tables->lease_caches(call);
+    for (const auto& [cache, own] : carried) cache->carry(call, own);
+    return leases;
+  }
+
+  nb::object tables_object;
+  const Tables* tables = nullptr;
+  Rule rule;
+  bool is_stochastic = false;
+  Array state, lr, step_count, seed;
+  Resident resident;
+  std::vector<std::pair<BoundCache*, std::shared_ptr<CarriedState>>> carried;
+  mutable std::optional<gpu::Mark> last_update;
+};
+
+/// `initialize(state, lr, step_count, seed)` writes the new arrays. `host_states` has the zeroed
+/// state of each cached table.
+BoundOptimizer make_optimizer(nb::handle frameworks, nb::handle tables_object,
+                              const std::string& name, const std::vector<double>& numbers,
+                              bool is_stochastic, const nb::list& host_states,
+                              nb::handle initialize, nb::handle stream) {
+  const auto& tables = nb::cast<const Tables&>(tables_object);
+  Call call(name.c_str(), frameworks, {tables.leader()}, stream);
+  Resident::refuse_under_capture(call);
+  tables.lend_to(call);
+  tables.check_updatable(call);
+  BoundOptimizer made;
+  made.tables_object = nb::borrow(tables_object);
+  made.tables = &tables;
+  made.rule = make_rule(name, numbers);
+  made.is_stochastic = is_stochastic;
+  const auto floats_of = [&](const auto& rule) {
+    if (const detail::SetLayout* set = tables.layout()) return state_floats(rule, *set);
+    const Tables::Table& only = tables.all()[0];
+    return only.cache != nullptr ? 0 : state_floats(rule, only.matrix);
+  };
+  const std::int64_t floats = std::visit(floats_of, made.rule);
+  made.state = call.allocate({floats}, "float32");
+  made.lr = call.allocate({}, "float64");
+  made.step_count = call.allocate({}, "int64");
+  made.seed = call.allocate({}, "int64");
+  const nb::tuple arrays = nb::make_tuple(made.state.object(), made.lr.object(),
+                                          made.step_count.object(), made.seed.object());
+  initialize(*arrays);
+  made.resident = Resident(call, "the optimizer's state", arrays);
+  for (const Tables::Table& table : tables.all()) {
+    if (table.cache == nullptr) continue;
+    Array host(host_states[made.carried.size()], nullptr, std::nullopt);
+    made.carried.emplace_back(table.cache,
+                              table.cache->make_state(call, made.rule, std::move(host)));
+  }
+  const auto leases = made.lend_to(call);
+  return made;
+}
+
+/// For the same rule with other numbers, which must need the same state.
+void retune(BoundOptimizer& optimizer, const std::string& name,
+            const std::vector<double>& numbers) {
+  optimizer.rule = make_rule(name, numbers);
+}
+
+/// Calls `write()` with the state's device and the stream made current.
+void write_state(nb::handle frameworks, const BoundOptimizer& optimizer,
+                 const std::string& operation, nb::handle write, bool must_wait,
+                 nb::handle stream) {
+  Call call(operation.c_str(), frameworks, {{optimizer.lr.object(), "the optimizer"}}, stream);
+  call.refuse_under_capture("the write", "would be repeated by every replay");
+  optimizer.resident.lend_to(call);
+  write();
+  if (call.place().on_gpu()) call.finish();
+  if (must_wait) call.wait();
+}
+
+void call_step(nb::handle frameworks, const BoundOptimizer& optimizer, nb::handle grad_output,
+               const Snapshot& t, nb::handle stream) {
+  const Tables& tables = *optimizer.tables;
+  Call call("step", frameworks, {tables.guide({grad_output, "grad_output"}), tables.leader()},
+            stream);
+  const auto leases = optimizer.lend_to(call);
+  t.check_made_for(call, tables.layout());
+  t.lend_to(call);
+  const std::int64_t width = tables.output_width();
+  call.require(t.width.value_or(width) == width, "t was made for a width of ", t.width.value_or(0),
+               ", but the table has ", width);
+  Array gradient = read_gradient(call, grad_output);
+  t.check_gradient(call, gradient, width);
+  if (gradient.float_type() != tables.dtype()) {
+    gradient = as_type(call, std::move(gradient), "grad_output", wide_type(tables.dtype()));
+  }
+  const InMatrix rows = gradient.matrix();
+  const auto scratch_bytes = [&](const auto& view) {
+    return step_scratch_bytes(view, rows, t.transposed.nnz());
+  };
+  call.run([&] { return tables.visit(scratch_bytes); },
+           with_typed(rows, [&](const auto& device, auto typed) {
+             optimizer.update(call, [&](const auto& own, const auto& view) {
+               step(device, own, view, typed, t.transposed);
+             });
+           }));
+  tables.mark_written();
+}
+
+/// One table's gradient, from (values, rows, mark, row count). A dense one has only the first.
+struct Gradient {
+  Gradient(Call& call, const Tables::Table& table, nb::handle parts)
+      : name("the gradient of " + table.label),
+        values(read_gradient(call, parts[0], name.c_str())) {
+    const Shape expected{table.matrix.rows, table.matrix.width};
+    if (nb::object(parts[1]).is_none()) {
+      check_shape(call, name.c_str(), values, expected);
+      return;
+    }
+    rows = read_integers(call, {parts[1], name.c_str()});
+    faulty = read_integers(call, {parts[2], name.c_str()});
+    call.require(faulty.type_name() == "int32" && faulty.size() == 1, name, " has lost its mark");
+    const Shape shape{nb::cast<std::int64_t>(parts[3]), values.extent(values.ndim() - 1)};
+    if (shape != expected) {
+      call.fail(PyExc_ValueError, name, " has shape ", to_text(shape), ", expected ",
+                to_text(expected));
+    }
+    check_shape(call, name.c_str(), values, {rows.size(), table.matrix.width});
+  }
+
+  StoredGrad stored() const {
+    if (!rows) return {values.matrix()};
+    return {values.matrix(), rows.input_integers(),
+            static_cast<const std::int32_t*>(faulty.data())};
+  }
+
+  std::string name;
+  Array values, rows, faulty;
+};
+
+void call_apply(nb::handle frameworks, const BoundOptimizer& optimizer, const nb::list& given,
+                nb::handle stream) {
+  const Tables& tables = *optimizer.tables;
+  const nb::object first = given[0][0];
+  Call call("apply", frameworks, {tables.guide({first, "the gradient"}), tables.leader()}, stream);
+  const auto leases = optimizer.lend_to(call);
+  std::vector<Gradient> gradients;
+  DType dtype = tables.dtype();
+  for (const Tables::Table& table : tables.all()) {
+    gradients.emplace_back(call, table, given[gradients.size()]);
+    if (gradients.back().values.float_type() != tables.dtype()) dtype = wide_type(dtype);
+  }
+  std::vector<StoredGrad> grads;
+  for (Gradient& gradient : gradients) {
+    gradient.values = as_type(call, std::move(gradient.values), gradient.name.c_str(), dtype);
+    grads.push_back(gradient.stored());
+  }
+  call.run([&] { return apply_scratch_bytes(grads); },
+           with_typed(grads[0].values, [&](const auto& device, auto typed) {
+             using G = std::decay_t<decltype(*typed.data)>;
+             optimizer.update(call, [&](const auto& own, const auto& view) {
+               if constexpr (!is_set<decltype(view)>) {
+                 apply<G>(device, own, view, grads[0]);
+               } else {
+                 apply<G>(device, own, view, grads);
+               }
+             });
+           }));
+  tables.mark_written();
+}
+
+}  // namespace
+
+void bind_optimizer(nb::module_& module) {
+  const nb::class_<BoundOptimizer> opaque(module, "Optimizer");
+  define(module, "optimizer", make_optimizer);
+  define(module, "retune", retune);
+  define(module, "write_state", write_state);
+  define(module, "step", call_step);
+  define(module, "apply", call_apply);
+}
+
+}  // namespace cuembed::python

@@ -1,0 +1,284 @@
+#include "runtime/call.hpp"
+
+#include <cstdlib>
+#include <cstring>
+#include <string_view>
+
+#include "cuembed/detail/cpu/runtime/huge_pages.hpp"
+
+namespace cuembed::python {
+namespace {
+
+bool is_blocking() {
+  const char* value = std::getenv("CUEMBED_BLOCKING");  // NOLINT(concurrency-mt-unsafe): the GIL
+  return value != nullptr && *value != '\0' && std::string_view(value) != "0";
+}
+
+/// Frameworks refuse an export with either of these.
+bool is_refusal(const nb::python_error& error) {
+  return error.matches(PyExc_BufferError) || error.matches(PyExc_RuntimeError);
+}
+
+/// Some frameworks follow the message with a stack trace.
+std::string first_line(const nb::python_error& error) {
+  const std::string text = nb::str(error.value()).c_str();
+  return text.substr(0, text.find('\n'));
+}
+
+/// A GPU array whose pending work comes before whatever `stream` is given next. Some producers,
+/// TensorFlow among them, refuse every stream, each with an error of its own choice. Nothing says
+/// where their work is queued, so the host waits for the whole device.
+Array export_in_order(nb::handle object, std::intptr_t stream) {
+  try {
+    return {object, nullptr, stream};
+  } catch (const nb::python_error& error) {
+    if (!error.matches(PyExc_Exception)) throw;
+  }
+  Array array(object, nullptr, {});
+  gpu::wait_for_device();
+  return array;
+}
+
+}  // namespace
+
+int& cpu_threads() {
+  static int threads = 0;
+  return threads;
+}
+
+Call::Call(const char* operation, nb::handle frameworks, std::initializer_list<Argument> candidates,
+           nb::handle stream)
+    : operation_(operation), frameworks_(frameworks), leader_(*candidates.begin()) {
+  for (const Argument& candidate : candidates) {
+    if (!candidate.is_given()) continue;
+    framework_ = framework_of(candidate);
+    if (!framework_) continue;
+    leader_ = candidate;
+    break;
+  }
+  if (!framework_) {
+    default_leader_ = frameworks.attr("default_array");
+    leader_.object = default_leader_;
+    framework_ = framework_of(leader_);
+  }
+  place_ = locate(leader_, framework_);
+  if (!place_.on_gpu()) {
+    require(stream.is_none(), "a stream was given, but ", leader_.name, " is on the CPU");
+    return;
+  }
+  guard_.emplace(place_.gpu);
+  gpu::warn_of_ptx(place_.gpu);
+  select_stream(stream);
+  if (is_capturing_) return;
+  gpu::release_finished();
+  gpu::throw_earlier_fault(place_.gpu, stream_, operation_);
+}
+
+void Call::select_stream(nb::handle stream) {
+  leads_with_stream_ = framework_.has_current_stream();
+  const gpu::Stream current = framework_.current_stream(place_.gpu);
+  stream_ = stream.is_none() ? current : to_stream(nb::cast<std::uintptr_t>(stream));
+  if (stream_ != current && leads_with_stream_) {
+    // A graph cannot depend on work outside it.
+    if (!gpu::is_capturing(stream_) || gpu::is_capturing(current)) gpu::order(current, stream_);
+    framework_on_stream_.emplace(framework_.adapter.attr("on_stream")(stream, place_.gpu));
+  }
+  is_capturing_ = gpu::is_capturing(stream_);
+  involve(leader_.name, framework_);
+}
+
+void Call::raise(PyObject* type, const std::string& message) const {
+  PyErr_Format(type, "%s: %s", operation_, message.c_str());
+  throw nb::python_error();
+}
+
+void Call::rename(const char* name, const nb::python_error& error) const {
+  const nb::str message(error.value());
+  for (PyObject* type : {PyExc_TypeError, PyExc_ValueError}) {
+    if (error.matches(type)) fail(type, name, ": ", message.c_str());
+  }
+  if (error.matches(PyExc_OverflowError)) {
+    const bool is_index = std::string_view(name).substr(0, 7) == "indices";
+    fail(is_index ? PyExc_IndexError : PyExc_ValueError, name, ": ", message.c_str());
+  }
+}
+
+void Call::refuse_under_capture(const char* subject, const char* reason) const {
+  if (!is_capturing_) return;
+  fail(PyExc_RuntimeError, subject, " ", reason,
+       "; that is not possible while a CUDA graph is being captured");
+}
+
+const Framework& Call::framework_of(Argument argument) const {
+  return on_behalf_of(argument.name, [&]() -> const Framework& {
+    return Framework::of(frameworks_, argument.object);
+  });
+}
+
+Place Call::to_place(const char* name, dlpack::Device device) const {
+  if (device.type == dlpack::cpu || device.type == dlpack::cuda_host) return {};
+  require(device.type != dlpack::rocm, name, " is on a ROCm device, expected the CPU or CUDA");
+  require(device.type == dlpack::cuda || device.type == dlpack::cuda_managed, name,
+          " is on a device of DLPack type ", device.type, ", expected the CPU or CUDA");
+  require(gpu::is_built, name, " is on a GPU, but ", gpu::how_to_build);
+  return {device.id};
+}
+
+Place Call::locate(Argument argument, const Framework& framework) {
+  dlpack::Device device{};
+  try {
+    if (framework.direct != nullptr && argument.object.is(leader_.object)) {
+      seen_leader_ = Array::of_plain(argument.object, *framework.api);
+      device = seen_leader_.device();
+    } else {
+      device = device_of(argument.object, framework.api);
+    }
+  } catch (const nb::python_error& error) {
+    if (!error.matches(PyExc_Exception)) throw;
+    fail(PyExc_ValueError, argument.name,
+         " is not a dense array on the CPU or one CUDA device: ", first_line(error));
+  }
+  return to_place(argument.name, device);
+}
+
+void Call::involve(const char* name, const Framework& framework) {
+  if (!place_.on_gpu()) return;
+  const bool is_guest = !framework.adapter.is(framework_.adapter);
+  if (is_guest ? !framework.has_current_stream() : !leads_with_stream_) {
+    refuse_under_capture(name, "is of a framework with no current stream, so the call must wait");
+    must_wait_ = true;
+    // The exchange API, unlike __dlpack__, leaves the ordering to us.
+    if (framework.api != nullptr) gpu::order(framework.current_stream(place_.gpu), stream_);
+  } else if (is_guest) {
+    const gpu::Stream theirs = framework.current_stream(place_.gpu);
+    if (theirs == stream_ || gpu::is_capturing(theirs) != is_capturing_) return;
+    gpu::order(theirs, stream_);
+    guest_streams_.push_back(theirs);
+  }
+}
+
+Array Call::export_from(Argument argument, const Framework& framework, Origin origin) {
+  if (framework.direct != nullptr) {
+    const bool is_seen = seen_leader_ && argument.object.is(leader_.object);
+    Array plain =
+        is_seen ? std::move(seen_leader_) : Array::of_plain(argument.object, *framework.api);
+    const auto needs_preparing = [&] { return framework.direct->needs_preparing(plain); };
+    if (origin == Origin::allocated || !on_behalf_of(argument.name, needs_preparing)) return plain;
+  }
+  const nb::object prepared = on_behalf_of(
+      argument.name, [&] { return framework.adapter.attr("prepare")(argument.object); });
+  // DLPack's -1 asks for no ordering, as `involve` has seen to it, and its 1 is the legacy stream.
+  std::optional<std::intptr_t> consumer;
+  if (place_.on_gpu() && framework.api == nullptr) {
+    const auto own = static_cast<std::intptr_t>(stream_ != nullptr ? to_number(stream_) : 1);
+    consumer = framework.has_current_stream() ? -1 : own;
+  }
+  if (!nb::isinstance<nb::tuple>(prepared)) {
+    if (consumer && !framework.has_current_stream()) return export_in_order(prepared, *consumer);
+    return {prepared, framework.api, consumer};
+  }
+  Array array(nb::object(prepared[0]), framework.api, consumer);
+  array.restore_bfloat16(argument.object);
+  return array;
+}
+
+Array Call::import(Argument argument, const Framework& framework, Origin origin) {
+  const auto check_place = [&](Place place) {
+    if (place != place_) {
+      fail(PyExc_ValueError, argument.name, " is on device ", place.text(), ", but ", leader_.name,
+           " is on ", place_.text());
+    }
+  };
+  // __dlpack__ takes a stream on some devices and refuses it on others.
+  if (framework.api == nullptr && !argument.object.is(leader_.object)) {
+    check_place(locate(argument, framework));
+  }
+  involve(argument.name, framework);
+  Array array;
+  try {
+    array = export_from(argument, framework, origin);
+  } catch (const nb::python_error& error) {
+    if (!is_refusal(error)) throw;
+    if (origin == Origin::convertible && error.matches(PyExc_BufferError)) return {};
+    fail(PyExc_ValueError, argument.name, " cannot be shared without a copy: ", first_line(error));
+  }
+  if (framework.api != nullptr) check_place(to_place(argument.name, array.device()));
+  require(array.data() != nullptr || array.size() == 0, argument.name, " has no memory behind it");
+  if (is_capturing_ && !framework.reserves_graph_memory()) hold(array.object());
+  return array;
+}
+
+Array Call::import_made(const nb::object& array, const char* name, Origin origin) {
+  const Argument made{array, name};
+  return import(made, framework_of(made), origin);
+}
+
+Array Call::convert(Argument argument, const Framework& framework, bool integers) {
+  if (!framework) {
+    refuse_under_capture(argument.name, "is not an array, so it needs a copy from the host");
+  } else if (!framework.adapter.is(framework_.adapter)) {
+    refuse_under_capture(argument.name, "needs a conversion on another framework's stream");
+  }
+  const nb::object converted = on_behalf_of(argument.name, [&] {
+    return framework ? framework.adapter.attr("convert")(argument.object, integers, place_.on_gpu())
+                     : framework_.adapter.attr("from_list")(leader_.object, argument.object,
+                                                            integers, place_.on_gpu());
+  });
+  return import_made(converted, argument.name, Origin::given);
+}
+
+nb::object Call::cast(const char* name, const Array& array, DType dtype) const {
+  const Framework framework = framework_of({array.object(), name});
+  if (!framework.adapter.is(framework_.adapter)) {
+    refuse_under_capture(name, "needs a conversion on another framework's stream");
+  }
+  return on_behalf_of(
+      name, [&] { return framework.adapter.attr("astype")(array.object(), name_of(dtype)); });
+}
+
+Array Call::allocate(const Shape& shape, const char* element) {
+  constexpr const char* name = "the result";
+  const auto make = [&] {
+    nb::object made;
+    if (framework_.direct != nullptr) made = framework_.direct->empty(shape, element, place_);
+    if (made.is_valid()) return made;
+    return framework_.adapter.attr("empty")(leader_.object, to_tuple(shape), element);
+  };
+  Array array = import_made(on_behalf_of(name, make), name, Origin::allocated);
+  // A framework of immutable arrays may flag them all, even this one, which nobody has seen yet.
+  const bool is_writable =
+      !array.is_read_only() || !framework_of({array.object(), name}).is_mutable();
+  require(is_writable && !array.is_copy(), "the framework of ", leader_.name,
+          " does not let its new arrays be written");
+  if (!place_.on_gpu()) detail::cpu::prefer_huge_pages(array.data(), array.bytes().bytes);
+  return array;
+}
+
+Array Call::allocate_bytes(std::size_t bytes) {
+  return allocate({static_cast<std::int64_t>(bytes)}, "uint8");
+}
+
+void Call::wait() const {
+  if (place_.on_gpu()) gpu::finish(place_.gpu, stream_);
+}
+
+void Call::read(void* host, const void* source, std::size_t bytes) const {
+  if (!place_.on_gpu()) {
+    std::memcpy(host, source, bytes);
+    return;
+  }
+  gpu::read(host, source, bytes, stream_);
+  gpu::throw_earlier_fault(place_.gpu, stream_, operation_);
+}
+
+void Call::keep_until_done(const Array& array) {
+  if (!is_capturing_) hold(array.object());
+}
+
+void Call::finish() {
+  if (!kept_.empty()) gpu::keep_until_done(stream_, std::move(kept_));
+  for (const gpu::Stream guest : guest_streams_) gpu::order(stream_, guest);
+  if (must_wait_ || (!is_capturing_ && is_blocking())) gpu::finish(place_.gpu, stream_);
+}
+
+}  // namespace cuembed::python

@@ -1,0 +1,61 @@
+// Waiting, threads, and what this build has.
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include <cstdio>
+#include <cstdlib>
+
+#include "cuembed/detail/cpu/runtime/threads.hpp"
+#include "ops/operations.hpp"
+#include "runtime/call.hpp"
+
+namespace cuembed::python {
+namespace {
+
+/// Calls `action()` with the device and the stream of a call on `array` made current.
+nb::object call_beside(nb::handle frameworks, const std::string& operation, nb::handle array,
+                       nb::handle action, nb::handle stream) {
+  const Call call(operation.c_str(), frameworks, {{array, "the gradient"}}, stream);
+  return action();
+}
+
+/// Python's exit handlers cannot change the status, except by cutting its shutdown short. This one
+/// runs when that is over.
+void fail_at_exit() {
+  std::atexit([] {
+    std::fflush(nullptr);
+    std::_Exit(EXIT_FAILURE);
+  });
+}
+
+}  // namespace
+
+void bind_runtime(nb::module_& module) {
+  define(module, "beside", call_beside);
+  module.def("synchronize", [](std::uintptr_t stream) { gpu::synchronize(to_stream(stream)); });
+  module.def("synchronize_all", gpu::synchronize_all);
+  module.def("wait_for_device", [](int device) {
+    const gpu::DeviceGuard guard(device);
+    gpu::wait_for_device();
+  });
+  module.def("devices_in_use", gpu::devices_in_use);
+  module.def("is_capturing", [](std::uintptr_t stream) {
+    return gpu::is_capturing_on_any_device(to_stream(stream));
+  });
+  module.def("capture_id",
+             [](std::uintptr_t stream) { return gpu::capture_id(to_stream(stream)); });
+  module.def("fail_at_exit", fail_at_exit);
+
+  module.def("set_num_threads", [](int threads) { cpu_threads() = threads; });
+  module.def("get_num_threads",
+             [] { return cpu_threads() > 0 ? cpu_threads() : detail::cpu::default_threads(); });
+
+  module.def("describe_gpus", gpu::describe_devices);
+  module.def("ptx_notice_for", gpu::ptx_notice_for);
+  module.attr("version") = CUEMBED_VERSION;
+  module.attr("cuda_version") = gpu::runtime_version();
+  module.attr("cuda_architectures") = CUEMBED_CUDA_ARCHITECTURES;
+  module.attr("how_to_build_cuda") = gpu::how_to_build;
+}
+
+}  // namespace cuembed::python

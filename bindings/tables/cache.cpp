@@ -1,0 +1,294 @@
+#include "tables/cache.hpp"
+
+#include <nanobind/stl/unique_ptr.h>
+
+#include "ops/batch.hpp"
+#include "ops/operations.hpp"
+#include "runtime/process.hpp"
+
+namespace cuembed::python {
+namespace {
+
+std::size_t no_scratch() { return 0; }
+
+/// A killed process must not leave a mapped file with its cold rows trained and its hot rows not.
+constexpr std::int64_t most_unflushed_cpu_updates = 64;
+
+/// The thread that holds the lock may need the GIL.
+void wait_for(std::unique_lock<std::recursive_mutex>& lock) {
+  if (lock) return;
+  const nb::gil_scoped_release released;
+  lock.lock();
+}
+
+gpu::Pinned pin(const Call& call, const detail::Region& memory, bool is_read_only) {
+  if (!call.place().on_gpu() || memory.rows == 0 || memory.bytes == 0) return {};
+  try {
+    return gpu::pin(memory.first, memory.end(), is_read_only);
+  } catch (const CudaError& error) {
+    call.fail(PyExc_RuntimeError, memory.name, " cannot be pinned for the GPU (", error.what(),
+              "); it must fit in RAM, and a mapped file needs device=\"cpu\" or a copy");
+  }
+}
+
+/// `example` is an array on the cache's device.
+std::unique_ptr<BoundCache> make_cache(nb::handle frameworks, nb::handle table_object,
+                                       nb::handle cache_rows, nb::handle example,
+                                       nb::handle stream) {
+  const Argument given{table_object, "host_table"};
+  Call on_host("CachedTable", frameworks, {given}, nb::none());
+  on_host.require(!on_host.place().on_gpu(), "host_table is on device ", on_host.place().text(),
+                  ", expected the CPU; a table on the GPU needs no cache");
+  Array table = read_table(on_host, table_object, given.name);
+  const auto rows = read_integer(on_host, {cache_rows, "cache_rows"});
+  if (!rows) on_host.fail(PyExc_TypeError, "cache_rows is None, expected an integer");
+  Call call("CachedTable", frameworks, {{example, "the cache"}}, stream);
+  return std::make_unique<BoundCache>(call, std::move(table), on_host.framework_of(given), *rows);
+}
+
+void call_prefetch(nb::handle frameworks, BoundCache& cache, const nb::tuple& bags_tuple,
+                   nb::handle stream) {
+  const BatchArguments given(bags_tuple);
+  Call call("prefetch", frameworks, {given.indices, cache.leader()}, stream);
+  BoundCache::Lease lease(cache, call);
+  const Batch batch(call, given);
+  cache.visit([&](const auto& cached) {
+    const auto scratch_bytes = [&] { return prefetch_scratch_bytes(cached, batch.bags()); };
+    if constexpr (gpu::is_built) {
+      if (call.place().on_gpu() && !cache.is_in_graph()) {
+        // The slots are given out on the caller's stream, which may then reuse the indices.
+        const Array scratch = call.allocate_bytes(scratch_bytes());
+        const Cuda device{call.stream(), scratch.bytes(),
+                          gpu::error_record(call.place().gpu, call.stream())};
+        const gpu::Stream aside = gpu::stream_aside(call.place().gpu);
+        detail::run_prefetch<Cuda>(device, cached.layout(), batch.bags(), [&] {
+          gpu::order(device.stream, aside);
+          lease.continue_on(aside);
+          return Cuda{aside, {}, device.errors};
+        });
+        gpu::keep_until_done(aside, {scratch.object()});
+        return call.finish();
+      }
+    }
+    call.run(scratch_bytes, [&](const auto& device) { prefetch(device, cached, batch.bags()); });
+  });
+}
+
+/// Runs `operation(device, CachedTable<T>)`, and waits for it.
+template <class Operation>
+void run_and_wait(Call& call, BoundCache& cache, const Operation& operation) {
+  call.refuse_under_capture("the call", "waits for the GPU");
+  const BoundCache::Lease lease(cache, call);
+  // A graph may have been replayed on any stream.
+  if (cache.is_in_graph()) gpu::wait_for_device();
+  run_on_table(call, cache, [](const auto& /*cached*/) { return no_scratch(); }, operation);
+  call.wait();
+}
+
+void call_flush(nb::handle frameworks, BoundCache& cache, nb::handle stream) {
+  Call call("flush", frameworks, {cache.leader()}, stream);
+  run_and_wait(call, cache, [&](const auto& device, const auto& cached) {
+    flush(device, cached);
+    cache.mark_clean();
+  });
+}
+
+void call_invalidate(nb::handle frameworks, BoundCache& cache, nb::handle stream) {
+  Call call("invalidate", frameworks, {cache.leader()}, stream);
+  run_and_wait(call, cache, [&](const auto& device, const auto& cached) {
+    invalidate(device, cached);
+    cache.mark_clean();
+  });
+}
+
+nb::tuple call_stats(nb::handle frameworks, BoundCache& cache, nb::handle stream) {
+  Call call("stats", frameworks, {cache.leader()}, stream);
+  const Array placed = call.allocate({sizeof(CacheStats) / sizeof(std::int64_t)}, "int64");
+  run_and_wait(call, cache, [&](const auto& device, const auto& cached) {
+    write_stats(device, cached, static_cast<CacheStats*>(placed.data()));
+  });
+  CacheStats stats{};
+  call.read(&stats, placed.data(), sizeof(stats));
+  return nb::make_tuple(stats.hits, stats.misses, stats.bypasses, stats.prefetches, stats.evictions,
+                        stats.write_backs);
+}
+
+}  // namespace
+
+BoundCache::BoundCache(Call& call, Array table, const Framework& framework, std::int64_t cache_rows)
+    : table_(std::move(table)),
+      matrix_(table_.matrix()),
+      framework_(framework),
+      place_(call.place()),
+      process_(process_id()) {
+  Resident::refuse_under_capture(call);
+  storage_ = call.allocate_bytes(cached_table_bytes(matrix_, cache_rows));
+  call.require(table_.is_aligned() || !place_.on_gpu(),
+               "host_table is not aligned to the size of its elements, so a GPU cannot read it; "
+               "pass a copy of it, or device=\"cpu\"");
+  pinned_ = pin(call, memory(), table_.is_read_only());
+  OutMatrix reached = matrix_;
+  reached.data = pinned_.on_device(matrix_.data);
+  call.run(no_scratch, [&](const auto& device) {
+    detail::with_dtype(matrix_.dtype, [&](auto type) {
+      using T = typename decltype(type)::type;
+      typed_ = std::make_unique<AnyCachedTable>(
+          CachedTable<T>(device, reached.as<T>(), cache_rows, storage_.bytes()));
+    });
+  });
+  resident_ = Resident(call, "the cache", nb::make_tuple(storage_.object()));
+  is_shared_ = remember_cache(*this);
+}
+
+BoundCache::Lease::Lease(BoundCache& cache, Call& call)
+    : cache_(cache), lock_(cache.turn_, std::defer_lock) {
+  cache.settle_others(Access::read);
+  const bool is_free = lock_.try_lock();
+  if (!call.place().on_gpu() && !cache.inherit(is_free)) {
+    call.fail(PyExc_RuntimeError, "this process was forked while the table's cache ",
+              is_free ? "had changes that were not flushed" : "was in use by another thread",
+              "; flush() it and leave it idle for the fork");
+  }
+  wait_for(lock_);
+  cache.may_hold_rows_ = true;
+  cache.check_place(call);
+  call.require(cache.is_unmoved(),
+               "the table behind a cache no longer has the memory, shape or type that it was given "
+               "with, as after tensor.data = ... or share_memory_(); make the CachedTable again");
+  if (!call.place().on_gpu()) return;
+  cache.resident_.lend_to(call);
+  if (cache.state_) cache.state_->resident.lend_to(call);
+  if (call.is_capturing()) {
+    if (!cache.is_in_graph_) gpu::wait_quietly(gpu::stream_aside(call.place().gpu));
+    cache.is_in_graph_ = true;
+    call.hold(nb::find(&cache));
+    return;
+  }
+  if (cache.last_use_) cache.last_use_->order_before(call.stream());
+  stream_ = call.stream();
+}
+
+BoundCache::Lease::~Lease() {
+  try {
+    if (lock_ && stream_) cache_.last_use_ = gpu::Mark(*stream_);
+  } catch (const CudaError&) {  // NOLINT(bugprone-empty-catch): the next call meets it again
+  }
+}
+
+void BoundCache::check_place(const Call& call) const {
+  call.require(!(call.place() != place_), "the table's cache is on device ", place_.text(),
+               ", but the other arrays are on ", call.place().text());
+}
+
+// A forked child would wait for a thread that it does not have, or evict the rows as they were at
+// the fork over newer ones in a shared file.
+bool BoundCache::inherit(bool is_free) {
+  if (is_free && unflushed_updates_ == 0 && !place_.on_gpu()) process_ = process_id();
+  return process_ == process_id();
+}
+
+bool BoundCache::is_unmoved() const {
+  if (!framework_.swaps_memory()) return true;
+  const std::optional<Array> now = Array::peek(table_.object(), framework_.api);
+  return !now || now->is_same_view(table_, matrix_);
+}
+
+std::shared_ptr<CarriedState> BoundCache::make_state(Call& call, const Rule& rule,
+                                                     Array host) const {
+  const std::size_t bytes = visit([&](const auto& cached) {
+    return std::visit([&](const auto& own) { return cached_state_bytes(own, cached); }, rule);
+  });
+  if (bytes == 0) return nullptr;
+  auto state = std::make_shared<CarriedState>();
+  state->rule = rule;
+  state->storage = call.allocate_bytes(bytes);
+  state->pinned = pin(call, detail::region("the optimizer's state", host.bytes()), false);
+  state->floats = static_cast<float*>(state->pinned.on_device(host.data()));
+  state->host = std::move(host);
+  state->resident = Resident(call, "the cache", nb::make_tuple(state->storage.object()));
+  return state;
+}
+
+void BoundCache::carry(Call& call, const std::shared_ptr<CarriedState>& state) {
+  // A rule without state leaves another's alone, unless that optimizer is gone.
+  const bool is_orphan = state_.use_count() == 1 && !state_->is_in_graph && !call.is_capturing();
+  if (state != state_ && (state || is_orphan)) {
+    call.refuse_under_capture("a change of a cached table's optimizer", "waits for the GPU");
+    call.require(!state_ || !state_->is_in_graph,
+                 "a CUDA graph updates this cached table by another optimizer, whose state must "
+                 "stay with its rows; make the CachedTable again");
+    const CarriedState none{};
+    const CarriedState& next = state ? *state : none;
+    call.run(no_scratch, [&](const auto& device) {
+      const auto carry_rule = [&](const auto& cached, const auto& rule) {
+        carry_state(device, cached, rule, next.floats, state ? next.storage.bytes() : Buffer{});
+      };
+      std::visit(carry_rule, *typed_, next.rule);
+    });
+    // The old state lives until its rows have been written back.
+    const std::shared_ptr<CarriedState> old = std::exchange(state_, state);
+    call.wait();
+  }
+  if (state && call.is_capturing()) state->is_in_graph = true;
+}
+
+void BoundCache::mark_written() {
+  was_updated_ = true;
+  count_write();
+  ++unflushed_updates_;
+  if (!place_.on_gpu() && unflushed_updates_ >= most_unflushed_cpu_updates) settle(false);
+  framework_.adapter.attr("mark_written")(table_.object());
+}
+
+void BoundCache::settle(bool empties) {
+  std::unique_lock<std::recursive_mutex> lock(turn_, std::try_to_lock);
+  if (!inherit(lock.owns_lock())) return;
+  wait_for(lock);
+  if (is_in_graph_ || unflushed_updates_ > 0 || (empties && may_hold_rows_)) write_back(empties);
+}
+
+void BoundCache::close() { write_back(false); }
+
+void BoundCache::write_back(bool empties) {
+  const bool flushes = was_updated_ && (is_in_graph_ || unflushed_updates_ > 0) && is_unmoved();
+  const auto run = [&](const auto& device) {
+    visit([&](const auto& cached) {
+      if (flushes) flush(device, cached);
+      if (empties) invalidate(device, cached);
+    });
+  };
+  if (!place_.on_gpu()) {
+    run(Cpu{cpu_threads()});
+  } else if constexpr (gpu::is_built) {
+    const gpu::DeviceGuard guard(place_.gpu);
+    const gpu::Stream aside = gpu::stream_aside(place_.gpu);
+    if (is_in_graph_) gpu::wait_for_device();
+    if (last_use_) last_use_->order_before(aside);
+    run(Cuda{aside, {}, gpu::error_record(place_.gpu, aside)});
+    gpu::wait_quietly(aside);
+  }
+  mark_clean();
+  if (empties) may_hold_rows_ = false;
+}
+
+void bind_cache(nb::module_& module) {
+  nb::class_<BoundCache>(module, "Cache")
+      .def("close", &BoundCache::close)
+      .def("settle", &BoundCache::settle)
+      .def("count_write", &BoundCache::count_write)
+      .def_prop_ro("version", &BoundCache::version)
+      .def_prop_ro("slots", [](const BoundCache& cache) {
+        return cache.visit([](const auto& cached) { return cached.slots(); });
+      });
+  define(module, "cache", make_cache);
+  module.def("settle_caches", [](std::intptr_t first, std::intptr_t end, bool will_write) {
+    settle_caches({"", first, 1, end - first, end - first},
+                  will_write ? Access::write : Access::read);
+  });
+  define(module, "prefetch", call_prefetch);
+  define(module, "flush", call_flush);
+  define(module, "invalidate", call_invalidate);
+  define(module, "cache_stats", call_stats);
+}
+
+}  // namespace cuembed::python

@@ -1,0 +1,123 @@
+// A `CachedTable` as Python holds it.
+#pragma once
+
+#include <memory>
+#include <mutex>
+#include <variant>
+
+#include "cuembed/cached_table.hpp"
+#include "optim/rule.hpp"
+#include "runtime/arguments.hpp"
+#include "runtime/resident.hpp"
+#include "tables/settle.hpp"
+
+namespace cuembed::python {
+
+using AnyCachedTable = std::variant<CachedTable<float>, CachedTable<double>, CachedTable<float16>,
+                                    CachedTable<bfloat16>>;
+
+/// One optimizer's state for one cached table.
+struct CarriedState {
+  Rule rule;
+  Array host;
+  /// `host`, at its address on the cache's device.
+  float* floats = nullptr;
+  gpu::Pinned pinned;
+  Array storage;
+  Resident resident;
+  bool is_in_graph = false;
+};
+
+class BoundCache {
+ public:
+  /// `call` is on the cache's device.
+  BoundCache(Call& call, Array table, const Framework& framework, std::int64_t cache_rows);
+  ~BoundCache() { forget_cache(*this); }
+  BoundCache(const BoundCache&) = delete;
+  BoundCache& operator=(const BoundCache&) = delete;
+
+  /// Gives a call the cache to itself, against other threads and streams, while it lives.
+  class Lease {
+   public:
+    Lease(BoundCache& cache, Call& call);
+    ~Lease();
+    Lease(Lease&&) = default;
+
+    /// The cache's work goes on, on that stream.
+    void continue_on(gpu::Stream stream) { stream_ = stream; }
+
+   private:
+    BoundCache& cache_;
+    std::unique_lock<std::recursive_mutex> lock_;
+    std::optional<gpu::Stream> stream_;
+  };
+
+  const Array& table() const { return table_; }
+  detail::Region memory() const { return detail::region("host_table", matrix_); }
+  /// Counts the writes to the table, as a tensor's version does.
+  std::int64_t version() const { return version_; }
+  /// What leads a call that has no other array.
+  Argument leader() const { return {storage_.object(), "the cache"}; }
+  /// Whether it has ever been captured. Replays are not ordered after work that is left aside.
+  bool is_in_graph() const { return is_in_graph_; }
+
+  /// Calls `f` with the `CachedTable<T>`.
+  template <class F>
+  auto visit(const F& f) const {
+    return std::visit(f, *typed_);
+  }
+
+  template <class T>
+  const CachedTable<T>& as() const {
+    return std::get<CachedTable<T>>(*typed_);
+  }
+
+  void check_place(const Call& call) const;
+  /// `host` is zeros on the CPU.
+  std::shared_ptr<CarriedState> make_state(Call& call, const Rule& rule, Array host) const;
+  /// Makes `state`, which is null for a rule without any, the one that travels with the rows.
+  void carry(Call& call, const std::shared_ptr<CarriedState>& state);
+  /// After an update.
+  void mark_written();
+  void count_write() { ++version_; }
+  void mark_clean() { unflushed_updates_ = 0; }
+  void mark_shared() { is_shared_ = true; }
+
+  /// Writes back what has changed and, with `empties`, forgets all rows. It waits, on a stream of
+  /// its own, and raises no earlier call's fault. It costs nothing if there is nothing to do.
+  void settle(bool empties);
+  /// For the other caches before the same memory.
+  void settle_others(Access access) const {
+    if (is_shared_) settle_caches(memory(), access, this);
+  }
+  /// Writes back what has changed, and waits for all its work.
+  void close();
+
+ private:
+  bool is_unmoved() const;
+  /// Whether this process may use the cache, which is not so in every forked child.
+  bool inherit(bool is_free);
+  void write_back(bool empties);
+
+  Array table_;
+  OutMatrix matrix_;
+  Framework framework_;
+  Place place_;
+  gpu::Pinned pinned_;
+  Array storage_;
+  Resident resident_;
+  std::unique_ptr<AnyCachedTable> typed_;
+  std::shared_ptr<CarriedState> state_;
+  std::recursive_mutex turn_;
+  std::optional<gpu::Mark> last_use_;
+  bool is_in_graph_ = false;
+  bool is_shared_ = false;
+  bool may_hold_rows_ = false;
+  bool was_updated_ = false;
+  /// A graph's replays do not count.
+  std::int64_t unflushed_updates_ = 0;
+  std::int64_t version_ = 0;
+  std::int64_t process_;
+};
+
+}  // namespace cuembed::python

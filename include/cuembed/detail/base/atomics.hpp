@@ -1,0 +1,64 @@
+// The few unordered atomics that jobs for both back ends need.
+#pragma once
+
+#include <cstdint>
+
+#include "cuembed/detail/vec/config.hpp"
+
+namespace cuembed::detail {
+
+/// For a word whose earlier values would do too. On the GPU it may come from the L1 cache, where a
+/// hot word has no queue.
+CUEMBED_HD std::uint32_t load_shared(const std::uint32_t& word) {
+#if defined(__CUDA_ARCH__)
+  return word;
+#else
+  return __atomic_load_n(&word, __ATOMIC_RELAXED);
+#endif
+}
+
+CUEMBED_HD void store_shared(std::uint32_t& word, std::uint32_t value) {
+#if defined(__CUDA_ARCH__)
+  word = value;
+#else
+  __atomic_store_n(&word, value, __ATOMIC_RELAXED);
+#endif
+}
+
+/// Returns what the word held.
+CUEMBED_HD std::uint32_t lower_to(std::uint32_t& word, std::uint32_t value) {
+#if defined(__CUDA_ARCH__)
+  return atomicMin(&word, value);
+#else
+  std::uint32_t held = load_shared(word);
+  while (value < held && !__atomic_compare_exchange_n(&word, &held, value, true, __ATOMIC_RELAXED,
+                                                      __ATOMIC_RELAXED)) {
+  }
+  return held;
+#endif
+}
+
+/// Adds one, and returns what the word held.
+CUEMBED_HD std::uint32_t take_number(std::uint32_t& word) {
+#if defined(__CUDA_ARCH__)
+  return atomicAdd(&word, 1U);
+#else
+  return __atomic_fetch_add(&word, 1U, __ATOMIC_RELAXED);
+#endif
+}
+
+/// The lanes of a warp that add to one total make one atomic of it.
+CUEMBED_HD void add_to_total(std::uint64_t& total, std::uint32_t amount) {
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 800
+  const unsigned peers = __match_any_sync(__activemask(), reinterpret_cast<std::uintptr_t>(&total));
+  amount = __reduce_add_sync(peers, amount);
+  if (threadIdx.x % warpSize != __ffs(peers) - 1) return;
+#endif
+#if defined(__CUDA_ARCH__)
+  atomicAdd(reinterpret_cast<unsigned long long*>(&total), amount);
+#else
+  __atomic_fetch_add(&total, amount, __ATOMIC_RELAXED);
+#endif
+}
+
+}  // namespace cuembed::detail

@@ -1,0 +1,187 @@
+// Bags as the kernels see them, and the rules for a valid index, offset and bag id.
+#pragma once
+
+#include <cstdint>
+
+#include "cuembed/detail/base/bags.hpp"
+#include "cuembed/detail/base/errors.hpp"
+
+namespace cuembed::detail {
+
+using Layout = Bags::Layout;
+
+template <class T>
+CUEMBED_HD constexpr T ceil_div(T a, T b) {
+  return (a + b - 1) / b;
+}
+
+template <class T>
+CUEMBED_HD constexpr T round_up(T a, T multiple) {
+  return ceil_div(a, multiple) * multiple;
+}
+
+// The standard library's are not device functions.
+template <class T>
+CUEMBED_HD constexpr T larger(T a, T b) {
+  return a < b ? b : a;
+}
+
+template <class T>
+CUEMBED_HD constexpr T smaller(T a, T b) {
+  return b < a ? b : a;
+}
+
+/// The last i below `count` for which `holds(i)`, which 0 is taken to do. It stays in range even if
+/// `holds` is not monotone.
+#if defined(__CUDACC__)
+#pragma nv_exec_check_disable
+#endif
+template <class Integer, class Predicate>
+CUEMBED_HD Integer last_where(Integer count, const Predicate& holds) {
+  Integer found = 0;
+  while (count > 1) {
+    const Integer half = count / 2;
+    if (holds(found + half)) found += half;
+    count -= half;
+  }
+  return found;
+}
+
+/// The bits that numbers up to `largest` need.
+CUEMBED_HD constexpr int bit_width(std::uint64_t largest) {
+  int bits = 0;
+  for (; largest != 0; largest >>= 1) ++bits;
+  return bits;
+}
+
+/// What is wrong with offset `i` of 0 to `batch`, if anything, when they cut `nnz` entries.
+CUEMBED_HD Fault offset_fault(InIntegers cuts, std::int64_t i, std::int64_t batch, std::int64_t nnz,
+                              bool partial) {
+  const std::int64_t value = cuts[i];
+  if (value < 0 || value > nnz) return {FaultKind::offset_range, value, i, nnz};
+  // A fall from an offset that is out of range is that offset's fault.
+  if (i > 0 && value < cuts[i - 1] && cuts[i - 1] <= nnz) {
+    return {FaultKind::offset_falls, value, i, cuts[i - 1]};
+  }
+  if (!partial && i == 0 && value != 0) return {FaultKind::offsets_start, value, i, 0};
+  if (!partial && i == batch && value != nnz) return {FaultKind::offsets_end, value, i, nnz};
+  return {};
+}
+
+/// Concat appears here as fixed bags of one index each.
+struct Lookups {
+  Layout layout = Layout::fixed;
+  InIntegers indices;
+  InIntegers cuts;  // CSR offsets or COO bag ids
+  InFloats weights;
+  /// Set when COO bags have been grouped: the offsets then cut this list of positions.
+  const std::int32_t* order = nullptr;
+  std::int64_t num_rows = 0;
+  std::int64_t padding = 0;
+  std::int32_t nnz = 0;
+  /// What to plan for: `nnz`, unless that is only a bound.
+  std::int32_t expected_nnz = 0;
+  std::int32_t batch = 0;
+  std::int32_t hotness = 0;
+  /// For one feature of a set: its number and, in the fixed layout, where its indices start.
+  int feature = -1;
+  std::int32_t first_position = 0;
+  bool has_padding = false;
+  bool partial = false;
+  bool starts_at_zero = false;
+
+  CUEMBED_HD bool is_padding(std::int64_t index) const { return has_padding && index == padding; }
+  CUEMBED_HD bool in_table(std::int64_t index) const {
+    return static_cast<std::uint64_t>(index) < static_cast<std::uint64_t>(num_rows);
+  }
+  CUEMBED_HD bool is_present(std::int64_t index) const {
+    return in_table(index) && !is_padding(index);
+  }
+  CUEMBED_HD bool is_bad(std::int64_t index) const {
+    return !in_table(index) && !is_padding(index);
+  }
+  CUEMBED_HD bool in_batch(std::int64_t bag) const { return bag >= 0 && bag < batch; }
+
+  CUEMBED_HD Fault index_fault(std::int64_t index, std::int64_t position) const {
+    return {FaultKind::index, index, position, num_rows, feature};
+  }
+  CUEMBED_HD Fault bag_id_fault(std::int64_t position) const {
+    return {FaultKind::bag_id, cuts[position], position, batch};
+  }
+
+  CUEMBED_HD Fault offset_fault(std::int64_t i) const {
+    const bool must_be_zero = starts_at_zero && i == 0 && cuts[0] != 0;
+    return detail::offset_fault(cuts, i, batch, nnz, partial && !must_be_zero);
+  }
+
+  /// CSR offset `i`, kept inside the indices so that a wild one leads nowhere.
+  CUEMBED_HD std::int32_t offset(std::int64_t i) const {
+    const std::int64_t value = cuts[i];
+    if (value < 0) return 0;
+    return value > nnz ? nnz : static_cast<std::int32_t>(value);
+  }
+
+  /// Where bag `i` of 0 to `batch` begins, in the fixed or the CSR layout.
+  CUEMBED_HD std::int32_t begin_of(std::int64_t i) const {
+    if (layout != Layout::fixed) return offset(i);
+    return first_position + static_cast<std::int32_t>(i) * hotness;
+  }
+
+  /// Whether a position lies in a bag: partial offsets and bad bag ids leave some out.
+  CUEMBED_HD bool covers(std::int32_t position) const {
+    if (layout == Layout::csr)
+      return batch > 0 && position >= offset(0) && position < offset(batch);
+    return layout == Layout::fixed || in_batch(cuts[position]);
+  }
+
+  /// The bag of a covered position.
+  CUEMBED_HD std::int32_t bag_of(std::int32_t position) const {
+    if (layout == Layout::fixed) return position / hotness;
+    if (layout == Layout::coo) return static_cast<std::int32_t>(cuts[position]);
+    return last_where(batch, [&](std::int32_t bag) { return cuts[bag] <= position; });
+  }
+
+  template <class Weight>
+  CUEMBED_HD Weight weight(std::int32_t position) const {
+    return weights ? weights.get<Weight>(position) : Weight{1};
+  }
+};
+
+/// Checks what the host can know of the bags.
+inline Lookups make_lookups(Operation operation, const Bags& bags, Mode mode,
+                            std::int64_t num_rows) {
+  const auto check = [&](bool holds, const auto&... parts) { require(holds, operation, parts...); };
+  const Layout layout = bags.layout();
+  check(bags.batch() >= 0 && bags.nnz() >= 0, "the sizes of the bags must not be negative");
+  check(bags.nnz() <= INT32_MAX, "a call takes fewer than 2^31 indices, got ", bags.nnz());
+  check(bags.batch() < INT32_MAX, "a call takes fewer than 2^31 - 1 bags, got ", bags.batch());
+  check(num_rows >= 0, "num_rows must not be negative, got ", num_rows);
+  check(bags.indices() || bags.nnz() == 0, "indices is null");
+  check(bags.cuts() || layout != Layout::csr, "offsets is null");
+  check(bags.cuts() || layout != Layout::coo || bags.nnz() == 0, "bag_ids is null");
+  check(!bags.partial || layout == Layout::csr, "partial applies only to bags with offsets");
+  check(mode != Mode::max || !bags.weights, "mode max takes no weights");
+  check(mode != Mode::concat || layout == Layout::fixed,
+        "mode concat pools nothing, so it takes no offsets or bag_ids");
+
+  Lookups lookups;
+  lookups.layout = layout;
+  lookups.indices = bags.indices();
+  lookups.cuts = bags.cuts();
+  lookups.weights = bags.weights;
+  lookups.num_rows = num_rows;
+  lookups.padding = bags.padding_idx.value_or(0);
+  lookups.has_padding = bags.padding_idx.has_value();
+  lookups.partial = bags.partial;
+  lookups.starts_at_zero = bags.starts_at_zero;
+  lookups.nnz = lookups.expected_nnz = static_cast<std::int32_t>(bags.nnz());
+  lookups.batch = static_cast<std::int32_t>(bags.output_rows(mode));
+  if (layout == Layout::fixed && lookups.batch > 0) lookups.hotness = lookups.nnz / lookups.batch;
+  return lookups;
+}
+
+inline void check_index_count(Operation operation, std::int64_t nnz) {
+  require(nnz >= 0 && nnz <= INT32_MAX, operation, "nnz is ", nnz, ", expected 0 to 2^31 - 1");
+}
+
+}  // namespace cuembed::detail

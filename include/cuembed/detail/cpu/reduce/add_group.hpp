@@ -1,0 +1,150 @@
+// The inner loops of the gather-reduce engine, which add source rows to partial rows.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+#include <type_traits>
+
+#include "cuembed/detail/cpu/reduce/partial_rows.hpp"
+#include "cuembed/detail/cpu/simd/prefetch.hpp"
+
+namespace cuembed::detail::cpu {
+
+template <class State, class = void>
+inline constexpr bool has_total = false;
+template <class State>
+inline constexpr bool has_total<State, std::void_t<decltype(State::total)>> = true;
+
+template <class Math, int N, class Source>
+auto read_columns(const Source& source, typename Source::Row row, int column) {
+  return source.template read<N>(row, column);
+}
+
+template <class Math, int N, class T>
+auto read_columns(const WonColumns<T>& source, typename WonColumns<T>::Row row, int column) {
+  if constexpr (Math::has_selects && std::is_same_v<vec<Wide<T>, N>, vec<float, 8>>) {
+    if (row.bag < 0) return vec<float, 8>{};
+    const FeatureMap::Place place = source.gradient.map.place(row.bag);
+    column += place.column;
+    const auto values =
+        Math::template cast<float>(load<8>(source.gradient.matrix.row(place.row) + column));
+    if (!place.may_be_max) return values;
+    return Math::keep_won(values, source.winners + place.row * source.winners_stride + column,
+                          row.position);
+  } else {
+    return source.template read<N>(row, column);
+  }
+}
+
+/// Reduces a group of entries, a tile of columns at a time so that the sums stay in registers.
+/// Meanwhile it prefetches the same columns of the entries `ahead` places further on, if not 0.
+template <class Math, class Source, class Reducer>
+struct AddGroup {
+  template <int N>
+  using State = typename Reducer::template State<N>;
+
+  // Larger states than float sums would spill from a tile of many blocks.
+  static constexpr int widest_tile = sizeof(State<8>) <= 48 ? Math::tile_blocks : 2;
+  using Row = typename Source::Row;
+  // Only an inherited `read` has the same type.
+  static constexpr bool has_plain_rows =
+      std::is_same_v<decltype(&Source::template read<8>),
+                     decltype(&MatrixRows<typename Source::Element>::template read<8>)>;
+
+  Source source;
+  const Row* located;
+  const typename Reducer::Tag* tags;
+  /// Row i takes the entries from `ends[i - 1]` up to `ends[i]`.
+  const int* ends;
+  PartialRows<Reducer> rows;
+  int row_count;
+  int ahead;
+  /// Otherwise the entries are added to what the rows hold.
+  bool starts_rows;
+
+  void operator()() const {
+    const AddGroup group = *this;  // which its stores cannot alias
+    const PartialRows<Reducer>& own = group.rows;
+    if (own.width < 8) {
+      return own.for_rest([&](int column, auto pick) {
+        group.add_tile<1>(column,
+                          [&](int row, int /*k*/) -> auto& { return own.rests[row].*pick; });
+      });
+    }
+    group.add_blocks<widest_tile>(0);
+    own.copy_rests_from_blocks(group.row_count);
+  }
+
+  /// A tile that is more than half full is cheaper than several smaller ones.
+  template <int Blocks>
+  void add_blocks(int block) const {
+    const int last = (rows.width - 1) / 8;
+    for (; block + Blocks / 2 <= last; block += Blocks) {
+      add_tile<Blocks>(std::min(block * 8, rows.width - 8), [&](int row, int k) -> auto& {
+        return rows.from(row).blocks[k < Blocks / 2 ? block + k : std::min(block + k, last)];
+      });
+    }
+    if constexpr (Blocks > 1) add_blocks<Blocks / 2>(block);
+  }
+
+  /// Blocks that would reach past the row's end are moved back to end there.
+  template <int Blocks, class Saved>
+  void add_tile(int column, const Saved& saved) const {
+    using Tile = std::decay_t<decltype(saved(0, 0))>;
+    constexpr int n = columns_of<Tile>;
+    int offsets[Blocks];
+    CUEMBED_CPU_UNROLL
+    for (int k = 0; k < Blocks; ++k) {
+      offsets[k] = k <= (Blocks - 1) / 2 ? k * n : std::min(k * n, rows.width - n - column);
+    }
+    const Row* const later = located + ahead;
+    std::int64_t entry = 0;
+    for (int row = 0; row < row_count; ++row) {
+      Tile states[Blocks] = {};
+      if (!starts_rows) {
+        CUEMBED_CPU_UNROLL
+        for (int k = 0; k < Blocks; ++k) states[k] = saved(row, k);
+      }
+      for (const std::int64_t end = ends[row]; entry < end; ++entry) {
+        if (ahead != 0) prefetch_tile<n>(later[entry], column, offsets);
+        const Row from = at_tile(located[entry], column);
+        const int first = has_plain_rows ? 0 : column;
+        const auto tag = tags[entry];
+        CUEMBED_CPU_UNROLL
+        for (int k = 0; k < Blocks; ++k) {
+          states[k].template add<Math>(read_columns<Math, n>(source, from, first + offsets[k]),
+                                       tag);
+        }
+      }
+      CUEMBED_CPU_UNROLL
+      for (int k = 0; k < Blocks; ++k) {
+        // All the totals are equal, and so the compiler keeps only one.
+        if constexpr (has_total<Tile>) states[k].total = states[0].total;
+        saved(row, k) = states[k];
+      }
+    }
+  }
+
+  template <int N, int Blocks>
+  void prefetch_tile(Row row, int column, const int (&offsets)[Blocks]) const {
+    constexpr int blocks_a_line =
+        std::max<int>(8 * tuning::cache_line / (N * Source::column_bits), 1);
+    const void* first = opaque(displaced(source.address(row), place(column)));
+    CUEMBED_CPU_UNROLL
+    for (int k = 0; k < Blocks; k += blocks_a_line) touch(first, place(offsets[k]));
+    touch(first, place(offsets[Blocks - 1]) + (N * Source::column_bits - 1) / 8);
+    if constexpr (is_quantized<Source>) touch(row.tail, Source::tail_bytes - 1);
+  }
+
+  static std::int64_t place(int column) {
+    return std::int64_t{static_cast<std::uint32_t>(column)} * Source::column_bits / 8;
+  }
+
+  /// A plain row is moved to the tile first, so that each block's place is a constant.
+  static Row at_tile(Row row, [[maybe_unused]] int column) {
+    if constexpr (has_plain_rows) return opaque(row + column);
+    return row;
+  }
+};
+
+}  // namespace cuembed::detail::cpu

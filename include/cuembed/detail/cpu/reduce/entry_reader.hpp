@@ -1,0 +1,143 @@
+// How a thread of the gather-reduce engine gets through a chunk's entries.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+#include <utility>
+
+#include "cuembed/detail/cpu/reduce/add_group.hpp"
+#include "cuembed/detail/cpu/reduce/segments.hpp"
+
+namespace cuembed::detail::cpu {
+
+template <class Source>
+std::int64_t source_row_bytes(const Source& source) {
+  if constexpr (is_quantized<Source>) {
+    return source.row_bytes();
+  } else {
+    return source.width() * std::int64_t{sizeof(typename Source::Element)};
+  }
+}
+
+/// How the entries of one gather-reduce are read. None of it changes a bit of the result.
+struct Pace {
+  Pace(std::int64_t row_bytes, std::int64_t source_rows)
+      : group_entries(static_cast<int>(
+            std::clamp<std::int64_t>(tuning::group_source_bytes / row_bytes,
+                                     tuning::min_group_entries, tuning::max_group_entries))) {
+    const tuning::Memory& memory = tuning::memory();
+    if (fits(source_rows, row_bytes, memory.cached_bytes)) return;
+    ahead = prefetch_distance(row_bytes);
+    if (fits(source_rows, row_bytes, tuning::near_bytes)) {
+      ahead = std::min(ahead, tuning::near_prefetch_rows);
+    } else {
+      touch_lead = memory.touch_lead;
+    }
+  }
+
+  int group_entries;
+  /// Both are 0 for no prefetching.
+  int ahead = 0;
+  int touch_lead = 0;
+};
+
+/// Reads the entries of a chunk in order. They are decoded a stretch at a time, well ahead of their
+/// use. An absent one reads `zeros`, so that the inner loops have no test.
+template <class Math, class Walk, class Source, class Reducer>
+class EntryReader {
+ public:
+  EntryReader(const Walk& walk, const Source& source, const void* zeros, Pace pace,
+              std::int64_t begin, std::int64_t end)
+      : walk_(walk),
+        source_(source),
+        absent_(Source::stand_in(zeros, 0)),
+        pace_(pace),
+        end_(end),
+        window_begin_(begin) {}
+
+  std::int64_t next() const { return window_begin_ + used_; }
+
+  /// Reduces at most `Pace::group_entries` entries, cut as `AddGroup::ends` says.
+  void reduce_group(const int* ends, int count, const PartialRows<Reducer>& rows,
+                    bool starts_rows = true) {
+    Math::run([&] {
+      const int entries = ends[count - 1];
+      decode(entries + std::max(pace_.ahead, pace_.touch_lead));
+      if (is_fresh_) prefetch_first_rows();
+      if (pace_.touch_lead > 0) touch_until(used_ + entries + pace_.touch_lead);
+      const int first = std::exchange(used_, used_ + entries);
+      Math::run(AddGroup<Math, Source, Reducer>{source_, located_ + first, tags_ + first, ends,
+                                                rows, count, pace_.ahead, starts_rows});
+    });
+  }
+
+  /// Makes the first of `rows` the reduction of any number of entries, up to `end`.
+  void reduce_until(std::int64_t end, const PartialRows<Reducer>& rows) {
+    bool starts_rows = true;
+    do {
+      const auto entries =
+          static_cast<int>(std::min<std::int64_t>(end - next(), pace_.group_entries));
+      reduce_group(&entries, 1, rows, std::exchange(starts_rows, false));
+    } while (next() < end);
+  }
+
+ private:
+  using Row = typename Source::Row;
+  using Tag = typename Reducer::Tag;
+
+  /// Makes sure of this many entries from the next on.
+  void decode(int wanted) {
+    while (decoded_ < used_ + wanted) decode_stretch();
+  }
+
+  void decode_stretch() {
+    if (decoded_ + tuning::stretch > tuning::window) {
+      std::copy(located_ + used_, located_ + decoded_, located_);
+      std::copy(tags_ + used_, tags_ + decoded_, tags_);
+      window_begin_ += used_;
+      touched_ -= used_;
+      decoded_ -= std::exchange(used_, 0);
+    }
+    const std::int64_t first = window_begin_ + decoded_;
+    if (first >= end_) {
+      // These are only ever prefetched.
+      std::fill_n(located_ + decoded_, tuning::burst, absent_);
+      decoded_ += tuning::burst;
+      return;
+    }
+    const auto count = static_cast<int>(std::min<std::int64_t>(end_ - first, tuning::stretch));
+    walk_.template decode<Math>(
+        source_, first,
+        Stretch<Source, Reducer>{located_ + decoded_, tags_ + decoded_, count, absent_});
+    decoded_ += count;
+  }
+
+  /// No earlier entry has asked for them.
+  void prefetch_first_rows() {
+    const std::int64_t bytes = std::min(source_row_bytes(source_), tuning::row_lead_bytes);
+    for (int i = 0; i < pace_.ahead; ++i) prefetch(source_.address(located_[i]), 0, bytes);
+    is_fresh_ = false;
+  }
+
+  void touch_until(int wanted) {
+    if (touched_ >= wanted) return;
+    const int stop = std::min(std::max(wanted, touched_ + tuning::burst), decoded_);
+    for (int i = touched_; i < stop; ++i) touch(source_.address(located_[i]));
+    touched_ = stop;
+  }
+
+  const Walk& walk_;
+  const Source& source_;
+  Row absent_;
+  Pace pace_;
+  std::int64_t end_;
+  std::int64_t window_begin_;
+  bool is_fresh_ = true;
+  int used_ = 0;
+  int touched_ = 0;
+  int decoded_ = 0;
+  alignas(tuning::cache_line) Row located_[tuning::window];
+  alignas(tuning::cache_line) Tag tags_[tuning::window];
+};
+
+}  // namespace cuembed::detail::cpu

@@ -1,0 +1,134 @@
+// What one CPU call has to work with: scratch memory and threads.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+#include <memory>
+#include <new>
+#include <vector>
+
+#include "cuembed/detail/base/arena.hpp"
+#include "cuembed/detail/base/devices.hpp"
+#include "cuembed/detail/cpu/runtime/huge_pages.hpp"
+#include "cuembed/detail/cpu/runtime/thread_pool.hpp"
+#include "cuembed/detail/cpu/runtime/threads.hpp"
+
+namespace cuembed::detail::cpu {
+
+/// The `report` of a job. `check_entries` has left nothing to report.
+struct IgnoreFault {
+  CUEMBED_HD void operator()(const Fault& /*fault*/) const {}
+};
+
+class CpuContext {
+ public:
+  static constexpr bool on_gpu = false;
+  IgnoreFault report;
+
+  CpuContext(const Cpu& device, Operation operation) : operation_(operation) {
+    require(device.threads >= 0, operation, "threads must not be negative, got ", device.threads);
+    threads_ =
+        std::min(device.threads > 0 ? device.threads : default_threads(), tuning::max_threads);
+  }
+
+  /// For one part of a call's work, whose scratch comes out of `reserved`.
+  CpuContext(Operation operation, int threads, Buffer reserved)
+      : operation_(operation),
+        threads_(threads),
+        reserved_(reserved.data),
+        reserved_bytes_(reserved.bytes) {}
+
+  Operation operation() const { return operation_; }
+
+  /// The threads that share this many tasks.
+  int threads_for(std::int64_t tasks) const {
+    return static_cast<int>(std::clamp<std::int64_t>(tasks, 1, threads_));
+  }
+
+  /// An uninitialised array that lasts as long as the context.
+  template <class T>
+  T* take(std::int64_t count) {
+    if (reserved_bytes_ > 0) {
+      T* const array = reserved_.take<T>(count);
+      if (reserved_.bytes_needed() <= reserved_bytes_) return array;
+    }
+    Arena sizing;
+    sizing.take<T>(count);
+    Memory memory(new char[sizing.bytes_needed()]);
+    prefer_huge_pages(memory.get(), sizing.bytes_needed());
+    scratch_.reserve(8);
+    scratch_.push_back(std::move(memory));
+    return Arena(scratch_.back().get()).take<T>(count);
+  }
+
+  /// What is taken between a mark and the rewind to it is freed.
+  std::size_t mark() const { return scratch_.size(); }
+  void rewind(std::size_t mark) { scratch_.resize(mark); }
+
+  /// The threads that this many bytes of work are worth.
+  int threads_for_bytes(std::int64_t bytes) const {
+    return threads_for(ceil_div(bytes, tuning::task_bytes));
+  }
+
+  /// Calls `f(task, seat)`, which must not throw, for each task. See `ThreadPool::Task`.
+  template <class F>
+  void run_tasks(std::int64_t tasks, const F& f, int most_seats = tuning::max_threads) const {
+    const ThreadPool::Task call = [](const void* closure, std::int64_t task, int seat) {
+      (*static_cast<const F*>(closure))(task, seat);
+    };
+    run_erased(std::min(threads_for(tasks), most_seats), tasks, call, &f);
+  }
+
+  /// Calls `f(begin, end)` for each stretch of `length` numbers below `count`.
+  template <class F>
+  void run_ranges(std::int64_t count, std::int64_t length, const F& f) const {
+    run_tasks(ceil_div(count, length), [&](std::int64_t task, int /*seat*/) {
+      f(task * length, std::min(count, (task + 1) * length));
+    });
+  }
+
+ private:
+  using Memory = std::unique_ptr<char[]>;
+
+  static void run_erased(int seats, std::int64_t tasks, ThreadPool::Task call,
+                         const void* closure) {
+    try {
+      if (seats > 1) return ThreadPool::shared().run(seats, tasks, call, closure);
+    } catch (const std::bad_alloc&) {  // NOLINT(bugprone-empty-catch)
+      // The pool has started no task. Giving up here could leave an update half made.
+    }
+    for (std::int64_t task = 0; task < tasks; ++task) call(closure, task, 0);
+  }
+
+  Operation operation_;
+  int threads_ = 1;
+  Arena reserved_;
+  std::size_t reserved_bytes_ = 0;
+  std::vector<Memory> scratch_;
+};
+
+/// What a row of this size counts as when work is shared out.
+inline std::int64_t row_cost(std::int64_t row_bytes) {
+  return row_bytes + tuning::row_overhead_bytes;
+}
+
+/// The rows of this size that make a task.
+inline std::int64_t rows_per_task(std::int64_t row_bytes) {
+  return ceil_div(tuning::task_bytes, row_cost(row_bytes));
+}
+
+template <class F>
+void for_each(CpuContext& context, std::int64_t count, const F& f) {
+  context.run_ranges(count, tuning::task_indices, [&](std::int64_t begin, std::int64_t end) {
+    for (std::int64_t i = begin; i < end; ++i) f(static_cast<std::int32_t>(i));
+  });
+}
+
+/// Calls `f` with the integers as a typed pointer, which keeps their type out of its loops.
+template <class F>
+auto with_integers(InIntegers integers, const F& f) {
+  if (integers.is_64_bit) return f(static_cast<const std::int64_t*>(integers.data));
+  return f(static_cast<const std::int32_t*>(integers.data));
+}
+
+}  // namespace cuembed::detail::cpu

@@ -1,0 +1,84 @@
+// Asks for rows before they are needed.
+//
+// A random row of a large table misses the TLB as well as the caches. Page walks overlap only when
+// they start close together, so where that pays rows are first `touch`ed in bursts, far ahead. Then
+// their lines are prefetched at the pace of the arithmetic.
+#pragma once
+
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+
+#include "cuembed/detail/cpu/tuning.hpp"
+
+namespace cuembed::detail::cpu {
+
+/// Whether these rows take at most `bytes`, a cache's size.
+inline bool fits(std::int64_t rows, std::int64_t row_bytes, std::int64_t bytes) {
+  return rows <= bytes && rows * row_bytes <= bytes;
+}
+
+/// How many rows of this size to ask for ahead of their use.
+inline int prefetch_distance(std::int64_t row_bytes) {
+  return static_cast<int>(std::clamp<std::int64_t>(tuning::memory().prefetch_bytes / row_bytes,
+                                                   tuning::min_prefetch_rows,
+                                                   tuning::memory().prefetch_rows));
+}
+
+/// `row` may be any address, even null, on which pointer arithmetic is undefined.
+inline const void* displaced(const void* row, std::int64_t bytes) {
+  // NOLINTNEXTLINE(performance-no-int-to-ptr)
+  return reinterpret_cast<const void*>(reinterpret_cast<std::uintptr_t>(row) + bytes);
+}
+
+/// Asks for the cache line at `offset` bytes from `row`, which may be any address.
+inline void touch([[maybe_unused]] const void* row, [[maybe_unused]] std::int64_t offset = 0) {
+#if defined(__GNUC__)
+  __builtin_prefetch(displaced(row, offset));
+  // GCC takes a function that only prefetches for one without effect, and drops calls to it.
+  __asm__ volatile("");
+#endif
+}
+
+/// Asks for all the lines of `bytes` bytes from there.
+inline void prefetch(const void* row, std::int64_t offset, std::int64_t bytes) {
+  for (std::int64_t at = 0; at < bytes; at += tuning::cache_line) touch(row, offset + at);
+  touch(row, offset + bytes - 1);
+}
+
+/// Calls `use(i, locate(i), later)` for each i of a range. What `locate` returns has a `row`, and
+/// `later` is the one to prefetch meanwhile, or null.
+template <class Locate, class Use>
+void for_each_row_and_later(std::int64_t begin, std::int64_t end, std::int64_t row_bytes,
+                            const Locate& locate, const Use& use) {
+  const int ahead = prefetch_distance(row_bytes);
+  const int lead = std::max(ahead, tuning::memory().touch_lead);
+  const bool touches = tuning::memory().touch_lead > 0;
+  decltype(locate(begin)) ring[tuning::window];
+  const auto place_of = [](std::int64_t i) { return static_cast<std::size_t>(i) % tuning::window; };
+  std::int64_t located = begin;
+  for (std::int64_t i = begin; i < end;) {
+    const std::int64_t stop = std::min(i + tuning::burst, end);
+    for (const std::int64_t last = std::min(stop + lead, end); located < last; ++located) {
+      ring[place_of(located)] = locate(located);
+      if (touches) touch(ring[place_of(located)].row);
+    }
+    for (; i < stop; ++i) {
+      use(i, ring[place_of(i)], i + ahead < end ? ring[place_of(i + ahead)].row : nullptr);
+    }
+  }
+}
+
+/// Calls `use(i, locate(i))` for each i of a range, and prefetches the starts of the rows.
+template <class Locate, class Use>
+void for_each_row(std::int64_t begin, std::int64_t end, std::int64_t row_bytes,
+                  const Locate& locate, const Use& use) {
+  const std::int64_t lead_bytes = std::min(row_bytes, tuning::row_lead_bytes);
+  for_each_row_and_later(begin, end, row_bytes, locate,
+                         [&](std::int64_t i, const auto& located, const void* later) {
+                           if (later != nullptr) prefetch(later, 0, lead_bytes);
+                           use(i, located);
+                         });
+}
+
+}  // namespace cuembed::detail::cpu

@@ -1,0 +1,70 @@
+// Small host arrays reach the device as kernel arguments, which needs no wait and which a graph
+// captures by value.
+#pragma once
+
+#include <algorithm>
+#include <cstring>
+#include <vector>
+
+#include "cuembed/detail/cuda/reduce/item_streams.cuh"
+
+namespace cuembed::detail::cuda {
+
+template <int count>
+struct Words {
+  std::uint32_t values[count];
+};
+
+template <int capacity>
+__global__ void upload_kernel(const __grid_constant__ Words<capacity> words, int count,
+                              std::uint32_t* destination) {
+  await_earlier_kernels();
+  const std::int64_t i = grid_stride().first;
+  if (i < count) destination[i] = words.values[i];
+}
+
+template <int capacity>
+void upload_words(CudaContext& context, const void* source, std::int64_t count, void* destination) {
+  constexpr int threads = 128;
+  for (std::int64_t first = 0; first < count; first += capacity) {
+    const auto size = static_cast<int>(std::min<std::int64_t>(count - first, capacity));
+    Words<capacity> words{};
+    std::memcpy(words.values, static_cast<const char*>(source) + first * 4, size * 4);
+    launch(context, upload_kernel<capacity>, {ceil_div(size, threads), threads}, words, size,
+           static_cast<std::uint32_t*>(destination) + first);
+  }
+}
+
+template <class T>
+void upload(CudaContext& context, const std::vector<T>& values, T* destination) {
+  static_assert(sizeof(T) % 4 == 0 && std::is_trivially_copyable_v<T>);
+  // A kernel's arguments may take 4 kB, and from CUDA 12.1 on 32 kB.
+  constexpr int few = 1000;
+  constexpr int many = CUDART_VERSION >= 12010 ? 8000 : few;
+  const auto count = static_cast<std::int64_t>(values.size() * sizeof(T) / 4);
+  count <= few ? upload_words<few>(context, values.data(), count, destination)
+               : upload_words<many>(context, values.data(), count, destination);
+}
+
+template <class Grad>
+__global__ void zero_gradients_kernel(const Grad* grads, unsigned blocks_each) {
+  await_earlier_kernels();
+  zero_rows_from(grads[blockIdx.x / blocks_each].values, 0,
+                 {std::int64_t{blockIdx.x % blocks_each} * blockDim.x + threadIdx.x,
+                  std::int64_t{blocks_each} * blockDim.x});
+}
+
+// A template, so that only its callers compile the kernel.
+template <class Grad>
+void zero_gradients(CudaContext& context, const std::vector<Grad>& grads, const Grad* uploaded) {
+  constexpr int threads = 512;
+  std::int64_t most = 0;
+  for (const Grad& grad : grads) most = std::max(most, grad.values.rows * grad.values.width);
+  const auto blocks_each = static_cast<unsigned>(
+      std::clamp<std::int64_t>(most / (threads * context.tuning.finish_elements), 1,
+                               context.tuning.finish_warps * warp_lanes / threads));
+  launch(context, zero_gradients_kernel<Grad>,
+         {static_cast<std::int64_t>(blocks_each * grads.size()), threads}, uploaded, blocks_each);
+}
+
+}  // namespace cuembed::detail::cuda

@@ -1,0 +1,112 @@
+// Joins the parts of segments that cross lane groups, warps and blocks. The order of every merge
+// depends only on the input, so no floating-point atomic is needed and the bits never vary.
+#pragma once
+
+#include "cuembed/detail/cuda/reduce/updates.cuh"
+
+namespace cuembed::detail::cuda {
+
+template <class State>
+__device__ __forceinline__ State merged(State earlier, const State& later) {
+  earlier.merge(later);
+  return earlier;
+}
+
+/// Word by word, since a branch makes the compiler copy whole states between registers.
+template <class State>
+__device__ __forceinline__ State zeros_if(bool clears, const State& state) {
+  return map_words(state, [&](std::uint32_t word) { return clears ? 0U : word; });
+}
+
+/// A segmented scan over a warp's groups. `tail` is what follows the group's last segment end, and
+/// `closed` whether it has one. Returns the unfinished segment as it stands after this group.
+template <class State>
+__device__ __forceinline__ State scan_groups(LaneGroups groups, State tail, bool closed) {
+  // The first lane of this segment's first group, or of the warp.
+  const unsigned closed_so_far = __ballot_sync(all_lanes, closed) & (lanes_below() * 2 + 1);
+  const int start = closed_so_far == 0 ? 0 : (31 - __clz(closed_so_far)) & -groups.lanes();
+  for (int distance = groups.lanes(); distance < warp_lanes; distance *= 2) {
+    const bool reaches = lane_id() - distance >= start;
+    if (!__any_sync(all_lanes, reaches)) break;
+    const State earlier = from_lane(tail, lane_id() - distance);
+    if (reaches) tail = merged(earlier, tail);
+  }
+  return tail;
+}
+
+/// The whole of the first `segment` that ends in chunk `end`, if there is one. The whole warp takes
+/// part, and every group gets the result for its `piece`.
+template <class State>
+__device__ __forceinline__ State first_segment(const Carries<State>& carries, int end,
+                                               std::uint32_t segment, LaneGroups groups,
+                                               int piece) {
+  constexpr int in_flight = 4;
+  constexpr int tails_in_flight = smaller(larger<int>(128 / sizeof(State), 4), 16);
+  const auto tail_of = [&](int chunk) {
+    return carries.tails[std::int64_t{chunk} * carries.pieces + piece];
+  };
+  // These are read before `segment` is looked at, so that all are in flight together.
+  const State head = carries.heads[std::int64_t{end} * carries.pieces + piece];
+  const State nearest = end > 0 ? tail_of(end - 1) : State{};
+  int start = -1;
+  for (int top = end - 1; top >= 0 && start < 0; top -= in_flight * warp_lanes) {
+    vec<std::int32_t, in_flight> chunks;
+    CUEMBED_UNROLL
+    for (int i = 0; i < in_flight; ++i) chunks[i] = top - i * warp_lanes - lane_id();
+    const auto segments = gather_typed<std::uint32_t, std::uint32_t>(carries.segments, chunks);
+    CUEMBED_UNROLL
+    for (int i = 0; i < in_flight; ++i) {
+      const unsigned closed = __ballot_sync(all_lanes, chunks[i] >= 0 && segments[i] != no_segment);
+      if (start < 0 && closed != 0) start = top - i * warp_lanes + 1 - __ffs(closed);
+    }
+    if (segment == no_segment) return head;
+  }
+  start = max(start, 0);
+  if (start >= end - 1) return merged(nearest, head);
+
+  const int share = groups.share(end - 1 - start);
+  const int first = start + groups.group() * share;
+  const int last = min(first + share, end - 1);
+  State sum{};
+  for (int chunk = first; chunk < last; chunk += tails_in_flight) {
+    State tails[tails_in_flight];
+    CUEMBED_UNROLL
+    for (int i = 0; i < tails_in_flight; ++i) tails[i] = tail_of(min(chunk + i, last - 1));
+    CUEMBED_UNROLL
+    for (int i = 0; i < tails_in_flight; ++i) sum.merge(zeros_if(chunk + i >= last, tails[i]));
+  }
+  sum = from_lane(scan_groups(groups, sum, false), lane_id() | -groups.lanes());
+  return merged(merged(sum, nearest), head);
+}
+
+/// The second launch of the by-chunk schedule: `1 << warp_bits` warps finish the segment that ends
+/// first in a block of the first launch. They share the slice out, in groups of at most
+/// `1 << lane_bits`: narrow groups leave many of them to share a long segment's carries.
+template <class Job>
+__global__ void __launch_bounds__(join_threads, blocks_that_fit(join_threads, 4))
+    join_blocks_kernel(const __grid_constant__ ChunkJobs<Job> jobs, int lane_bits, int warp_bits) {
+  if (!jobs.fetch_again()) return;
+  const Job& job = Job::own();
+  const SlicedGrid& grid = job.grid;
+  const Carries<typename Job::State> carries = job.carries;
+  const std::uint32_t own_block = blockIdx.x - job.first_block;
+  const std::uint32_t index = (own_block * (blockDim.x / warp_lanes) + warp_id()) >> warp_bits;
+  const LaneColumns<Job::columns> place(grid, index);
+  const LaneGroups groups{min(lane_bits, grid.lane_bits)};
+  const int first_lane = (warp_id() & ((1 << warp_bits) - 1)) * groups.lanes();
+  const bool joins = index < grid.all_blocks() && first_lane < place.groups.lanes();
+  const std::uint32_t segment = joins ? carries.segments[place.block] : no_segment;
+  const int last_slice = grid.is_serial ? static_cast<int>(grid.slices()) - 1 : place.slice;
+  for (int slice = place.slice; joins && slice <= last_slice; ++slice) {
+    const int piece = (slice << grid.lane_bits) + first_lane + groups.member();
+    const int read_piece = min(piece, carries.pieces - 1);
+    const auto whole = first_segment(carries, place.block, segment, groups, read_piece);
+    if (segment == no_segment) break;
+    if (groups.group() != 0) continue;
+    deliver<Job>(job.sink.sink, segment, piece * Job::columns, piece == read_piece, whole);
+  }
+  const std::int64_t blocks = jobs.count > 0 ? grid.all_blocks() : gridDim.x;
+  job.items.finish({std::int64_t{own_block} * blockDim.x + threadIdx.x, blocks * blockDim.x});
+}
+
+}  // namespace cuembed::detail::cuda

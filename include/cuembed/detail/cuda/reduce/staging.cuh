@@ -1,0 +1,173 @@
+// What the two schedules of the gather-reduce engine share. A warp's lanes read and check different
+// items and stage them in shared memory, so that this work is done once for a row, not in each of
+// its lanes. A lane group then loads its items' rows, several at a time.
+#pragma once
+
+#include <utility>
+
+#include "cuembed/detail/cuda/reduce/plan.hpp"
+#include "cuembed/detail/cuda/runtime/context.cuh"
+#include "cuembed/detail/cuda/runtime/warp.cuh"
+#include "cuembed/detail/optim/update_rows.hpp"
+
+namespace cuembed::detail::cuda {
+
+/// A lane's items, before they are staged.
+template <class Weight, int count>
+struct LaneEntries {
+  vec<std::int64_t, count> id;  // negative: no row
+  vec<std::int32_t, count> position;
+  vec<Weight, count> weight;
+};
+
+/// Fills in the rows and weights of the entries' positions, and reports bad indices.
+template <class Weight, int count>
+__device__ __forceinline__ void read_entries(const Lookups& lookups, const Reporter& report,
+                                             LaneEntries<Weight, count>& entries) {
+  const auto indices = gather<Use::once>(lookups.indices, entries.position);
+  entries.weight = gather_weights<Weight>(lookups.weights, entries.position);
+  int bad = -1;
+  CUEMBED_UNROLL
+  for (int j = count - 1; j >= 0; --j) {
+    const bool wanted = entries.position[j] >= 0 && !lookups.is_padding(indices[j]);
+    const bool valid = lookups.in_table(indices[j]);
+    entries.id[j] = wanted && valid ? indices[j] : -1;
+    if (wanted && !valid) bad = entries.position[j];
+  }
+  if (bad >= 0) report(lookups.index_fault(lookups.indices[bad], bad));
+}
+
+/// The block's column slice, and the N columns of it that this lane takes.
+template <int N>
+struct LaneColumns {
+  LaneGroups groups;
+  int slice;
+  /// The block's number among those of its slice.
+  int block;
+  int column;
+  /// False for lanes past the row's end. They read the slice's first columns and write nothing.
+  bool active;
+
+  /// For the block that is number `index` in the grid.
+  __device__ LaneColumns(const SlicedGrid& grid, std::uint32_t index) : groups{grid.lane_bits} {
+    const std::uint32_t first_slice = grid.slice_blocks.divide(index);
+    block = static_cast<int>(index - first_slice * grid.slice_blocks.value());
+    move_to(static_cast<int>(first_slice), grid);
+  }
+
+  __device__ void move_to(int new_slice, const SlicedGrid& grid) {
+    slice = new_slice;
+    active = slice * groups.lanes() + groups.member() < grid.pieces;
+    column = first_column() + (active ? groups.member() * N : 0);
+  }
+
+  __device__ int first_column() const { return slice * groups.lanes() * N; }
+};
+
+/// What absent items read in place of a slice of a row, so that no load needs a test.
+__device__ inline const void* zero_slice() {
+  static uint4 zeros[warp_lanes];
+  return zeros;
+}
+
+/// What a lane loads of a row.
+template <class Source, int N>
+using RowPiece = decltype(std::declval<Source>().template read<N>({}, 0));
+
+/// The bytes of registers that it takes while in flight. Narrow codes bring their tail in parts.
+template <class Source, int N>
+inline constexpr std::size_t piece_bytes = is_quantized<Source> ? 16 : sizeof(RowPiece<Source, N>);
+
+/// Four staged items, which a lane fetches in a few wide reads.
+template <class Source, class Reducer>
+struct Quad {
+  vec<typename Source::Row, quad_items> rows;
+  vec<typename Reducer::Tag, quad_items> tags;
+
+  template <int N>
+  using Loaded = vec<RowPiece<Source, N>, quad_items>;
+
+  template <class Entries>
+  __device__ __forceinline__ void set(int slot, const Source& source, int first_column,
+                                      const Entries& entries, int j) {
+    const bool present = entries.id[j] >= 0;
+    rows[slot] = present ? source.locate(entries.id[j], entries.position[j])
+                         : source.stand_in(zero_slice(), first_column);
+    tags[slot] = present ? Reducer::tag(entries.weight[j], entries.position[j]) : Reducer::absent();
+  }
+
+  template <int N>
+  __device__ __forceinline__ Loaded<N> load(const Source& source, int column) const {
+    const auto handles = rows;
+    Loaded<N> loaded;
+    // Hoisted, a 64-bit offset takes two instructions a load, where this takes one.
+    if constexpr (piece_bytes<Source, N> == 16) column = afresh(column);
+    CUEMBED_UNROLL
+    for (int i = 0; i < quad_items; ++i) loaded[i] = source.template read<N>(handles[i], column);
+    return loaded;
+  }
+
+  template <class State, class Pieces>
+  __device__ __forceinline__ void add_to(State& state, const Pieces& loaded) const {
+    const auto own_tags = tags;
+    CUEMBED_UNROLL
+    for (int i = 0; i < quad_items; ++i) state.template add<PortableMath>(loaded[i], own_tags[i]);
+  }
+};
+
+/// Stores a `Sum` as T.
+template <class T>
+struct BareStore {
+  T* data;
+  std::uint32_t pitch;
+
+  __device__ __forceinline__ T* at(std::uint32_t row, int column) const {
+    char* const lane_start = reinterpret_cast<char*>(data + static_cast<std::uint32_t>(column));
+    return reinterpret_cast<T*>(lane_start + std::uint64_t{row} * pitch);
+  }
+
+  template <class Math, class State>
+  __device__ __forceinline__ void write(std::uint32_t row, int column, const State& state) const {
+    store_output(at(row, column), Math::template cast<T>(state.sum));
+  }
+};
+
+/// Most sinks store sums in the source's own type, or descend by them in a table of that type. That
+/// takes a few instructions, once the tests of type and stride have been made.
+template <class T, class Sink>
+struct ShortCutSink {
+  static constexpr bool may_store = std::is_same_v<Sink, StoreSum>;
+  static constexpr bool may_descend = std::is_same_v<Sink, UpdateRows<T, BuiltInRule<Wide<T>>>>;
+
+  ShortCutSink() = default;
+  CUEMBED_HD explicit ShortCutSink(const Sink& any_sink) : sink(any_sink) {
+    if constexpr (may_store) is_bare = !sink.accumulate;
+    if constexpr (may_descend) is_bare = sink.rule.planes() == 0 && !sink.spills;
+    if constexpr (may_store || may_descend) {
+      const auto pitch = static_cast<std::uint64_t>(sink.out.stride) * sizeof(T);
+      is_bare = is_bare != 0 && sink.out.dtype == dtype_of<T>() && pitch <= UINT32_MAX;
+      bare = {static_cast<T*>(sink.out.data), static_cast<std::uint32_t>(pitch)};
+    }
+  }
+
+  /// Calls `f` with the bare store if that will do, and otherwise with the sink.
+  template <class F>
+  __device__ __forceinline__ void use(const F& f) const {
+    if constexpr (may_store) {
+      if (is_bare != 0) return f(bare);
+    }
+    f(sink);
+  }
+
+  Sink sink;
+  BareStore<T> bare{};
+  int is_bare = 0;
+};
+
+template <class T>
+__device__ inline T* reduce_memory() {
+  extern __shared__ uint4 reduce_shared[];
+  return reinterpret_cast<T*>(reduce_shared);
+}
+
+}  // namespace cuembed::detail::cuda

@@ -1,0 +1,149 @@
+// How the by-chunk schedule applies an optimizer. An update reads what it writes, so its speed is
+// that of getting those reads under way early.
+#pragma once
+
+#include "cuembed/detail/cuda/reduce/chunk_job.cuh"
+
+namespace cuembed::detail::cuda {
+
+using QuadRows = vec<std::uint32_t, quad_items>;
+
+__device__ inline bool has_one_slice(const SlicedGrid& grid) {
+  return grid.pieces <= 1 << grid.lane_bits;
+}
+
+/// The pass before the update of wider rows, whose segments go by their last entry. The same thread
+/// meets an entry in each slice, in order, so its additions have a fixed order too.
+template <class Job, class Real>
+__device__ __forceinline__ void add_slice_squares(std::uint32_t entry, int column, Real squares) {
+  const Job& job = Job::own();
+  Real* const so_far = in_global(job.squares + entry);
+  const int slice = column / Job::columns >> job.grid.lane_bits;
+  if (slice == 0) {
+    __stcg(so_far, squares);
+  } else if (slice + 1 < job.grid.slices()) {
+    atomicAdd(so_far, squares);
+  } else {
+    const RunSegments& segments = job.items.segments;
+    float& kept =
+        job.sink.sink.row_state(segments.transposed.rows[entry] - segments.table.first_row);
+    kept = job.sink.sink.with_squares(kept, __ldcg(so_far) + squares);
+  }
+}
+
+/// Any rule is long, so a kernel has its code once. All the lanes of a group call it together.
+template <class Job>
+__device__ __noinline__ void update_row(std::uint32_t row, int column, bool active,
+                                        typename Job::State sums) {
+  const SlicedGrid& grid = Job::own().grid;
+  const auto& sink = Job::own().sink.sink;
+  Wide<typename Job::Element> row_state = 0;
+  if (sink.sums_squares()) {
+    const LaneGroups groups{grid.lane_bits};
+    if (!grid.is_serial) row_state = sink.row_state(row);
+    if (grid.is_serial || has_one_slice(grid)) {
+      const vec<decltype(row_state), 1> own{active ? squares_of(sums.sum) : 0};
+      const auto squares = groups.sum(own, groups.own_lanes())[0];
+      if (grid.is_serial) {
+        if (groups.member() == 0) add_slice_squares<Job>(row, column, squares);
+        return;
+      }
+      row_state = sink.with_squares(row_state, squares);
+      if (groups.member() == 0) sink.row_state(row) = row_state;
+    }
+  }
+  if (active) sink.template write<PortableMath>(row, column, sums, row_state);
+}
+
+/// Asks the L2 cache for what `update_row` will read.
+template <class Job>
+__device__ __forceinline__ void prefetch_rows(const QuadRows& rows, int column) {
+  if (!names_any(rows) || Job::own().grid.is_serial) return;
+  Job::own().sink.sink.for_each_array(column, [&](const void* first, std::int64_t pitch) {
+    CUEMBED_UNROLL
+    for (int i = 0; i < quad_items; ++i) {
+      if (!Job::own().sink.sink.is_in_out(rows[i])) continue;
+      prefetch_line(static_cast<const char*>(first) + rows[i] * pitch);
+    }
+  });
+}
+
+/// The short cut for a rule that only descends, on a table of the gradient's type: it updates
+/// `count` rows together, and loads them while their gradients are still on the way. A row-wise
+/// rule needs the whole warp.
+template <class Job, int count>
+class BareDescent {
+ public:
+  static constexpr int N = Job::columns;
+  using T = typename Job::Element;
+  using Real = Wide<T>;
+  using Rows = vec<std::uint32_t, count>;
+
+  __device__ __forceinline__ BareDescent(const Rows& rows, int column) : column_(column) {
+    const bool sums_squares = sink().sums_squares();
+    // Rows must not push the gradient out of the cache, but a store to part of a sector needs it.
+    const Use use = Job::own().sink.bare.pitch % sector_bytes == 0 ? Use::once : Use::again;
+    CUEMBED_UNROLL
+    for (int i = 0; i < count; ++i) {
+      weights_[i] = load_words<N>(address(rows[i]), rows[i] != no_segment, use);
+      row_states_[i] =
+          sums_squares && rows[i] != no_segment ? *in_global(sink().state + rows[i]) : 0;
+    }
+  }
+
+  /// `rows` are among those loaded.
+  __device__ __forceinline__ void update(const Rows& rows, bool active,
+                                         const vec<typename Job::State, count>& sums) {
+    const SlicedGrid& grid = Job::own().grid;
+    if (sink().sums_squares() && has_one_slice(grid)) {
+      const LaneGroups groups{grid.lane_bits};
+      vec<Real, count> squares;
+      CUEMBED_UNROLL
+      for (int i = 0; i < count; ++i) squares[i] = active ? squares_of(sums[i].sum) : 0;
+      squares = groups.sum(squares, all_lanes);
+      CUEMBED_UNROLL
+      for (int i = 0; i < count; ++i) {
+        row_states_[i] = sink().with_squares(row_states_[i], squares[i]);
+        if (rows[i] != no_segment && groups.member() == 0)
+          *in_global(sink().state + rows[i]) = row_states_[i];
+      }
+    }
+    Rows key_rows = rows;
+    if (is_16_bit_float<T> && sink().cache != nullptr && sink().is_stochastic) {
+      const CacheSlot* const slots = in_global(sink().cache->slots);
+      CUEMBED_UNROLL
+      for (int i = 0; i < count; ++i) key_rows[i] = slots[rows[i] != no_segment ? rows[i] : 0].row;
+    }
+    CUEMBED_UNROLL
+    for (int i = 0; i < count; ++i) {
+      if (rows[i] == no_segment || !active) continue;
+      const auto descend = sink().rule.descent(sink().step, row_states_[i]);
+      vec<Real, N> weights = cast<Real>(weights_[i]);
+      CUEMBED_UNROLL
+      for (int k = 0; k < N; ++k) descend(weights[k], sums[i].sum[k], nullptr);
+      store_output(address(rows[i]),
+                   sink().template rounded<PortableMath, T>(key_rows[i], column_, weights));
+    }
+  }
+
+ private:
+  __device__ static const auto& sink() { return Job::own().sink.sink; }
+  __device__ T* address(std::uint32_t row) const { return Job::own().sink.bare.at(row, column_); }
+
+  int column_;
+  vec<vec<T, N>, count> weights_;
+  vec<Real, count> row_states_;
+};
+
+/// Hands a finished segment to `sink`, which is the job's or its bare store.
+template <class Job, class Sink>
+__device__ __forceinline__ void deliver(const Sink& sink, std::uint32_t segment, int column,
+                                        bool active, const typename Job::State& whole) {
+  if constexpr (is_update<Sink>) {
+    update_row<Job>(segment, column, active, whole);
+  } else if (active) {
+    sink.template write<PortableMath>(segment, column, whole);
+  }
+}
+
+}  // namespace cuembed::detail::cuda

@@ -1,0 +1,240 @@
+// What a call carries to its kernels, and the one place that launches them.
+#pragma once
+
+#include <cstddef>
+
+#include "cuembed/detail/base/arena.hpp"
+#include "cuembed/detail/base/devices.hpp"
+#include "cuembed/detail/cuda/runtime/device_traits.hpp"
+#include "cuembed/detail/cuda/runtime/launch_bounds.hpp"
+
+namespace cuembed::detail::cuda {
+
+/// Publishes the first fault that any thread meets. Without a record it does nothing.
+struct Reporter {
+  ErrorRecord record;
+  Operation operation;
+
+  __device__ void operator()(const Fault& fault) const {
+    if (fault.kind == FaultKind::none || record.claim == nullptr) return;
+    if (__ldcg(record.claim) != 0 || atomicExch(record.claim, 1U) != 0) return;
+    record.published->fault = fault;
+    record.published->operation = operation;
+    __threadfence_system();
+    *static_cast<volatile std::uint32_t*>(&record.published->ready) = 1;
+  }
+};
+
+/// Lets the next kernel start, once every block has said so or has ended.
+__device__ inline void admit_next_kernel() {
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+/// Every kernel starts with this. From Hopper on, a kernel may be launched while the one before it
+/// still runs, and waits here, which hides most of the gap between the two.
+__device__ inline void await_earlier_kernels() {
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+  admit_next_kernel();
+}
+
+/// Lets a kernel run beside the one before it, on the same stream. One more block waits in place of
+/// all the others, so that whatever follows this kernel still follows both.
+struct Overlap {
+  bool is_allowed = false;
+
+  std::int64_t blocks_for(std::int64_t working) const { return working + (is_allowed ? 1 : 0); }
+
+  /// In place of `await_earlier_kernels`. Returns whether this block has work. The next kernel
+  /// starts once those blocks have ended: among them, its own would leave holes in the registers.
+  __device__ bool begin() const {
+    const bool only_waits = is_allowed && blockIdx.x == gridDim.x - 1;
+    if (only_waits) admit_next_kernel();
+    if (only_waits || !is_allowed) await_earlier_kernels();
+    return !only_waits;
+  }
+};
+
+class CudaContext {
+ public:
+  static constexpr bool on_gpu = true;
+
+  CudaContext(const Cuda& device, Operation operation)
+      : CudaContext(device.stream, device.scratch, {device.errors, operation}) {
+    require(device.errors.claim != nullptr && device.errors.published != nullptr, operation,
+            "Cuda::errors is empty: pass a cuembed::CudaErrors");
+  }
+
+  CudaContext(cudaStream_t queue, Buffer scratch, Reporter reporter)
+      : stream(queue), report(reporter), arena_(scratch.data), scratch_(scratch) {}
+
+  template <class T>
+  T* take(std::int64_t count) {
+    T* array = arena_.take<T>(count);
+    const std::size_t available = scratch_.data != nullptr ? scratch_.bytes : 0;
+    require(arena_.bytes_needed() <= available, report.operation, "scratch has ", available,
+            " bytes, fewer than the call's scratch_bytes function asks for");
+    return array;
+  }
+
+  std::size_t mark() const { return arena_.mark(); }
+  void rewind(std::size_t mark) { arena_.rewind(mark); }
+
+  /// For a call whose rest is a sort of `keys`, and a pooling of `bytes` that needs nothing from
+  /// it. Returns whether the two are to run side by side; the sort must then come first.
+  bool overlap_sort_and_pooling(std::int64_t keys, double bytes) {
+    overlap.is_allowed = keys <= tuning.overlap.max_keys;
+    memory_is_busy = overlap.is_allowed && bytes >= tuning.overlap.busy_bytes;
+    return overlap.is_allowed;
+  }
+
+  cudaStream_t stream;
+  Reporter report;
+  int device_number = current_device();
+  Tuning tuning = tuning_of(device_traits(device_number));
+  Overlap overlap;
+  bool memory_is_busy = false;
+  /// False launches phases one by one, as on a device without cooperative launches.
+  bool may_cooperate = true;
+
+ private:
+  Arena arena_;
+  Buffer scratch_;
+};
+
+/// The kernels check entries as they read them.
+inline void check_entries(CudaContext& /*context*/, const Lookups& /*lookups*/) {}
+
+enum class Start : std::uint8_t {
+  early,       // while the kernel before it still runs, where the device can
+  as_cluster,  // the same, with all blocks in one cluster
+  together,    // after it, and with all blocks resident at once
+};
+
+struct LaunchShape {
+  std::int64_t blocks;
+  int threads;
+  std::size_t shared_bytes = 0;
+  Start start = Start::early;
+};
+
+template <class... Parameters, class... Arguments>
+void launch(const CudaContext& context, void (*kernel)(Parameters...), LaunchShape shape,
+            const Arguments&... arguments) {
+  if (shape.blocks == 0) return;
+  require(shape.blocks <= INT32_MAX, context.report.operation, "the input needs ", shape.blocks,
+          " blocks, more than one launch can have");
+#if defined(__HIPCC__)
+  require(shape.start == Start::early, context.report.operation, "HIP has only plain launches");
+  check(launch_on_hip(kernel, shape.blocks, shape.threads, shape.shared_bytes, context.stream,
+                      arguments...),
+        "to launch a kernel");
+#else
+  const auto* const address = reinterpret_cast<const void*>(kernel);
+  const KernelTraits traits = traits_of(address, context.device_number);
+  if (shape.shared_bytes > default_shared_bytes) allow_shared_bytes(address, traits.shared_bytes);
+  cudaLaunchAttribute attributes[2] = {};
+  unsigned count = 0;
+  if (shape.start == Start::together) {
+    attributes[count].id = cudaLaunchAttributeCooperative;
+    attributes[count++].val.cooperative = 1;
+  } else if (traits.may_start_early) {
+    attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    attributes[count++].val.programmaticStreamSerializationAllowed = 1;
+  }
+  if (shape.start == Start::as_cluster) {
+    allow_large_clusters(address);
+    attributes[count].id = cudaLaunchAttributeClusterDimension;
+    attributes[count++].val.clusterDim = {static_cast<unsigned>(shape.blocks), 1, 1};
+  }
+  cudaLaunchConfig_t config{};
+  config.gridDim = dim3(static_cast<unsigned>(shape.blocks));
+  config.blockDim = dim3(static_cast<unsigned>(shape.threads));
+  config.dynamicSmemBytes = shape.shared_bytes;
+  config.stream = context.stream;
+  config.attrs = attributes;
+  config.numAttrs = count;
+  check(cudaLaunchKernelEx(&config, kernel, arguments...), "to launch a kernel");
+#endif
+}
+
+/// This thread's place in a grid that strides over its work.
+struct GridStride {
+  std::int64_t first;
+  std::int64_t step;
+};
+
+__device__ inline GridStride grid_stride() {
+  return {std::int64_t{blockIdx.x} * blockDim.x + threadIdx.x,
+          std::int64_t{gridDim.x} * blockDim.x};
+}
+
+template <class F>
+__global__ void for_each_kernel(std::int64_t count, const F f) {
+  await_earlier_kernels();
+  const std::int64_t i = grid_stride().first;
+  if (i < count) f(static_cast<std::int32_t>(i));
+}
+
+template <class F>
+void for_each(CudaContext& context, std::int64_t count, const F& f) {
+  constexpr int threads = 256;
+  launch(context, for_each_kernel<F>, {ceil_div<std::int64_t>(count, threads), threads}, count, f);
+}
+
+/// Reports bad offsets or bag ids, with the whole grid. Returns whether this thread met one.
+__device__ inline bool check_cuts(const Lookups& lookups, const Reporter& report) {
+  if (lookups.layout == Layout::fixed) return false;
+  const bool is_csr = lookups.layout == Layout::csr;
+  const std::int64_t count = is_csr ? std::int64_t{lookups.batch} + 1 : lookups.nnz;
+  const GridStride grid = grid_stride();
+  for (std::int64_t i = grid.first; i < count; i += grid.step) {
+    Fault fault;
+    if (is_csr) {
+      fault = lookups.offset_fault(i);
+    } else if (!lookups.in_batch(lookups.cuts[i])) {
+      fault = lookups.bag_id_fault(i);
+    }
+    if (fault.kind == FaultKind::none) continue;
+    report(fault);
+    return true;
+  }
+  return false;
+}
+
+template <class Report>
+__global__ void check_cuts_kernel(const Lookups lookups, const Report report) {
+  await_earlier_kernels();
+  check_cuts(lookups, report);
+}
+
+/// Bag ids are left to `group_by_bag`. A template, so that only its callers compile the kernel.
+template <class Report = Reporter>
+void check_cuts(CudaContext& context, const Lookups& lookups) {
+  constexpr int threads = 256;
+  if (lookups.layout != Layout::csr) return;
+  launch(context, check_cuts_kernel<Report>, {lookups.batch / threads + 1, threads}, lookups,
+         context.report);
+}
+
+/// Calls `f` with the columns that a lane loads at once, as a compile-time constant. Rarely used
+/// kernels leave out the pairs, to save compile time.
+template <class T, bool with_pairs = true, class F>
+void with_columns_per_lane(int columns, const F& f) {
+  constexpr int full = 16 / sizeof(T);
+  if (columns == full) return f(std::integral_constant<int, full>{});
+  if constexpr (with_pairs) {
+    if (columns == 2) return f(std::integral_constant<int, 2>{});
+  }
+  f(std::integral_constant<int, 1>{});
+}
+
+}  // namespace cuembed::detail::cuda
+
+template <>
+struct cuembed::detail::ContextOf<cuembed::Cuda> {
+  using type = cuda::CudaContext;
+};

@@ -1,0 +1,54 @@
+// Runs a job of tables/cache/lists.hpp, on a grid that is small enough to cost little for an empty
+// list.
+#pragma once
+
+#include <algorithm>
+
+#include "cuembed/detail/base/checks.hpp"
+#include "cuembed/detail/cuda/runtime/context.cuh"
+#include "cuembed/detail/tables/cache/lists.hpp"
+
+namespace cuembed::detail::cuda {
+
+inline constexpr int list_threads = 1024;
+
+template <class Job>
+__global__ void __launch_bounds__(list_threads)
+    list_kernel(const __grid_constant__ Job job, ListSize size, int team_bits) {
+  await_earlier_kernels();
+  const GridStride grid = grid_stride();
+  const Team team{static_cast<int>(grid.first) & ((1 << team_bits) - 1), 1 << team_bits};
+  const std::int64_t count = size.get();
+  Tally tally;
+  for (std::int64_t i = grid.first >> team_bits; i < count; i += grid.step >> team_bits) {
+    job(i, team, tally);
+  }
+  tally.hand_in();
+}
+
+template <class Job>
+void run_list(CudaContext& context, ListSize size, Mapping mapping, const Job& job) {
+  constexpr int few_blocks = 8;
+  constexpr int resident_threads = 2048;
+  const bool is_few = mapping == Mapping::few_warps;
+  const int threads = is_few ? list_threads : 256;
+  const int team_bits = mapping == Mapping::thread_per_item ? 0 : bit_width(warp_lanes - 1);
+  const std::int64_t most_blocks =
+      is_few ? few_blocks : context.tuning.multiprocessors * resident_threads / threads;
+  const auto blocks = ceil_div<std::int64_t>(size.most << team_bits, threads);
+  launch(context, list_kernel<Job>, {std::min(blocks, most_blocks), threads}, job, size, team_bits);
+}
+
+/// A kernel that touched pageable memory would end the CUDA context.
+inline void check_reachable(CudaContext& context, const Region& memory) {
+  if (memory.rows == 0 || memory.bytes == 0) return;
+  for (const std::intptr_t place : {memory.first, memory.end() - 1}) {
+    const auto* const address = reinterpret_cast<const void*>(place);
+    cudaPointerAttributes found{};
+    check(cudaPointerGetAttributes(&found, address), "to look an address up");
+    require(found.devicePointer == address, context.report.operation, "the GPU cannot reach ",
+            memory.name, ": get it from cudaMallocHost, or pin it with cudaHostRegister");
+  }
+}
+
+}  // namespace cuembed::detail::cuda

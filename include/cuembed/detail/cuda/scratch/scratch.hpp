@@ -1,0 +1,183 @@
+// How much scratch each operation takes on the GPU. Plain C++, so it needs neither nvcc nor a
+// device.
+#pragma once
+
+#include <cstddef>
+
+#include "cuembed/detail/base/arena.hpp"
+#include "cuembed/detail/cuda/reduce/plan.hpp"
+#include "cuembed/detail/engine/reducers.hpp"
+
+namespace cuembed::detail::cuda {
+
+/// What each block of the sort tells the others between its phases.
+struct alignas(8) BlockTally {
+  std::uint32_t runs;
+  std::uint32_t faulty;
+};
+
+/// A row of digits for each block, and one for each team of blocks.
+inline constexpr int sort_post_words = (phase_max_blocks + sort_team_blocks) * sort_digits;
+
+/// The sort ends in the caller's two arrays, and alternates between them and the two here.
+struct SortScratch {
+  std::uint32_t* keys;
+  std::uint32_t* values;
+  /// Two sets of `sort_post_words`.
+  std::uint32_t* posts;
+  BlockTally* tallies;
+};
+
+template <class Memory>
+SortScratch take_sort_scratch(Memory& memory, std::int64_t count) {
+  return {memory.template take<std::uint32_t>(count), memory.template take<std::uint32_t>(count),
+          memory.template take<std::uint32_t>(2 * sort_post_words),
+          memory.template take<BlockTally>(phase_max_blocks)};
+}
+
+/// What the sort looks up by an entry's position, in one read.
+struct alignas(8) EntryDetails {
+  std::uint32_t bag;
+  float weight;
+};
+
+/// COO bags sorted by bag id.
+struct GroupedBags {
+  std::uint32_t* order;
+  std::int32_t* offsets;
+  // These two last only while that sort runs.
+  std::uint32_t* bags;
+  SortScratch sort;
+};
+
+template <class Memory>
+GroupedBags take_grouped_bags(Memory& memory, const Lookups& lookups) {
+  GroupedBags grouped{};
+  grouped.order = memory.template take<std::uint32_t>(lookups.nnz);
+  grouped.offsets = memory.template take<std::int32_t>(std::int64_t{lookups.batch} + 1);
+  const std::size_t lasting = memory.mark();
+  grouped.bags = memory.template take<std::uint32_t>(lookups.nnz);
+  grouped.sort = take_sort_scratch(memory, lookups.nnz);
+  memory.rewind(lasting);
+  return grouped;
+}
+
+/// Unfinished segments at the two ends of each of several chunks, in `pieces` states each.
+template <class State>
+struct Carries {
+  /// The part of the first segment that ends in the chunk.
+  State* heads;
+  /// What follows the last end in the chunk, or all of it if no segment ends there.
+  State* tails;
+  /// The segment of each head, or `no_segment`.
+  std::uint32_t* segments;
+  int pieces;
+};
+
+template <class State, class Memory>
+Carries<State> take_carries(Memory& memory, const SlicedGrid& grid, int pieces) {
+  const std::int64_t states = std::int64_t{grid.blocks} * pieces;
+  return {memory.template take<State>(states), memory.template take<State>(states),
+          memory.template take<std::uint32_t>(grid.blocks), pieces};
+}
+
+/// For the most blocks that `blocks_under(tuning)` gives on any device. States of single columns
+/// take the most room, so they bound every load width.
+template <template <class> class Reducer, class BlocksUnder>
+void count_carries(Arena& arena, RowShape row, const BlocksUnder& blocks_under) {
+  SlicedGrid grid;
+  for (const Tuning& tuning : tuning_table()) {
+    grid.blocks = std::max(grid.blocks, blocks_under(fit_tuning(tuning, any_multiprocessors)));
+  }
+  const auto width = static_cast<int>(row.width);
+  if (row.element_bytes == 8) {
+    take_carries<typename Reducer<double>::template State<1>>(arena, grid, width);
+  } else {
+    take_carries<typename Reducer<float>::template State<1>>(arena, grid, width);
+  }
+}
+
+template <template <class> class Reducer>
+void count_bag_carries(Arena& arena, const Lookups& lookups, RowShape row) {
+  count_carries<Reducer>(arena, row, [&](const Tuning& tuning) {
+    return plan_by_segment(tuning, lookups, row) ? 0 : plan_bag_chunks(tuning, lookups, row).blocks;
+  });
+}
+
+inline void count_pooling(Arena& arena, const Lookups& lookups, Mode mode, RowShape row) {
+  if (mode == Mode::max) {
+    count_bag_carries<Max>(arena, lookups, row);
+  } else if (mode == Mode::mean) {
+    count_bag_carries<SumAndTotal>(arena, lookups, row);
+  } else {
+    count_bag_carries<Sum>(arena, lookups, row);
+  }
+}
+
+inline void count_grouping(Arena& arena, const Lookups& lookups) {
+  if (lookups.layout == Layout::coo) take_grouped_bags(arena, lookups);
+}
+
+inline void count_bag_sums(Arena& arena, const Lookups& lookups) {
+  count_bag_carries<SumAndTotal>(arena, lookups, {1, sizeof(double)});
+}
+
+inline void count_sort_by_row(Arena& arena, const Lookups& lookups, Mode mode) {
+  take_sort_scratch(arena, lookups.nnz);
+  if (lookups.weights || mode == Mode::max) arena.take<EntryDetails>(lookups.nnz);
+}
+
+inline RowShape checked_row_shape(Operation operation, InMatrix m) {
+  require(m.width >= 1 && m.width <= 1 << 30, operation, "the width is ", m.width,
+          ", expected 1 to 2^30");
+  return {m.width, size_of(m.dtype)};
+}
+
+inline std::size_t forward_scratch(InMatrix table, const Bags& bags, Mode mode, bool transposes,
+                                   bool is_quantized = false) {
+  const Lookups lookups = make_lookups(Operation::forward, bags, mode, 0);
+  RowShape row = checked_row_shape(Operation::forward, table);
+  row.is_quantized = is_quantized;
+  Arena arena;
+  count_grouping(arena, lookups);
+  if (transposes && mode == Mode::mean) count_bag_sums(arena, lookups);
+  if (transposes) count_sort_by_row(arena, lookups, mode);
+  count_pooling(arena, lookups, mode, row);
+  return arena.bytes_needed();
+}
+
+inline std::size_t transpose_scratch(const Bags& bags, Mode mode) {
+  const Lookups lookups = make_lookups(Operation::transpose, bags, mode, 0);
+  Arena arena;
+  if (mode == Mode::mean) {
+    count_grouping(arena, lookups);
+    count_bag_sums(arena, lookups);
+  }
+  count_sort_by_row(arena, lookups, mode);
+  return arena.bytes_needed();
+}
+
+inline std::size_t backward_scratch(InMatrix grad_output, std::int64_t nnz) {
+  check_index_count(Operation::backward, nnz);
+  const RowShape row = checked_row_shape(Operation::backward, grad_output);
+  Arena arena;
+  count_carries<Sum>(arena, row, [&](const Tuning& tuning) {
+    return plan_run_chunks(tuning, nnz, 0, row).blocks;
+  });
+  return arena.bytes_needed();
+}
+
+inline std::size_t weights_grad_scratch(const Bags& bags, Mode mode) {
+  const Lookups lookups = make_lookups(Operation::weights_grad, bags, mode, 0);
+  Arena arena;
+  if (mode == Mode::mean) {
+    count_grouping(arena, lookups);
+    arena.take<double>(lookups.nnz);
+    arena.take<double>(lookups.batch);
+    arena.take<double>(lookups.batch);
+    count_bag_sums(arena, lookups);
+  }
+  return arena.bytes_needed();
+}
+
+}  // namespace cuembed::detail::cuda

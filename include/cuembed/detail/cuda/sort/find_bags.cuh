@@ -1,0 +1,74 @@
+// The bag that each position belongs to.
+#pragma once
+
+#include "cuembed/detail/base/divisor.hpp"
+#include "cuembed/detail/cuda/sort/stretch.cuh"
+
+namespace cuembed::detail::cuda {
+
+/// For a whole warp. A position in no bag, or past the span's end, gets -1.
+class BagFinder {
+ public:
+  explicit BagFinder(const Lookups& lookups) : hotness_(lookups.hotness) {}
+
+  __device__ __forceinline__ SpanOf<std::int32_t> operator()(const Lookups& lookups,
+                                                             LaneSpan span) const {
+    SpanOf<std::int32_t> bags;
+    if (lookups.layout == Layout::fixed) {
+      bags = cast<std::int32_t>(of_fixed(span));
+    } else if (lookups.layout == Layout::coo) {
+      const SpanOf<std::int64_t> ids = span.load(lookups.cuts);
+      CUEMBED_UNROLL
+      for (int j = 0; j < span_length; ++j) bags[j] = lookups.in_batch(ids[j]) ? ids[j] : -1;
+    } else {
+      bags = search_offsets(lookups, span);
+    }
+    CUEMBED_UNROLL
+    for (int j = 0; j < span_length; ++j) bags[j] = span.has(j) ? bags[j] : -1;
+    return bags;
+  }
+
+  /// For fixed bags, with no regard for the span's end.
+  __device__ __forceinline__ SpanOf<std::uint32_t> of_fixed(LaneSpan span) const {
+    SpanOf<std::uint32_t> bags;
+    CUEMBED_UNROLL
+    for (int j = 0; j < span_length; ++j) bags[j] = hotness_.divide(span.first + j * warp_lanes);
+    return bags;
+  }
+
+ private:
+  /// The warp narrows the bags down together, and then a lane's searches run side by side.
+  __device__ __forceinline__ static SpanOf<std::int32_t> search_offsets(const Lookups& lookups,
+                                                                        LaneSpan span) {
+    const std::int64_t warp_first = span.first - lane_id();
+    const auto batch = static_cast<std::uint32_t>(lookups.batch);
+    const std::uint32_t low =
+        first_where(batch, [&](auto bag) { return lookups.cuts[bag + 1] > warp_first; });
+    // Lane l looks 2^l bags ahead.
+    const std::uint32_t ahead = low + (1U << lane_id());
+    const int steps = __ffs(
+        __ballot_sync(all_lanes, ahead > batch || lookups.cuts[ahead] >= warp_first + warp_span));
+
+    auto bags = SpanOf<std::int32_t>::filled(low);
+    const SpanOf<std::int32_t> positions = span.positions();
+    for (int step = steps - 2; step >= 0; --step) {
+      SpanOf<std::int32_t> probes;
+      CUEMBED_UNROLL
+      for (int j = 0; j < span_length; ++j) probes[j] = min(bags[j] + (1U << step), batch);
+      const auto starts = gather(lookups.cuts, probes);
+      CUEMBED_UNROLL
+      for (int j = 0; j < span_length; ++j)
+        bags[j] = starts[j] <= positions[j] ? probes[j] : bags[j];
+    }
+    const std::int32_t first_offset = lookups.offset(0);
+    CUEMBED_UNROLL
+    for (int j = 0; j < span_length; ++j) {
+      if (bags[j] >= lookups.batch || positions[j] < first_offset) bags[j] = -1;
+    }
+    return bags;
+  }
+
+  Divisor hotness_;
+};
+
+}  // namespace cuembed::detail::cuda

@@ -1,0 +1,115 @@
+// Jobs for the two small engines.
+//
+// A job for the row copy `read`s a key for output row i, and `locate`s its source by that key. Null
+// stands for a row of `fill()`, which is 8 bytes of a repeating pattern. `read` is also handed the
+// key of an earlier row, or `no_key`, to start a search from. Beside its rows, a job has `checks()`
+// entries for which the engine asks `fault(i)`.
+//
+// A job for the row reduce `locate`s the operands of result i. The engine multiplies what `load`
+// and `factors` give, N columns at a time, and hands `write` the total.
+//
+// Both get a `report` function for the bad entries that they meet.
+#pragma once
+
+#include <cstdint>
+
+#include "cuembed/detail/base/lookups.hpp"
+#include "cuembed/detail/engine/sources.hpp"
+
+namespace cuembed::detail {
+
+inline constexpr std::int64_t no_key = -1;
+
+/// For a dividend of any size.
+CUEMBED_HD std::int64_t quotient(std::int64_t dividend, const Divisor& divisor) {
+  if (dividend > INT32_MAX) return dividend / divisor.value();
+  return divisor.divide(static_cast<std::uint32_t>(dividend));
+}
+
+// What the row copy asks of its output, beside an `access_width`.
+
+CUEMBED_HD std::int64_t row_count(InMatrix m) { return m.rows; }
+CUEMBED_HD std::int64_t row_bytes(InMatrix m) { return m.width * size_of(m.dtype); }
+
+template <class Void>
+CUEMBED_HD LikeVoid<Void, char>* row_address(const UntypedMatrix<Void>& m, std::int64_t row) {
+  return static_cast<LikeVoid<Void, char>*>(m.data) + row * (m.stride * size_of(m.dtype));
+}
+
+/// The row that a position names, or -1 if it is absent.
+template <class Report>
+CUEMBED_HD std::int64_t checked_row(const Lookups& lookups, std::int64_t index,
+                                    std::int32_t position, const Report& report) {
+  if (lookups.is_present(index)) return index;
+  if (lookups.is_bad(index)) report(lookups.index_fault(index, position));
+  return -1;
+}
+
+/// Row copy: the table row of each index.
+struct LookUpRows {
+  Lookups lookups;
+  InMatrix table;
+  bool fills_with_nan = false;
+
+  int access_width() const { return detail::access_width(table); }
+  /// A number whose bits are all ones is NaN in every float type.
+  CUEMBED_HD std::uint64_t fill() const { return fills_with_nan ? UINT64_MAX : 0; }
+  CUEMBED_HD static std::int64_t checks() { return 0; }
+  CUEMBED_HD static Fault fault(std::int64_t /*i*/) { return {}; }
+
+  CUEMBED_HD std::int64_t read(std::int64_t i, std::int64_t /*earlier*/) const {
+    return lookups.indices[i];
+  }
+
+  template <class Report>
+  CUEMBED_HD const void* locate(std::int64_t i, std::int64_t index, const Report& report) const {
+    const std::int64_t row = checked_row(lookups, index, static_cast<std::int32_t>(i), report);
+    return row < 0 ? nullptr : row_address(table, row);
+  }
+};
+
+/// Row reduce: each position's table row times its bag's output gradient.
+template <class T>
+struct RowDots {
+  using Element = T;
+  using Acc = Wide<T>;
+  struct Operands {
+    const T* row;  // null for an absent entry, whose result is zero
+    std::int32_t bag;
+  };
+
+  Lookups lookups;
+  Matrix<const T> table;
+  InMatrix grad_output;
+  OutFloats out;
+
+  int width() const { return static_cast<int>(table.width); }
+  int access_width() const {
+    return static_cast<int>(
+        widest_access(detail::access_width(table) | detail::access_width(grad_output)));
+  }
+
+  template <class Report>
+  CUEMBED_HD Operands locate(std::int32_t position, const Report& report) const {
+    if (!lookups.covers(position)) return {nullptr, 0};
+    const std::int64_t row = checked_row(lookups, lookups.indices[position], position, report);
+    if (row < 0) return {nullptr, 0};
+    return {table.row(row), lookups.bag_of(position)};
+  }
+
+  /// The part of the operands that comes from far away, so that an engine can ask for it early.
+  template <int N>
+  CUEMBED_HD vec<T, N> load(Operands operands, int column) const {
+    return MatrixRows<T>{table}.template load<N>(operands.row, column);
+  }
+
+  template <class Math, int N>
+  CUEMBED_HD vec<Acc, N> factors(Operands operands, int column) const {
+    if (operands.row == nullptr) return {};
+    return load_as<Acc, N, Math>(grad_output, operands.bag, column);
+  }
+
+  CUEMBED_HD void write(std::int32_t position, Acc total) const { out.set(position, total); }
+};
+
+}  // namespace cuembed::detail

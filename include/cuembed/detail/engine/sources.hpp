@@ -1,0 +1,183 @@
+// Where the gather-reduce engine reads its rows.
+//
+// `locate` turns an entry into a small `Row` handle, once, and `load<N>` reads N columns of it.
+// `absent()` is the handle of no row, and loads as zeros without touching memory.
+// `read<N>` saves that test. It takes a located row, or a `stand_in` for an absent one, which
+// reads `zeros` as its columns from `first_column` on.
+// `access_width()` is the largest N that the source's addresses are aligned for on the GPU.
+// `address` is for prefetching. What is loaded is a `vec`, or has its own `widened` and
+// `weighted_sum`.
+#pragma once
+
+#include <cstdint>
+
+#include "cuembed/detail/base/divisor.hpp"
+
+namespace cuembed::detail {
+
+/// The largest N, a power of two up to 16, for which every row is whole, aligned `vec<T, N>`s.
+inline int access_width(InMatrix m) {
+  const auto size = static_cast<std::size_t>(size_of(m.dtype));
+  const auto address = reinterpret_cast<std::uintptr_t>(m.data);
+  const std::size_t bytes = widest_access(address | (static_cast<std::size_t>(m.stride) * size));
+  const auto width = static_cast<std::size_t>(m.width);
+  return static_cast<int>(widest_access(bytes == 16 ? width : width | (bytes / size)));
+}
+
+/// N columns of a matrix whose type is known only at run time.
+template <class As, int N, class Math, class Void>
+CUEMBED_HD vec<As, N> load_as(const UntypedMatrix<Void>& m, std::int64_t row, int column) {
+  return with_dtype(m.dtype, [&](auto type) {
+    using T = typename decltype(type)::type;
+    return Math::template cast<As>(load<N>(m.template as<T>().row(row) + column));
+  });
+}
+
+template <class Source>
+inline constexpr bool is_quantized = false;
+
+/// The type of `Sums::table_type`.
+template <class Source>
+using NarrowSum = std::conditional_t<is_quantized<Source>, float, typename Source::Element>;
+
+/// The rows of a matrix.
+template <class T>
+struct MatrixRows {
+  using Element = T;
+  using Stored = T;
+  using Row = const T*;
+  static constexpr int column_bits = 8 * sizeof(T);
+
+  Matrix<const T> matrix;
+
+  std::int64_t rows() const { return matrix.rows; }
+  CUEMBED_HD int width() const { return static_cast<int>(matrix.width); }
+  int access_width() const { return detail::access_width(matrix); }
+
+  CUEMBED_HD Row locate(std::int64_t id, std::int32_t /*position*/) const { return matrix.row(id); }
+  CUEMBED_HD static Row absent() { return nullptr; }
+  CUEMBED_HD static Row address(Row row, int column = 0) { return row + column; }
+
+  template <int N>
+  CUEMBED_HD vec<T, N> load(Row row, int column) const {
+    if (row == absent()) return {};
+    return read<N>(row, column);
+  }
+
+  CUEMBED_HD static Row stand_in(const void* zeros, int first_column) {
+    return static_cast<Row>(zeros) - first_column;
+  }
+
+  template <int N>
+  CUEMBED_HD vec<T, N> read(Row row, int column) const {
+    return load_input<N>(row + static_cast<std::uint32_t>(column));
+  }
+};
+
+struct FeatureInfo {
+  std::int32_t table;
+  /// Where its result starts in a row of the output.
+  std::int32_t column;
+  Mode mode;
+};
+
+/// Where a bag's result lies in the output. Without `features`, in the row of its number.
+struct FeatureMap {
+  struct Place {
+    std::uint32_t row;
+    std::int32_t column;
+    bool may_be_max;
+  };
+
+  const FeatureInfo* features = nullptr;
+  Divisor batch = Divisor(1);
+
+  CUEMBED_HD Place place(std::uint32_t bag) const {
+    if (features == nullptr) return {bag, 0, true};
+    const std::uint32_t feature = batch.divide(bag);
+    return {bag - feature * batch.value(), features[feature].column,
+            features[feature].mode == Mode::max};
+  }
+};
+
+/// The output gradient of each bag.
+template <class T>
+struct GradientRows : MatrixRows<T> {
+  FeatureMap map;
+
+  CUEMBED_HD const T* locate(std::int64_t bag, std::int32_t /*position*/) const {
+    const FeatureMap::Place place = map.place(static_cast<std::uint32_t>(bag));
+    return this->matrix.row(place.row) + place.column;
+  }
+
+  CUEMBED_HD GradientRows with_width(std::int64_t width) const {
+    GradientRows narrower = *this;
+    narrower.matrix.width = width;
+    return narrower;
+  }
+};
+
+/// The same with maxima among the bags: there an entry sees only the columns that it won.
+template <class T>
+struct WonColumns {
+  using Element = T;
+  static constexpr int column_bits = 8 * sizeof(T);
+  struct alignas(8) Row {
+    std::int32_t bag;
+    std::int32_t position;
+  };
+
+  GradientRows<T> gradient;
+  const std::int32_t* winners;
+  std::int64_t winners_stride;
+
+  std::int64_t rows() const { return gradient.rows(); }
+  CUEMBED_HD int width() const { return gradient.width(); }
+  int access_width() const { return gradient.access_width(); }
+
+  CUEMBED_HD WonColumns with_width(std::int64_t width) const {
+    return {gradient.with_width(width), winners, winners_stride};
+  }
+
+  CUEMBED_HD Row locate(std::int64_t bag, std::int32_t position) const {
+    return {static_cast<std::int32_t>(bag), position};
+  }
+  CUEMBED_HD static Row absent() { return {-1, -1}; }
+  const void* address(Row row) const { return row.bag < 0 ? nullptr : gradient.locate(row.bag, 0); }
+
+  template <int N>
+  CUEMBED_HD vec<T, N> load(Row row, int column) const {
+    if (row.bag < 0) return {};
+    const FeatureMap::Place place = gradient.map.place(row.bag);
+    column += place.column;
+    vec<T, N> values = load_input<N>(gradient.matrix.row(place.row) + column);
+    if (!place.may_be_max) return values;
+    const auto won_by = load_input<N>(winners + place.row * winners_stride + column);
+    CUEMBED_UNROLL
+    for (int i = 0; i < N; ++i) values[i] = won_by[i] == row.position ? values[i] : T{};
+    return values;
+  }
+
+  CUEMBED_HD static Row stand_in(const void* /*zeros*/, int /*first_column*/) { return absent(); }
+
+  template <int N>
+  CUEMBED_HD vec<T, N> read(Row row, int column) const {
+    return load<N>(row, column);
+  }
+};
+
+/// One number for each position, as rows of width 1. Without `values` they are all zero.
+struct PositionValues : MatrixRows<double> {
+  explicit PositionValues(const double* values) : MatrixRows<double>{{values, 0, 1, 1}} {}
+
+  CUEMBED_HD Row locate(std::int64_t /*id*/, std::int32_t position) const {
+    return matrix.data != nullptr ? matrix.row(position) : absent();
+  }
+
+  template <int N>
+  CUEMBED_HD vec<double, N> read(Row row, int column) const {
+    return load<N>(row, column);
+  }
+};
+
+}  // namespace cuembed::detail

@@ -1,0 +1,270 @@
+// The transpose of a batch of bags: its entries sorted by table row.
+#pragma once
+
+#include <bitset>
+#include <cstdint>
+#include <vector>
+
+#include "cuembed/detail/base/arena.hpp"
+
+namespace cuembed {
+
+/// What a transpose found. It lives on the transpose's device.
+struct TransposeSummary {
+  /// The entries that take part: not padding, not bad, and inside a bag.
+  std::int32_t entries;
+  /// The distinct rows among them, which is the row count of the compressed gradient.
+  std::int32_t distinct_rows;
+  /// Not 0 if the input held a bad index, offset or bag id.
+  std::int32_t faulty;
+};
+
+/// A gradient of the named rows only. `values.rows` is its capacity.
+struct CompressedGrad {
+  /// Ascending and distinct, then -1 up to the capacity.
+  OutIntegers rows;
+  /// Zeros past the count.
+  OutMatrix values;
+  /// Optional: one number, the rows in use.
+  OutIntegers count = nullptr;
+  /// Optional: one number, not 0 if the input was bad or the capacity too small.
+  std::int32_t* faulty = nullptr;
+};
+
+/// A gradient for `apply`, which optimizers.hpp describes.
+struct StoredGrad {
+  InMatrix values;
+  InIntegers rows = nullptr;
+  const std::int32_t* faulty = nullptr;
+};
+
+/// What precedes a table in the transpose of a set: entries, and distinct rows.
+struct TableStart {
+  std::int32_t entries_before;
+  std::int32_t rows_before;
+};
+
+namespace detail {
+
+inline std::vector<CompressedGrad> without_rows(const std::vector<OutMatrix>& full) {
+  std::vector<CompressedGrad> grads;
+  grads.reserve(full.size());
+  for (const OutMatrix& values : full) grads.push_back({nullptr, values});
+  return grads;
+}
+
+/// The plain lookup whose output gradient `grad.values` is. A dense one has no indices yet.
+inline Lookups stored_rows(const StoredGrad& grad, std::int64_t num_rows) {
+  const std::int32_t placeholder = 0;
+  FixedBags bags(&placeholder, grad.values.rows, 1);
+  bags.padding_idx = -1;
+  Lookups lookups = make_lookups(Operation::apply, bags, Mode::concat, num_rows);
+  lookups.indices = grad.rows;
+  return lookups;
+}
+
+CUEMBED_HD int count_bits(std::uint32_t bits) {
+#if defined(__CUDA_ARCH__)
+  return __popc(bits);
+#else
+  return static_cast<int>(std::bitset<32>(bits).count());
+#endif
+}
+
+/// Describes 32 consecutive sorted entries. A run is all the entries of one row.
+struct alignas(8) RunWord {
+  std::uint32_t ends;         // bit i: entry i is the last of its run
+  std::uint32_t runs_before;  // runs that end in earlier words
+
+  CUEMBED_HD bool ends_run(int bit) const { return ((ends >> bit) & 1U) != 0; }
+
+  /// The number of an entry's run, which is its row's slot in a compressed gradient.
+  CUEMBED_HD std::uint32_t run_of(int bit) const {
+    return runs_before + count_bits(ends & ((1U << bit) - 1U));
+  }
+};
+
+/// One table's stretch of a transpose. Negative counts stand for all that there are.
+struct TableRuns {
+  std::uint32_t first_row = 0;
+  std::int32_t first_entry = 0;
+  std::int32_t first_run = 0;
+  std::int32_t entries = -1;
+  std::int32_t distinct_rows = -1;
+};
+
+/// The arrays of a transpose. Those with a number for each entry hold `summary->entries` of them.
+struct TransposedView {
+  TransposeSummary* summary = nullptr;
+  std::uint32_t* rows = nullptr;
+  std::uint32_t* bags = nullptr;
+  RunWord* words = nullptr;
+  OutFloats weights;                   // as given; float64 if they were, else float32
+  double* totals = nullptr;            // mean: each bag's divisor
+  std::int32_t* positions = nullptr;   // max: where each entry was in the input
+  std::int32_t* winners = nullptr;     // max: the winning position of each output element
+  TableStart* table_starts = nullptr;  // a set: one for each table, and one after the last
+  std::int32_t nnz = 0;
+
+  CUEMBED_HD TableRuns of_table(int table, std::int64_t first_row) const {
+    if (table_starts == nullptr) return {};
+    const TableStart from = table_starts[table];
+    const TableStart to = table_starts[table + 1];
+    return {static_cast<std::uint32_t>(first_row), from.entries_before, from.rows_before,
+            to.entries_before - from.entries_before, to.rows_before - from.rows_before};
+  }
+
+  CUEMBED_HD bool ends_run(std::int32_t entry) const {
+    return words[entry / 32].ends_run(entry % 32);
+  }
+
+  CUEMBED_HD std::uint32_t run_of(std::int32_t entry) const {
+    return words[entry / 32].run_of(entry % 32);
+  }
+
+  /// False for the entries of a mean whose weights add up to zero.
+  CUEMBED_HD bool passes_gradient(std::uint32_t bag) const {
+    return totals == nullptr || totals[bag] != 0;
+  }
+
+  /// What the output gradient of `bag` is multiplied by on its way to the entry's row.
+  template <class Weight>
+  CUEMBED_HD Weight weight(std::int32_t entry, std::uint32_t bag) const {
+    const Weight given = weights ? weights.get<Weight>(entry) : Weight{1};
+    return totals != nullptr ? given / static_cast<Weight>(totals[bag]) : given;
+  }
+};
+
+/// The forward that a transpose belongs to.
+struct TransposeShape {
+  Mode mode = Mode::sum;
+  bool has_means = false;
+  std::int64_t output_rows = 0;
+  /// Known under max, and for a set.
+  std::int64_t output_width = 0;
+  /// Both are 0 but for a set.
+  int tables = 0;
+  std::uint64_t fingerprint = 0;
+};
+
+inline TransposeShape transpose_shape(const Lookups& lookups, Mode mode, std::int64_t width) {
+  return {mode, mode == Mode::mean, lookups.batch, width};
+}
+
+inline void check_sortable(Operation operation, const Lookups& lookups) {
+  require(lookups.num_rows < UINT32_MAX, operation,
+          "a transpose takes fewer than 2^32 - 1 rows, got ", lookups.num_rows);
+}
+
+template <class Memory>
+TransposedView lay_out_transposed(Memory& arena, const Lookups& lookups,
+                                  const TransposeShape& shape) {
+  const std::int64_t nnz = lookups.nnz;
+  TransposedView transposed;
+  transposed.nnz = lookups.nnz;
+  transposed.summary = arena.template take<TransposeSummary>(1);
+  transposed.rows = arena.template take<std::uint32_t>(nnz);
+  transposed.bags = arena.template take<std::uint32_t>(nnz);
+  transposed.words = arena.template take<RunWord>(ceil_div<std::int64_t>(nnz, 32));
+  if (lookups.weights) {
+    transposed.weights = lookups.weights.dtype == DType::float64
+                             ? OutFloats(arena.template take<double>(nnz))
+                             : OutFloats(arena.template take<float>(nnz));
+  }
+  if (shape.has_means) transposed.totals = arena.template take<double>(lookups.batch);
+  if (shape.tables > 0) transposed.table_starts = arena.template take<TableStart>(shape.tables + 1);
+  if (shape.mode == Mode::max) {
+    transposed.positions = arena.template take<std::int32_t>(nnz);
+    transposed.winners = arena.template take<std::int32_t>(shape.output_rows * shape.output_width);
+  }
+  return transposed;
+}
+
+/// Runs as the segments of a backward pass. A segment's number is its row or, with `compressed`,
+/// its slot; the engine then also fills in the rest of `grad` and skips slots past its capacity.
+struct RunSegments {
+  TransposedView transposed;
+  bool compressed = false;
+  CompressedGrad grad;
+  /// Rows and slots count from the start of this.
+  TableRuns table = {};
+
+  CUEMBED_HD std::int32_t entries() const {
+    return table.entries >= 0 ? table.entries : transposed.summary->entries;
+  }
+  CUEMBED_HD std::int32_t distinct_rows() const {
+    return table.distinct_rows >= 0 ? table.distinct_rows : transposed.summary->distinct_rows;
+  }
+
+  /// Writes the count and the mark of a compressed gradient, and returns its fault, if any.
+  CUEMBED_HD Fault summarize() const {
+    const std::int64_t distinct = distinct_rows();
+    const bool fits = distinct <= grad.values.rows;
+    if (grad.count) grad.count.set(0, fits ? distinct : grad.values.rows);
+    if (grad.faulty != nullptr) *grad.faulty = transposed.summary->faulty != 0 || !fits ? 1 : 0;
+    return fits ? Fault{} : Fault{FaultKind::capacity, distinct, 0, grad.values.rows};
+  }
+};
+
+struct TransposedAccess;
+
+}  // namespace detail
+
+/// A snapshot of a batch, for any number of backward calls. It points into the storage it was given
+/// and never rereads the bags.
+class Transposed {
+ public:
+  std::int64_t num_rows() const { return num_rows_; }
+  /// The rows of the forward's output, and so of its gradient.
+  std::int64_t output_rows() const { return shape_.output_rows; }
+  /// The indices of the batch, absent ones included.
+  std::int64_t nnz() const { return view_.nnz; }
+  /// For a set, `Mode::max` if any feature has it, and otherwise the first one's.
+  Mode mode() const { return shape_.mode; }
+  /// On the transpose's device; read it once that has run.
+  const TransposeSummary* summary() const { return view_.summary; }
+  /// Likewise. For a set, one for each table and one after the last; otherwise null.
+  const TableStart* table_starts() const { return view_.table_starts; }
+
+ private:
+  friend struct detail::TransposedAccess;
+
+  detail::TransposedView view_;
+  std::int64_t num_rows_ = 0;
+  detail::TransposeShape shape_;
+  Buffer storage_;
+  bool on_gpu_ = false;
+};
+
+namespace detail {
+
+struct TransposedAccess {
+  static Transposed make(Operation operation, const Lookups& lookups, const TransposeShape& shape,
+                         Buffer storage, bool on_gpu) {
+    check_sortable(operation, lookups);
+    Arena arena(storage.data);
+    Transposed t;
+    t.view_ = lay_out_transposed(arena, lookups, shape);
+    require(storage.data != nullptr && storage.bytes >= arena.bytes_needed(), operation,
+            "storage has ", storage.bytes, " bytes, but the transpose needs ",
+            arena.bytes_needed());
+    t.num_rows_ = lookups.num_rows;
+    t.shape_ = shape;
+    t.storage_ = storage;
+    t.on_gpu_ = on_gpu;
+    return t;
+  }
+
+  static const TransposedView& view(Operation operation, const Transposed& t, bool on_gpu) {
+    require(t.view_.summary != nullptr, operation, "t is empty: get one from transpose");
+    require(t.on_gpu_ == on_gpu, operation, "t was made on the ", t.on_gpu_ ? "GPU" : "CPU",
+            ", but this call runs on the ", on_gpu ? "GPU" : "CPU");
+    return t.view_;
+  }
+
+  static const TransposeShape& shape(const Transposed& t) { return t.shape_; }
+  static Buffer storage(const Transposed& t) { return t.storage_; }
+};
+
+}  // namespace detail
+}  // namespace cuembed

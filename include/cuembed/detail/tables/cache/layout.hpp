@@ -1,0 +1,88 @@
+// Lays a cache out in its storage.
+#pragma once
+
+#include <algorithm>
+
+#include "cuembed/detail/base/arena.hpp"
+#include "cuembed/detail/base/checks.hpp"
+#include "cuembed/detail/tables/cache/cache.hpp"
+
+namespace cuembed::detail {
+
+/// The bytes by which a table starts past a multiple of its elements' size.
+inline std::intptr_t misalignment(InMatrix table) {
+  return reinterpret_cast<std::intptr_t>(table.data) % size_of(table.dtype);
+}
+
+/// All of a cache but its window.
+inline Cache lay_out_cache(Arena& arena, InMatrix table, std::int64_t cache_rows) {
+  constexpr Operation operation = Operation::cached_table;
+  require(cache_rows >= 1, operation, "cache_rows is ", cache_rows, ", expected 1 or more");
+  require(table.width >= 1 && table.width <= 1 << 30, operation, "the table has width ",
+          table.width, ", expected 1 to 2^30");
+  cache_rows = std::min(cache_rows, std::max<std::int64_t>(table.rows, 1));
+  // An update names a slot or a row of the table by one number of 32 bits.
+  require(table.rows < std::int64_t{no_row} - most_ways - cache_rows, operation, "the table has ",
+          table.rows, " rows and the cache ", cache_rows, ", expected fewer than 2^32 - ",
+          most_ways + 1, " together");
+  Cache cache;
+  CacheView& view = cache.view;
+  view.sets = static_cast<std::uint32_t>(ceil_div<std::int64_t>(cache_rows, most_ways));
+  view.ways = static_cast<std::uint32_t>(ceil_div<std::int64_t>(cache_rows, view.sets));
+  const std::int64_t slots = view.slot_count();
+  cache.placed = arena.take<CacheView>(1);
+  view.counters = arena.take<CacheCounters>(1);
+  view.slots = arena.take<CacheSlot>(slots);
+  view.wanted = arena.take<std::uint32_t>(slots);
+  // Only a table that was given as writable can have changed rows.
+  view.host.rows = {const_cast<void*>(table.data), table.dtype, table.rows, table.width,
+                    table.stride};
+  // The slots lie a whole number of elements from the table, so that one window reaches both.
+  const int size = size_of(table.dtype);
+  char* const bytes = arena.take<char>((slots * table.width + 1) * size);
+  view.cached.rows = {bytes != nullptr ? bytes + misalignment(table) : nullptr, table.dtype, slots,
+                      table.width, table.width};
+  return cache;
+}
+
+/// Its rows are as aligned as the table's, so that kernels load them alike.
+inline void lay_window(CacheView& view) {
+  const OutMatrix table = view.host.rows;
+  const std::int64_t size = size_of(table.dtype);
+  const Region host = region("", table.rows > 0 ? table : view.cached.rows);
+  const Region cached = region("", view.cached.rows);
+  const auto unit = static_cast<std::int64_t>(
+      widest_access((host.first - misalignment(table)) | host.pitch | table.width * size));
+  const std::intptr_t first = std::min(host.first, cached.first);
+  const auto rows_of = [&](OutMatrix m) {
+    return WindowRows{(reinterpret_cast<std::intptr_t>(m.data) - first) / unit,
+                      m.stride * size / unit};
+  };
+  view.window = {reinterpret_cast<void*>(first),  // NOLINT(*-int-to-ptr)
+                 table.dtype, (std::max(host.end(), cached.end()) - first) / unit, table.width,
+                 unit / size};
+  view.host_rows = rows_of(table);
+  view.cached_rows = rows_of(view.cached.rows);
+}
+
+template <class Rule>
+StateShape state_shape(const Rule& rule, std::int64_t width) {
+  if (rule.is_rowwise()) return {1, 1, true};
+  return rule.planes() > 0 ? StateShape{rule.planes(), width} : StateShape{};
+}
+
+inline std::int64_t plane_floats(StateShape shape, std::int64_t rows) {
+  return round_up<std::int64_t>(rows * shape.floats, 4);
+}
+
+/// As `state_floats` gives for the table alone.
+inline std::int64_t host_state_floats(const CacheView& view) {
+  const std::int64_t rows = view.host.rows.rows;
+  return view.state.is_rowwise ? rows : view.state.planes * plane_floats(view.state, rows);
+}
+
+inline float* take_cached_state(Arena& arena, const CacheView& view, StateShape shape) {
+  return arena.take<float>(shape.planes * plane_floats(shape, view.slot_count()));
+}
+
+}  // namespace cuembed::detail

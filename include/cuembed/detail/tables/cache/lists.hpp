@@ -1,0 +1,68 @@
+// Work on a list whose length may be known only where it runs.
+//
+// `run_list(context, list, crew, job)` calls `job(i, team, tally)` for each item, on each thread of
+// its team. On the CPU a team is always one thread.
+#pragma once
+
+#include <cstdint>
+
+#include "cuembed/detail/tables/cache/cache.hpp"
+
+namespace cuembed::detail {
+
+struct ListSize {
+  std::int64_t most;
+  /// Null stands for `most`.
+  const std::uint32_t* count = nullptr;
+
+  CUEMBED_HD std::int64_t get() const { return count != nullptr ? *count : most; }
+};
+
+template <class Item>
+struct List {
+  Item* items = nullptr;
+  std::uint32_t* count = nullptr;
+  std::int64_t capacity = 0;
+
+  ListSize size() const { return {capacity, count}; }
+  CUEMBED_HD void append(const Item& item) const { items[take_number(*count)] = item; }
+};
+
+/// How a list's items are spread over the GPU's threads.
+enum class Mapping : std::uint8_t {
+  thread_per_item,
+  warp_per_item,
+  /// A warp for each item, on only a few multiprocessors. That keeps the bus busy and leaves the
+  /// rest of the GPU to other work.
+  few_warps,
+};
+
+struct Team {
+  int member = 0;
+  int size = 1;
+};
+
+/// One thread's counts. They reach a cache's totals when it turns to another cache, or ends.
+class Tally {
+ public:
+  template <Counted kind>
+  CUEMBED_HD void add(const CacheView& cache) {
+    if (cache.counters != owner_) hand_in();
+    owner_ = cache.counters;
+    ++counts_[static_cast<int>(kind)];
+  }
+
+  CUEMBED_HD void hand_in() {
+    CUEMBED_UNROLL
+    for (int kind = 0; kind < counted_kinds; ++kind) {
+      if (counts_[kind] != 0) add_to_total(owner_->totals[kind], counts_[kind]);
+      counts_[kind] = 0;
+    }
+  }
+
+ private:
+  CacheCounters* owner_ = nullptr;
+  std::uint32_t counts_[counted_kinds] = {};
+};
+
+}  // namespace cuembed::detail

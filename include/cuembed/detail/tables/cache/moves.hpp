@@ -1,0 +1,121 @@
+// The jobs of tables/cache/lists.hpp that copy rows between a cache and its table, or keep its
+// books.
+#pragma once
+
+#include <cstring>
+
+#include "cuembed/detail/engine/row_jobs.hpp"
+#include "cuembed/detail/tables/cache/lists.hpp"
+
+namespace cuembed::detail {
+
+/// In pieces of `unit` bytes. A thread takes the same pieces of a slot whichever way they go, so a
+/// write-back and the fetch after it need no barrier.
+CUEMBED_HD void copy_bytes(void* to, const void* from, std::int64_t bytes,
+                           [[maybe_unused]] std::int64_t unit, [[maybe_unused]] Team team) {
+#if defined(__CUDA_ARCH__)
+  const auto copy = [&](auto zero) {
+    using Piece = decltype(zero);
+    for (std::int64_t i = team.member; i < bytes / std::int64_t{sizeof(Piece)}; i += team.size) {
+      static_cast<Piece*>(to)[i] = static_cast<const Piece*>(from)[i];
+    }
+  };
+  if (unit == 16) return copy(uint4{});
+  unit >= 4 ? copy(std::uint32_t{}) : copy(std::uint16_t{});
+#else
+  std::memcpy(to, from, bytes);
+#endif
+}
+
+struct StoredRow {
+  const RowStore& store;
+  std::uint32_t row;
+
+  CUEMBED_HD float* state(int plane, std::int64_t floats) const {
+    return store.state + plane * store.plane_floats + row * floats;
+  }
+};
+
+CUEMBED_HD void copy_row(const CacheView& cache, StoredRow to, StoredRow from, Team team) {
+  copy_bytes(row_address(to.store.rows, to.row), row_address(from.store.rows, from.row),
+             row_bytes(cache.window), cache.window.stride * size_of(cache.window.dtype), team);
+  const std::int64_t floats = cache.state.floats;
+  for (int plane = 0; plane < cache.state.planes; ++plane) {
+    copy_bytes(to.state(plane, floats), from.state(plane, floats), 4 * floats,
+               floats % 4 == 0 ? 16 : 4, team);
+  }
+}
+
+/// A slot that has been given to another row, but still holds the old one.
+struct RowMove {
+  const CacheView* cache;
+  std::uint32_t slot;
+  /// `no_row` unless the old one has changed.
+  std::uint32_t written_row;
+};
+
+struct MoveRows {
+  const RowMove* moves;
+
+  CUEMBED_HD void operator()(std::int64_t i, Team team, Tally& /*tally*/) const {
+    const RowMove move = moves[i];
+    const CacheView& cache = *move.cache;
+    const StoredRow slot{cache.cached, move.slot};
+    if (move.written_row != no_row) copy_row(cache, {cache.host, move.written_row}, slot, team);
+    copy_row(cache, slot, {cache.host, cache.slots[move.slot].row}, team);
+  }
+};
+
+// These three are for each slot.
+
+struct WriteBackSlot {
+  CacheView cache;
+
+  CUEMBED_HD void operator()(std::int64_t i, Team team, Tally& /*tally*/) const {
+    const CacheSlot slot = cache.slots[i];
+    if (!slot.mark.is_dirty()) return;
+    copy_row(cache, {cache.host, slot.row}, {cache.cached, static_cast<std::uint32_t>(i)}, team);
+  }
+};
+
+struct MarkSlotClean {
+  CacheView cache;
+
+  CUEMBED_HD void operator()(std::int64_t i, Team /*team*/, Tally& tally) const {
+    if (!cache.slots[i].mark.is_dirty()) return;
+    cache.slots[i].mark.word &= ~SlotMark::dirty_bit;
+    tally.add<Counted::written_back>(cache);
+  }
+};
+
+struct EmptySlot {
+  CacheView cache;
+
+  CUEMBED_HD void operator()(std::int64_t i, Team /*team*/, Tally& /*tally*/) const {
+    cache.slots[i] = {no_row, {0}};
+    cache.wanted[i] = no_row;
+  }
+};
+
+// These two are lists of one.
+
+template <class T>
+struct SetValue {
+  T* target;
+  T value;
+
+  CUEMBED_HD void operator()(std::int64_t /*only*/, Team /*team*/, Tally& /*tally*/) const {
+    *target = value;
+  }
+};
+
+struct WriteStats {
+  const CacheCounters* counters;
+  CacheStats* stats;
+
+  CUEMBED_HD void operator()(std::int64_t /*only*/, Team /*team*/, Tally& /*tally*/) const {
+    *stats = counters->stats();
+  }
+};
+
+}  // namespace cuembed::detail

@@ -1,0 +1,216 @@
+"""A fused optimizer's state is there from the start, follows its table, and is never lost."""
+
+import copy
+import io
+import pickle
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed.checkpoint as dcp
+from support.batches import counting_table
+from support.memory import MB, memory_limit
+from support.stored_training import build, train
+from torch import nn
+from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch.testing import assert_close
+
+from cuembed.torch import Embedding, EmbeddingBagCollection, optim
+
+pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+
+DATA = Path(__file__).parents[1] / "data"
+
+
+def assert_same_bits(first, second):
+    assert_close(first[0].state_dict(), second[0].state_dict(), rtol=0, atol=0)
+
+
+def by_torch_save(source, target, folder):
+    file = io.BytesIO()
+    torch.save([each.state_dict() for each in source], file)
+    file.seek(0)
+    for each, state in zip(target, torch.load(file, map_location="cpu"), strict=True):
+        each.load_state_dict(state)
+
+
+def directly(source, target, folder):
+    for own, other in zip(target, source, strict=True):
+        own.load_state_dict(other.state_dict())
+
+
+def by_dcp(source, target, folder):
+    dcp.save({"tables": source[0], "optimizer": source[1]}, checkpoint_id=folder)
+    dcp.load({"tables": target[0], "optimizer": target[1]}, checkpoint_id=folder)
+
+
+def by_get_state_dict(source, target, folder):
+    saved, loaded = (
+        dict(zip("mo", get_state_dict(*pair), strict=True)) for pair in (source, target)
+    )
+    dcp.save(saved, checkpoint_id=folder)
+    dcp.load(loaded, checkpoint_id=folder)
+    set_state_dict(*target, model_state_dict=loaded["m"], optim_state_dict=loaded["o"])
+
+
+ROUTES = [by_torch_save, directly, by_dcp, by_get_state_dict]
+
+
+@pytest.mark.parametrize("route", ROUTES)
+@pytest.mark.parametrize("order", ["abc", "bac", "cab"])
+@pytest.mark.parametrize("kind", ["collection", "named modules", "cached", "a group each"])
+def test_state_follows_its_tables_name(pytorch, kind, order, route, tmp_path):
+    if kind == "a group each" and route is by_get_state_dict and order != "abc":
+        pytest.skip("PyTorch matches the groups by position there")
+    first, second = (build(pytorch.device, kind, own) for own in ("abc", order))
+    train(*first, range(3))
+    route(first, second, tmp_path)
+    for pair in (first, second):
+        train(*pair, [3, 4])
+    assert_close(first[0].state_dict(), second[0].state_dict())
+
+
+@pytest.mark.parametrize("route", ROUTES[:3])
+@pytest.mark.parametrize("is_frozen_at", ["save", "load"])
+def test_a_frozen_tables_state_is_neither_lost_nor_needed(pytorch, route, is_frozen_at, tmp_path):
+    frozen = {"save": (["b"], []), "load": ([], ["b"])}[is_frozen_at]
+    first, second = (build(pytorch.device, "collection", frozen=own) for own in frozen)
+    train(*first, range(3))
+    route(first, second, tmp_path)
+    for pair in (first, second):
+        pair[0].requires_grad_()
+        train(*pair, [3, 4])
+    assert_same_bits(first, second)
+
+
+@pytest.mark.parametrize("name", ["plain", "row_wise"])
+def test_a_distributed_checkpoint_of_version_1_resumes(pytorch, name):
+    straight, resumed = (build(pytorch.device, "collection", "bac") for _ in range(2))
+    train(*straight, range(5))
+    state = {"tables": resumed[0], "optimizer": resumed[1]}
+    dcp.load(state, checkpoint_id=DATA / f"distributed_1_{name}")
+    train(*resumed, [3, 4])
+    assert_close(resumed[0].state_dict(), straight[0].state_dict())
+
+
+def test_a_state_dict_of_version_1_resumes(pytorch):
+    straight, resumed = (build(pytorch.device, "collection", "bac") for _ in range(2))
+    train(*straight, range(5))
+    for each, state in zip(resumed, torch.load(DATA / "state_dicts_1.pt"), strict=True):
+        each.load_state_dict(state)
+    train(*resumed, [3, 4])
+    assert_close(resumed[0].state_dict(), straight[0].state_dict())
+
+
+@pytest.mark.parametrize("kind", ["collection", "named modules"])
+def test_state_exists_from_the_constructor_and_follows_the_model(pytorch, kind):
+    model, optimizer = build("cpu", kind)
+    for step in range(2):
+        assert [own["step"] for own in optimizer.state.values()] == [step] * 3
+        before = copy.deepcopy([optimizer.state[table] for table in model.parameters()])
+        model.to(pytorch.device if step == 0 else "cpu", torch.float64)
+        for table, earlier in zip(model.parameters(), before, strict=True):
+            assert optimizer.state[table]["exp_avg"].device == table.device
+            assert_close(optimizer.state[table], earlier, check_device=False)
+        train(model, optimizer, [step])
+
+
+def test_a_table_without_memory_or_a_gradient_has_no_state():
+    tables = Embedding(3, 2, device="meta"), Embedding(3, 2).requires_grad_(False)
+    assert optim.Adam([table.weight for table in tables]).state_dict()["state"] == {}
+
+
+@pytest.mark.parametrize("route", [None, by_torch_save, by_dcp])
+def test_momentum_outlasts_a_step_without_it(pytorch, route, tmp_path):
+    def make():
+        table = Embedding.from_pretrained(pytorch.put(counting_table()), freeze=False)
+        return table, optim.SGD(table.parameters(), 1, momentum=0.5)
+
+    pair = make()
+    for momentum in (0.5, 0, 0.5):
+        pair[1].param_groups[0]["momentum"] = momentum
+        pair[1].zero_grad()
+        pair[0](pytorch.put([5])).sum().backward()
+        pair[1].step()
+        if route:
+            route(pair, pair := make(), tmp_path / str(id(pair)))
+    assert pair[0].weight[5].tolist() == [2.5] * 4
+
+
+def test_pytorchs_optimizer_counts_each_tables_steps_alone():
+    model, optimizer = build("cpu", "collection")
+    train(model, optimizer, [0])
+    theirs = torch.optim.SparseAdam(model.parameters())
+    theirs.load_state_dict(copy.deepcopy(optimizer.state_dict()))
+    for step in (2, 3):
+        for table in model.parameters():
+            table.grad = torch.ones_like(table).to_sparse(1)
+        theirs.step()
+        assert [int(own["step"]) for own in theirs.state.values()] == [step] * 3
+
+
+def test_no_two_tensors_of_a_state_dict_share_a_storage(pytorch):
+    state = build(pytorch.device, "collection")[1].state_dict()["state"]
+    tensors = [tensor for own in state.values() for tensor in own.values()]
+    assert [own.untyped_storage().nbytes() for own in tensors] == [own.nbytes for own in tensors]
+    assert len({own.data_ptr() for own in tensors}) == len(tensors) == 9
+
+
+@pytest.mark.parametrize("seed", [0, 5])
+def test_resuming_makes_no_copy_of_the_state(pytorch, seed):
+    def make(seed):
+        tables = {name: pytorch.zeros((1 << 17, 128), "float32") for name in "ab"}
+        model = EmbeddingBagCollection(tables, mode="sum")
+        return model, optim.Adam(model.parameters(), seed=seed)
+
+    saved, (model, optimizer) = make(seed)[1].state_dict(), make(0)
+    saved["state"][1]["exp_avg"].fill_(1)
+    with memory_limit(pytorch, 60 * MB):
+        optimizer.load_state_dict(saved)
+        train(model, optimizer, [0])
+    assert optimizer.state_dict()["state"][1]["exp_avg"][-1, -1] == 1
+
+
+@pytest.mark.parametrize("way", ["clear", "replace", "edit"])
+def test_the_users_changes_to_the_state_count(pytorch, way):
+    changed, fresh = (build(pytorch.device, "collection") for _ in range(2))
+    train(*changed, [0])
+    fresh[0].load_state_dict(changed[0].state_dict())
+    if way == "clear":
+        changed[1].state.clear()
+    for state in changed[1].state.values():
+        for name, own in state.items():
+            state[name] = own.zero_() if way == "edit" else torch.zeros_like(own)
+    for pair in (changed, fresh):
+        train(*pair, [1])
+    assert_same_bits(changed, fresh)
+
+
+def test_a_rate_that_is_a_tensor_stays_the_one_that_graphs_read(pytorch):
+    table, rate = Embedding(3, 2, device=pytorch.device), pytorch.put(0.5)
+    optimizer = optim.SGD(table.parameters(), rate)
+    optimizer.load_state_dict(optim.SGD(table.parameters(), 0.25).state_dict())
+    assert optimizer.param_groups[0]["lr"] is rate and rate == 0.25
+
+
+def test_a_refused_state_dict_changes_nothing():
+    first, second = (build("cpu", "collection") for _ in range(2))
+    for pair in (first, second):
+        train(*pair, [0])
+    saved = pickle.loads(pickle.dumps(first[1].state_dict()))
+    saved["state"][0]["exp_avg"].fill_(9)
+    saved["state"][2]["exp_avg"] = torch.zeros(1, 1)
+    with pytest.raises(ValueError, match="a table's state is"):
+        first[1].load_state_dict(saved)
+    for pair in (first, second):
+        train(*pair, [1])
+    assert_same_bits(first, second)
+
+
+def test_a_group_that_is_added_later_gets_its_state():
+    tables = nn.ModuleList(Embedding(3, 2) for _ in range(2))
+    optimizer = optim.Adagrad(tables[0].parameters())
+    with pytest.raises(ValueError, match="contiguous rows"):
+        optimizer.add_param_group({"params": nn.Parameter(torch.ones(3, 2).T)})
+    optimizer.add_param_group({"params": tables[1].weight})
+    assert list(optimizer.state_dict()["state"]) == [0, 1]
