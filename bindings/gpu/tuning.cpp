@@ -36,8 +36,8 @@ void for_each_knob(Tuning& tuning, const F& f) {
   of_chunks("update", tuning.update);
   f("sort.one_block", tuning.sort.one_block);
   f("sort.one_cluster", tuning.sort.one_cluster);
-  f("sort.cluster_stretch", tuning.sort.cluster_stretch);
-  f("sort.grid_stretch", tuning.sort.grid_stretch);
+  f("sort.cluster_block_items", tuning.sort.cluster_block_items);
+  f("sort.grid_block_items", tuning.sort.grid_block_items);
   f("sort.min_items", tuning.sort.min_items);
   f("overlap.max_keys", tuning.overlap.max_keys);
   f("overlap.busy_bytes", tuning.overlap.busy_bytes);

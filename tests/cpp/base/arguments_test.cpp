@@ -164,7 +164,7 @@ TEST(Overlaps, CutsTakeTheMemoryThatTheirLayoutReads) {
   const auto is_refused = [&](Bags::Layout layout, int written) {
     detail::Lookups lookups;
     lookups.layout = layout;
-    lookups.cuts = &memory[0];
+    lookups.offsets_or_ids = &memory[0];
     lookups.batch = 2;
     lookups.nnz = 6;
     try {

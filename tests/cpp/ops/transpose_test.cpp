@@ -106,14 +106,14 @@ TEST_P(Transpose, NeverRereadsItsInput) {
 // Each of the GPU's sort kernels on few blocks and keys, which compute-sanitizer gets through soon.
 CUEMBED_TEST_SUITE(SmallSort, Where::gpu);
 
-void expect_small_sort(const Backend& backend, int keys, int grid_stretch) {
+void expect_small_sort(const Backend& backend, int keys, int block_items) {
   struct Restore {
     std::vector<detail::cuda::Tuning> before = detail::cuda::tuning_table();
     ~Restore() { detail::cuda::tuning_table().swap(before); }
   } restore;
   for (detail::cuda::Tuning& tuning : detail::cuda::tuning_table()) {
     tuning.sort.one_cluster = 4096;
-    tuning.sort.grid_stretch = grid_stretch;
+    tuning.sort.grid_block_items = grid_block_items;
   }
   for (const auto layout : {Bags::Layout::csr, Bags::Layout::coo}) {
     const Batch batch = randomly_weighted(random_batch(layout, keys / 4, 4, 100000));

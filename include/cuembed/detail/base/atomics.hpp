@@ -9,7 +9,7 @@ namespace cuembed::detail {
 
 /// For a word whose earlier values would do too. On the GPU it may come from the L1 cache, where a
 /// hot word has no queue.
-CUEMBED_HD std::uint32_t load_shared(const std::uint32_t& word) {
+CUEMBED_HD std::uint32_t load_relaxed(const std::uint32_t& word) {
 #if defined(__CUDA_ARCH__)
   return word;
 #else
@@ -17,7 +17,7 @@ CUEMBED_HD std::uint32_t load_shared(const std::uint32_t& word) {
 #endif
 }
 
-CUEMBED_HD void store_shared(std::uint32_t& word, std::uint32_t value) {
+CUEMBED_HD void store_relaxed(std::uint32_t& word, std::uint32_t value) {
 #if defined(__CUDA_ARCH__)
   word = value;
 #else
@@ -26,11 +26,11 @@ CUEMBED_HD void store_shared(std::uint32_t& word, std::uint32_t value) {
 }
 
 /// Returns what the word held.
-CUEMBED_HD std::uint32_t lower_to(std::uint32_t& word, std::uint32_t value) {
+CUEMBED_HD std::uint32_t atomic_min(std::uint32_t& word, std::uint32_t value) {
 #if defined(__CUDA_ARCH__)
   return atomicMin(&word, value);
 #else
-  std::uint32_t held = load_shared(word);
+  std::uint32_t held = load_relaxed(word);
   while (value < held && !__atomic_compare_exchange_n(&word, &held, value, true, __ATOMIC_RELAXED,
                                                       __ATOMIC_RELAXED)) {
   }
@@ -39,7 +39,7 @@ CUEMBED_HD std::uint32_t lower_to(std::uint32_t& word, std::uint32_t value) {
 }
 
 /// Adds one, and returns what the word held.
-CUEMBED_HD std::uint32_t take_number(std::uint32_t& word) {
+CUEMBED_HD std::uint32_t atomic_increment(std::uint32_t& word) {
 #if defined(__CUDA_ARCH__)
   return atomicAdd(&word, 1U);
 #else

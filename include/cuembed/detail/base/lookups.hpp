@@ -55,13 +55,13 @@ CUEMBED_HD constexpr int bit_width(std::uint64_t largest) {
 }
 
 /// What is wrong with offset `i` of 0 to `batch`, if anything, when they cut `nnz` entries.
-CUEMBED_HD Fault offset_fault(InIntegers cuts, std::int64_t i, std::int64_t batch, std::int64_t nnz,
-                              bool partial) {
-  const std::int64_t value = cuts[i];
+CUEMBED_HD Fault offset_fault(InIntegers offsets, std::int64_t i, std::int64_t batch,
+                              std::int64_t nnz, bool partial) {
+  const std::int64_t value = offsets[i];
   if (value < 0 || value > nnz) return {FaultKind::offset_range, value, i, nnz};
   // A fall from an offset that is out of range is that offset's fault.
-  if (i > 0 && value < cuts[i - 1] && cuts[i - 1] <= nnz) {
-    return {FaultKind::offset_falls, value, i, cuts[i - 1]};
+  if (i > 0 && value < offsets[i - 1] && offsets[i - 1] <= nnz) {
+    return {FaultKind::offset_falls, value, i, offsets[i - 1]};
   }
   if (!partial && i == 0 && value != 0) return {FaultKind::offsets_start, value, i, 0};
   if (!partial && i == batch && value != nnz) return {FaultKind::offsets_end, value, i, nnz};
@@ -72,7 +72,7 @@ CUEMBED_HD Fault offset_fault(InIntegers cuts, std::int64_t i, std::int64_t batc
 struct Lookups {
   Layout layout = Layout::fixed;
   InIntegers indices;
-  InIntegers cuts;  // CSR offsets or COO bag ids
+  InIntegers offsets_or_ids;  // CSR offsets or COO bag ids
   InFloats weights;
   /// Set when COO bags have been grouped: the offsets then cut this list of positions.
   const std::int32_t* order = nullptr;
@@ -106,17 +106,17 @@ struct Lookups {
     return {FaultKind::index, index, position, num_rows, feature};
   }
   CUEMBED_HD Fault bag_id_fault(std::int64_t position) const {
-    return {FaultKind::bag_id, cuts[position], position, batch};
+    return {FaultKind::bag_id, offsets_or_ids[position], position, batch};
   }
 
   CUEMBED_HD Fault offset_fault(std::int64_t i) const {
-    const bool must_be_zero = starts_at_zero && i == 0 && cuts[0] != 0;
-    return detail::offset_fault(cuts, i, batch, nnz, partial && !must_be_zero);
+    const bool must_be_zero = starts_at_zero && i == 0 && offsets_or_ids[0] != 0;
+    return detail::offset_fault(offsets_or_ids, i, batch, nnz, partial && !must_be_zero);
   }
 
   /// CSR offset `i`, kept inside the indices so that a wild one leads nowhere.
   CUEMBED_HD std::int32_t offset(std::int64_t i) const {
-    const std::int64_t value = cuts[i];
+    const std::int64_t value = offsets_or_ids[i];
     if (value < 0) return 0;
     return value > nnz ? nnz : static_cast<std::int32_t>(value);
   }
@@ -131,14 +131,14 @@ struct Lookups {
   CUEMBED_HD bool covers(std::int32_t position) const {
     if (layout == Layout::csr)
       return batch > 0 && position >= offset(0) && position < offset(batch);
-    return layout == Layout::fixed || in_batch(cuts[position]);
+    return layout == Layout::fixed || in_batch(offsets_or_ids[position]);
   }
 
   /// The bag of a covered position.
   CUEMBED_HD std::int32_t bag_of(std::int32_t position) const {
     if (layout == Layout::fixed) return position / hotness;
-    if (layout == Layout::coo) return static_cast<std::int32_t>(cuts[position]);
-    return last_where(batch, [&](std::int32_t bag) { return cuts[bag] <= position; });
+    if (layout == Layout::coo) return static_cast<std::int32_t>(offsets_or_ids[position]);
+    return last_where(batch, [&](std::int32_t bag) { return offsets_or_ids[bag] <= position; });
   }
 
   template <class Weight>
@@ -167,7 +167,7 @@ inline Lookups make_lookups(Operation operation, const Bags& bags, Mode mode,
   Lookups lookups;
   lookups.layout = layout;
   lookups.indices = bags.indices();
-  lookups.cuts = bags.cuts();
+  lookups.offsets_or_ids = bags.cuts();
   lookups.weights = bags.weights;
   lookups.num_rows = num_rows;
   lookups.padding = bags.padding_idx.value_or(0);

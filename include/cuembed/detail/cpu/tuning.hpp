@@ -48,8 +48,8 @@ inline constexpr int max_group_entries = 256;
 inline constexpr int max_group_rows = 32;
 inline constexpr std::int64_t group_bytes = 8 << 10;
 /// A thread decodes a `stretch` of entries at a time, and has room for a `window` of them.
-inline constexpr int stretch = 256;
-inline constexpr int window = 1024;
+inline constexpr int decode_entries = 256;
+inline constexpr int buffered_entries = 1024;
 
 // Prefetching.
 
@@ -71,7 +71,8 @@ inline constexpr std::int64_t store_lead_bytes = 4 << 10;
 /// An update asks for this much of each row of a group, and of its state.
 inline constexpr int update_lead_columns = 256;
 
-static_assert(max_group_entries + max_lead + stretch <= window && burst <= stretch);
+static_assert(max_group_entries + max_lead + decode_entries <= buffered_entries &&
+              burst <= decode_entries);
 
 /// What differs from one processor's memory system to another's.
 struct Memory {
@@ -82,7 +83,7 @@ struct Memory {
   std::int64_t prefetch_bytes;
   int prefetch_rows;
   /// How far ahead rows are touched, or 0 for never.
-  int touch_lead;
+  int tlb_lead;
   /// A row copy writes an output of this size or more past the caches.
   std::int64_t streamed_bytes;
 };

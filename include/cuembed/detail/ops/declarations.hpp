@@ -8,7 +8,7 @@
 // argument-dependent lookup:
 //
 //   check_entries(context, lookups)      throws on a bad entry, unless the kernels report them
-//   check_cuts(context, lookups)         the same for offsets and bag ids that no kernel checks
+//   check_bags(context, lookups)         the same for offsets and bag ids that no kernel checks
 //   fill_bad_bags(context, job)          after a forward; see tables/set/bad_bags.hpp
 //   group_by_bag(context, lookups)       COO bags as CSR ones, with `order` set
 //   gather_reduce(context, segments, source, reducer, sink)   on Lookups or RunSegments

@@ -70,7 +70,7 @@ struct FindTableStart {
 /// Checks the batch as far as the kernels do not, and puts it in bag order.
 template <class Ctx>
 SetLookups checked_in_bag_order(Ctx& context, SetLookups lookups) {
-  check_cuts(context, lookups.all);
+  check_bags(context, lookups.all);
   lookups.all = in_bag_order(context, lookups.all);
   if constexpr (!Ctx::on_gpu) {
     for (int f = 0; f < lookups.set.feature_count; ++f) check_indices(context, lookups.of(f));

@@ -30,7 +30,7 @@ inline Lookups bag_layout(Operation operation, InIntegers offsets, int batch, in
 
   Lookups lookups;
   lookups.layout = offsets ? Layout::csr : Layout::fixed;
-  lookups.cuts = offsets;
+  lookups.offsets_or_ids = offsets;
   lookups.partial = true;
   lookups.num_rows = INT64_MAX;
   lookups.nnz = static_cast<std::int32_t>(nnz);

@@ -57,28 +57,28 @@ class RowMover {
     const void* wanted = later != nullptr ? later : from;
     if (streams_ && reinterpret_cast<std::uintptr_t>(to) % 16 == 0) {
       for (std::int64_t line = 0; line < bytes_; line += tuning::cache_line) {
-        touch(wanted, line);
+        prefetch_line(wanted, line);
         for (int at = 0; at < tuning::cache_line; at += 16) {
           stream_16_bytes(to + line + at, from + line + at);
         }
       }
-      touch(wanted, bytes_ - 1);
+      prefetch_line(wanted, bytes_ - 1);
     } else if (bytes_ <= tuning::cache_line) {
-      touch(wanted);
-      touch(wanted, bytes_ - 1);
-      touch(to, tuning::store_lead_bytes);
+      prefetch_line(wanted);
+      prefetch_line(wanted, bytes_ - 1);
+      prefetch_line(to, tuning::store_lead_bytes);
       copy_short<32>(to, from, bytes_);
     } else {
       const auto move_line = [&](std::int64_t at) {
-        touch(wanted, at);
-        touch(to, at + tuning::store_lead_bytes);
+        prefetch_line(wanted, at);
+        prefetch_line(to, at + tuning::store_lead_bytes);
         copy_bytes<32>(to + at, from + at);
         copy_bytes<32>(to + at + 32, from + at + 32);
       };
       const std::int64_t last = bytes_ - tuning::cache_line;
       for (std::int64_t at = 0; at < last; at += tuning::cache_line) move_line(at);
       move_line(last);
-      touch(wanted, bytes_ - 1);
+      prefetch_line(wanted, bytes_ - 1);
     }
   }
 

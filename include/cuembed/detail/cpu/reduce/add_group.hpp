@@ -129,11 +129,11 @@ struct AddGroup {
   void prefetch_tile(Row row, int column, const int (&offsets)[Blocks]) const {
     constexpr int blocks_a_line =
         std::max<int>(8 * tuning::cache_line / (N * Source::column_bits), 1);
-    const void* first = opaque(displaced(source.address(row), place(column)));
+    const void* first = opaque(offset_address(source.address(row), place(column)));
     CUEMBED_CPU_UNROLL
-    for (int k = 0; k < Blocks; k += blocks_a_line) touch(first, place(offsets[k]));
-    touch(first, place(offsets[Blocks - 1]) + (N * Source::column_bits - 1) / 8);
-    if constexpr (is_quantized<Source>) touch(row.tail, Source::tail_bytes - 1);
+    for (int k = 0; k < Blocks; k += blocks_a_line) prefetch_line(first, place(offsets[k]));
+    prefetch_line(first, place(offsets[Blocks - 1]) + (N * Source::column_bits - 1) / 8);
+    if constexpr (is_quantized<Source>) prefetch_line(row.tail, Source::tail_bytes - 1);
   }
 
   static std::int64_t place(int column) {

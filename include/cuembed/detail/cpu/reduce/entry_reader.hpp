@@ -31,14 +31,14 @@ struct Pace {
     if (fits(source_rows, row_bytes, tuning::near_bytes)) {
       ahead = std::min(ahead, tuning::near_prefetch_rows);
     } else {
-      touch_lead = memory.touch_lead;
+      tlb_lead = memory.tlb_lead;
     }
   }
 
   int group_entries;
   /// Both are 0 for no prefetching.
   int ahead = 0;
-  int touch_lead = 0;
+  int tlb_lead = 0;
 };
 
 /// Reads the entries of a chunk in order. They are decoded a stretch at a time, well ahead of their
@@ -62,9 +62,9 @@ class EntryReader {
                     bool starts_rows = true) {
     Math::run([&] {
       const int entries = ends[count - 1];
-      decode(entries + std::max(pace_.ahead, pace_.touch_lead));
+      decode(entries + std::max(pace_.ahead, pace_.tlb_lead));
       if (is_fresh_) prefetch_first_rows();
-      if (pace_.touch_lead > 0) touch_until(used_ + entries + pace_.touch_lead);
+      if (pace_.tlb_lead > 0) touch_until(used_ + entries + pace_.tlb_lead);
       const int first = std::exchange(used_, used_ + entries);
       Math::run(AddGroup<Math, Source, Reducer>{source_, located_ + first, tags_ + first, ends,
                                                 rows, count, pace_.ahead, starts_rows});
@@ -91,7 +91,7 @@ class EntryReader {
   }
 
   void decode_stretch() {
-    if (decoded_ + tuning::stretch > tuning::window) {
+    if (decoded_ + tuning::decode_entries > tuning::buffered_entries) {
       std::copy(located_ + used_, located_ + decoded_, located_);
       std::copy(tags_ + used_, tags_ + decoded_, tags_);
       window_begin_ += used_;
@@ -105,7 +105,8 @@ class EntryReader {
       decoded_ += tuning::burst;
       return;
     }
-    const auto count = static_cast<int>(std::min<std::int64_t>(end_ - first, tuning::stretch));
+    const auto count =
+        static_cast<int>(std::min<std::int64_t>(end_ - first, tuning::decode_entries));
     walk_.template decode<Math>(
         source_, first,
         Stretch<Source, Reducer>{located_ + decoded_, tags_ + decoded_, count, absent_});
@@ -122,7 +123,7 @@ class EntryReader {
   void touch_until(int wanted) {
     if (touched_ >= wanted) return;
     const int stop = std::min(std::max(wanted, touched_ + tuning::burst), decoded_);
-    for (int i = touched_; i < stop; ++i) touch(source_.address(located_[i]));
+    for (int i = touched_; i < stop; ++i) prefetch_line(source_.address(located_[i]));
     touched_ = stop;
   }
 
@@ -136,8 +137,8 @@ class EntryReader {
   int used_ = 0;
   int touched_ = 0;
   int decoded_ = 0;
-  alignas(tuning::cache_line) Row located_[tuning::window];
-  alignas(tuning::cache_line) Tag tags_[tuning::window];
+  alignas(tuning::cache_line) Row located_[tuning::buffered_entries];
+  alignas(tuning::cache_line) Tag tags_[tuning::buffered_entries];
 };
 
 }  // namespace cuembed::detail::cpu

@@ -126,7 +126,7 @@ void prefetch_targets([[maybe_unused]] const std::uint32_t* segments, [[maybe_un
     const auto columns = std::min<std::int64_t>(sink.out.width, tuning::update_lead_columns);
     for (int column = 0; column < columns; column += tuning::cache_line / sizeof(Real)) {
       sink.for_each_array(column, [&](const void* first, std::int64_t pitch) {
-        for (int i = 0; i < count; ++i) touch(first, segments[i] * pitch);
+        for (int i = 0; i < count; ++i) prefetch_line(first, segments[i] * pitch);
       });
     }
   } else if constexpr (has_output_matrix<Sink>) {

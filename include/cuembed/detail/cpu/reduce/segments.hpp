@@ -30,7 +30,7 @@ template <class Reducer>
 inline constexpr bool is_tagged_by_weight =
     std::is_same_v<typename Reducer::Tag, typename Reducer::Weight>;
 
-/// Room for the rows and tags of consecutive entries, at most `tuning::stretch` of them.
+/// Room for the rows and tags of consecutive entries, at most `tuning::decode_entries` of them.
 template <class Source, class Reducer>
 struct Stretch {
   typename Source::Row* rows;
@@ -48,7 +48,7 @@ struct Stretch {
 /// Asks for the stretch after the one at `first`. Some processors are slow to notice such a stream.
 template <class T>
 void prefetch_next_stretch(const T* first) {
-  prefetch(first, tuning::stretch * sizeof(T), tuning::stretch * sizeof(T));
+  prefetch(first, tuning::decode_entries * sizeof(T), tuning::decode_entries * sizeof(T));
 }
 
 /// The weights from `first` on, or at the positions that `order` lists from there, converted with
@@ -99,7 +99,7 @@ struct BagWalk {
       for (int i = 0; i < to.count; ++i)
         to.tags[i] = Reducer::tag(1, position_of(lookups, first + i));
     }
-    int absent[tuning::stretch];
+    int absent[tuning::decode_entries];
     const int absent_count = locate(lookups, source, first, to.count, to.rows, absent);
     for (int i = 0; i < absent_count; ++i) to.leave_out(absent[i]);
   }

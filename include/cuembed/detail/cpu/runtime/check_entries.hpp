@@ -55,13 +55,13 @@ auto outside(Integer value, Integer least, Integer most) {
   return (bits | (bits - static_cast<Bits>(least)) | (static_cast<Bits>(most) - bits)) & top;
 }
 
-inline void check_cuts(CpuContext& context, const Lookups& lookups) {
+inline void check_bags(CpuContext& context, const Lookups& lookups) {
   if (lookups.layout == Layout::fixed) return;
   const auto check_offset = [&](std::int64_t i) {
     const Fault fault = lookups.offset_fault(i);
     if (fault.kind != FaultKind::none) throw_fault(context.operation(), fault);
   };
-  with_integers(lookups.cuts, [&](const auto* cuts) {
+  with_integers(lookups.offsets_or_ids, [&](const auto* cuts) {
     using Integer = std::decay_t<decltype(*cuts)>;
     if (lookups.layout == Layout::coo) {
       const Integer most = lookups.batch - 1;
@@ -108,7 +108,7 @@ inline void check_indices(CpuContext& context, const Lookups& lookups) {
 }
 
 inline void check_entries(CpuContext& context, const Lookups& lookups) {
-  check_cuts(context, lookups);
+  check_bags(context, lookups);
   check_indices(context, lookups);
 }
 

@@ -26,15 +26,16 @@ inline int prefetch_distance(std::int64_t row_bytes) {
 }
 
 /// `row` may be any address, even null, on which pointer arithmetic is undefined.
-inline const void* displaced(const void* row, std::int64_t bytes) {
+inline const void* offset_address(const void* row, std::int64_t bytes) {
   // NOLINTNEXTLINE(performance-no-int-to-ptr)
   return reinterpret_cast<const void*>(reinterpret_cast<std::uintptr_t>(row) + bytes);
 }
 
 /// Asks for the cache line at `offset` bytes from `row`, which may be any address.
-inline void touch([[maybe_unused]] const void* row, [[maybe_unused]] std::int64_t offset = 0) {
+inline void prefetch_line([[maybe_unused]] const void* row,
+                          [[maybe_unused]] std::int64_t offset = 0) {
 #if defined(__GNUC__)
-  __builtin_prefetch(displaced(row, offset));
+  __builtin_prefetch(offset_address(row, offset));
   // GCC takes a function that only prefetches for one without effect, and drops calls to it.
   __asm__ volatile("");
 #endif
@@ -42,8 +43,8 @@ inline void touch([[maybe_unused]] const void* row, [[maybe_unused]] std::int64_
 
 /// Asks for all the lines of `bytes` bytes from there.
 inline void prefetch(const void* row, std::int64_t offset, std::int64_t bytes) {
-  for (std::int64_t at = 0; at < bytes; at += tuning::cache_line) touch(row, offset + at);
-  touch(row, offset + bytes - 1);
+  for (std::int64_t at = 0; at < bytes; at += tuning::cache_line) prefetch_line(row, offset + at);
+  prefetch_line(row, offset + bytes - 1);
 }
 
 /// Calls `use(i, locate(i), later)` for each i of a range. What `locate` returns has a `row`, and
@@ -52,16 +53,18 @@ template <class Locate, class Use>
 void for_each_row_and_later(std::int64_t begin, std::int64_t end, std::int64_t row_bytes,
                             const Locate& locate, const Use& use) {
   const int ahead = prefetch_distance(row_bytes);
-  const int lead = std::max(ahead, tuning::memory().touch_lead);
-  const bool touches = tuning::memory().touch_lead > 0;
-  decltype(locate(begin)) ring[tuning::window];
-  const auto place_of = [](std::int64_t i) { return static_cast<std::size_t>(i) % tuning::window; };
+  const int lead = std::max(ahead, tuning::memory().tlb_lead);
+  const bool touches = tuning::memory().tlb_lead > 0;
+  decltype(locate(begin)) ring[tuning::buffered_entries];
+  const auto place_of = [](std::int64_t i) {
+    return static_cast<std::size_t>(i) % tuning::buffered_entries;
+  };
   std::int64_t located = begin;
   for (std::int64_t i = begin; i < end;) {
     const std::int64_t stop = std::min(i + tuning::burst, end);
     for (const std::int64_t last = std::min(stop + lead, end); located < last; ++located) {
       ring[place_of(located)] = locate(located);
-      if (touches) touch(ring[place_of(located)].row);
+      if (touches) prefetch_line(ring[place_of(located)].row);
     }
     for (; i < stop; ++i) {
       use(i, ring[place_of(i)], i + ahead < end ? ring[place_of(i + ahead)].row : nullptr);

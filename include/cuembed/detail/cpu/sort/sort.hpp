@@ -58,8 +58,8 @@ class RadixPasses {
         const std::uint32_t place = next[digit.of(key)]++;
         to.keys[place] = key;
         to.positions[place] = position;
-        touch(to.keys + place, tuning::cache_line);
-        touch(to.positions + place, tuning::cache_line);
+        prefetch_line(to.keys + place, tuning::cache_line);
+        prefetch_line(to.positions + place, tuning::cache_line);
       }
     });
   }

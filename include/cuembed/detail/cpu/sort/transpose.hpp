@@ -33,16 +33,16 @@ inline Lookups group_by_bag(CpuContext& context, const Lookups& lookups) {
   const std::int32_t nnz = lookups.nnz;
   Lookups grouped = lookups;
   grouped.layout = Layout::csr;
-  with_integers(lookups.cuts, [&](const auto* ids) {
+  with_integers(lookups.offsets_or_ids, [&](const auto* ids) {
     const auto falls = [ids](std::int64_t i) { return ids[i] < ids[i - 1]; };
     if (nnz <= 1 || find_first(context, 1, nnz, falls) == nnz) {
-      grouped.cuts = offsets_of(context, ids, lookups);
+      grouped.offsets_or_ids = offsets_of(context, ids, lookups);
       return;
     }
     const KeyedPositions sorted{context.take<std::uint32_t>(nnz), context.take<std::uint32_t>(nnz)};
     const auto key_of = [ids](std::int64_t i) { return static_cast<std::uint32_t>(ids[i]); };
     sort_positions(context, nnz, static_cast<std::uint32_t>(lookups.batch), key_of, sorted);
-    grouped.cuts = offsets_of(context, sorted.keys, lookups);
+    grouped.offsets_or_ids = offsets_of(context, sorted.keys, lookups);
     grouped.order = reinterpret_cast<const std::int32_t*>(sorted.positions);
   });
   return grouped;
@@ -62,7 +62,7 @@ inline Lookups with_bag_ids(CpuContext& context, const Lookups& lookups, std::in
   context.run_ranges(lookups.offset(lookups.batch) - first, tuning::task_indices, fill);
   Lookups listed = lookups;
   listed.layout = Layout::coo;
-  listed.cuts = bag_ids;
+  listed.offsets_or_ids = bag_ids;
   return listed;
 }
 
@@ -86,7 +86,7 @@ inline void describe_entries(const Lookups& lookups, const TransposedView& trans
     for (std::int64_t i = begin; i < end; ++i) found[i] = hotness.divide(found[i]);
     return;
   }
-  with_integers(lookups.cuts, [&](const auto* bag_ids) {
+  with_integers(lookups.offsets_or_ids, [&](const auto* bag_ids) {
     for (std::int64_t i = begin; i < end; ++i)
       found[i] = static_cast<std::uint32_t>(bag_ids[found[i]]);
   });

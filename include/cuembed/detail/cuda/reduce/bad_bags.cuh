@@ -27,7 +27,7 @@ __global__ void fill_bad_bags_kernel(const Job job) {
   for (std::int64_t i = grid.first; i < nnz; i += grid.step) {
     has_bad_index |= job.spoiled_by(static_cast<std::int32_t>(i)).rows != 0;
   }
-  const bool has_bad_cut = __syncthreads_or(check_cuts(job.bags(), Reporter{}) ? 1 : 0) != 0;
+  const bool has_bad_cut = __syncthreads_or(check_bags(job.bags(), Reporter{}) ? 1 : 0) != 0;
   await_earlier_kernels();
   // With a bad offset or bag id, no bag can be trusted.
   if (has_bad_cut) return fill_with_nan(job.out, threadIdx.x, blockDim.x);

@@ -82,7 +82,7 @@ struct ChunkWalker {
 
   template <class Weight>
   __device__ __forceinline__ void stage(const LaneItems<Weight>& items) const {
-    const unsigned lane = afresh(lane_id());
+    const unsigned lane = opaque(lane_id());
     Staged* const own = Memory::of(warp_id()).staged + lane / quad_items;
     __syncwarp();
     CUEMBED_UNROLL

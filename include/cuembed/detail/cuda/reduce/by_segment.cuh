@@ -34,7 +34,7 @@ struct BagWalker {
   /// Stages `count` of this group's slots, from `first` on.
   __device__ __forceinline__ void stage(int first, int count) const {
     const LaneGroups groups = place.groups;
-    const int member = afresh(groups.member());
+    const int member = opaque(groups.member());
     LaneEntries<typename Reducer::Weight, lane_items> entries;
     CUEMBED_UNROLL
     for (int j = 0; j < lane_items; ++j) {

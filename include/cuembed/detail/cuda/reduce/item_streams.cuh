@@ -63,7 +63,7 @@ struct BagItems {
 
   /// A set's offsets are checked as a whole, beforehand.
   __device__ void finish(GridStride /*threads*/) const {
-    if (lookups.feature < 0) check_cuts(lookups, report);
+    if (lookups.feature < 0) check_bags(lookups, report);
   }
 
   template <class Weight>

@@ -101,7 +101,7 @@ struct Quad {
     const auto handles = rows;
     Loaded<N> loaded;
     // Hoisted, a 64-bit offset takes two instructions a load, where this takes one.
-    if constexpr (piece_bytes<Source, N> == 16) column = afresh(column);
+    if constexpr (piece_bytes<Source, N> == 16) column = opaque(column);
     CUEMBED_UNROLL
     for (int i = 0; i < quad_items; ++i) loaded[i] = source.template read<N>(handles[i], column);
     return loaded;

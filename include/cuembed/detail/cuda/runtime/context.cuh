@@ -186,7 +186,7 @@ void for_each(CudaContext& context, std::int64_t count, const F& f) {
 }
 
 /// Reports bad offsets or bag ids, with the whole grid. Returns whether this thread met one.
-__device__ inline bool check_cuts(const Lookups& lookups, const Reporter& report) {
+__device__ inline bool check_bags(const Lookups& lookups, const Reporter& report) {
   if (lookups.layout == Layout::fixed) return false;
   const bool is_csr = lookups.layout == Layout::csr;
   const std::int64_t count = is_csr ? std::int64_t{lookups.batch} + 1 : lookups.nnz;
@@ -195,7 +195,7 @@ __device__ inline bool check_cuts(const Lookups& lookups, const Reporter& report
     Fault fault;
     if (is_csr) {
       fault = lookups.offset_fault(i);
-    } else if (!lookups.in_batch(lookups.cuts[i])) {
+    } else if (!lookups.in_batch(lookups.offsets_or_ids[i])) {
       fault = lookups.bag_id_fault(i);
     }
     if (fault.kind == FaultKind::none) continue;
@@ -206,17 +206,17 @@ __device__ inline bool check_cuts(const Lookups& lookups, const Reporter& report
 }
 
 template <class Report>
-__global__ void check_cuts_kernel(const Lookups lookups, const Report report) {
+__global__ void check_bags_kernel(const Lookups lookups, const Report report) {
   await_earlier_kernels();
-  check_cuts(lookups, report);
+  check_bags(lookups, report);
 }
 
 /// Bag ids are left to `group_by_bag`. A template, so that only its callers compile the kernel.
 template <class Report = Reporter>
-void check_cuts(CudaContext& context, const Lookups& lookups) {
+void check_bags(CudaContext& context, const Lookups& lookups) {
   constexpr int threads = 256;
   if (lookups.layout != Layout::csr) return;
-  launch(context, check_cuts_kernel<Report>, {lookups.batch / threads + 1, threads}, lookups,
+  launch(context, check_bags_kernel<Report>, {lookups.batch / threads + 1, threads}, lookups,
          context.report);
 }
 

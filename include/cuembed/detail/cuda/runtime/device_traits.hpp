@@ -84,12 +84,12 @@ inline int largest_cluster(const void* kernel, int threads, std::size_t shared_b
   allow_large_clusters(kernel);
   allow_shared_bytes(kernel, shared_bytes);
   cudaLaunchConfig_t config{};
-  config.gridDim = dim3(sort_team_blocks);
+  config.gridDim = dim3(sort_group_blocks);
   config.blockDim = dim3(threads);
   config.dynamicSmemBytes = shared_bytes;
   int blocks = 0;
   check(cudaOccupancyMaxPotentialClusterSize(&blocks, kernel, &config), "to size a cluster");
-  return std::clamp(blocks, 1, sort_team_blocks);
+  return std::clamp(blocks, 1, sort_group_blocks);
 }
 
 inline cudaFuncAttributes load_kernel(const void* kernel, int device) {

@@ -15,7 +15,7 @@ __device__ inline int warp_id() { return static_cast<int>(threadIdx.x / warp_lan
 /// `value`, but new to the compiler, so that what follows from it is not kept in registers around a
 /// loop that needs them.
 template <class T>
-__device__ __forceinline__ T afresh(T value) {
+__device__ __forceinline__ T opaque(T value) {
   asm volatile("" : "+r"(value));
   return value;
 }

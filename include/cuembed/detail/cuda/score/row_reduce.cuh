@@ -60,7 +60,7 @@ __global__ void __launch_bounds__(row_reduce_threads)
   using Acc = typename Job::Acc;
   constexpr int in_flight = 4;
   await_earlier_kernels();
-  check_cuts(lookups, report);
+  check_bags(lookups, report);
   const std::int64_t own = (grid_stride().first >> groups.lane_bits) * group_rows + groups.member();
   const bool has_row = groups.member() < group_rows && own < lookups.nnz;
   typename Job::Operands located{};

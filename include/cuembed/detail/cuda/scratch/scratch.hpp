@@ -11,28 +11,28 @@
 namespace cuembed::detail::cuda {
 
 /// What each block of the sort tells the others between its phases.
-struct alignas(8) BlockTally {
+struct alignas(8) BlockSummary {
   std::uint32_t runs;
   std::uint32_t faulty;
 };
 
-/// A row of digits for each block, and one for each team of blocks.
-inline constexpr int sort_post_words = (phase_max_blocks + sort_team_blocks) * sort_digits;
+/// A digit histogram for each block, and one for each group of blocks.
+inline constexpr int sort_histogram_words = (phase_max_blocks + sort_group_blocks) * sort_digits;
 
 /// The sort ends in the caller's two arrays, and alternates between them and the two here.
 struct SortScratch {
   std::uint32_t* keys;
   std::uint32_t* values;
-  /// Two sets of `sort_post_words`.
-  std::uint32_t* posts;
-  BlockTally* tallies;
+  /// Two sets of `sort_histogram_words`.
+  std::uint32_t* histograms;
+  BlockSummary* summaries;
 };
 
 template <class Memory>
 SortScratch take_sort_scratch(Memory& memory, std::int64_t count) {
   return {memory.template take<std::uint32_t>(count), memory.template take<std::uint32_t>(count),
-          memory.template take<std::uint32_t>(2 * sort_post_words),
-          memory.template take<BlockTally>(phase_max_blocks)};
+          memory.template take<std::uint32_t>(2 * sort_histogram_words),
+          memory.template take<BlockSummary>(phase_max_blocks)};
 }
 
 /// What the sort looks up by an entry's position, in one read.

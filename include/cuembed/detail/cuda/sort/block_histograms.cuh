@@ -8,8 +8,8 @@
 namespace cuembed::detail::cuda {
 
 /// This block's, in shared memory.
-__device__ inline BlockTally& own_tally() {
-  __shared__ BlockTally tally;
+__device__ inline BlockSummary& own_tally() {
+  __shared__ BlockSummary tally;
   return tally;
 }
 
@@ -20,9 +20,10 @@ __device__ inline BlockTally& own_tally() {
 template <class Phases>
 class TallyBoard {
  public:
-  __device__ TallyBoard(Phases& phases, BlockTally* tallies) : phases_(phases), tallies_(tallies) {
+  __device__ TallyBoard(Phases& phases, BlockSummary* tallies)
+      : phases_(phases), tallies_(tallies) {
     if (threadIdx.x != 0) return;
-    own_tally() = phases.shares_next() ? BlockTally{} : tallies[blockIdx.x];
+    own_tally() = phases.shares_next() ? BlockSummary{} : tallies[blockIdx.x];
     if (!phases.runs_one()) slot(blockIdx.x) = not_posted;
   }
 
@@ -32,10 +33,10 @@ class TallyBoard {
     return !phases_.runs_one() || phases_.next();
   }
 
-  __device__ BlockTally collect() {
+  __device__ BlockSummary collect() {
     std::uint64_t tally = threadIdx.x < gridDim.x ? not_posted : 0;
     while (tally == not_posted) tally = slot(threadIdx.x);
-    return bit_cast<BlockTally>(tally);
+    return bit_cast<BlockSummary>(tally);
   }
 
  private:
@@ -46,13 +47,13 @@ class TallyBoard {
   }
 
   Phases& phases_;
-  BlockTally* tallies_;
+  BlockSummary* tallies_;
 };
 
 template <>
 class TallyBoard<ClusterPhases> {
  public:
-  __device__ TallyBoard(ClusterPhases& /*phases*/, BlockTally* /*tallies*/) {
+  __device__ TallyBoard(ClusterPhases& /*phases*/, BlockSummary* /*tallies*/) {
     if (threadIdx.x != 0) return;
     own_tally() = {};
     if (gridDim.x > 1) inbox().box.open();
@@ -66,15 +67,15 @@ class TallyBoard<ClusterPhases> {
     return true;
   }
 
-  __device__ static BlockTally collect() {
-    if (gridDim.x == 1) return threadIdx.x == 0 ? own_tally() : BlockTally{};
+  __device__ static BlockSummary collect() {
+    if (gridDim.x == 1) return threadIdx.x == 0 ? own_tally() : BlockSummary{};
     inbox().box.receive(0, gridDim.x * sizeof(uint2));
-    return bit_cast<BlockTally>(threadIdx.x < gridDim.x ? inbox().tallies[threadIdx.x] : uint2{});
+    return bit_cast<BlockSummary>(threadIdx.x < gridDim.x ? inbox().tallies[threadIdx.x] : uint2{});
   }
 
  private:
   struct Inbox {
-    uint2 tallies[sort_team_blocks];
+    uint2 tallies[sort_group_blocks];
     Mailbox box;
   };
 

@@ -17,7 +17,7 @@ class BagFinder {
     if (lookups.layout == Layout::fixed) {
       bags = cast<std::int32_t>(of_fixed(span));
     } else if (lookups.layout == Layout::coo) {
-      const SpanOf<std::int64_t> ids = span.load(lookups.cuts);
+      const SpanOf<std::int64_t> ids = span.load(lookups.offsets_or_ids);
       CUEMBED_UNROLL
       for (int j = 0; j < span_length; ++j) bags[j] = lookups.in_batch(ids[j]) ? ids[j] : -1;
     } else {
@@ -43,11 +43,11 @@ class BagFinder {
     const std::int64_t warp_first = span.first - lane_id();
     const auto batch = static_cast<std::uint32_t>(lookups.batch);
     const std::uint32_t low =
-        first_where(batch, [&](auto bag) { return lookups.cuts[bag + 1] > warp_first; });
+        first_where(batch, [&](auto bag) { return lookups.offsets_or_ids[bag + 1] > warp_first; });
     // Lane l looks 2^l bags ahead.
     const std::uint32_t ahead = low + (1U << lane_id());
-    const int steps = __ffs(
-        __ballot_sync(all_lanes, ahead > batch || lookups.cuts[ahead] >= warp_first + warp_span));
+    const int steps = __ffs(__ballot_sync(
+        all_lanes, ahead > batch || lookups.offsets_or_ids[ahead] >= warp_first + warp_span));
 
     auto bags = SpanOf<std::int32_t>::filled(low);
     const SpanOf<std::int32_t> positions = span.positions();
@@ -55,7 +55,7 @@ class BagFinder {
       SpanOf<std::int32_t> probes;
       CUEMBED_UNROLL
       for (int j = 0; j < span_length; ++j) probes[j] = min(bags[j] + (1U << step), batch);
-      const auto starts = gather(lookups.cuts, probes);
+      const auto starts = gather(lookups.offsets_or_ids, probes);
       CUEMBED_UNROLL
       for (int j = 0; j < span_length; ++j)
         bags[j] = starts[j] <= positions[j] ? probes[j] : bags[j];

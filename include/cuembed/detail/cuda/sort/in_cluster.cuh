@@ -48,7 +48,7 @@ class alignas(16) SortInbox {
     boxes_[pass % 2].receive(pass / 2, gridDim.x * sizeof(memory.ends));
     if (threadIdx.x < sort_digits) {
       memory.shifts[threadIdx.x] =
-          keys_before(&ends_[pass % 2][0][0], gridDim.x, afresh(blockIdx.x), afresh(threadIdx.x)) -
+          keys_before(&ends_[pass % 2][0][0], gridDim.x, opaque(blockIdx.x), opaque(threadIdx.x)) -
           memory.start_of(threadIdx.x);
     }
     __syncthreads();
@@ -67,7 +67,7 @@ class alignas(16) SortInbox {
   static constexpr int mailboxes = 3;
 
   // A block may be a pass ahead of another, so ends have two places and two mailboxes.
-  std::uint16_t ends_[2][sort_team_blocks][sort_digits];
+  std::uint16_t ends_[2][sort_group_blocks][sort_digits];
   Mailbox boxes_[mailboxes];
 };
 

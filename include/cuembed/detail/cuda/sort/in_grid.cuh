@@ -21,7 +21,7 @@ class GridPass {
     if (threadIdx.x >= sort_digits) return;
     const Posts posts(scratch, pass);
     posts.own() = 0;
-    if (blockIdx.x % sort_team_blocks == 0) posts.own_sum() = 0;
+    if (blockIdx.x % sort_group_blocks == 0) posts.own_sum() = 0;
   }
 
   template <class Source>
@@ -77,14 +77,14 @@ class GridPass {
     std::uint32_t* of_teams;
 
     __device__ Posts(const SortScratch& scratch, int pass)
-        : of_blocks(scratch.posts + pass % 2 * sort_post_words),
+        : of_blocks(scratch.histograms + pass % 2 * sort_histogram_words),
           of_teams(of_blocks + phase_max_blocks * sort_digits) {}
 
     __device__ std::uint32_t& own() const {
       return of_blocks[blockIdx.x * sort_digits + threadIdx.x];
     }
     __device__ std::uint32_t& own_sum() const {
-      return of_teams[blockIdx.x / sort_team_blocks * sort_digits + threadIdx.x];
+      return of_teams[blockIdx.x / sort_group_blocks * sort_digits + threadIdx.x];
     }
   };
 
@@ -126,12 +126,12 @@ class GridPass {
   __device__ __forceinline__ std::uint32_t first_destination() const {
     const Posts posts(scratch_, number_);
     while (true) {
-      const int block = afresh(blockIdx.x);
-      const int digit = afresh(threadIdx.x);
-      const int team = block / sort_team_blocks;
-      const int first = team * sort_team_blocks;
-      const int mates = min(static_cast<int>(gridDim.x) - first, sort_team_blocks);
-      const int teams = ceil_div<unsigned>(gridDim.x, sort_team_blocks);
+      const int block = opaque(blockIdx.x);
+      const int digit = opaque(threadIdx.x);
+      const int team = block / sort_group_blocks;
+      const int first = team * sort_group_blocks;
+      const int mates = min(static_cast<int>(gridDim.x) - first, sort_group_blocks);
+      const int teams = ceil_div<unsigned>(gridDim.x, sort_group_blocks);
       using Post = volatile std::uint32_t;
       const std::uint32_t before =
           keys_before<Post>(posts.of_blocks + first * sort_digits, mates, block - first, digit) +

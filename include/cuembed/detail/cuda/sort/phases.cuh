@@ -169,7 +169,7 @@ std::optional<PhasePlan> plan_cluster(const CudaContext& context, const KernelTr
   const PhaseTuning& tuning = context.tuning.sort;
   if (count > tuning.one_cluster && !context.memory_is_busy) return {};
   const int most = count <= tuning.one_block ? 1 : traits.cluster_blocks;
-  const int blocks = std::clamp<int>(count / tuning.cluster_stretch, 1, most);
+  const int blocks = std::clamp<int>(count / tuning.cluster_block_items, 1, most);
   const PhasePlan plan = plan_tiles(Team::cluster, count, blocks, tuning.min_items,
                                     ClusterPhases::spans * span_length);
   if (!plan.has_one_tile || Job::shared_bytes(plan) > traits.shared_bytes) return {};
@@ -180,7 +180,7 @@ template <class Job>
 PhasePlan plan_grid(const CudaContext& context, const KernelTraits& traits, int count) {
   const PhaseTuning& tuning = context.tuning.sort;
   // One block for each multiprocessor is always resident at once.
-  const int blocks = std::clamp<int>(count / tuning.grid_stretch, 1,
+  const int blocks = std::clamp<int>(count / tuning.grid_block_items, 1,
                                      std::min(traits.multiprocessors, phase_max_blocks));
   const Team team = traits.may_cooperate && context.may_cooperate ? Team::grid : Team::launches;
   PhasePlan plan = plan_tiles(team, count, blocks, tuning.min_items, span_length);

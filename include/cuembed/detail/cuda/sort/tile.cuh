@@ -112,7 +112,7 @@ class TileOrder {
     __syncwarp();
     store(counts + lane_id() * (sort_digits / warp_lanes),
           vec<std::uint16_t, sort_digits / warp_lanes>{});
-    const int minus_one = afresh(-static_cast<int>(blockDim.y));
+    const int minus_one = opaque(-static_cast<int>(blockDim.y));
     const auto rank_two = [&](int first) {
       std::uint32_t ranks[2];
       CUEMBED_UNROLL
@@ -124,7 +124,7 @@ class TileOrder {
         __syncwarp();
         if ((same & lanes_above()) == 0) counts[own] = static_cast<std::uint16_t>(ranks[i] + 1);
       }
-      ranks_[0][first / 2] = afresh(ranks[0] + ranks[1] * 0x10000);
+      ranks_[0][first / 2] = opaque(ranks[0] + ranks[1] * 0x10000);
     };
     for_each_in_front<spans>([&](int s) { for_each_two(s, rank_two); }, keys_, ranks_);
   }
@@ -184,8 +184,8 @@ class TileOrder {
       for_each_two(s, [&](int j) {
         const std::uint32_t ranks = ranks_[s][j / 2];
         const std::uint32_t places[2] = {
-            starts[digit_.of(afresh(keys_[s][j]))] + (ranks & 0xffff),
-            starts[digit_.of(afresh(keys_[s][j + 1]))] + (ranks >> 16)};
+            starts[digit_.of(opaque(keys_[s][j]))] + (ranks & 0xffff),
+            starts[digit_.of(opaque(keys_[s][j + 1]))] + (ranks >> 16)};
         CUEMBED_UNROLL
         for (int i = 0; i < 2; ++i) memory.tile()[places[i]] = {keys_[s][j + i], values_[s][j + i]};
       });
@@ -248,9 +248,9 @@ template <class Count>
 __device__ __forceinline__ std::uint32_t keys_before(const Count* ends, int rows, int earlier,
                                                      int digit, int left_out = -1) {
   const unsigned counted = ((1U << (digit > 0 ? rows : earlier)) - 1U) & ~(1U << (left_out & 31));
-  vec<std::uint32_t, sort_team_blocks> counts{};
+  vec<std::uint32_t, sort_group_blocks> counts{};
   CUEMBED_UNROLL
-  for (int row = 0; row < sort_team_blocks; ++row) {
+  for (int row = 0; row < sort_group_blocks; ++row) {
     const Count* const end = ends + digit - (row < earlier ? 0 : 1);
     if (((counted >> row) & 1U) != 0) counts[row] = end[row * sort_digits];
   }

@@ -24,13 +24,13 @@ struct SortByRow : SortJob {
   __device__ void prefetch() const {
     const Stretch stretch(lookups.nnz);
     stretch.prefetch(lookups.indices);
-    if (lookups.layout == Layout::csr) Stretch(lookups.batch).prefetch(lookups.cuts);
+    if (lookups.layout == Layout::csr) Stretch(lookups.batch).prefetch(lookups.offsets_or_ids);
   }
 
   template <class Phases>
   __device__ __forceinline__ void operator()(Phases& phases) const {
     const Stretch stretch(lookups.nnz);
-    TallyBoard<Phases> board(phases, scratch.tallies);
+    TallyBoard<Phases> board(phases, scratch.summaries);
     if (threadIdx.x == 0) has_suspects() = false;
     __syncthreads();
     if (phases.shares_next() && (lookups.layout != Layout::fixed || details != nullptr)) prepare();
@@ -61,7 +61,7 @@ struct SortByRow : SortJob {
 
   __device__ __forceinline__ void prepare() const {
     const Stretch stretch(lookups.nnz);
-    if (check_cuts(lookups, report)) own_tally().faulty = 1;
+    if (check_bags(lookups, report)) own_tally().faulty = 1;
     stretch.for_each_span([&](LaneSpan span) {
       const auto bags = cast<std::uint32_t>(find_bags(lookups, span));
       if (lookups.layout != Layout::fixed) span.store(found_bags(), bags);
@@ -190,7 +190,7 @@ struct SortByRow : SortJob {
     };
     std::uint32_t word = stretch.begin / 32 + threadIdx.x;
     std::uint32_t own = runs_in(word);
-    const BlockTally tally = board.collect();
+    const BlockSummary tally = board.collect();
     std::uint32_t before = scan_block(threadIdx.x < blockIdx.x ? tally.runs : 0).total;
     for (; word - threadIdx.x < end; word += blockDim.x, own = runs_in(word)) {
       const Scanned scanned = scan_block(own);
@@ -229,11 +229,11 @@ struct SortByBag : SortJob {
 
   int phase_count() const { return sort_phases(key_bits) + 1; }
 
-  __device__ void prefetch() const { Stretch(lookups.nnz).prefetch(lookups.cuts); }
+  __device__ void prefetch() const { Stretch(lookups.nnz).prefetch(lookups.offsets_or_ids); }
 
   template <class Phases>
   __device__ __forceinline__ void operator()(Phases& phases) const {
-    if (phases.shares_next()) check_cuts(lookups, report);
+    if (phases.shares_next()) check_bags(lookups, report);
     sort_pairs(phases, Stretch(lookups.nnz), key_bits, grouped.sort, {grouped.bags, grouped.order},
                pair_source([&](LaneSpan span) { return keys(span); },
                            [](LaneSpan span) { return cast<std::uint32_t>(span.positions()); }));
@@ -242,7 +242,7 @@ struct SortByBag : SortJob {
 
  private:
   __device__ __forceinline__ LaneKeys keys(LaneSpan span) const {
-    const SpanOf<std::int64_t> ids = span.load(lookups.cuts);
+    const SpanOf<std::int64_t> ids = span.load(lookups.offsets_or_ids);
     LaneKeys bags;
     CUEMBED_UNROLL
     for (int j = 0; j < span_length; ++j) {
@@ -267,7 +267,7 @@ Lookups group_by_bag(CudaContext& context, const Lookups& lookups) {
   launch_phases(context, job, std::max(lookups.nnz, lookups.batch));
   Lookups ordered = lookups;
   ordered.layout = Layout::csr;
-  ordered.cuts = job.grouped.offsets;
+  ordered.offsets_or_ids = job.grouped.offsets;
   ordered.order = reinterpret_cast<const std::int32_t*>(job.grouped.order);
   ordered.partial = true;
   return ordered;

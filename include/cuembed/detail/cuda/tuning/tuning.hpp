@@ -48,8 +48,8 @@ struct PhaseTuning {
   int one_block;
   int one_cluster;
   /// The fewest positions worth giving a block of a cluster, and of a larger grid.
-  int cluster_stretch;
-  int grid_stretch;
+  int cluster_block_items;
+  int grid_block_items;
   /// The fewest positions worth giving a lane.
   int min_items;
 };
@@ -65,8 +65,8 @@ struct OverlapTuning {
 inline constexpr int sort_digit_bits = 8;
 inline constexpr int sort_digits = 1 << sort_digit_bits;
 /// The most blocks of a cluster, and those of a grid that add their digit counts up.
-inline constexpr int sort_team_blocks = 16;
-inline constexpr int phase_max_blocks = sort_team_blocks * sort_team_blocks;
+inline constexpr int sort_group_blocks = 16;
+inline constexpr int phase_max_blocks = sort_group_blocks * sort_group_blocks;
 
 /// Plans use no more multiprocessors than this, so that scratch can be sized without a GPU.
 inline constexpr int max_multiprocessors = phase_max_blocks;

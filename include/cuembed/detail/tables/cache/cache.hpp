@@ -162,8 +162,8 @@ struct CacheView {
     bool is_first = false;
     for (std::uint32_t i = 0; i < ways && key != no_row; ++i) {
       std::uint32_t& word = wanted[set * ways + i];
-      std::uint32_t held = load_shared(word);
-      if (held > key) held = lower_to(word, key);
+      std::uint32_t held = load_relaxed(word);
+      if (held > key) held = atomic_min(word, key);
       if (held == key) break;
       is_first = is_first || (i == 0 && held == no_row);
       key = larger(held, key);

@@ -25,7 +25,7 @@ struct List {
   std::int64_t capacity = 0;
 
   ListSize size() const { return {capacity, count}; }
-  CUEMBED_HD void append(const Item& item) const { items[take_number(*count)] = item; }
+  CUEMBED_HD void append(const Item& item) const { items[atomic_increment(*count)] = item; }
 };
 
 /// How a list's items are spread over the GPU's threads.

@@ -92,7 +92,7 @@ struct BeginPass {
     if (table == 0) *pass.missing.count = *pass.asked.count = *pass.moves.count = 0;
     const CacheView* cache = pass.lookups.set.table(static_cast<int>(table)).cache;
     if (cache == nullptr || pass.purpose != Purpose::forward) return;
-    store_shared(cache->counters->clock, load_shared(cache->counters->clock) + 2);
+    store_relaxed(cache->counters->clock, load_relaxed(cache->counters->clock) + 2);
   }
 };
 
@@ -121,10 +121,10 @@ struct FindRows {
  private:
   CUEMBED_HD void note_use(const CacheView& cache, std::uint32_t slot) const {
     std::uint32_t& word = cache.slots[slot].mark.word;
-    const SlotMark mark{load_shared(word)};
+    const SlotMark mark{load_relaxed(word)};
     const std::uint32_t now = pass.now(cache);
     if (mark.age(now) == 0) return;
-    store_shared(word, mark.with(now, mark.uses() + (pass.purpose == Purpose::forward)).word);
+    store_relaxed(word, mark.with(now, mark.uses() + (pass.purpose == Purpose::forward)).word);
   }
 
   CUEMBED_HD void ask(const CacheView& cache, std::uint32_t row, std::int32_t position) const {

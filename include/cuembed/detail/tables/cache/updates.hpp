@@ -48,7 +48,7 @@ struct PlaceRuns {
       cache.slots[slot].mark.word |= SlotMark::dirty_bit;
       return first_row + slot;
     }
-    store_shared(*places.spills, 1);
+    store_relaxed(*places.spills, 1);
     tally.add<Counted::written_back>(cache);
     return transposed.rows[entry] + cache.slot_count();
   }

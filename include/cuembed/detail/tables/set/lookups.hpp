@@ -38,7 +38,7 @@ struct SetLookups {
       own.hotness = 1;
       own.batch = larger(all.begin_of(first_bag + batch) - own.first_position, 0);
     } else if (all.layout == Layout::csr) {
-      own.cuts = all.cuts.from(first_bag);
+      own.offsets_or_ids = all.offsets_or_ids.from(first_bag);
     }
     return own;
   }
@@ -47,7 +47,7 @@ struct SetLookups {
   CUEMBED_HD int feature_of(std::int32_t position) const {
     if (all.layout != Layout::csr) return all.bag_of(position) / batch;
     return last_where(set.feature_count, [&](int feature) {
-      return all.cuts[std::int64_t{feature} * batch] <= position;
+      return all.offsets_or_ids[std::int64_t{feature} * batch] <= position;
     });
   }
 
@@ -61,7 +61,7 @@ struct SetLookups {
     keyed.has_padding = true;
     if (is_concat) {
       keyed.layout = Layout::fixed;
-      keyed.cuts = nullptr;
+      keyed.offsets_or_ids = nullptr;
       keyed.batch = keyed.nnz;
       keyed.hotness = 1;
       keyed.partial = false;
