@@ -16,7 +16,7 @@ from training import LR, check_update, measure_training, sgd_rates
 from workload import Workload, fill_uniform, make_workload, ranks_without_repeats, rows_of_ranks
 
 from cuembed.torch import KeyedBags, Placement, ShardingPlan, optim
-from cuembed.torch._features import offsets_of
+from cuembed.torch._lookup.features import offsets_of
 from cuembed.torch._sharding.exchange import Peers
 from cuembed.torch._sharding.pooling import Pooling
 from cuembed.torch._sharding.shard import Shard, ShardedBag

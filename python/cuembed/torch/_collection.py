@@ -6,15 +6,15 @@ import torch
 from torch import Tensor, nn
 
 from .._cached import CachedTable
-from ._cached import as_weight
-from ._dispatch import is_inference, is_transformed, run
-from ._features import read_batch, read_names, shape_of
+from ._autograd.dispatch import is_inference, is_transformed, run
 from ._functional import check_mode
 from ._keyed import KeyedEmbeddings
-from ._lookup import Lookup
+from ._lookup.calls import Lookup
+from ._lookup.features import read_batch, read_names, shape_of
 from ._modules import EmbeddingBag
-from ._moves import TableModule
-from ._sets import BoundSet, bind, remember
+from ._tables.cached import as_weight
+from ._tables.moves import TableModule
+from ._tables.sets import BoundSet, bind, remember
 
 _NAME = "EmbeddingBagCollection"
 

@@ -6,10 +6,10 @@ from torch.nn import functional
 from torch.overrides import handle_torch_function, has_torch_function_variadic
 
 from .._cached import CachedTable
-from ._cached import CachedWeight, as_weight
-from ._dispatch import is_direct, is_transformed, run
-from ._lookup import Lookup
-from ._renorm import renorm, renorm_operator
+from ._autograd.dispatch import is_direct, is_transformed, run
+from ._lookup.calls import Lookup
+from ._lookup.renorm import renorm, renorm_operator
+from ._tables.cached import CachedWeight, as_weight
 
 _FLOAT_TYPES = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .. import _gemv
-from ._differentiable import check_tensors, differentiable
+from ._autograd.differentiable import check_tensors, differentiable
 
 
 def gemv(matrix: Tensor, vector: Tensor, *, out_dtype: torch.dtype | None = None) -> Tensor:

@@ -9,8 +9,8 @@ from torch.library import custom_op
 
 from .. import _jagged
 from . import _private
-from ._differentiable import check_tensors, differentiable
-from ._dispatch import is_direct
+from ._autograd.differentiable import check_tensors, differentiable
+from ._autograd.dispatch import is_direct
 
 
 def dense_to_jagged(

@@ -5,10 +5,10 @@ import torch
 from torch import Tensor, nn
 
 from . import _private
-from ._cached import CachedWeight, as_weight
-from ._dispatch import is_inference
+from ._autograd.dispatch import is_inference
 from ._functional import look_up_bags, look_up_rows
-from ._moves import TableModule
+from ._tables.cached import CachedWeight, as_weight
+from ._tables.moves import TableModule
 
 
 def _taking_caches(theirs: Any) -> Any:

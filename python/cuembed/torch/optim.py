@@ -15,7 +15,7 @@ from typing import Any
 from torch import Tensor
 
 from .. import _rules
-from ._optimizer import FusedOptimizer as _FusedOptimizer
+from ._fused.optimizer import FusedOptimizer as _FusedOptimizer
 
 __all__ = ["SGD", "Adagrad", "Adam", "RowwiseAdagrad"]
 

@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from .. import _private
-from .._lookup import Gradients
+from .._lookup.calls import Gradients
 from . import operations
 from .queue import EMPTY, Queue, Ranks, read, write
 from .tensor import QueuedGrad, is_queued

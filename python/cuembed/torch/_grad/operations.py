@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from .. import _private
-from .._lookup import is_capturing
+from .._lookup.calls import is_capturing
 from .._private import tree_leaves, tree_map_only
 from . import named_rows
 from .named_rows import Operand

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._lookup import Gradients, is_capturing
+from .._lookup.calls import Gradients, is_capturing
 from .queue import read, scale
 from .tensor import QueuedGrad
 from .values import Dense, Sum, Term, Value, summed

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor
 
-from .._lookup import capture_of
-from .._sets import BoundSet
+from .._lookup.calls import capture_of
+from .._tables.sets import BoundSet
 from .replays import Replays, next_number
 from .values import Dense, Layout, Rows, Sum, Term, Value, rows_of
 

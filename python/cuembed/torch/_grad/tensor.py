@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from .._memoryless import Memoryless
+from .._tables.memoryless import Memoryless
 from .queue import Queue
 from .values import Dense, Layout, Value, as_dense, replaced, take
 

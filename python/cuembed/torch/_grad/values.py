@@ -12,7 +12,7 @@ from torch import Tensor
 from ..._backward import backward
 from ..._sparse_grad import SparseGrad
 from ..._transpose import Transposed, transpose
-from .._lookup import Gradients, is_capturing, wide_type
+from .._lookup.calls import Gradients, is_capturing, wide_type
 
 
 class Layout(NamedTuple):

@@ -8,7 +8,7 @@ from torch import Tensor
 from ..._jagged import bag_ids
 from ..._runtime import synchronize
 from ..._transpose import transpose
-from .._features import offsets_of, read_batch
+from .._lookup.features import offsets_of, read_batch
 from .routes import Routes
 
 NAME = "ShardedEmbeddingBagCollection"

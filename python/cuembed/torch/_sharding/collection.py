@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from .. import _private
 from .._collection import BagCollection
 from .._keyed import KeyedEmbeddings
-from .._sets import BoundSet, remember
+from .._tables.sets import BoundSet, remember
 from .buckets import NAME
 from .ddp import watch_for_ddp
 from .exchange import Peers, describe, raise_shared

@@ -10,8 +10,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from .._attached import Attachment
-from .._features import offsets_of
+from .._lookup.features import offsets_of
+from .._tables.attached import Attachment
 from .buckets import NAME, spans
 
 

@@ -14,11 +14,11 @@ from torch.autograd.function import once_differentiable
 
 from ..._sparse_grad import SparseGrad
 from ..._transpose import transpose
-from .._claims import claim_of, is_accumulating
-from .._eager import fused_tables, hand_over
+from .._autograd.eager import fused_tables, hand_over
 from .._grad import enqueue
-from .._lookup import Gradients, Lookup, Sorted, sort, weights_gradient, wide_type
-from .._sets import BoundSet, bind
+from .._lookup.calls import Gradients, Lookup, Sorted, sort, weights_gradient, wide_type
+from .._tables.fused import fused_of, is_accumulating
+from .._tables.sets import BoundSet, bind
 from .buckets import NAME
 from .exchange import Arrived, Peers, Traffic
 from .shard import ShardedBag, shard_of
@@ -90,7 +90,7 @@ def _table_nodes(ctx: Any) -> list[Any]:
     for node in filter(None, nodes):
         if (
             (shard := shard_of(node.variable))
-            and not claim_of(node.variable)
+            and not fused_of(node.variable)
             and is_accumulating(node)
         ):
             # Another optimizer's state would look the same on all ranks, and be saved from one.

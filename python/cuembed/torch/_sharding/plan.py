@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from ..._rules import number
-from .._features import read_names, shape_of
 from .._functional import check_mode
+from .._lookup.features import read_names, shape_of
 from .placement import Placement, Table, filled_runs
 
 _NAME = "ShardingPlan"

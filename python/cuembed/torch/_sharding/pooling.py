@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._dispatch import is_transformed, run
-from .._features import offsets_of
-from .._lookup import Lookup, is_capturing, wide_type
+from .._autograd.dispatch import is_transformed, run
+from .._lookup.calls import Lookup, is_capturing, wide_type
+from .._lookup.features import offsets_of
 from .buckets import NAME, Batch, Buckets, read_own_batch, sort_into_buckets
 from .exchange import Header, Peers, Phase, Traffic, join_batches
 from .lookups import LocalTables, OnOwners, OnReplicas

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from ..._rules import ROW_SUM, Rule
-from .._attached import Attachment
-from .._updates import alone
+from .._tables.attached import Attachment
+from .._tables.host_view import alone
 from .buckets import NAME
 from .exchange import Peers
 from .placement import Table

@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from ._names import match, stored_names
+from .names import match, stored_names
 
 
 def install() -> None:

@@ -6,11 +6,12 @@ import torch
 from torch import Tensor
 from torch.nn import Parameter
 
-from . import _ops, _private
-from ._cached import caches_of
-from ._claims import claim_of
-from ._eager import apply_lookup
-from ._lookup import Lookup, look_up
+from .. import _private
+from .._lookup.calls import Lookup, look_up
+from .._tables.cached import caches_of
+from .._tables.fused import fused_of
+from . import operators
+from .eager import apply_lookup
 
 _PLAIN = (Parameter, Tensor)
 
@@ -66,8 +67,8 @@ def _through_operator(tables: Sequence[Tensor], lookup: Lookup) -> Tensor:
         for table in tables:
             # PyTorch 2.11 rechecks a parameter for a new claim only if another attribute was read.
             _ = table.__module__
-            claim = claim_of(table) if table.requires_grad and not table.is_meta else None
+            claim = fused_of(table) if table.requires_grad and not table.is_meta else None
             keys.append(0 if claim is None else claim.key)
             anchor = anchor if claim is None else claim.anchor
-    operator = _ops.LOOKUP[lookup.features is not None]
+    operator = operators.LOOKUP[lookup.features is not None]
     return operator(list(tables), anchor, None if anchor is None else keys, *lookup)

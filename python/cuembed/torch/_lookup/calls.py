@@ -7,14 +7,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .. import _core
-from .._arguments import OPEN_END
-from .._backward import backward, weights_grad
-from .._forward import forward
-from .._sparse_grad import SparseGrad
-from .._transpose import Transposed, transpose
-from ._cached import table_of
-from ._sets import BoundSet, bind
+from ... import _core
+from ..._arguments import OPEN_END
+from ..._backward import backward, weights_grad
+from ..._forward import forward
+from ..._sparse_grad import SparseGrad
+from ..._transpose import Transposed, transpose
+from .._tables.cached import table_of
+from .._tables.sets import BoundSet, bind
 
 # PyTorch 2.11 says this even when it is told not to check.
 warnings.filterwarnings("ignore", "Sparse invariant checks are implicitly", module=__name__)

@@ -8,9 +8,9 @@ from typing import Any, Protocol
 
 from torch import Tensor
 
-from .._table_set import TableSet
-from ._attached import Attachment
-from ._cached import caches_of, table_of
+from ..._table_set import TableSet
+from .attached import Attachment
+from .cached import caches_of, table_of
 
 _layout = attrgetter("shape", "dtype")
 

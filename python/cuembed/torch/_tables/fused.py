@@ -8,14 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import _private
-from ._attached import Attachment
+from .. import _private
+from .attached import Attachment
 
 _keys = itertools.count(1)
-_by_key: "weakref.WeakValueDictionary[int, Claim]" = weakref.WeakValueDictionary()
+_by_key: "weakref.WeakValueDictionary[int, FusedParameter]" = weakref.WeakValueDictionary()
 
 
-class Claim(Attachment):
+class FusedParameter(Attachment):
     """Lasts as long as its optimizer."""
 
     def __init__(self, parameter: Tensor, optimizer: object) -> None:
@@ -26,20 +26,20 @@ class Claim(Attachment):
         # A compiled backward drops what leads to no gradient, so queuing leads to this one's.
         device = "cpu" if parameter.is_meta else parameter.device
         self.anchor = torch.zeros((), device=device, requires_grad=True)
-        _by_key[self.key] = vars(parameter)["_cuembed_claim"] = self
+        _by_key[self.key] = vars(parameter)["_cuembed_fused"] = self
         weakref.finalize(optimizer, self._release).atexit = False
 
     def _release(self) -> None:
-        if claim_of(self.parameter) is self:
-            del vars(self.parameter)["_cuembed_claim"]
+        if fused_of(self.parameter) is self:
+            del vars(self.parameter)["_cuembed_fused"]
 
 
-def claim_of(table: Tensor | None) -> Claim | None:
-    claim = getattr(table, "_cuembed_claim", None)
-    return claim if isinstance(claim, Claim) else None
+def fused_of(table: Tensor | None) -> FusedParameter | None:
+    claim = getattr(table, "_cuembed_fused", None)
+    return claim if isinstance(claim, FusedParameter) else None
 
 
-def claimed_parameters(keys: Sequence[int]) -> list[Tensor | None]:
+def fused_parameters(keys: Sequence[int]) -> list[Tensor | None]:
     """A key of 0 stands for a table without a claim."""
     try:
         return [_by_key[key].parameter if key else None for key in keys]
@@ -53,7 +53,7 @@ def refuse_replicas(tables: Iterable[Tensor | None]) -> None:
     """Called in the forward pass, which is when DistributedDataParallel makes itself known."""
     if not (replicated := _private.replicated_by_running_ddp()):
         return
-    claimed = {id(table) for table in tables if claim_of(table)}
+    claimed = {id(table) for table in tables if fused_of(table)}
     if claimed and any(id(p) in claimed and p.requires_grad for p in replicated):
         raise RuntimeError(
             "an optimizer from cuembed.torch.optim cannot update a table under "

@@ -6,18 +6,18 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .. import _core
-from .._cached import CachedTable
-from .._optimizer import Optimizer
-from .._rules import Rule
-from .._sparse_grad import SparseGrad
-from ._cached import table_of
-from ._grad import is_queued
-from ._grad.queue import Queue, read, read_without_sums, scale
-from ._grad.values import Layout, Sum, Term, from_sparse, stored
-from ._host_view import HostView
-from ._lookup import Gradients, wide_type
-from ._sets import Aliases, BoundSet
+from ... import _core
+from ..._cached import CachedTable
+from ..._optimizer import Optimizer
+from ..._rules import Rule
+from ..._sparse_grad import SparseGrad
+from .._grad import is_queued
+from .._grad.queue import Queue, read, read_without_sums, scale
+from .._grad.values import Layout, Sum, Term, from_sparse, stored
+from .._lookup.calls import Gradients, wide_type
+from .._tables.cached import table_of
+from .._tables.host_view import HostView, alone
+from .._tables.sets import Aliases, BoundSet
 
 State = dict[str, Any]
 
@@ -26,18 +26,6 @@ _PYTORCH_NAMES = {"momentum": "momentum_buffer"}
 
 def state_name(kind: str) -> str:
     return _PYTORCH_NAMES.get(kind, kind)
-
-
-def alone(view: Tensor) -> Tensor:
-    """The same memory, in a storage that holds nothing else, so that it is saved by itself."""
-    if isinstance(view, HostView):
-        return HostView.of(alone(view._plain()), view._cache)
-    if not view.is_contiguous() or view.numel() == 0:
-        return view.clone()
-    start = view.storage_offset() * view.element_size()
-    return view.new_empty(0).set_(
-        view.untyped_storage()[start : start + view.nbytes], 0, view.shape
-    )
 
 
 class Settings(NamedTuple):

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.library import custom_op
 
-from ._dispatch import is_direct, is_transformed
+from .dispatch import is_direct, is_transformed
 
 
 def needs_grad(tensors: Iterable[Tensor]) -> bool:

@@ -8,17 +8,18 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from .._interrupts import run_to_the_end
-from .._optimizer import checked_seed
-from .._rules import Rule, number
-from . import _private, _saved_state
-from ._cached import CachedWeight
-from ._claims import Claim
-from ._grad import QueuedGrad
-from ._saved_state import Group
-from ._sets import BoundSet, collections_of
-from ._sharding.shard import shard_of
-from ._updates import Settings, State, Updater, copy_state
+from ..._interrupts import run_to_the_end
+from ..._optimizer import checked_seed
+from ..._rules import Rule, number
+from .. import _private
+from .._grad import QueuedGrad
+from .._sharding.shard import shard_of
+from .._tables.cached import CachedWeight
+from .._tables.fused import FusedParameter
+from .._tables.sets import BoundSet, collections_of
+from . import saved_state
+from .saved_state import Group
+from .updates import Settings, State, Updater, copy_state
 
 # The set that a parameter is updated in, if any, and its place there.
 Seat = tuple[BoundSet | None, int]
@@ -47,7 +48,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         self._lock = threading.RLock()
         self._is_built = True
         for table in self._tables():
-            Claim(table, self)
+            FusedParameter(table, self)
 
     def _rule(self, group: Group) -> Rule:
         raise NotImplementedError
@@ -70,7 +71,7 @@ class FusedOptimizer(torch.optim.Optimizer):
                     self._updaters.pop(parameter, None)
             raise
         for parameter in param_group["params"] if self._is_built else ():
-            Claim(parameter, self)
+            FusedParameter(parameter, self)
 
     @_private.disable_dynamo
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
@@ -97,7 +98,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         """
         with self._lock:
             self._prepare_state(with_frozen_shards=True)
-            with self.register_state_dict_post_hook(_saved_state.describe, prepend=True):
+            with self.register_state_dict_post_hook(saved_state.describe, prepend=True):
                 return dict(super().state_dict())
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -111,7 +112,7 @@ class FusedOptimizer(torch.optim.Optimizer):
 
         # The base class would round the state to a 16-bit table's type.
         def take_state(_: object, given: dict[str, Any]) -> dict[str, Any]:
-            groups, states = _saved_state.read(self, given)
+            groups, states = saved_state.read(self, given)
             loaded.update(states)
             return {"state": {}, "param_groups": groups}
 

@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 from torch.library import custom_op
 
-from ._claims import claimed_parameters, has_hooks, is_accumulating, refuse_replicas
-from ._grad import enqueue
-from ._lookup import Gradients, Lookup, look_up, sort, weights_gradient
-from ._private import current_node, is_fake
-from ._sparse_sums import SparseSum
+from .._grad import enqueue
+from .._lookup.calls import Gradients, Lookup, look_up, sort, weights_gradient
+from .._private import current_node, is_fake
+from .._tables.fused import fused_parameters, has_hooks, is_accumulating, refuse_replicas
+from .sparse_sums import SparseSum
 
 _LOOKUP = (
     "Tensor indices, Tensor? offsets, Tensor? weights, str mode, SymInt? padding_idx, "
@@ -33,7 +33,7 @@ def _operator(name: str, schema: str, can_be_replayed: bool = True) -> Any:
 
 
 def _forward(tables: list[Tensor], anchor: Any, claims: list[int] | None, *fields: Any) -> Tensor:
-    refuse_replicas(claimed_parameters(claims or ()))
+    refuse_replicas(fused_parameters(claims or ()))
     return look_up(tables, Lookup(*fields))
 
 
@@ -105,7 +105,7 @@ def _queue(
     # A compiled graph reuses its buffers.
     gradients = _sorted(grad.clone(), tables, num_rows, fields)
     queued = []
-    for place, parameter in enumerate(claimed_parameters(claims)):
+    for place, parameter in enumerate(fused_parameters(claims)):
         if parameter is None:
             continue
         if has_hooks(parameter):

@@ -7,11 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._arguments import dtype_name
-from .._cached import CachedTable
-from ._host_view import HostView
-from ._memoryless import Memoryless
-from ._private import tree_leaves, tree_map_only
+from ..._arguments import dtype_name
+from ..._cached import CachedTable
+from .._private import tree_leaves, tree_map_only
+from .host_view import HostView
+from .memoryless import Memoryless
 
 aten = torch.ops.aten
 _ALIASES = (aten.detach, aten.alias)

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._attached import Attachment
-from ._lookup import to_sparse_tensor
-from ._private import is_fake, will_execute_node
+from .._lookup.calls import to_sparse_tensor
+from .._private import is_fake, will_execute_node
+from .._tables.attached import Attachment
 
 
 class SparseSum(Attachment):

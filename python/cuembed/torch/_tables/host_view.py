@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._cached import CachedTable
-from . import _private
+from ..._cached import CachedTable
+from .. import _private
 
 # These hand the memory to something that may write it unseen, so the cache first lets go of it.
 _ESCAPES = {
@@ -83,3 +83,15 @@ def _watched(result: Any, views: list[HostView]) -> Any:
     address = result.untyped_storage().data_ptr()
     shared = (view for view in views if view.untyped_storage().data_ptr() == address)
     return next((HostView.of(result, view._cache) for view in shared), result)
+
+
+def alone(view: Tensor) -> Tensor:
+    """The same memory, in a storage that holds nothing else, so that it is saved by itself."""
+    if isinstance(view, HostView):
+        return HostView.of(alone(view._plain()), view._cache)
+    if not view.is_contiguous() or view.numel() == 0:
+        return view.clone()
+    start = view.storage_offset() * view.element_size()
+    return view.new_empty(0).set_(
+        view.untyped_storage()[start : start + view.nbytes], 0, view.shape
+    )

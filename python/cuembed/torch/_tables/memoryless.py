@@ -4,7 +4,7 @@ from typing import Any, NoReturn
 
 from torch import Tensor
 
-from . import _private
+from .. import _private
 
 
 class Memoryless(Tensor):

@@ -8,12 +8,9 @@ import torch
 from torch import Tensor
 from torch.autograd import Function
 
-from ._batched import for_each_gradient
-from ._cached import caches_of
-from ._claims import claim_of, has_hooks, is_accumulating, refuse_replicas
-from ._grad import enqueue, new_gradient, ownership
-from ._grad.queue import Ranks
-from ._lookup import (
+from .._grad import enqueue, new_gradient, ownership
+from .._grad.queue import Ranks
+from .._lookup.calls import (
     Gradients,
     Lookup,
     look_up,
@@ -22,6 +19,9 @@ from ._lookup import (
     to_sparse_tensor,
     weights_gradient,
 )
+from .._tables.cached import caches_of
+from .._tables.fused import fused_of, has_hooks, is_accumulating, refuse_replicas
+from .batched import for_each_gradient
 
 
 class CuembedLookup(Function):
@@ -33,7 +33,7 @@ class CuembedLookup(Function):
         if True in needs_tables:
             refuse_replicas(tables)
             out, ctx.sorted = look_up_and_sort(tables, lookup)
-            ownership.watch(ctx, out, claim_of(tables[needs_tables.index(True)]) is not None)
+            ownership.watch(ctx, out, fused_of(tables[needs_tables.index(True)]) is not None)
         else:
             out, ctx.sorted = look_up(tables, lookup), None
         ctx.options, ctx.sparse = lookup[3:], lookup.sparse
@@ -137,7 +137,7 @@ def fused_tables(nodes: Sequence[Any]) -> list[tuple[int, Tensor]]:
     return [
         (place, node.variable)
         for place, node in enumerate(nodes)
-        if claim_of(getattr(node, "variable", None)) and is_accumulating(node)
+        if fused_of(getattr(node, "variable", None)) and is_accumulating(node)
     ]
 
 

@@ -5,8 +5,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ._claims import claim_of
-from ._sets import forget_moved_sets
+from .fused import fused_of
+from .sets import forget_moved_sets
 
 _is_moving = ContextVar("is_moving", default=False)
 
@@ -27,7 +27,7 @@ class TableModule(nn.Module):
         forget_moved_sets(tables)
         by_optimizer: dict[Any, list[Tensor]] = {}
         for table in tables:
-            if (claim := claim_of(table)) and (optimizer := claim.optimizer()):
+            if (claim := fused_of(table)) and (optimizer := claim.optimizer()):
                 by_optimizer.setdefault(optimizer, []).append(table)
         for optimizer, own in by_optimizer.items():
             optimizer._prepare_state(own)

@@ -2,7 +2,7 @@
 
 The state is keyed by position, so that PyTorch's optimizers and earlier checkpoints agree with it.
 `"tables"` is `{position: {name: [rows, width]}}`. A name is a key there because the keys are all
-that `torch.distributed.checkpoint` knows before it loads; see `_distributed_checkpoint.py`.
+that `torch.distributed.checkpoint` knows before it loads; see `distributed_checkpoint.py`.
 """
 
 from collections import Counter
@@ -12,12 +12,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._rules import ROW_SUM, Rule
-from . import _distributed_checkpoint
-from ._names import Names, match, stored_names
-from ._sets import collections_of
-from ._sharding.shard import shard_of
-from ._updates import State, alone, state_name
+from ..._rules import ROW_SUM, Rule
+from .._sharding.shard import shard_of
+from .._tables.host_view import alone
+from .._tables.sets import collections_of
+from . import distributed_checkpoint
+from .names import Names, match, stored_names
+from .updates import State, state_name
 
 Group = dict[str, Any]
 
@@ -45,7 +46,7 @@ def _names(optimizer: Any) -> Names:
 
 def describe(optimizer: Any, saved: dict[str, Any]) -> None:
     """Completes what the base class has made."""
-    _distributed_checkpoint.install()
+    distributed_checkpoint.install()
     names, tables = iter(_names(optimizer)), {}
     for group, keys in zip(optimizer.param_groups, saved["param_groups"], strict=True):
         for table, key in zip(group["params"], keys["params"], strict=True):

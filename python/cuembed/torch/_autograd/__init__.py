@@ -1,0 +1,1 @@
+"""Autograd for lookups, and the operators that `torch.compile` and `torch.export` record."""

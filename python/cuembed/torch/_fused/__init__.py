@@ -1,0 +1,1 @@
+"""What the optimizers of `cuembed.torch.optim` share: the update, and its state."""

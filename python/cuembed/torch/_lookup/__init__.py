@@ -1,0 +1,1 @@
+"""A lookup and its gradients on real tensors, below autograd."""

@@ -1,0 +1,1 @@
+"""A table as a parameter, and what is kept on it: its cache, its table sets, its optimizer."""
