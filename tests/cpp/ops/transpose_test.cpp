@@ -113,7 +113,7 @@ void expect_small_sort(const Backend& backend, int keys, int block_items) {
   } restore;
   for (detail::cuda::Tuning& tuning : detail::cuda::tuning_table()) {
     tuning.sort.one_cluster = 4096;
-    tuning.sort.grid_block_items = grid_block_items;
+    tuning.sort.grid_block_items = block_items;
   }
   for (const auto layout : {Bags::Layout::csr, Bags::Layout::coo}) {
     const Batch batch = randomly_weighted(random_batch(layout, keys / 4, 4, 100000));
