@@ -1,7 +1,6 @@
 """Tunes the CUDA kernels for the GPU at hand. See README.md."""
 
 import argparse
-import itertools
 import re
 from collections.abc import Callable
 from functools import partial
@@ -23,7 +22,7 @@ from cuembed import _core
 Knobs = dict[str, int]
 
 TABLE = Path(__file__).parents[1] / "include/cuembed/detail/cuda/tuning/tuning_table.hpp"
-ENTRY = re.compile(r"      \{  // .*\n +/\*capability\*/ (\d+),\n(?: {10}.*\n)*      \},\n")
+ENTRY = re.compile(r" +\[\] \{  // .*\n.*\n +t\.capability = (\d+);\n(?: {8}.*\n)* {6}\}\(\),\n")
 
 # A change must gain this much in the geometric mean, and cost no single trial that much.
 LEAST_GAIN = 1.01
@@ -94,11 +93,9 @@ def tune_knob(knobs: Knobs, name: str, trials: list[Trial], timer: Timer) -> Kno
 
 
 def format_entry(knobs: Knobs, gpu: str) -> str:
-    lines = [f"      {{  // {gpu}"]
-    for group, names in itertools.groupby(knobs, key=lambda name: name.split(".")[0]):
-        numbers = ", ".join(str(knobs[name]) for name in names)
-        lines.append(f"          /*{group}*/ {numbers if group in knobs else '{' + numbers + '}'},")
-    return "\n".join([*lines, "      },", ""])
+    fields = [f"t.{name} = {number};" for name, number in knobs.items()]
+    body = "".join(f"        {line}\n" for line in ["Tuning t{};", *fields, "return t;"])
+    return f"      [] {{  // {gpu}\n{body}      }}(),\n"
 
 
 def with_entry(header: str, knobs: Knobs, gpu: str) -> str:

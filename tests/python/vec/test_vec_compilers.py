@@ -112,7 +112,7 @@ def test_cudas_names_keep_their_meaning(tmp_path):
     [
         ("vec<int, 2>{} + vec<int, 3>{}", "the vectors differ in length"),
         ("slice<1, 2>(vec<int, 2>{})", "the slice lies outside"),
-        ("pick<2>(vec<int, 2>{})", "a place lies outside"),
+        ("pick<2>(vec<int, 2>{})", "an index lies outside"),
         ("load<4, 2>(p)", "an alignment is a power of two"),
         ("store<12>(p, vec<float, 3>{})", "an alignment is a power of two"),
     ],

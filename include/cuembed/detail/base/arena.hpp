@@ -1,4 +1,4 @@
-// Cuts a caller's buffer into aligned arrays.
+// A bump allocator that lays aligned arrays out in a caller's buffer.
 #pragma once
 
 #include <algorithm>

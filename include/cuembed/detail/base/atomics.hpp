@@ -1,4 +1,4 @@
-// The few unordered atomics that jobs for both back ends need.
+// Relaxed atomics that compile for both the host and the device.
 #pragma once
 
 #include <cstdint>
@@ -7,8 +7,8 @@
 
 namespace cuembed::detail {
 
-/// For a word whose earlier values would do too. On the GPU it may come from the L1 cache, where a
-/// hot word has no queue.
+/// For a word of which a stale value is acceptable. On the GPU it is a plain load that L1 may
+/// serve, so readers of a hot word do not queue at L2.
 CUEMBED_HD std::uint32_t load_relaxed(const std::uint32_t& word) {
 #if defined(__CUDA_ARCH__)
   return word;
@@ -47,7 +47,7 @@ CUEMBED_HD std::uint32_t atomic_increment(std::uint32_t& word) {
 #endif
 }
 
-/// The lanes of a warp that add to one total make one atomic of it.
+/// A warp-aggregated atomic add: the lanes that add to one total make a single atomic.
 CUEMBED_HD void add_to_total(std::uint64_t& total, std::uint32_t amount) {
 #if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 800
   const unsigned peers = __match_any_sync(__activemask(), reinterpret_cast<std::uintptr_t>(&total));

@@ -34,19 +34,24 @@ class Bags {
   Layout layout() const { return layout_; }
   InIntegers indices() const { return indices_; }
   /// The offsets of CSR bags, or the bag ids of COO bags.
-  InIntegers cuts() const { return cuts_; }
+  InIntegers cuts() const { return offsets_or_ids_; }
   std::int64_t nnz() const { return nnz_; }
   std::int64_t batch() const { return batch_; }
   std::int64_t output_rows(Mode mode) const { return mode == Mode::concat ? nnz_ : batch_; }
 
  protected:
-  Bags(Layout layout, InIntegers indices, std::int64_t nnz, InIntegers cuts, std::int64_t batch)
-      : layout_(layout), indices_(indices), cuts_(cuts), nnz_(nnz), batch_(batch) {}
+  Bags(Layout layout, InIntegers indices, std::int64_t nnz, InIntegers offsets_or_ids,
+       std::int64_t batch)
+      : layout_(layout),
+        indices_(indices),
+        offsets_or_ids_(offsets_or_ids),
+        nnz_(nnz),
+        batch_(batch) {}
 
  private:
   Layout layout_;
   InIntegers indices_;
-  InIntegers cuts_;
+  InIntegers offsets_or_ids_;
   std::int64_t nnz_;
   std::int64_t batch_;
 };

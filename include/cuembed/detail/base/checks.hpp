@@ -10,7 +10,8 @@
 
 namespace cuembed::detail {
 
-/// The bytes of an argument: `rows` stretches of `bytes`, `pitch` apart.
+/// The memory of an argument, for overlap checks: `rows` ranges of `bytes`, whose starts are
+/// `pitch` apart.
 struct Region {
   const char* name;
   std::intptr_t first;
@@ -86,13 +87,15 @@ inline void check_all_apart(Operation operation, std::vector<Region> outputs) {
 }
 
 inline void check_extents(Operation operation, const char* name, InMatrix m) {
+  check_dtype(operation, name, m.dtype);
   require(m.rows >= 0, operation, name, " has ", m.rows, " rows");
   require(m.width >= 1 && m.width <= 1 << 30, operation, name, " has width ", m.width,
           ", expected 1 to 2^30");
   require(m.data != nullptr || m.rows == 0, operation, name, " is null");
 }
 
-/// The CPU moves a table's numbers as bytes, so there it may start anywhere, as a mapped file's do.
+/// The CPU reads a table's numbers as bytes, so there a table may be unaligned, as one in a mapped
+/// file can be.
 inline void check_table(Operation operation, const char* name, InMatrix m, bool on_gpu) {
   check_extents(operation, name, m);
   require(!on_gpu || reinterpret_cast<std::uintptr_t>(m.data) % size_of(m.dtype) == 0, operation,

@@ -26,7 +26,8 @@ struct Cuda {
 
 namespace detail {
 
-/// Each back end names here the context through which the operations reach its engines.
+/// Each back end specializes this with its context type, through which the operations reach its
+/// engines.
 template <class Device>
 struct ContextOf {
   static_assert(sizeof(Device) == 0,

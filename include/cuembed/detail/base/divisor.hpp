@@ -1,3 +1,4 @@
+// Fast integer division, by a multiplication and a shift.
 #pragma once
 
 #include <cstdint>
@@ -9,7 +10,7 @@ namespace cuembed::detail {
 /// Division by a number that is known beforehand, for dividends and divisors below 2^31.
 class Divisor {
  public:
-  /// 0 divides as 1 does.
+  /// A divisor of 0 is taken for 1.
   CUEMBED_HD explicit Divisor(std::int64_t divisor = 1)
       : value_(static_cast<std::uint32_t>(larger<std::int64_t>(divisor, 1))),
         shift_(bit_width(value_ - 1)),

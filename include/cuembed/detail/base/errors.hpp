@@ -31,7 +31,7 @@ enum class Operation : std::uint8_t {
   dequantize,
   cached_table,
   prefetch,
-  // From here on, offsets cut rows into sequences.
+  // From here on, the jagged operations, whose offsets count rows and not indices.
   dense_to_jagged,
   jagged_to_dense,
   bag_ids
@@ -56,7 +56,7 @@ struct Fault {
   std::int64_t value = 0;
   std::int64_t position = 0;
   std::int64_t bound = 0;
-  /// For an index of a set of tables, or of a group.
+  /// The feature of a table set, or the member of a group, that a bad index belongs to.
   int feature = -1;
 };
 
@@ -82,17 +82,17 @@ inline const char* name_of(Operation operation) {
   return names[static_cast<int>(operation)];
 }
 
-template <class... Parts>
-std::string join_text(const Parts&... parts) {
+template <class... Pieces>
+std::string join_text(const Pieces&... pieces) {
   std::ostringstream text;
-  (text << ... << parts);
+  (text << ... << pieces);
   return text.str();
 }
 
-/// Throws `std::invalid_argument`, with the parts as its message, unless `holds`.
-template <class... Parts>
-void require(bool holds, Operation operation, const Parts&... parts) {
-  if (!holds) throw std::invalid_argument(join_text(name_of(operation), ": ", parts...));
+/// Throws `std::invalid_argument`, with the pieces joined as its message, unless `holds`.
+template <class... Pieces>
+void require(bool holds, Operation operation, const Pieces&... pieces) {
+  if (!holds) throw std::invalid_argument(join_text(name_of(operation), ": ", pieces...));
 }
 
 inline std::string describe(Operation operation, const Fault& fault) {

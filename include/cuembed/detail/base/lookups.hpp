@@ -31,8 +31,8 @@ CUEMBED_HD constexpr T smaller(T a, T b) {
   return b < a ? b : a;
 }
 
-/// The last i below `count` for which `holds(i)`, which 0 is taken to do. It stays in range even if
-/// `holds` is not monotone.
+/// A binary search for the last i below `count` for which `holds(i)`; `holds(0)` is assumed. It
+/// stays in range even if `holds` is not monotone.
 #if defined(__CUDACC__)
 #pragma nv_exec_check_disable
 #endif
@@ -54,7 +54,7 @@ CUEMBED_HD constexpr int bit_width(std::uint64_t largest) {
   return bits;
 }
 
-/// What is wrong with offset `i` of 0 to `batch`, if anything, when they cut `nnz` entries.
+/// The fault, if any, of offset `i` among the `batch + 1` offsets into `nnz` entries.
 CUEMBED_HD Fault offset_fault(InIntegers offsets, std::int64_t i, std::int64_t batch,
                               std::int64_t nnz, bool partial) {
   const std::int64_t value = offsets[i];
@@ -68,18 +68,19 @@ CUEMBED_HD Fault offset_fault(InIntegers offsets, std::int64_t i, std::int64_t b
   return {};
 }
 
-/// Concat appears here as fixed bags of one index each.
+/// A batch's bags and their table's row count, in the form that kernels take by value.
+/// `Mode::concat` appears as fixed bags of one index each.
 struct Lookups {
   Layout layout = Layout::fixed;
   InIntegers indices;
   InIntegers offsets_or_ids;  // CSR offsets or COO bag ids
   InFloats weights;
-  /// Set when COO bags have been grouped: the offsets then cut this list of positions.
+  /// Set once COO entries have been sorted by bag. The offsets then index this list of positions.
   const std::int32_t* order = nullptr;
   std::int64_t num_rows = 0;
   std::int64_t padding = 0;
   std::int32_t nnz = 0;
-  /// What to plan for: `nnz`, unless that is only a bound.
+  /// The index count to plan a launch for: `nnz`, or a guess where `nnz` is only an upper bound.
   std::int32_t expected_nnz = 0;
   std::int32_t batch = 0;
   std::int32_t hotness = 0;
@@ -114,7 +115,7 @@ struct Lookups {
     return detail::offset_fault(offsets_or_ids, i, batch, nnz, partial && !must_be_zero);
   }
 
-  /// CSR offset `i`, kept inside the indices so that a wild one leads nowhere.
+  /// CSR offset `i`, clamped so that a bad one cannot lead outside the indices.
   CUEMBED_HD std::int32_t offset(std::int64_t i) const {
     const std::int64_t value = offsets_or_ids[i];
     if (value < 0) return 0;
@@ -147,11 +148,30 @@ struct Lookups {
   }
 };
 
-/// Checks what the host can know of the bags.
+// An enum may have been cast from any integer, and dispatch would take an unknown value for one of
+// the known ones.
+
+inline void check_mode(Operation operation, Mode mode) {
+  require(mode <= Mode::concat, operation, "mode is ", static_cast<int>(mode),
+          ", expected sum, mean, max or concat");
+}
+
+inline void check_dtype(Operation operation, const char* name, DType dtype) {
+  require(dtype <= DType::float64, operation, "the DType of ", name, " is ",
+          static_cast<int>(dtype), ", expected float32, float16, bfloat16 or float64");
+}
+
+/// Checks all that can be checked without reading the arrays, which may be on the GPU.
 inline Lookups make_lookups(Operation operation, const Bags& bags, Mode mode,
                             std::int64_t num_rows) {
-  const auto check = [&](bool holds, const auto&... parts) { require(holds, operation, parts...); };
+  const auto check = [&](bool holds, const auto&... pieces) {
+    require(holds, operation, pieces...);
+  };
   const Layout layout = bags.layout();
+  check_mode(operation, mode);
+  check_dtype(operation, "weights", bags.weights.dtype);
+  check(layout <= Layout::coo, "the layout of the bags is ", static_cast<int>(layout),
+        ", expected fixed, csr or coo");
   check(bags.batch() >= 0 && bags.nnz() >= 0, "the sizes of the bags must not be negative");
   check(bags.nnz() <= INT32_MAX, "a call takes fewer than 2^31 indices, got ", bags.nnz());
   check(bags.batch() < INT32_MAX, "a call takes fewer than 2^31 - 1 bags, got ", bags.batch());

@@ -11,8 +11,8 @@ inline constexpr std::int64_t huge_page_bytes = 2 << 20;
 
 // Threads.
 
-/// Work is worth a thread for each this many bytes, some 10 us, so that small calls stay on their
-/// own. A row counts as `row_overhead_bytes` more than its size.
+/// A call gets a thread for each this many bytes of work, some 10 us, so that small calls stay on
+/// the caller's thread. A row counts as `row_overhead_bytes` more than its size.
 inline constexpr std::int64_t task_bytes = 256 << 10;
 inline constexpr std::int64_t row_overhead_bytes = 64;
 /// The same, for tasks that handle one index at a time.
@@ -25,7 +25,7 @@ inline constexpr int small_parts_per_thread = 2;
 
 /// How long an idle worker stays awake, which bridges the gaps between the stages of a call.
 inline constexpr int spin_microseconds = 200;
-inline constexpr int looks_before_yield = 1000;
+inline constexpr int spins_before_yield = 1000;
 /// In a virtual machine a woken thread starts so late that 16 at once are 10% faster than 2.
 inline constexpr int wakes_per_thread = 16;
 inline constexpr int max_threads = 1024;
@@ -34,7 +34,7 @@ inline constexpr int max_threads = 1024;
 
 /// Less than a task, so that threads which wake late still finish together.
 inline constexpr std::int64_t chunk_bytes = 64 << 10;
-/// Both bound the memory and the work of the joins.
+/// These two bound the memory and the work of joining segments that cross chunks.
 inline constexpr std::int64_t max_chunks = 256;
 inline constexpr std::int64_t min_chunk_steps = 64;
 
@@ -47,7 +47,7 @@ inline constexpr int min_group_entries = 8;
 inline constexpr int max_group_entries = 256;
 inline constexpr int max_group_rows = 32;
 inline constexpr std::int64_t group_bytes = 8 << 10;
-/// A thread decodes a `stretch` of entries at a time, and has room for a `window` of them.
+/// A thread decodes this many entries into row addresses at a time, and buffers this many.
 inline constexpr int decode_entries = 256;
 inline constexpr int buffered_entries = 1024;
 
@@ -56,19 +56,19 @@ inline constexpr int buffered_entries = 1024;
 /// The furthest that any processor looks ahead, in rows.
 inline constexpr int max_lead = 48;
 inline constexpr int min_prefetch_rows = 2;
-/// A table up to this size is mostly in L3. There fewer rows in flight, and no touching, are 5 to
-/// 15% faster.
+/// A table up to this size is mostly in L3. For it, fewer rows in flight and no TLB warming are 5
+/// to 15% faster.
 inline constexpr std::int64_t near_bytes = 32 << 20;
 inline constexpr int near_prefetch_rows = 16;
-/// Rows are touched this many at a time; 16 to 64 are alike.
+/// The TLB is warmed for this many rows at a time (see simd/prefetch.hpp); 16 to 64 are alike.
 inline constexpr int burst = 32;
 /// A row that is read from end to end needs only its start prefetched.
 inline constexpr std::int64_t row_lead_bytes = 512;
-/// How much of an output row is asked for while it is reduced, and how far ahead a row copy asks
-/// for its output. Without that, the Xeon copies 2.5 times more slowly.
+/// How much of an output row is prefetched while it is reduced, and how far ahead a row copy
+/// prefetches its output. Without that, the Xeon copies 2.5 times more slowly.
 inline constexpr std::int64_t target_lead_bytes = 2 << 10;
 inline constexpr std::int64_t store_lead_bytes = 4 << 10;
-/// An update asks for this much of each row of a group, and of its state.
+/// An update prefetches this many columns of each row of a group, and of its state.
 inline constexpr int update_lead_columns = 256;
 
 static_assert(max_group_entries + max_lead + decode_entries <= buffered_entries &&
@@ -82,16 +82,17 @@ struct Memory {
   /// most.
   std::int64_t prefetch_bytes;
   int prefetch_rows;
-  /// How far ahead rows are touched, or 0 for never.
+  /// How many rows ahead the TLB is warmed, or 0 for never.
   int tlb_lead;
   /// A row copy writes an output of this size or more past the caches.
   std::int64_t streamed_bytes;
 };
 
-/// Its L3 is hardly faster than its memory, so streaming 8 MB is 1.6 times faster than caching it.
-/// Touching loses 3%.
+/// The Xeon's L3 is hardly faster than its memory, so streaming 8 MB is 1.6 times faster than
+/// caching it. TLB warming loses 3%.
 inline constexpr Memory xeon{1 << 20, 16 << 10, max_lead, 0, 4 << 20};
-/// For all others, from the Zen 3. There touching gains 5 to 10% on large tables.
+/// For all other processors, as measured on the Zen 3. There TLB warming gains 5 to 10% on large
+/// tables.
 inline constexpr Memory general{512 << 10, 8 << 10, 32, max_lead, 16 << 20};
 
 inline const Memory& memory() {
@@ -105,10 +106,11 @@ inline const Memory& memory() {
 
 // The sort.
 
-/// A radix pass writes to 2^bits places, whose cache lines should all stay in L2. Two passes of 10
-/// bits are a fifth faster than three of 7.
+/// A radix pass writes to 2^bits destinations, whose cache lines should all stay in L2. Two passes
+/// of 10 bits are a fifth faster than three of 7.
 inline constexpr int max_digit_bits = 11;
-/// A thread's share of a digit should be some 2^bits items, or threads write to the same lines.
+/// A thread should have about 2^this items for each value of a digit, or threads write to the same
+/// cache lines.
 inline constexpr int shared_digit_slack_bits = 7;
 
 }  // namespace cuembed::detail::cpu::tuning

@@ -1,4 +1,5 @@
-// What the host checks of a group. It may have hundreds of members, so no check takes all pairs.
+// The host's checks of a group index select or add. A group may have hundreds of members, so
+// overlaps are found by sorting, and not by testing all pairs.
 #pragma once
 
 #include <algorithm>
@@ -13,7 +14,7 @@ class GroupChecks {
  public:
   GroupChecks(Operation operation, bool on_gpu) : operation_(operation), on_gpu_(on_gpu) {}
 
-  /// Each member has indices, an input and an output, in this order.
+  /// For each member, call `indices`, `input` and `output`, in this order.
   void indices(InIntegers indices, std::int64_t count) {
     ++member_;
     require(count >= 0 && count <= INT32_MAX - nnz_, operation_,
@@ -38,7 +39,7 @@ class GroupChecks {
     if (output.rows > 0) outputs_.push_back(region(name, output));
   }
 
-  /// That no output overlaps another one, or any member's input.
+  /// Checks that no output overlaps another one, or any member's input.
   void finish() {
     std::sort(outputs_.begin(), outputs_.end(),
               [](const Region& a, const Region& b) { return a.first < b.first; });

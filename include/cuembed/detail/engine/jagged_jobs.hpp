@@ -8,8 +8,8 @@
 
 namespace cuembed::detail {
 
-/// `total` rows, cut into `batch` sequences. With bad offsets its answers are meaningless, but all
-/// in range.
+/// `total` rows that offsets divide into `batch` sequences. With bad offsets its answers are
+/// meaningless, but all in range.
 struct Sequences {
   InIntegers offsets;
   std::int32_t batch;
@@ -24,8 +24,8 @@ struct Sequences {
     return smaller(larger<std::int64_t>(offsets[sequence], 0), total);
   }
 
-  /// The sequence of a row. From that of an `earlier` row it takes steps of doubling length, which
-  /// is a single probe while the sequence lasts.
+  /// Finds the sequence of a row. Given the sequence of an `earlier` row, it searches exponentially
+  /// from there, which takes a single probe if the row is in that sequence too.
   CUEMBED_HD std::int32_t find(std::int64_t row, std::int64_t earlier) const {
     if (offsets.is_64_bit)
       return find_in(static_cast<const std::int64_t*>(offsets.data), row, earlier);
@@ -57,7 +57,7 @@ inline int access_width(const InDense& dense) {
   return smaller(access_width(dense.first), access_width(across));
 }
 
-/// Row copy: each jagged row from its place in the dense array. Its key is its sequence.
+/// Row copy: dense to jagged. The key of a jagged row is its sequence.
 struct Unpad {
   Sequences sequences;
   InDense dense;
@@ -80,7 +80,7 @@ struct Unpad {
   }
 };
 
-/// The same with the sequences given, which must agree with the offsets.
+/// `Unpad` with each row's sequence given in `ids`, which must agree with the offsets.
 struct UnpadByIds : Unpad {
   InIntegers ids;
 
@@ -131,7 +131,7 @@ CUEMBED_HD char* row_address(const DenseRows& out, std::int64_t row) {
   return out.dense.row(sequence, row - sequence * out.length.value());
 }
 
-/// Row copy: each dense row from the jagged ones. Its key is the jagged row, or `no_key`.
+/// Row copy: jagged to dense. The key of a dense row is its jagged row, or `no_key` for padding.
 struct Pad {
   Sequences sequences;
   InMatrix values;

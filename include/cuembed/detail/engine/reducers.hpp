@@ -13,7 +13,8 @@ namespace cuembed::detail {
 
 /// The arithmetic of reducers and sinks. The CPU back end substitutes SIMD versions.
 struct PortableMath {
-  /// Whether it has vector forms of the steps that choose lane by lane or unpack, for 8 floats.
+  /// Whether it has SIMD forms, for 8 floats, of the maximum, stochastic rounding and the unpacking
+  /// of codes.
   static constexpr bool has_selects = false;
 
   template <class To, class From, int N>
@@ -27,7 +28,7 @@ struct PortableMath {
   }
 };
 
-/// The numbers of what a source has loaded.
+/// Converts what a source has loaded to `Acc`. A packed source overloads this and `weighted_sum`.
 template <class Acc, class Math, class T, int N>
 CUEMBED_HD vec<Acc, N> widened(const vec<T, N>& loaded) {
   return Math::template cast<Acc>(loaded);
@@ -80,8 +81,9 @@ struct SumAndTotal : Sum<Acc> {
   };
 };
 
-/// PyTorch's maximum: the first of equals wins, and a NaN wins only as the bag's first entry.
-/// A part of a bag cannot know whether it holds that entry, so it keeps both answers.
+/// PyTorch's maximum: the first of equals wins, and a NaN wins only as the bag's first entry. A
+/// partial result cannot know whether it holds that entry, so it keeps both the best number and
+/// whether its own first entry is NaN.
 template <class Acc>
 struct Max {
   using Weight = Acc;
@@ -96,7 +98,7 @@ struct Max {
   struct State {
     static_assert(N <= 32, "first_is_nan has a bit for each column");
 
-    vec<Acc, N> best;  // of the numbers; NaN never enters
+    vec<Acc, N> best;  // the largest so far, ignoring NaN
     vec<Tag, N> winner;
     Tag first;
     std::uint32_t first_is_nan;

@@ -1,4 +1,5 @@
-// Stochastic rounding to the 16-bit formats, with noise that a key and a place decide.
+// Stochastic rounding to the 16-bit formats. The random bits are a hash of the seed, step, table,
+// row and column, so they do not depend on which thread rounds an element.
 #pragma once
 
 #include <cstdint>
@@ -22,7 +23,8 @@ CUEMBED_HD std::uint32_t scramble_word(std::uint32_t x) {
   return x ^ (x >> 16);
 }
 
-/// The noise of one table in one step: 16 bits for each element, however many are asked at once.
+/// The random bits of one table in one step: 16 for each element, the same whatever vector width
+/// asks for them.
 struct Noise {
   static constexpr std::uint32_t pair_step = 0x9e3779b9U;
 
@@ -52,8 +54,8 @@ struct Noise {
   }
 };
 
-/// The neighbour of x in T, away from zero with the probability that makes the mean x. It is given
-/// as a float, which converts exactly. `noise` is 16 random bits.
+/// Rounds x to one of its two neighbours in T, with the probabilities that make the mean x. It
+/// returns a float, which converts to T exactly. `noise` is 16 random bits.
 template <class T>
 CUEMBED_HD float round_stochastically(float x, std::uint32_t noise) {
   constexpr bool is_half = std::is_same_v<T, float16>;
@@ -61,7 +63,8 @@ CUEMBED_HD float round_stochastically(float x, std::uint32_t noise) {
   constexpr float largest = is_half ? 65504.0F : 0x1.fep127F;
   const auto sign = bit_cast<std::uint32_t>(x) & 0x80000000U;
   const auto magnitude = bit_cast<float>(bit_cast<std::uint32_t>(x) ^ sign);
-  // Lifted by its smallest normal number, float16's subnormals are spaced as its normals are.
+  // Adding float16's smallest normal number to a subnormal puts it where dropping 13 bits gives the
+  // subnormals' spacing.
   const float lift = is_half && magnitude < 0x1p-14F ? 0x1p-14F : 0.0F;
   const float lifted = is_half ? magnitude + lift : magnitude;
   const std::uint32_t noisy = bit_cast<std::uint32_t>(lifted) + (noise >> (16 - dropped_bits));

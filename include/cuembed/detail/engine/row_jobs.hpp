@@ -1,14 +1,15 @@
-// Jobs for the two small engines.
+// What the two small engines ask of a job, and the jobs for lookups and for the weights' gradient.
 //
-// A job for the row copy `read`s a key for output row i, and `locate`s its source by that key. Null
-// stands for a row of `fill()`, which is 8 bytes of a repeating pattern. `read` is also handed the
-// key of an earlier row, or `no_key`, to start a search from. Beside its rows, a job has `checks()`
-// entries for which the engine asks `fault(i)`.
+// The row copy finds the source of output row i in two steps, so that the loads of several rows
+// overlap: `read` gives a key, such as an index, and `locate` turns the key into an address. A null
+// address stands for a row of `fill()`, which is 8 bytes of a repeating pattern. `read` also gets
+// the key of an earlier row, or `no_key`, to start a search from. The engine also reports
+// `fault(i)` for each i below `checks()`, by which a job validates its offsets.
 //
-// A job for the row reduce `locate`s the operands of result i. The engine multiplies what `load`
-// and `factors` give, N columns at a time, and hands `write` the total.
+// The row reduce calls `locate` for the operands of result i. It multiplies what `load` and
+// `factors` give, N columns at a time, and passes the total to `write`.
 //
-// Both get a `report` function for the bad entries that they meet.
+// In both, `locate` gets a `report` function for the bad entries that it meets.
 #pragma once
 
 #include <cstdint>
@@ -20,7 +21,7 @@ namespace cuembed::detail {
 
 inline constexpr std::int64_t no_key = -1;
 
-/// For a dividend of any size.
+/// Divides a number of any size; `Divisor::divide` takes only those below 2^31.
 CUEMBED_HD std::int64_t quotient(std::int64_t dividend, const Divisor& divisor) {
   if (dividend > INT32_MAX) return dividend / divisor.value();
   return divisor.divide(static_cast<std::uint32_t>(dividend));
@@ -97,7 +98,8 @@ struct RowDots {
     return {table.row(row), lookups.bag_of(position)};
   }
 
-  /// The part of the operands that comes from far away, so that an engine can ask for it early.
+  /// Loads the table's columns. They are the likely cache miss, so an engine issues this ahead of
+  /// `factors`.
   template <int N>
   CUEMBED_HD vec<T, N> load(Operands operands, int column) const {
     return MatrixRows<T>{table}.template load<N>(operands.row, column);

@@ -7,7 +7,7 @@ namespace cuembed::detail {
 
 struct ProductShape {
   std::int64_t results;
-  /// Of the vector.
+  /// The length of the vector.
   std::int64_t length;
   int element_bytes;
 
@@ -15,6 +15,7 @@ struct ProductShape {
 };
 
 inline ProductShape product_shape(InMatrix matrix, bool transposed) {
+  check_dtype(Operation::gemv, "matrix", matrix.dtype);
   const ProductShape shape{transposed ? matrix.width : matrix.rows,
                            transposed ? matrix.rows : matrix.width, size_of(matrix.dtype)};
   require(matrix.rows >= 0 && matrix.width >= 0 && matrix.width <= 1 << 30, Operation::gemv,
@@ -25,7 +26,7 @@ inline ProductShape product_shape(InMatrix matrix, bool transposed) {
   return shape;
 }
 
-/// The rows of a matrix that is read once. On the GPU its full loads pass L1 by, which leaves that
+/// A source for a matrix that is read once. On the GPU its 16-byte loads bypass L1, which leaves L1
 /// to the vector and gains 3 to 4% on a large matrix.
 template <class T>
 struct StreamedRows : MatrixRows<T> {

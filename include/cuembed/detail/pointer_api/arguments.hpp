@@ -1,4 +1,4 @@
-// The pointer-style API's arguments as the engines take them.
+// Turns the pointer-style API's arguments into what the engines take.
 #pragma once
 
 #include <algorithm>
@@ -19,13 +19,15 @@ inline void check_count(Operation operation, const char* name, int count) {
   require(count >= 0, operation, name, " is ", count, ", expected 0 or more");
 }
 
-/// Bags of `hotness` positions each or, with `offsets`, of as many as only the device knows.
+/// Describes fixed bags of `hotness` positions or, with `offsets`, CSR bags, whose index count only
+/// the device knows.
 inline Lookups bag_layout(Operation operation, InIntegers offsets, int batch, int hotness) {
   check_count(operation, "batch_size", batch);
   check_count(operation, "num_hots", hotness);
   const std::int64_t nnz = offsets ? INT32_MAX : std::int64_t{batch} * hotness;
   require(nnz <= INT32_MAX, operation, "a call takes fewer than 2^31 indices, got ", nnz);
-  // Enough for a wave of warps, so that a few long bags fill the GPU too.
+  // A guess at the CSR index count, to plan by. It is at least a wave of warps' work, so that a few
+  // long bags fill the GPU too.
   const std::int64_t guess = std::clamp<std::int64_t>(std::int64_t{batch} * 48, 1 << 16, INT32_MAX);
 
   Lookups lookups;
@@ -45,8 +47,9 @@ struct Work {
   char* data;
   std::size_t* bytes;
 
-  /// Answers a query for the size, or checks it. Returns whether the call should go on.
-  bool holds(const Arena& needed) const {
+  /// With a null `work`, stores the size needed in `lwork`; otherwise checks `lwork` against it.
+  /// Returns whether the call should go on.
+  bool query_or_check(const Arena& needed) const {
     constexpr Operation operation = Operation::transpose;
     require(bytes != nullptr, operation, "lwork is null");
     if (data == nullptr) *bytes = needed.bytes_needed();

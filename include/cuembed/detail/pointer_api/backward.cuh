@@ -1,3 +1,4 @@
+// The pointer-style `EmbeddingBackward`: the gather-reduce on entries that the caller has sorted.
 #pragma once
 
 #include "cuembed/detail/base/checks.hpp"
@@ -8,10 +9,11 @@
 
 namespace cuembed::detail::pointer_api {
 
-/// A caller's sorted entries as an item stream. One whose row is outside `grad` is skipped.
+/// A caller's sorted entries, as an item stream (cuda/reduce/item_streams.cuh). An entry whose row
+/// is outside `grad` is skipped.
 struct SortedItems {
   struct Cursor {
-    bool names_rows;  // one slice is enough to write them
+    bool names_rows;  // only the first column slice writes `slot_indices`
   };
 
   InIntegers indices;
@@ -39,7 +41,8 @@ struct SortedItems {
       const std::int32_t entry = items.position[j];
       following[j] = entry >= 0 && entry + 1 < nnz ? entry + 1 : -1;
     }
-    // All of one type, so a single branch keeps their loads in flight together.
+    // The arrays have one integer type, so a single branch on it keeps all their loads in flight
+    // together.
     const auto read_all = [&](auto type) {
       using Index = typename decltype(type)::type;
       const auto at = [](InIntegers array, const cuda::LanePositions& entries) {
@@ -63,7 +66,8 @@ struct SortedItems {
     return items;
   }
 
-  /// Slots are numbered without gaps, so only those after the last are unwritten.
+  /// Zeroes the rest of a compressed gradient. Slots are numbered without gaps, so only those after
+  /// the last are unwritten.
   __device__ void finish(cuda::GridStride threads) const {
     if (!clears || !slots) return;
     const std::int64_t used = slots[nnz - 1] + 1;

@@ -1,3 +1,4 @@
+// The pointer-style `ExtractRowIds*` calls: writes the bag of each position.
 #pragma once
 
 #include "cuembed/detail/cuda/runtime/context.cuh"

@@ -1,3 +1,4 @@
+// The pointer-style `EmbeddingForward`: its checks, and its call of the gather-reduce.
 #pragma once
 
 #include "cuembed/detail/base/checks.hpp"

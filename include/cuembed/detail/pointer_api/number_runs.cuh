@@ -1,3 +1,4 @@
+// The pointer-style `ComputeCompressedGradIndices`: numbers the runs of equal, sorted indices.
 #pragma once
 
 #include "cuembed/detail/cuda/sort/phases.cuh"
@@ -5,7 +6,7 @@
 
 namespace cuembed::detail::pointer_api {
 
-/// Gives each position the count of changes of index up to it.
+/// A prefix sum, in two phases, over the flags "this index differs from the one before it".
 struct NumberRuns {
   InIntegers indices;
   OutIntegers numbers;
@@ -15,32 +16,32 @@ struct NumberRuns {
   static int phase_count() { return 2; }
   static std::size_t shared_bytes(const cuda::PhasePlan& /*plan*/) { return 0; }
 
-  __device__ void prefetch() const { cuda::Stretch(count).prefetch(indices); }
+  __device__ void prefetch() const { cuda::BlockRange(count).prefetch(indices); }
 
   template <class Phases>
   __device__ __forceinline__ void operator()(Phases& phases) const {
-    const cuda::Stretch stretch(count);
+    const cuda::BlockRange range(count);
     if (phases.next()) {
       std::uint32_t changes = 0;
-      stretch.for_each_span([&](cuda::LaneSpan span) { changes += __popc(changes_in(span)); });
+      range.for_each_span([&](cuda::LaneSpan span) { changes += __popc(changes_in(span)); });
       changes = cuda::scan_block(changes).total;
       if (threadIdx.x == 0) block_changes[blockIdx.x] = changes;
     }
-    if (phases.next_early()) {
-      unsigned changes = changes_in(stretch.span(stretch.begin));
+    if (phases.next_without_wait()) {
+      unsigned changes = changes_in(range.span(range.begin));
       phases.await_other_blocks();
       std::uint32_t before =
           cuda::scan_block(threadIdx.x < blockIdx.x ? block_changes[threadIdx.x] : 0).total;
-      for (std::uint32_t start = stretch.begin; start < stretch.end;) {
-        before += number_tile(stretch.span(start), changes, before);
-        start += cuda::Stretch::tile_length();
-        changes = changes_in(stretch.span(start));
+      for (std::uint32_t start = range.begin; start < range.end;) {
+        before += number_tile(range.span(start), changes, before);
+        start += cuda::BlockRange::tile_length();
+        changes = changes_in(range.span(start));
       }
     }
   }
 
  private:
-  /// Bit j: the span's index j differs from the one before it.
+  /// Returns a mask whose bit j says that the span's index j differs from the one before it.
   __device__ __forceinline__ unsigned changes_in(cuda::LaneSpan span) const {
     const auto compare = [&](const auto* array) {
       unsigned changes = 0;
@@ -56,7 +57,7 @@ struct NumberRuns {
                              : compare(static_cast<const std::int32_t*>(indices.data));
   }
 
-  /// Returns the tile's changes.
+  /// Writes a tile's run numbers, and returns how many changes it has.
   __device__ __forceinline__ std::uint32_t number_tile(cuda::LaneSpan span, unsigned changes,
                                                        std::uint32_t before) const {
     const cuda::Scanned tile = cuda::scan_block(__popc(changes));
@@ -81,7 +82,7 @@ void number_runs(InIntegers indices, int count, OutIntegers numbers, Work work,
   check_count(operation, "nnz", count);
   Arena arena(work.data);
   const Job job{indices, numbers, count, arena.take<std::uint32_t>(cuda::phase_max_blocks)};
-  if (!work.holds(arena) || count == 0) return;
+  if (!work.query_or_check(arena) || count == 0) return;
   require(indices && numbers, operation, "indices or remapped_indices is null");
   cuda::CudaContext context(stream, {}, {{}, operation});
   launch_phases(context, job, count);

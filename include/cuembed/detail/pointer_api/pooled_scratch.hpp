@@ -1,4 +1,4 @@
-// Scratch for calls that are given none.
+// Scratch memory for the pointer-style calls that take none from their caller.
 #pragma once
 
 #include <map>
@@ -30,7 +30,7 @@ inline cudaMemPool_t current_device_pool() {
   return pool;
 }
 
-/// Allocated and freed in the order of a stream.
+/// A buffer that is allocated and freed in stream order.
 class PooledScratch {
  public:
   PooledScratch(std::size_t bytes, cudaStream_t stream) : stream_(stream) {

@@ -1,3 +1,5 @@
+// The pointer-style `Transpose`: sorts a caller's COO entries by index. The table's size is not
+// given, so the indices may be any 32-bit or 64-bit integers.
 #pragma once
 
 #include "cuembed/detail/cuda/sort/sort.cuh"
@@ -12,9 +14,9 @@ struct Entries {
   LikeVoid<Void, Weight>* weights;
 };
 
-/// What a first reading of the entries finds.
-struct alignas(16) Survey {
-  /// The bits in which the indices differ, in each half.
+/// What a first pass over the entries finds out, so that the sort can skip bits that never change.
+struct alignas(16) VaryingBits {
+  /// The bits in which the indices differ, for their low and their high 32 bits.
   std::uint32_t low_bits;
   std::uint32_t high_bits;
   /// Not 0 if a bag id needs more than 32 bits.
@@ -31,18 +33,19 @@ struct SortEntries : cuda::SortJob {
   bool is_signed;
   cuda::SortScratch scratch;
   cuda::Pairs sorted;
-  Survey* surveys;
+  VaryingBits* block_bits;
 
   int phase_count() const { return 1 + cuda::sort_phases(32) * (in.indices.is_64_bit ? 2 : 1); }
 
-  __device__ void prefetch() const { cuda::Stretch(count).prefetch(in.indices); }
+  __device__ void prefetch() const { cuda::BlockRange(count).prefetch(in.indices); }
 
   template <class Phases>
   __device__ __forceinline__ void operator()(Phases& phases) const {
-    const cuda::Stretch stretch(count);
-    if (phases.next()) survey(stretch);
+    const cuda::BlockRange range(count);
+    if (phases.next()) find_varying_bits(range);
     if (!phases.await_results()) return;
-    const Survey all = join_block(threadIdx.x < gridDim.x ? surveys[threadIdx.x] : Survey{});
+    const VaryingBits all =
+        or_of_block(threadIdx.x < gridDim.x ? block_bits[threadIdx.x] : VaryingBits{});
 
     const bool is_32_bit = !in.indices.is_64_bit;
     const std::uint32_t sign = is_signed ? 1U << 31 : 0;
@@ -53,7 +56,8 @@ struct SortEntries : cuda::SortJob {
     const cuda::Pairs pairs = is_direct ? cuda::Pairs{static_cast<std::uint32_t*>(out.indices.data),
                                                       static_cast<std::uint32_t*>(out.bags.data)}
                                         : sorted;
-    // The high halves are found through `sorted`, which an even count of passes leaves for last.
+    // The second sort reads its input through `sorted`. An even count of passes makes its first
+    // pass write to scratch, and so leaves that input whole.
     const int high_bits = all.high_bits >> 16 != 0 ? 32 : 16;
     bool writes = false;
     for (int half = 0; half < halves; ++half) {
@@ -67,17 +71,17 @@ struct SortEntries : cuda::SortJob {
         return sorts_positions ? cast<std::uint32_t>(span.positions())
                                : cast<std::uint32_t>(span.load(in.bags));
       };
-      writes = sort_pairs(phases, stretch, bits, scratch, pairs, cuda::pair_source(keys, values))
+      writes = sort_pairs(phases, range, bits, scratch, pairs, cuda::pair_source(keys, values))
                    .are_ready;
     }
     if (is_direct || !writes) return;
-    stretch.for_each_span(
+    range.for_each_span(
         [&](cuda::LaneSpan span) { write(span, low_flip, halves == 2, sorts_positions); });
   }
 
  private:
-  __device__ static Survey join_block(Survey own) {
-    __shared__ Survey block;
+  __device__ static VaryingBits or_of_block(VaryingBits own) {
+    __shared__ VaryingBits block;
     __syncthreads();
     if (threadIdx.x == 0) block = {};
     __syncthreads();
@@ -92,13 +96,13 @@ struct SortEntries : cuda::SortJob {
     return block;
   }
 
-  __device__ __forceinline__ void survey(const cuda::Stretch& stretch) const {
+  __device__ __forceinline__ void find_varying_bits(const cuda::BlockRange& range) const {
     std::uint64_t differing = 0;
     std::uint64_t bag_bits = 0;
     const auto read = [&](auto type) {
       using Index = typename decltype(type)::type;
       const auto* const indices = static_cast<const Index*>(in.indices.data);
-      stretch.for_each_span([&](cuda::LaneSpan span) {
+      range.for_each_span([&](cuda::LaneSpan span) {
         const auto own = span.load(indices);
         const auto bags = sizeof(Index) == 8 ? span.load(static_cast<const Index*>(in.bags.data))
                                              : cuda::SpanOf<Index>{};
@@ -111,10 +115,10 @@ struct SortEntries : cuda::SortJob {
       });
     };
     in.indices.is_64_bit ? read(Type<std::uint64_t>{}) : read(Type<std::uint32_t>{});
-    const Survey found = join_block({static_cast<std::uint32_t>(differing),
-                                     static_cast<std::uint32_t>(differing >> 32),
-                                     static_cast<std::uint32_t>(bag_bits >> 32)});
-    if (threadIdx.x == 0) surveys[blockIdx.x] = found;
+    const VaryingBits found = or_of_block({static_cast<std::uint32_t>(differing),
+                                           static_cast<std::uint32_t>(differing >> 32),
+                                           static_cast<std::uint32_t>(bag_bits >> 32)});
+    if (threadIdx.x == 0) block_bits[blockIdx.x] = found;
   }
 
   __device__ __forceinline__ static cuda::LaneKeys flipped(cuda::LaneSpan span, cuda::LaneKeys keys,
@@ -174,8 +178,8 @@ void transpose(Entries<const void, Weight> in, Entries<void, Weight> out, int co
                                is_signed,
                                cuda::take_sort_scratch(arena, count),
                                {arena.take<std::uint32_t>(count), arena.take<std::uint32_t>(count)},
-                               arena.take<Survey>(cuda::phase_max_blocks)};
-  if (!work.holds(arena) || count == 0) return;
+                               arena.take<VaryingBits>(cuda::phase_max_blocks)};
+  if (!work.query_or_check(arena) || count == 0) return;
   require(in.indices && in.bags && out.indices && out.bags, operation,
           "rows, cols, transpose_rows or transpose_cols is null");
   require(in.weights == nullptr || out.weights != nullptr, operation, "transpose_weights is null");

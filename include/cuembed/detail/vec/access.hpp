@@ -1,4 +1,4 @@
-// Loads and stores beyond memory.hpp's: at a stated alignment, of a part, by index, and converting.
+// Loads and stores beyond memory.hpp's: at a stated alignment, partial, by index, and converting.
 #pragma once
 
 #include "cuembed/detail/vec/essentials.hpp"

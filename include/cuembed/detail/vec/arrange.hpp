@@ -51,11 +51,11 @@ CUEMBED_HD auto where(const C& condition, const A& a, const B& b) {
   return Shape::of(spread<bool, n>(condition).map(choose, spread<T, n>(a), spread<T, n>(b)));
 }
 
-/// The elements at these places, in this order: `pick<2, 1, 0>(v)` reverses three.
-template <int... Places, class T, int N>
-CUEMBED_HD vec<T, sizeof...(Places)> pick(const vec<T, N>& v) {
-  static_assert(((Places >= 0 && Places < N) && ...), "a place lies outside the vector");
-  return {{v[Places]...}};
+/// The elements at these indices, in this order: `pick<2, 1, 0>(v)` reverses three.
+template <int... Indices, class T, int N>
+CUEMBED_HD vec<T, sizeof...(Indices)> pick(const vec<T, N>& v) {
+  static_assert(((Indices >= 0 && Indices < N) && ...), "an index lies outside the vector");
+  return {{v[Indices]...}};
 }
 
 /// `Count` elements from `First` on.
@@ -70,13 +70,13 @@ CUEMBED_HD vec<T, Count> slice(const vec<T, N>& v) {
 
 /// The elements of these vectors and numbers, one after another, in their `promote_t`.
 template <class... A, detail::EnableIf<(detail::elementwise::Operand<A>::is_valid && ...)> = 0>
-CUEMBED_HD auto concat(const A&... parts) {
+CUEMBED_HD auto concat(const A&... operands) {
   using T = promote_t<A...>;
   using detail::elementwise::Shape;
   vec<T, (Shape<A>::length + ...)> result;
   int next = 0;
   const auto append = [&](T x) { result[next++] = x; };
-  (cuembed::for_each(append, detail::elementwise::spread<T, Shape<A>::length>(parts)), ...);
+  (cuembed::for_each(append, detail::elementwise::spread<T, Shape<A>::length>(operands)), ...);
   return result;
 }
 

@@ -43,7 +43,7 @@
 #define CUEMBED_FP8_INSTRUCTIONS 0
 #endif
 
-// Before a template that calls its caller's function, which may exist on one side only.
+// Put it before a template that calls its caller's function, which may be host-only or device-only.
 #if defined(__NVCC__) && defined(__CUDACC__)
 #define CUEMBED_CALLS_EITHER_SIDE _Pragma("nv_exec_check_disable")
 #else

@@ -1,5 +1,5 @@
-// What the library's own kernels are written in: conversions, loads, stores and sums. It compiles
-// faster than the whole, and does not bring <math.h>.
+// The subset of vec.hpp that the library's own kernels use: conversions, loads, stores and sums. It
+// compiles faster than the whole, and does not include <math.h>.
 #pragma once
 
 #include "cuembed/detail/vec/cast.hpp"

@@ -9,7 +9,7 @@
 
 namespace cuembed {
 
-// As <math.h> has it. Integers give floats.
+// Defines a function as <math.h> has it. Integer operands give floats.
 #define CUEMBED_MATH_FUNCTION(name, Result)                                                \
   namespace detail::elementwise {                                                          \
   struct call_##name {                                                                     \

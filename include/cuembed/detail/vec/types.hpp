@@ -91,7 +91,7 @@ template <class T>
 inline constexpr bool is_signed_integer = is_one_of<T, signed char, short, int, long, long long> ||
                                           (is_same<T, char> && static_cast<char>(-1) < 1);
 
-/// Not bool.
+/// bool does not count as an integer.
 template <class T>
 inline constexpr bool is_any_integer =
     is_signed_integer<T> ||

@@ -14,7 +14,7 @@ CUEMBED_HD constexpr ByteCount widest_access(ByteCount bytes) {
   return bounded & (~bounded + 1U);
 }
 
-/// What is declared in here is found through a `vec` argument, and in no other way.
+/// Functions in this namespace are found only by argument-dependent lookup on a `vec`.
 namespace by_argument {
 struct Tag;
 }

@@ -19,7 +19,7 @@ inline void copy_group(CpuContext& context, const std::vector<IndexSelect>& grou
     costs_before.push_back(costs_before.back() + group[m].out.rows * row_cost(m));
   }
 
-  // A task takes the rows that begin in its stretch of the cost.
+  // The members' rows are laid end to end by cost, and a task takes those that begin in its range.
   const auto copy = [&](std::int64_t begin, std::int64_t end) {
     int m = last_where(size, [&](int i) { return costs_before[i] <= begin; });
     for (; costs_before[m] < end; ++m) {

@@ -1,4 +1,5 @@
-// The row copy: each output row is a source row or a fill.
+// The row copy engine: each output row is a source row or a fill pattern. Jobs are described in
+// engine/row_jobs.hpp.
 #pragma once
 
 #include <algorithm>
@@ -11,8 +12,8 @@
 
 namespace cuembed::detail::cpu {
 
-/// Threads that first touch the same huge page each clear one, and all but one in vain. So a large
-/// output is shared out in stretches of whole pages.
+/// If several threads fault the same huge page in at once, the kernel zeroes a page for each and
+/// keeps one. So a large output is shared out in ranges of several pages.
 inline std::int64_t written_rows_per_task(const CpuContext& context, std::int64_t rows,
                                           std::int64_t bytes) {
   const std::int64_t share = ceil_div<std::int64_t>(rows, context.threads_for(rows));
@@ -43,7 +44,7 @@ inline void fill_row(char* row, std::int64_t bytes, std::uint64_t pattern) {
   std::memcpy(row + at, &pattern, static_cast<std::size_t>(bytes - at));
 }
 
-/// It takes copies, which its stores cannot alias.
+/// `job` and `out` are passed by value, so that the compiler knows the stores cannot alias them.
 template <class Job, class Out>
 void move_rows(const Job job, const Out out, std::int64_t begin, std::int64_t end) {
   struct Source {

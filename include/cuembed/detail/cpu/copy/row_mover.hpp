@@ -1,4 +1,4 @@
-// Moves the bytes of the rows of a row copy.
+// The row copy's inner loop: copies one row while it prefetches another.
 #pragma once
 
 #include <algorithm>
@@ -22,7 +22,8 @@ inline void stream_16_bytes(char* to,
   __asm__("movntdq %1, %0" : "=m"(*reinterpret_cast<Packed*>(to)) : "x"(packed));
 }
 
-/// Such stores are otherwise not ordered before what tells another thread of them.
+/// Without this fence, non-temporal stores could become visible after the store that tells another
+/// thread that they are done.
 inline void order_streaming_stores() { __asm__ volatile("sfence" ::: "memory"); }
 #else
 inline constexpr bool has_streaming_stores = false;
@@ -31,7 +32,7 @@ inline void stream_16_bytes(char* to, const char* from) { std::memcpy(to, from, 
 inline void order_streaming_stores() {}
 #endif
 
-/// Copies from `Size` to twice as many bytes, or fewer, as two moves that may overlap.
+/// Copies up to `2 * Size` bytes, as two moves of a fixed size that may overlap.
 template <int Size>
 void copy_short(char* to, const char* from, std::int64_t bytes) {
   if (bytes >= Size) {
@@ -46,13 +47,14 @@ static_assert(tuning::cache_line == 64, "a line is moved in two halves of 32 byt
 
 class RowMover {
  public:
-  /// For an output of this size.
+  /// The output's size decides whether it is written with non-temporal stores.
   RowMover(std::int64_t rows, std::int64_t row_bytes)
       : bytes_(row_bytes),
         streams_(has_streaming_stores && row_bytes % tuning::cache_line == 0 &&
                  rows * row_bytes >= tuning::memory().streamed_bytes) {}
 
-  /// Meanwhile it prefetches the source row `later`, if any, and the output that follows.
+  /// Copies a row, and meanwhile prefetches the source row `later`, if any, and the output that
+  /// follows.
   void move(char* to, const char* from, const void* later) const {
     const void* wanted = later != nullptr ? later : from;
     if (streams_ && reinterpret_cast<std::uintptr_t>(to) % 16 == 0) {
@@ -82,7 +84,7 @@ class RowMover {
     }
   }
 
-  /// After a thread's last row.
+  /// Call it after a thread's last row.
   void finish() const {
     if (streams_) order_streaming_stores();
   }

@@ -11,8 +11,8 @@
 
 namespace cuembed::detail::cpu {
 
-/// The first of the numbers from `first` up to `last` that `is_bad`, or else `last`. An answer of
-/// the width of the data that it is about makes the best vector loop.
+/// Returns the first number from `first` up to `last` that `is_bad`, or else `last`. The loop
+/// vectorises best if `is_bad` returns an integer as wide as the data that it reads.
 template <class IsBad>
 std::int64_t find_first(CpuContext& context, std::int64_t first, std::int64_t last,
                         const IsBad& is_bad) {
@@ -46,7 +46,8 @@ void check_range(CpuContext& context, std::int64_t first, std::int64_t last, con
   if (bad != last) throw_fault(context.operation(), fault_at(bad));
 }
 
-/// The top bit, unless `value` lies from `least` to `most`, where `least` >= 0 and `most` >= -1.
+/// A range test without branches: nonzero unless `least <= value <= most`. It needs `least >= 0`
+/// and `most >= -1`.
 template <class Integer>
 auto outside(Integer value, Integer least, Integer most) {
   using Bits = std::make_unsigned_t<Integer>;
@@ -61,20 +62,20 @@ inline void check_bags(CpuContext& context, const Lookups& lookups) {
     const Fault fault = lookups.offset_fault(i);
     if (fault.kind != FaultKind::none) throw_fault(context.operation(), fault);
   };
-  with_integers(lookups.offsets_or_ids, [&](const auto* cuts) {
-    using Integer = std::decay_t<decltype(*cuts)>;
+  with_integers(lookups.offsets_or_ids, [&](const auto* array) {
+    using Integer = std::decay_t<decltype(*array)>;
     if (lookups.layout == Layout::coo) {
       const Integer most = lookups.batch - 1;
       return check_range(
           context, 0, lookups.nnz,
-          [cuts, most](std::int64_t i) { return outside<Integer>(cuts[i], 0, most); },
+          [array, most](std::int64_t i) { return outside<Integer>(array[i], 0, most); },
           [&](std::int64_t i) { return lookups.bag_id_fault(i); });
     }
     const Integer most = lookups.nnz;
     check_offset(0);
     check_range(
         context, 1, std::int64_t{lookups.batch} + 1,
-        [cuts, most](std::int64_t i) { return outside(cuts[i], cuts[i - 1], most); },
+        [array, most](std::int64_t i) { return outside(array[i], array[i - 1], most); },
         [&](std::int64_t i) { return lookups.offset_fault(i); });
     check_offset(lookups.batch);
   });
@@ -89,13 +90,13 @@ inline void check_indices(CpuContext& context, const Lookups& lookups) {
     // A padding that no index can equal is as good as none.
     const auto padding = static_cast<Integer>(lookups.padding);
     const bool has_padding = lookups.has_padding && padding == lookups.padding;
-    const Integer excuse = has_padding ? 0 : -1;
+    const Integer padding_mask = has_padding ? 0 : -1;
     check_range(
         context, is_coo ? 0 : lookups.begin_of(0),
         is_coo ? lookups.nnz : lookups.begin_of(lookups.batch),
         [=](std::int64_t i) {
           const Integer index = indices[position_of(i)];
-          return outside<Integer>(index, 0, most) & (index == padding ? excuse : Integer{-1});
+          return outside<Integer>(index, 0, most) & (index == padding ? padding_mask : Integer{-1});
         },
         [&](std::int64_t i) {
           return lookups.index_fault(indices[position_of(i)], position_of(i));
@@ -112,7 +113,7 @@ inline void check_entries(CpuContext& context, const Lookups& lookups) {
   check_indices(context, lookups);
 }
 
-/// `check_entries` has thrown for any bad one.
+/// There is nothing to fill on the CPU, where `check_entries` has thrown for any bad bag.
 template <class Job>
 void fill_bad_bags(CpuContext& /*context*/, const Job& /*job*/) {}
 

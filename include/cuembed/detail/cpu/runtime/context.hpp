@@ -1,4 +1,4 @@
-// What one CPU call has to work with: scratch memory and threads.
+// The context of a CPU call: its scratch memory and its threads.
 #pragma once
 
 #include <algorithm>
@@ -15,7 +15,8 @@
 
 namespace cuembed::detail::cpu {
 
-/// The `report` of a job. `check_entries` has left nothing to report.
+/// The `report` function that jobs get on the CPU, where `check_entries` has already thrown for any
+/// bad entry.
 struct IgnoreFault {
   CUEMBED_HD void operator()(const Fault& /*fault*/) const {}
 };
@@ -31,7 +32,8 @@ class CpuContext {
         std::min(device.threads > 0 ? device.threads : default_threads(), tuning::max_threads);
   }
 
-  /// For one part of a call's work, whose scratch comes out of `reserved`.
+  /// A context for one part of a table set's call. It takes scratch from `reserved` while that
+  /// lasts.
   CpuContext(Operation operation, int threads, Buffer reserved)
       : operation_(operation),
         threads_(threads),
@@ -70,19 +72,19 @@ class CpuContext {
     return threads_for(ceil_div(bytes, tuning::task_bytes));
   }
 
-  /// Calls `f(task, seat)`, which must not throw, for each task. See `ThreadPool::Task`.
+  /// Calls `f(task, thread)`, which must not throw, for each task. See `ThreadPool::Task`.
   template <class F>
-  void run_tasks(std::int64_t tasks, const F& f, int most_seats = tuning::max_threads) const {
-    const ThreadPool::Task call = [](const void* closure, std::int64_t task, int seat) {
-      (*static_cast<const F*>(closure))(task, seat);
+  void run_tasks(std::int64_t tasks, const F& f, int most_threads = tuning::max_threads) const {
+    const ThreadPool::Task call = [](const void* closure, std::int64_t task, int thread) {
+      (*static_cast<const F*>(closure))(task, thread);
     };
-    run_erased(std::min(threads_for(tasks), most_seats), tasks, call, &f);
+    run_erased(std::min(threads_for(tasks), most_threads), tasks, call, &f);
   }
 
-  /// Calls `f(begin, end)` for each stretch of `length` numbers below `count`.
+  /// Splits the numbers below `count` into ranges of `length`, and calls `f(begin, end)` for each.
   template <class F>
   void run_ranges(std::int64_t count, std::int64_t length, const F& f) const {
-    run_tasks(ceil_div(count, length), [&](std::int64_t task, int /*seat*/) {
+    run_tasks(ceil_div(count, length), [&](std::int64_t task, int /*thread*/) {
       f(task * length, std::min(count, (task + 1) * length));
     });
   }
@@ -90,10 +92,10 @@ class CpuContext {
  private:
   using Memory = std::unique_ptr<char[]>;
 
-  static void run_erased(int seats, std::int64_t tasks, ThreadPool::Task call,
+  static void run_erased(int threads, std::int64_t tasks, ThreadPool::Task call,
                          const void* closure) {
     try {
-      if (seats > 1) return ThreadPool::shared().run(seats, tasks, call, closure);
+      if (threads > 1) return ThreadPool::shared().run(threads, tasks, call, closure);
     } catch (const std::bad_alloc&) {  // NOLINT(bugprone-empty-catch)
       // The pool has started no task. Giving up here could leave an update half made.
     }
@@ -107,7 +109,7 @@ class CpuContext {
   std::vector<Memory> scratch_;
 };
 
-/// What a row of this size counts as when work is shared out.
+/// The cost of a row of this size, in bytes, for sharing work out among threads.
 inline std::int64_t row_cost(std::int64_t row_bytes) {
   return row_bytes + tuning::row_overhead_bytes;
 }

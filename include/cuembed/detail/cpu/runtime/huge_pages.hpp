@@ -1,3 +1,4 @@
+// Asks Linux to back large results with transparent huge pages.
 #pragma once
 
 #include <cstddef>

@@ -26,9 +26,9 @@ namespace cuembed::detail::cpu {
 /// can share the pool and none waits for a worker to turn up.
 class ThreadPool {
  public:
-  /// Gets the number of a task, and a seat below `threads` that no other thread of the job has.
-  /// It must not throw.
-  using Task = void (*)(const void* closure, std::int64_t task, int seat);
+  /// Gets the number of a task, and the index of the thread that runs it: 0 for the caller, and
+  /// below `threads` for each worker. It must not throw.
+  using Task = void (*)(const void* closure, std::int64_t task, int thread);
 
   /// The pool is never destroyed, so calls work during exit. A forked child has none of the
   /// workers and may have inherited a held lock, so it abandons the pool and makes its own.
@@ -43,10 +43,10 @@ class ThreadPool {
   void run(int threads, std::int64_t tasks, Task task, const void* closure) {
     Job job{task, closure, tasks, threads};
     std::fegetenv(&job.float_environment);
-    open(job);
+    submit(job);
     job.work(0);
-    close(job);
-    while (job.helpers.load() != 0) std::this_thread::yield();
+    finish(job);
+    while (job.active_workers.load() != 0) std::this_thread::yield();
   }
 
  private:
@@ -54,15 +54,15 @@ class ThreadPool {
     Task task;
     const void* closure;
     std::int64_t tasks;
-    int seats;
-    int seats_taken = 1;
+    int threads;
+    int threads_joined = 1;
     std::atomic<std::int64_t> next{0};
-    std::atomic<int> helpers{0};
+    std::atomic<int> active_workers{0};
     // The caller's rounding and flush-to-zero modes, or the bits would depend on the thread.
     std::fenv_t float_environment{};
 
-    void work(int seat) {
-      for (std::int64_t i = next++; i < tasks; i = next++) task(closure, i, seat);
+    void work(int thread) {
+      for (std::int64_t i = next++; i < tasks; i = next++) task(closure, i, thread);
     }
   };
 
@@ -74,13 +74,13 @@ class ThreadPool {
 #endif
   }
 
-  /// Workers that are awake all come for a job at once. A mutex would put them to sleep in turn.
+  /// All spinning workers reach for a new job at once. A mutex would put them to sleep in turn.
   class SpinLock {
    public:
     void lock() {
       while (held_.exchange(true, std::memory_order_acquire)) {
-        for (int looks = 0; held_.load(std::memory_order_relaxed); ++looks) {
-          if (looks > tuning::looks_before_yield) std::this_thread::yield();
+        for (int spins = 0; held_.load(std::memory_order_relaxed); ++spins) {
+          if (spins > tuning::spins_before_yield) std::this_thread::yield();
         }
       }
     }
@@ -90,41 +90,41 @@ class ThreadPool {
     std::atomic<bool> held_{false};
   };
 
-  void open(Job& job) {
+  void submit(Job& job) {
     {
       const std::lock_guard<SpinLock> lock(jobs_lock_);
-      open_jobs_.push_back(&job);
-      free_seats_ += job.seats - 1;
-      wanted_ = seats_in_progress_ += job.seats - 1;
+      queue_.push_back(&job);
+      missing_workers_ += job.threads - 1;
+      wake_target_ = requested_workers_ += job.threads - 1;
     }
-    hire(job.seats - 1);
+    start_workers(job.threads - 1);
     wake_some();
   }
 
-  void close(Job& job) {
+  void finish(Job& job) {
     const std::lock_guard<SpinLock> lock(jobs_lock_);
-    seats_in_progress_ -= job.seats - 1;
-    withdraw(job);
+    requested_workers_ -= job.threads - 1;
+    remove_from_queue(job);
   }
 
-  void withdraw(Job& job) {
-    open_jobs_.erase(std::remove(open_jobs_.begin(), open_jobs_.end(), &job), open_jobs_.end());
-    free_seats_ -= job.seats - job.seats_taken;
+  void remove_from_queue(Job& job) {
+    queue_.erase(std::remove(queue_.begin(), queue_.end(), &job), queue_.end());
+    missing_workers_ -= job.threads - job.threads_joined;
   }
 
-  /// Where one worker sleeps. Workers that shared a mutex would put each other back to sleep.
-  struct Bed {
+  /// What one worker sleeps on. Workers that shared a mutex would put each other back to sleep.
+  struct Sleeper {
     std::mutex mutex;
-    std::condition_variable bell;
-    bool is_called = false;
-    Bed* next = nullptr;
+    std::condition_variable condition;
+    bool is_woken = false;
+    Sleeper* next = nullptr;
   };
 
-  void hire(int workers) noexcept {
+  void start_workers(int workers) noexcept {
     if (workers_ >= workers) return;
-    const std::lock_guard<std::mutex> lock(hiring_mutex_);
+    const std::lock_guard<std::mutex> lock(start_mutex_);
     try {
-      for (; workers_ < workers; ++workers_) std::thread([this] { serve(); }).detach();
+      for (; workers_ < workers; ++workers_) std::thread([this] { worker_loop(); }).detach();
     } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch)
       // The system gives no more threads. Those that we have do the same work.
     }
@@ -133,85 +133,90 @@ class ThreadPool {
   /// Waking a thread takes microseconds, so the caller wakes only a few, and those wake more.
   void wake_some() {
     for (int i = 0; i < tuning::wakes_per_thread && sleeping_ > 0; ++i) {
-      Bed* bed = nullptr;
+      Sleeper* sleeper = nullptr;
       {
         const std::lock_guard<SpinLock> lock(jobs_lock_);
-        if (beds_ == nullptr || workers_ - sleeping_ >= wanted_) return;
-        bed = std::exchange(beds_, beds_->next);
+        if (sleepers_ == nullptr || workers_ - sleeping_ >= wake_target_) return;
+        sleeper = std::exchange(sleepers_, sleepers_->next);
         --sleeping_;
       }
       {
-        const std::lock_guard<std::mutex> lock(bed->mutex);
-        bed->is_called = true;
+        const std::lock_guard<std::mutex> lock(sleeper->mutex);
+        sleeper->is_woken = true;
       }
-      bed->bell.notify_one();
+      sleeper->condition.notify_one();
     }
   }
 
-  /// Returns the job and a seat in it, or null if none is open.
-  std::pair<Job*, int> take_seat() {
-    if (free_seats_ == 0) return {};
+  /// Returns the oldest job that needs a worker, and this worker's thread index in it; or a null
+  /// job.
+  std::pair<Job*, int> join_job() {
+    if (missing_workers_ == 0) return {};
     const std::lock_guard<SpinLock> lock(jobs_lock_);
-    if (open_jobs_.empty()) return {};
-    Job& job = *open_jobs_.front();
-    const int seat = job.seats_taken++;
-    ++job.helpers;
-    --free_seats_;
-    if (job.seats_taken == job.seats) withdraw(job);
-    return {&job, seat};
+    if (queue_.empty()) return {};
+    Job& job = *queue_.front();
+    const int thread = job.threads_joined++;
+    ++job.active_workers;
+    --missing_workers_;
+    if (job.threads_joined == job.threads) remove_from_queue(job);
+    return {&job, thread};
   }
 
-  /// Helps with jobs until none has come for a while.
-  void stay_awake() {
+  /// Works on jobs, and spins between them, until none has come for a while.
+  void work_and_spin() {
     using Clock = std::chrono::steady_clock;
-    constexpr std::chrono::microseconds patience(tuning::spin_microseconds);
-    for (auto until = Clock::now() + patience; Clock::now() < until;) {
-      const auto [job, seat] = take_seat();
+    constexpr std::chrono::microseconds spin_time(tuning::spin_microseconds);
+    for (auto until = Clock::now() + spin_time; Clock::now() < until;) {
+      const auto [job, thread] = join_job();
       if (job == nullptr) {
         std::this_thread::yield();
         continue;
       }
       std::fesetenv(&job->float_environment);
-      job->work(seat);
-      --job->helpers;  // the job may be gone after this
-      until = Clock::now() + patience;
+      job->work(thread);
+      --job->active_workers;  // the job may be gone after this
+      until = Clock::now() + spin_time;
     }
   }
 
-  void sleep_in(Bed& bed) {
+  void sleep(Sleeper& sleeper) {
     {
       const std::lock_guard<SpinLock> lock(jobs_lock_);
-      if (!open_jobs_.empty()) return;
-      bed.next = std::exchange(beds_, &bed);
+      if (!queue_.empty()) return;
+      sleeper.next = std::exchange(sleepers_, &sleeper);
       ++sleeping_;
     }
-    std::unique_lock<std::mutex> lock(bed.mutex);
-    bed.bell.wait(lock, [&] { return std::exchange(bed.is_called, false); });
+    std::unique_lock<std::mutex> lock(sleeper.mutex);
+    sleeper.condition.wait(lock, [&] { return std::exchange(sleeper.is_woken, false); });
   }
 
-  [[noreturn]] void serve() {
-    Bed bed;
+  [[noreturn]] void worker_loop() {
+    Sleeper sleeper;
     for (;;) {
-      stay_awake();
-      sleep_in(bed);
-      // Even if it is too late for the stage that woke it, since a call's next stage is near.
+      work_and_spin();
+      sleep(sleeper);
+      // It wakes others even if the job that woke it has ended, since a call's next job usually
+      // follows at once.
       wake_some();
     }
   }
 
   const std::int64_t process_ = process_id();
   SpinLock jobs_lock_;
-  std::vector<Job*> open_jobs_;
-  /// The sleepers, the latest first.
-  Bed* beds_ = nullptr;
-  /// The workers that the jobs in progress have seats for, and that many when the last one began.
-  int seats_in_progress_ = 0;
-  int wanted_ = 0;
+  /// The jobs that still need workers.
+  std::vector<Job*> queue_;
+  /// A stack of the sleeping workers.
+  Sleeper* sleepers_ = nullptr;
+  /// The workers that the running jobs have asked for, and that count when the latest job began,
+  /// which is how many to wake.
+  int requested_workers_ = 0;
+  int wake_target_ = 0;
   std::atomic<int> sleeping_{0};
   std::atomic<int> workers_{0};
-  std::mutex hiring_mutex_;
-  // Idle workers read this all the time.
-  alignas(tuning::cache_line) std::atomic<int> free_seats_{0};
+  std::mutex start_mutex_;
+  // The workers that queued jobs still need. Spinning workers poll it, so it has a cache line of
+  // its own.
+  alignas(tuning::cache_line) std::atomic<int> missing_workers_{0};
 };
 
 }  // namespace cuembed::detail::cpu

@@ -1,4 +1,4 @@
-// How many threads a CPU call takes unless it is told.
+// The default thread count of a CPU call.
 #pragma once
 
 #include <algorithm>

@@ -1,6 +1,6 @@
-// The matrix-vector product: the row reduce on rows that need no lookup, and its counterpart for a
-// transposed matrix. A long sum is split by its length alone, so the threads do not change its
-// bits.
+// The matrix-vector product: `score_rows` for a row-major matrix, and `score_columns` for a
+// transposed one. Where a long sum is split depends only on the shape, so the thread count does not
+// change its bits.
 #pragma once
 
 #include <algorithm>
@@ -12,18 +12,19 @@
 
 namespace cuembed::detail::cpu {
 
-/// The columns of a split, whose part of the vector should stay in L2.
+/// The columns of a split, few enough for its slice of the vector to stay in L2.
 inline constexpr int gemv_split_columns = 16 << 10;
 /// For a transposed matrix: the columns whose sums stay in L1, and the fewest rows of a split,
-/// which bound the parts' memory.
+/// which bounds the memory of the partial sums.
 inline constexpr int gemv_slice_columns = 2 << 10;
 inline constexpr int gemv_split_rows = 512;
 /// The rows that are added to those sums in one pass.
 inline constexpr int gemv_pass_rows = 8;
 
-/// Calls `f(column, columns)` for stretches of 8 columns, and then of 1, known at compile time.
+/// Calls `f(column, columns)` for 8 columns at a time, and then for 1 at a time. `columns` is a
+/// compile-time constant.
 template <class F>
-void for_each_stretch(int width, const F& f) {
+void for_each_vector(int width, const F& f) {
   int column = 0;
   for (; column + 8 <= width; column += 8) f(column, std::integral_constant<int, 8>{});
   for (; column < width; ++column) f(column, std::integral_constant<int, 1>{});
@@ -36,7 +37,7 @@ const Acc* wide_vector(CpuContext& context, InFloats vector, std::int64_t length
   const InMatrix given{vector.data, vector.dtype, 1, length, length};
   with_best_math([&](auto math) {
     math.run([&] {
-      for_each_stretch(static_cast<int>(length), [&](int column, auto columns) {
+      for_each_vector(static_cast<int>(length), [&](int column, auto columns) {
         store(wide + column,
               load_as<Acc, decltype(columns)::value, decltype(math)>(given, 0, column));
       });
@@ -45,16 +46,16 @@ const Acc* wide_vector(CpuContext& context, InFloats vector, std::int64_t length
   return wide;
 }
 
-/// Has `reduce(math, parts, begin, end)` do `items` of work, `task_items` at a time. It writes a
-/// row of `parts` for each split, and these are then added in order.
+/// Calls `reduce(math, partial_sums, begin, end)` for ranges of `task_items` out of `items`. It
+/// writes a row of `partial_sums` for each split, and those rows are then added in order.
 template <class Acc, class Reduce>
 void reduce_splits(CpuContext& context, OutFloats out, std::int64_t results, std::int64_t splits,
                    std::int64_t items, std::int64_t task_items, const Reduce& reduce) {
   Acc* const sums = splits > 1 ? context.take<Acc>(splits * results) : nullptr;
   const OutFloats target = splits > 1 ? OutFloats(sums) : out;
-  const OutMatrix parts{target.data, target.dtype, splits, results, results};
+  const OutMatrix partial_sums{target.data, target.dtype, splits, results, results};
   context.run_ranges(items, task_items, [&](std::int64_t begin, std::int64_t end) {
-    with_best_math([&](auto math) { math.run([&] { reduce(math, parts, begin, end); }); });
+    with_best_math([&](auto math) { math.run([&] { reduce(math, partial_sums, begin, end); }); });
   });
   if (splits == 1) return;
   const auto join = [&](std::int64_t begin, std::int64_t end) {
@@ -75,10 +76,11 @@ void score_rows(CpuContext& context, const Source& source, InFloats vector, OutF
   const int splits = ceil_div(length, gemv_split_columns);
   const std::int64_t split_bytes = length / splits * std::int64_t{sizeof(typename Source::Element)};
   // An item is one split of one row.
-  const auto reduce = [&](auto math, const OutMatrix& parts, std::int64_t begin, std::int64_t end) {
+  const auto reduce = [&](auto math, const OutMatrix& partial_sums, std::int64_t begin,
+                          std::int64_t end) {
     using Math = decltype(math);
     const auto local = job;  // which the stores below cannot alias
-    const OutMatrix items{parts.data, parts.dtype, splits * results, 1, 1};
+    const OutMatrix items{partial_sums.data, partial_sums.dtype, splits * results, 1, 1};
     for (std::int64_t split = begin / results; split * results < end; ++split) {
       const int first = static_cast<int>(split) * gemv_split_columns;
       const int last = std::min(first + gemv_split_columns, length);
@@ -101,7 +103,7 @@ void add_scaled_rows(const Source& source, std::int64_t row, const Acc* factors,
   typename Source::Row rows[count];
   for (int i = 0; i < count; ++i) rows[i] = source.locate(row + i, 0);
   const vec<Acc, count> scales = load<count>(factors + row);
-  for_each_stretch(width, [&](int column, auto columns) {
+  for_each_vector(width, [&](int column, auto columns) {
     constexpr int N = decltype(columns)::value;
     vec<Acc, N> total = Math::template cast<Acc>(load<N>(sums + column));
     CUEMBED_CPU_UNROLL
@@ -126,7 +128,8 @@ void score_columns(CpuContext& context, const Source& source, InFloats vector, O
   const auto split_rows = std::max<std::int64_t>(rows_per_task(slice_bytes), gemv_split_rows);
   const std::int64_t splits = ceil_div(source.rows(), split_rows);
   // An item is one split of one slice.
-  const auto reduce = [&](auto math, const OutMatrix& parts, std::int64_t begin, std::int64_t end) {
+  const auto reduce = [&](auto math, const OutMatrix& partial_sums, std::int64_t begin,
+                          std::int64_t end) {
     using Math = decltype(math);
     for (std::int64_t item = begin; item < end; ++item) {
       const std::int64_t split = item / slices;
@@ -140,8 +143,8 @@ void score_columns(CpuContext& context, const Source& source, InFloats vector, O
         add_scaled_rows<Math, gemv_pass_rows>(source, k, factors, first, width, sums);
       }
       for (; k < last_row; ++k) add_scaled_rows<Math, 1>(source, k, factors, first, width, sums);
-      for_each_stretch(width, [&](int column, auto columns) {
-        store_rounded<Math>(parts, split, first + column,
+      for_each_vector(width, [&](int column, auto columns) {
+        store_rounded<Math>(partial_sums, split, first + column,
                             load<decltype(columns)::value>(sums + column));
       });
     }

@@ -1,4 +1,4 @@
-// The row reduce: one number from all the columns of a row.
+// The row reduce engine: one dot product for each row. Jobs are described in engine/row_jobs.hpp.
 #pragma once
 
 #include <cstdint>

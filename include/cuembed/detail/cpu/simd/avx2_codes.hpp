@@ -1,4 +1,4 @@
-// The numbers that 8 codes of a quantized row stand for, in AVX2.
+// Converts 8 codes of a quantized row to floats, before scale and bias, in AVX2.
 #pragma once
 
 #include <cstdint>

@@ -1,5 +1,5 @@
-// The steps of core/ that choose lane by lane, of which compilers make scalar code, in AVX2. Each
-// gives the bits of its portable form.
+// AVX2 forms of the steps that select element by element: the maximum, its gradient and stochastic
+// rounding. Compilers make scalar code of the portable forms. Both give the same bits.
 #pragma once
 
 #include <cstdint>
@@ -38,7 +38,7 @@ CUEMBED_AVX2 inline void set_where(const Words& mask, const Lanes& from, Lanes& 
   __asm__("vblendvps %2, %1, %0, %0" : "+x"(to) : "x"(from), "x"(mask));
 }
 
-/// `Max::State::offer` of a whole row, whose NaNs never enter.
+/// `Max::State::offer` for 8 columns at once. A NaN never becomes the best.
 CUEMBED_AVX2 inline void offer(Max<float>::State<8>& state, const vec<float, 8>& row,
                                std::uint32_t tag) {
   Floats x;
@@ -60,7 +60,7 @@ CUEMBED_AVX2 inline void offer(Max<float>::State<8>& state, const vec<float, 8>&
   state.winner = first_lanes<std::uint32_t, 8>(winner);
 }
 
-/// The values that `position` won, and zeros for the others.
+/// Keeps the values of the columns whose maximum came from `position`, and zeroes the others.
 CUEMBED_AVX2 inline vec<float, 8> keep_won(const vec<float, 8>& values, const std::int32_t* winners,
                                            std::int32_t position) {
   Floats x;

@@ -1,8 +1,9 @@
-// Asks for rows before they are needed.
+// Software prefetching of rows.
 //
 // A random row of a large table misses the TLB as well as the caches. Page walks overlap only when
-// they start close together, so where that pays rows are first `touch`ed in bursts, far ahead. Then
-// their lines are prefetched at the pace of the arithmetic.
+// they start close together. So where it pays, the TLB is warmed first: one line of each row is
+// prefetched, in bursts, far ahead. The other lines are then prefetched at the pace of the
+// arithmetic.
 #pragma once
 
 #include <algorithm>
@@ -25,13 +26,13 @@ inline int prefetch_distance(std::int64_t row_bytes) {
                                                    tuning::memory().prefetch_rows));
 }
 
-/// `row` may be any address, even null, on which pointer arithmetic is undefined.
+/// Adds `bytes` to any address, even null, on which pointer arithmetic is undefined.
 inline const void* offset_address(const void* row, std::int64_t bytes) {
   // NOLINTNEXTLINE(performance-no-int-to-ptr)
   return reinterpret_cast<const void*>(reinterpret_cast<std::uintptr_t>(row) + bytes);
 }
 
-/// Asks for the cache line at `offset` bytes from `row`, which may be any address.
+/// Prefetches the cache line at `offset` bytes from `row`, which may be any address.
 inline void prefetch_line([[maybe_unused]] const void* row,
                           [[maybe_unused]] std::int64_t offset = 0) {
 #if defined(__GNUC__)
@@ -41,7 +42,7 @@ inline void prefetch_line([[maybe_unused]] const void* row,
 #endif
 }
 
-/// Asks for all the lines of `bytes` bytes from there.
+/// Prefetches all the lines of the `bytes` bytes at `offset` from `row`.
 inline void prefetch(const void* row, std::int64_t offset, std::int64_t bytes) {
   for (std::int64_t at = 0; at < bytes; at += tuning::cache_line) prefetch_line(row, offset + at);
   prefetch_line(row, offset + bytes - 1);
@@ -54,20 +55,20 @@ void for_each_row_and_later(std::int64_t begin, std::int64_t end, std::int64_t r
                             const Locate& locate, const Use& use) {
   const int ahead = prefetch_distance(row_bytes);
   const int lead = std::max(ahead, tuning::memory().tlb_lead);
-  const bool touches = tuning::memory().tlb_lead > 0;
+  const bool warms_tlb = tuning::memory().tlb_lead > 0;
   decltype(locate(begin)) ring[tuning::buffered_entries];
-  const auto place_of = [](std::int64_t i) {
+  const auto ring_index = [](std::int64_t i) {
     return static_cast<std::size_t>(i) % tuning::buffered_entries;
   };
   std::int64_t located = begin;
   for (std::int64_t i = begin; i < end;) {
     const std::int64_t stop = std::min(i + tuning::burst, end);
     for (const std::int64_t last = std::min(stop + lead, end); located < last; ++located) {
-      ring[place_of(located)] = locate(located);
-      if (touches) prefetch_line(ring[place_of(located)].row);
+      ring[ring_index(located)] = locate(located);
+      if (warms_tlb) prefetch_line(ring[ring_index(located)].row);
     }
     for (; i < stop; ++i) {
-      use(i, ring[place_of(i)], i + ahead < end ? ring[place_of(i + ahead)].row : nullptr);
+      use(i, ring[ring_index(i)], i + ahead < end ? ring[ring_index(i + ahead)].row : nullptr);
     }
   }
 }

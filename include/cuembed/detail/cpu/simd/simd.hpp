@@ -1,7 +1,8 @@
 // The instruction sets that the engines are compiled for, and the choice among them at run time.
 //
-// Each is a `Math` for reducers and sinks, with `run(f)`, which calls `f` compiled for that set,
-// and `tile_blocks`, the blocks of 8 float sums that its registers hold.
+// Each is a `Math` type for reducers and sinks, like `PortableMath`. Its `run(f)` calls `f`
+// compiled for those instructions, and `tile_blocks` is how many vectors of 8 float sums fit in its
+// registers.
 #pragma once
 
 #include <type_traits>
@@ -24,7 +25,8 @@
 
 namespace cuembed::detail::cpu {
 
-/// Hides where a pointer came from, so that the compiler does not take its sums apart again.
+/// Hides how a pointer was computed, so that the compiler keeps it in a register and does not redo
+/// the address arithmetic at each use.
 template <class T>
 T* opaque(T* pointer) {
 #if defined(__GNUC__)

@@ -16,20 +16,22 @@ struct KeyedPositions {
   std::uint32_t* positions;
 };
 
-/// The passes of a sort of `count` items, at least one. Each thread has its own part of them.
+/// The passes of a sort of `count` items, at least one. Each thread takes a contiguous range of the
+/// items, and has a digit histogram of its own.
 class RadixPasses {
  public:
   RadixPasses(CpuContext& context, std::int64_t count, std::uint32_t largest_key)
       : context_(context),
         count_(count),
         length_(ceil_div<std::int64_t>(count, context.threads_for(count / tuning::task_indices))),
-        parts_(ceil_div(count, length_)) {
+        ranges_(ceil_div(count, length_)) {
     const int key_bits = std::max(bit_width(largest_key), 1);
-    // A short part is not worth many more counters than it has items.
-    const int worth = bit_width(length_) - (parts_ > 1 ? tuning::shared_digit_slack_bits : 0);
-    passes_ = ceil_div(key_bits, std::clamp(worth, 4, tuning::max_digit_bits));
+    // A short range is not worth a histogram with many more bins than it has items.
+    const int useful_bits =
+        bit_width(length_) - (ranges_ > 1 ? tuning::shared_digit_slack_bits : 0);
+    passes_ = ceil_div(key_bits, std::clamp(useful_bits, 4, tuning::max_digit_bits));
     digit_bits_ = ceil_div(key_bits, passes_);
-    counters_ = context.take<std::uint32_t>((parts_ + 1) << digit_bits_);
+    histograms_ = context.take<std::uint32_t>((ranges_ + 1) << digit_bits_);
   }
 
   int count() const { return passes_; }
@@ -43,23 +45,23 @@ class RadixPasses {
     context_.run_ranges(count_, length_, [&](std::int64_t begin, std::int64_t end) {
       const KeyOf key_of = shared_key_of;
       const Digit digit = shared_digit;
-      std::uint32_t* counts = counters_of(begin / length_);
+      std::uint32_t* counts = histogram_of(begin / length_);
       std::fill_n(counts, digits(), 0U);
       for (std::int64_t i = begin; i < end; ++i) ++counts[digit.of(key_of(i))];
     });
-    turn_counts_into_places();
+    scan_histograms();
     context_.run_ranges(count_, length_, [&](std::int64_t begin, std::int64_t end) {
       const KeyOf key_of = shared_key_of;
       const Digit digit = shared_digit;
-      std::uint32_t* next = counters_of(begin / length_);
+      std::uint32_t* next = histogram_of(begin / length_);
       for (std::int64_t i = begin; i < end; ++i) {
         const std::uint32_t key = key_of(i);
         const std::uint32_t position = position_of(i);
-        const std::uint32_t place = next[digit.of(key)]++;
-        to.keys[place] = key;
-        to.positions[place] = position;
-        prefetch_line(to.keys + place, tuning::cache_line);
-        prefetch_line(to.positions + place, tuning::cache_line);
+        const std::uint32_t destination = next[digit.of(key)]++;
+        to.keys[destination] = key;
+        to.positions[destination] = position;
+        prefetch_line(to.keys + destination, tuning::cache_line);
+        prefetch_line(to.positions + destination, tuning::cache_line);
       }
     });
   }
@@ -73,20 +75,21 @@ class RadixPasses {
   };
 
   std::uint32_t digits() const { return 1U << digit_bits_; }
-  std::uint32_t* counters_of(std::int64_t part) const { return counters_ + part * digits(); }
+  std::uint32_t* histogram_of(std::int64_t range) const { return histograms_ + range * digits(); }
 
-  /// The serial part of a pass, in loops that are vectorised.
-  void turn_counts_into_places() const {
+  /// Turns each histogram's counts into the output index of its range's first item with each digit.
+  /// It runs on one thread, in loops that vectorise.
+  void scan_histograms() const {
     const std::int64_t count = digits();
-    std::uint32_t* next = counters_of(parts_);
+    std::uint32_t* next = histogram_of(ranges_);
     std::fill_n(next, count, 0U);
-    for (std::int64_t part = 0; part < parts_; ++part) {
-      std::transform(next, next + count, counters_of(part), next, std::plus<>());
+    for (std::int64_t range = 0; range < ranges_; ++range) {
+      std::transform(next, next + count, histogram_of(range), next, std::plus<>());
     }
     std::uint32_t before = 0;
     for (std::int64_t i = 0; i < count; ++i) before += std::exchange(next[i], before);
-    for (std::int64_t part = 0; part < parts_; ++part) {
-      std::uint32_t* counts = counters_of(part);
+    for (std::int64_t range = 0; range < ranges_; ++range) {
+      std::uint32_t* counts = histogram_of(range);
       for (std::int64_t i = 0; i < count; ++i) next[i] += std::exchange(counts[i], next[i]);
     }
   }
@@ -94,14 +97,15 @@ class RadixPasses {
   CpuContext& context_;
   std::int64_t count_;
   std::int64_t length_;
-  std::int64_t parts_;
+  std::int64_t ranges_;
   int passes_ = 0;
   int digit_bits_ = 0;
-  std::uint32_t* counters_ = nullptr;
+  std::uint32_t* histograms_ = nullptr;
 };
 
 /// Writes the positions below `count` and their keys to `sorted`, in the order of the keys.
-/// `key_of(position)` is at most `largest_key`. Returns `count` numbers free for other use.
+/// `key_of(position)` is at most `largest_key`. Returns scratch of `count` words that the caller
+/// may reuse.
 template <class KeyOf>
 std::uint32_t* sort_positions(CpuContext& context, std::int64_t count, std::uint32_t largest_key,
                               const KeyOf& key_of, KeyedPositions sorted) {

@@ -1,4 +1,5 @@
-// The two uses of the sort: entries by table row, and COO entries by bag.
+// The two uses of the sort: the transpose, which orders entries by table row, and the grouping of
+// COO entries by bag.
 #pragma once
 
 #include <algorithm>
@@ -12,12 +13,12 @@
 
 namespace cuembed::detail::cpu {
 
-/// Where each bag begins among ids that never fall.
+/// The CSR offsets of sorted bag ids.
 template <class Id>
 const std::int32_t* offsets_of(CpuContext& context, const Id* ids, const Lookups& lookups) {
-  const std::int64_t cuts = std::int64_t{lookups.batch} + 1;
-  auto* offsets = context.take<std::int32_t>(cuts);
-  const std::int64_t steps_a_bag = lookups.nnz / cuts + 1;
+  const std::int64_t offset_count = std::int64_t{lookups.batch} + 1;
+  auto* offsets = context.take<std::int32_t>(offset_count);
+  const std::int64_t ids_per_bag = lookups.nnz / offset_count + 1;
   const auto fill = [=, last = ids + lookups.nnz](std::int64_t begin, std::int64_t end) {
     const Id* id = std::lower_bound(ids, last, static_cast<Id>(begin));
     for (std::int64_t bag = begin; bag < end; ++bag) {
@@ -25,7 +26,7 @@ const std::int32_t* offsets_of(CpuContext& context, const Id* ids, const Lookups
       offsets[bag] = static_cast<std::int32_t>(id - ids);
     }
   };
-  context.run_ranges(cuts, ceil_div(4 * tuning::task_indices, steps_a_bag), fill);
+  context.run_ranges(offset_count, ceil_div(4 * tuning::task_indices, ids_per_bag), fill);
   return offsets;
 }
 
@@ -66,8 +67,9 @@ inline Lookups with_bag_ids(CpuContext& context, const Lookups& lookups, std::in
   return listed;
 }
 
-/// The sort leaves positions in `runs.bags`. This copies what they point to, and turns them into
-/// bags. `lookups` are fixed or COO.
+/// The sort leaves each entry's position in `transposed.bags`. This stores the position or its
+/// weight where the transpose wants them, and then replaces it with its bag. `lookups` are fixed or
+/// COO.
 inline void describe_entries(const Lookups& lookups, const TransposedView& transposed,
                              std::int64_t begin, std::int64_t end) {
   std::uint32_t* const found = transposed.bags;
@@ -92,7 +94,8 @@ inline void describe_entries(const Lookups& lookups, const TransposedView& trans
   });
 }
 
-/// Bit i says whether `rows[i]` is the last of its run, when `count` rows are left.
+/// Returns a mask whose bit i says whether `rows[i]` is the last of its run. `count` entries remain
+/// from `rows` on.
 inline std::uint32_t run_ends(const std::uint32_t* rows, std::int64_t count) {
   std::uint32_t ends = count >= 1 && count <= 32 ? 1U << (count - 1) : 0U;
   for (std::int64_t i = 0; i < std::min<std::int64_t>(count - 1, 32); ++i) {

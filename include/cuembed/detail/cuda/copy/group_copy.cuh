@@ -15,7 +15,8 @@ struct PlannedSelect {
   CopyPlan plan;
 };
 
-/// As many members as fit in `bytes` of arguments, of which the kernel's others take 64.
+/// The members of one launch: as many as fit in `bytes` of kernel arguments, less 64 for the other
+/// arguments.
 template <int bytes>
 struct GroupLaunch {
   static constexpr int capacity = (bytes - 64) / (sizeof(PlannedSelect) + sizeof(std::uint32_t));

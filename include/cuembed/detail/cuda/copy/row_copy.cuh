@@ -1,9 +1,10 @@
-// The row copy engine. It cuts the output's rows into pieces of up to 16 bytes and numbers them
-// all, row after row. A warp takes a stretch of those, so several narrow rows or a part of a wide
-// one, and no lane idles at any width. Its lanes first locate different rows, and then share the
-// pieces.
+// The row copy engine. It splits the output's rows into pieces of up to 16 bytes, and numbers them
+// all, row after row. A warp takes a contiguous range of pieces, which may be several narrow rows
+// or a slice of a wide one, so no lane idles at any width. Its lanes first locate a different row
+// each, and then copy the pieces together.
 //
-// The lanes of a warp are a parameter, 32 or 64.
+// The lanes of a warp are a template parameter, 32 or 64. Jobs are described in
+// engine/row_jobs.hpp.
 #pragma once
 
 #include <algorithm>
@@ -20,7 +21,7 @@ CUEMBED_HD constexpr int most_lane_pieces(int piece_bytes) {
 }
 
 struct CopyPlan {
-  /// Of a row.
+  /// The pieces in a row.
   Divisor pieces = Divisor(1);
   std::int16_t piece_bytes = 0;
   std::int16_t lane_pieces = 0;
@@ -35,7 +36,7 @@ CopyPlan plan_copy(const Job& job, const Out& out) {
   const int columns = std::min(job.access_width(), access_width(out));
   const int bytes = std::min(columns * size_of(out.dtype), 16);
   const std::int64_t pieces = row_bytes(out) / bytes;
-  // So a stretch never touches more rows than its lanes can locate.
+  // The cap keeps a warp's range within as many rows as its lanes can locate.
   const auto lane_pieces = std::min<std::int64_t>(most_lane_pieces(bytes), copy_lane_rows * pieces);
   return {Divisor(pieces), static_cast<std::int16_t>(bytes),
           static_cast<std::int16_t>(lane_pieces)};
@@ -46,9 +47,9 @@ struct alignas(16) LocatedRow {
   void* target;
 };
 
-/// One lane's part in a warp's stretch.
+/// A warp's range of pieces, as one of its lanes sees it.
 template <int lanes>
-struct CopyStretch {
+struct WarpCopy {
   static_assert((lanes == 32 || lanes == 64) && copy_threads % lanes == 0);
 
   Divisor row_pieces;
@@ -60,8 +61,8 @@ struct CopyStretch {
   std::uint32_t begin;
   std::uint32_t end;
 
-  __device__ __forceinline__ CopyStretch(const CopyPlan& plan, std::uint32_t block,
-                                         std::int64_t all_rows)
+  __device__ __forceinline__ WarpCopy(const CopyPlan& plan, std::uint32_t block,
+                                      std::int64_t all_rows)
       : row_pieces(plan.pieces) {
     __shared__ LocatedRow of_warps[copy_threads / lanes][lanes * copy_lane_rows];
     located = of_warps[threadIdx.x / lanes];
@@ -74,7 +75,8 @@ struct CopyStretch {
     rows = row_pieces.divide(end - 1) + 1;
   }
 
-  /// Returns a row with a fault, or -1.
+  /// Writes the source and target address of each of the warp's rows to shared memory. Returns a
+  /// row with a fault, or -1.
   template <int turns, class Job, class Out>
   __device__ __forceinline__ std::int64_t locate(const Job& job, const Out& out) const {
     // Turns past the end repeat the last row, which keeps the reads free of branches.
@@ -129,21 +131,21 @@ struct CopyStretch {
   }
 };
 
-/// The work of block number `block` of one job.
+/// Does the share of one job that falls to its block number `block`.
 template <int lanes, class Job, class Out>
 __device__ __forceinline__ void copy_pieces(const Job& job, const Out& out, const CopyPlan& plan,
                                             std::uint32_t block, const Reporter& report) {
-  const CopyStretch<lanes> stretch(plan, block, row_count(out));
+  const WarpCopy<lanes> copy(plan, block, row_count(out));
   std::int64_t bad_row = -1;
-  if (stretch.rows > lanes) {
-    bad_row = stretch.template locate<copy_lane_rows>(job, out);
-  } else if (stretch.rows > 0) {
-    bad_row = stretch.template locate<1>(job, out);
+  if (copy.rows > lanes) {
+    bad_row = copy.template locate<copy_lane_rows>(job, out);
+  } else if (copy.rows > 0) {
+    bad_row = copy.template locate<1>(job, out);
   }
   if (bad_row >= 0) job.locate(bad_row, job.read(bad_row, no_key), report);
-  // A stretch may be wider than this device's warps.
+  // `lanes` may be more than this device's warps have.
   lanes == warp_lanes ? __syncwarp() : __syncthreads();
-  if (stretch.rows > 0) stretch.move(plan, job.fill());
+  if (copy.rows > 0) copy.move(plan, job.fill());
 }
 
 template <int lanes, class Job, class Out>

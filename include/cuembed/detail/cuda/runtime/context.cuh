@@ -1,4 +1,5 @@
-// What a call carries to its kernels, and the one place that launches them.
+// The context of a CUDA call (its stream, scratch, tuning and error record), and `launch`, through
+// which every kernel is started.
 #pragma once
 
 #include <cstddef>
@@ -25,15 +26,16 @@ struct Reporter {
   }
 };
 
-/// Lets the next kernel start, once every block has said so or has ended.
+/// Lets the stream's next kernel start, once every block has called this or has ended.
 __device__ inline void admit_next_kernel() {
 #if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;");
 #endif
 }
 
-/// Every kernel starts with this. From Hopper on, a kernel may be launched while the one before it
-/// still runs, and waits here, which hides most of the gap between the two.
+/// Every kernel calls this before it uses global memory. From Hopper on, a kernel may start while
+/// the one before it still runs (programmatic dependent launch). It then waits here, which hides
+/// most of the gap between the two.
 __device__ inline void await_earlier_kernels() {
 #if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
@@ -41,15 +43,17 @@ __device__ inline void await_earlier_kernels() {
   admit_next_kernel();
 }
 
-/// Lets a kernel run beside the one before it, on the same stream. One more block waits in place of
-/// all the others, so that whatever follows this kernel still follows both.
+/// Lets a kernel run concurrently with the one before it, on the same stream. Its working blocks do
+/// not wait for that kernel. One extra block does, so that whatever follows in the stream still
+/// follows both.
 struct Overlap {
   bool is_allowed = false;
 
   std::int64_t blocks_for(std::int64_t working) const { return working + (is_allowed ? 1 : 0); }
 
-  /// In place of `await_earlier_kernels`. Returns whether this block has work. The next kernel
-  /// starts once those blocks have ended: among them, its own would leave holes in the registers.
+  /// A kernel calls this instead of `await_earlier_kernels`. Returns whether this block has work.
+  /// The next kernel starts only once the working blocks have ended, because its blocks would
+  /// otherwise fragment the register file.
   __device__ bool begin() const {
     const bool only_waits = is_allowed && blockIdx.x == gridDim.x - 1;
     if (only_waits) admit_next_kernel();
@@ -83,8 +87,8 @@ class CudaContext {
   std::size_t mark() const { return arena_.mark(); }
   void rewind(std::size_t mark) { arena_.rewind(mark); }
 
-  /// For a call whose rest is a sort of `keys`, and a pooling of `bytes` that needs nothing from
-  /// it. Returns whether the two are to run side by side; the sort must then come first.
+  /// Decides whether a sort of `keys` keys and an independent pooling of `bytes` run concurrently.
+  /// If so, the caller must launch the sort first.
   bool overlap_sort_and_pooling(std::int64_t keys, double bytes) {
     overlap.is_allowed = keys <= tuning.overlap.max_keys;
     memory_is_busy = overlap.is_allowed && bytes >= tuning.overlap.busy_bytes;
@@ -96,6 +100,7 @@ class CudaContext {
   int device_number = current_device();
   Tuning tuning = tuning_of(device_traits(device_number));
   Overlap overlap;
+  /// Whether a large pooling runs beside the sort, and slows its global memory accesses.
   bool memory_is_busy = false;
   /// False launches phases one by one, as on a device without cooperative launches.
   bool may_cooperate = true;
@@ -108,10 +113,11 @@ class CudaContext {
 /// The kernels check entries as they read them.
 inline void check_entries(CudaContext& /*context*/, const Lookups& /*lookups*/) {}
 
+/// When a kernel starts.
 enum class Start : std::uint8_t {
-  early,       // while the kernel before it still runs, where the device can
-  as_cluster,  // the same, with all blocks in one cluster
-  together,    // after it, and with all blocks resident at once
+  early,        // while the kernel before it still runs, where the device can
+  as_cluster,   // the same, with all blocks in one cluster
+  cooperative,  // after it has ended, with all blocks resident at once
 };
 
 struct LaunchShape {
@@ -138,7 +144,7 @@ void launch(const CudaContext& context, void (*kernel)(Parameters...), LaunchSha
   if (shape.shared_bytes > default_shared_bytes) allow_shared_bytes(address, traits.shared_bytes);
   cudaLaunchAttribute attributes[2] = {};
   unsigned count = 0;
-  if (shape.start == Start::together) {
+  if (shape.start == Start::cooperative) {
     attributes[count].id = cudaLaunchAttributeCooperative;
     attributes[count++].val.cooperative = 1;
   } else if (traits.may_start_early) {
@@ -161,7 +167,7 @@ void launch(const CudaContext& context, void (*kernel)(Parameters...), LaunchSha
 #endif
 }
 
-/// This thread's place in a grid that strides over its work.
+/// This thread's first index and step in a grid-stride loop.
 struct GridStride {
   std::int64_t first;
   std::int64_t step;
@@ -211,7 +217,8 @@ __global__ void check_bags_kernel(const Lookups lookups, const Report report) {
   check_bags(lookups, report);
 }
 
-/// Bag ids are left to `group_by_bag`. A template, so that only its callers compile the kernel.
+/// Checks CSR offsets in a launch of its own; `group_by_bag` checks COO bag ids. It is a template
+/// so that only its callers compile the kernel.
 template <class Report = Reporter>
 void check_bags(CudaContext& context, const Lookups& lookups) {
   constexpr int threads = 256;
@@ -220,8 +227,8 @@ void check_bags(CudaContext& context, const Lookups& lookups) {
          context.report);
 }
 
-/// Calls `f` with the columns that a lane loads at once, as a compile-time constant. Rarely used
-/// kernels leave out the pairs, to save compile time.
+/// Calls `f` with the columns that a lane loads at once, as a compile-time constant: 16 bytes'
+/// worth, 2 or 1. Rarely used kernels leave out the case of 2, to save compile time.
 template <class T, bool with_pairs = true, class F>
 void with_columns_per_lane(int columns, const F& f) {
   constexpr int full = 16 / sizeof(T);

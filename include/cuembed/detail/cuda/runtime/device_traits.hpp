@@ -1,4 +1,4 @@
-// What the current device is, and what it allows a kernel.
+// Cached queries of the current device, and of what it allows each kernel.
 #pragma once
 
 #if !defined(__HIPCC__)
@@ -55,19 +55,22 @@ inline Tuning tuning_of(const DeviceTraits& device) {
 
 #if !defined(__HIPCC__)
 struct KernelTraits {
-  /// Whether the code that this device runs has the wait of `await_earlier_kernels`.
+  /// Whether the kernel may use programmatic dependent launch: the code that this device runs must
+  /// have been compiled with the wait in `await_earlier_kernels`.
   bool may_start_early;
   bool may_cooperate;
   int multiprocessors;
-  /// The most that a launch may ask for.
+  /// The most dynamic shared memory that a launch may ask for.
   std::size_t shared_bytes;
   int cluster_blocks = 1;
 };
 
-/// What any kernel may take without asking, less room for its static arrays.
+/// The dynamic shared memory that a kernel gets without opting in: 48 kB, less room for its static
+/// arrays.
 inline constexpr std::size_t default_shared_bytes = 47 << 10;
 
-/// Always ask for the most, so that no call lowers it before another thread's launch.
+/// Callers always pass the kernel's maximum, so that none lowers the limit just before another
+/// thread's launch.
 inline void allow_shared_bytes(const void* kernel, std::size_t bytes) {
   check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
                              static_cast<int>(bytes)),
@@ -79,7 +82,7 @@ inline void allow_large_clusters(const void* kernel) {
         "to allow a large cluster");
 }
 
-/// With a whole multiprocessor for each block.
+/// The most blocks of a cluster, if each takes a whole multiprocessor.
 inline int largest_cluster(const void* kernel, int threads, std::size_t shared_bytes) {
   allow_large_clusters(kernel);
   allow_shared_bytes(kernel, shared_bytes);
@@ -104,7 +107,8 @@ inline cudaFuncAttributes load_kernel(const void* kernel, int device) {
   return attributes;
 }
 
-/// `device` is the current one. The first call for a kernel says whether it may run as a cluster.
+/// `device` must be the current one. The answer is cached, so `wants_clusters` counts only in the
+/// first call for a kernel.
 inline KernelTraits traits_of(const void* kernel, int device, bool wants_clusters = false) {
   static std::mutex mutex;
   static std::map<std::pair<const void*, int>, KernelTraits> known;
@@ -115,7 +119,7 @@ inline KernelTraits traits_of(const void* kernel, int device, bool wants_cluster
   const cudaFuncAttributes attributes = load_kernel(kernel, device);
   const DeviceTraits gpu = device_traits(device);
   const bool is_from_hopper_on = std::min(attributes.ptxVersion, gpu.capability) >= 90;
-  // Graphs can capture an early start only from CUDA 12.3.
+  // Graphs can capture a programmatic dependent launch only from CUDA 12.3 on.
   KernelTraits traits{is_from_hopper_on && CUDART_VERSION >= 12030,
                       device_attribute(cudaDevAttrCooperativeLaunch, device) != 0,
                       gpu.multiprocessors, gpu.shared_bytes - attributes.sharedSizeBytes};

@@ -10,7 +10,7 @@
 
 namespace cuembed::detail::cuda {
 
-/// What plans take from a device.
+/// The properties of a device that launch plans depend on.
 struct DeviceTraits {
   /// Ten times the major version plus the minor. Clusters and early starts need 90.
   int capability;
@@ -21,8 +21,8 @@ struct DeviceTraits {
 
 inline constexpr const char* imitation_variable = "CUEMBED_IMITATE_GPU";
 
-/// The traits of the GPU called `name`, but none above the `real` device's. Null or empty gives
-/// those.
+/// The traits of the GPU called `name`, each capped at the `real` device's. A null or empty name
+/// gives `real`.
 inline DeviceTraits imitate(const char* name, const DeviceTraits& real) {
   if (name == nullptr || *name == '\0') return real;
   constexpr std::pair<std::string_view, DeviceTraits> known[] = {

@@ -1,12 +1,13 @@
-// What a multiprocessor holds at once, in the architecture that is being compiled.
+// The limits on resident threads and blocks of the architecture that is being compiled.
 #pragma once
 
 #include "cuembed/detail/vec/config.hpp"
 
 namespace cuembed::detail::cuda {
 
-/// For the second number of `__launch_bounds__`. The assembler ignores one that is too large, with
-/// a warning, and then nothing caps the registers.
+/// Caps `wanted` blocks for each multiprocessor at what fits, for the second argument of
+/// `__launch_bounds__`. ptxas ignores a count that is too large, with a warning, and then nothing
+/// caps the registers.
 CUEMBED_HD constexpr int blocks_that_fit([[maybe_unused]] int threads, int wanted) {
 #if defined(__CUDA_ARCH__)
   constexpr int architecture = __CUDA_ARCH__ / 10;

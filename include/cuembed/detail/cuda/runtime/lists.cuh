@@ -42,8 +42,8 @@ void run_list(CudaContext& context, ListSize size, Mapping mapping, const Job& j
 /// A kernel that touched pageable memory would end the CUDA context.
 inline void check_reachable(CudaContext& context, const Region& memory) {
   if (memory.rows == 0 || memory.bytes == 0) return;
-  for (const std::intptr_t place : {memory.first, memory.end() - 1}) {
-    const auto* const address = reinterpret_cast<const void*>(place);
+  for (const std::intptr_t end : {memory.first, memory.end() - 1}) {
+    const auto* const address = reinterpret_cast<const void*>(end);
     cudaPointerAttributes found{};
     check(cudaPointerGetAttributes(&found, address), "to look an address up");
     require(found.devicePointer == address, context.report.operation, "the GPU cannot reach ",

@@ -44,7 +44,8 @@ template <class Job>
 void run_row_teams(CudaContext& context, std::int64_t rows, std::int64_t width, const Job& job) {
   constexpr int threads = 256;
   constexpr int most_blocks = 1 << 20;
-  // A lane takes at least two blocks, so that the joins cost less than the columns.
+  // A lane takes at least two blocks of columns, so that the shuffles cost less than the columns
+  // do.
   const LaneGroups groups{lane_bits_for(ceil_div<std::int64_t>(width, 2 * LaneTeam::block))};
   const auto blocks = ceil_div<std::int64_t>(rows, threads >> groups.lane_bits);
   launch(context, row_teams_kernel<Job>, {std::min<std::int64_t>(blocks, most_blocks), threads},

@@ -1,3 +1,4 @@
+// Turns the CUDA runtime's status codes into exceptions.
 #pragma once
 
 #if defined(__HIPCC__)

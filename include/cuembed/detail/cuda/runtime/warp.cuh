@@ -1,4 +1,5 @@
-// Primitives that all 32 lanes of a warp call together.
+// Warp-level primitives: shuffles, scans and searches that all 32 lanes call together, and loads
+// that a lane keeps in flight together.
 #pragma once
 
 #include <cstdint>
@@ -12,8 +13,8 @@ inline constexpr unsigned all_lanes = 0xffffffffU;
 
 __device__ inline int lane_id() { return static_cast<int>(threadIdx.x % warp_lanes); }
 __device__ inline int warp_id() { return static_cast<int>(threadIdx.x / warp_lanes); }
-/// `value`, but new to the compiler, so that what follows from it is not kept in registers around a
-/// loop that needs them.
+/// Returns `value`, but hides from the compiler that it is the same. What is computed from it is
+/// then recomputed here, and not held in registers throughout a loop that needs them.
 template <class T>
 __device__ __forceinline__ T opaque(T value) {
   asm volatile("" : "+r"(value));
@@ -97,7 +98,8 @@ struct LaneGroups {
     return (all_lanes >> (warp_lanes - lanes())) << (lane_id() - member());
   }
 
-  /// The sums over each group. `callers` are whole groups. It is a barrier among them too.
+  /// Sums `values` over each group. `callers` is the mask of the calling lanes, which must be whole
+  /// groups. It is a barrier among them too.
   template <class T, int N>
   __device__ __forceinline__ vec<T, N> sum(vec<T, N> values, unsigned callers) const {
 #pragma unroll 1
@@ -115,17 +117,19 @@ struct LaneGroups {
   }
 };
 
-/// An address that was read from memory could be of any space, which makes its use slower.
+/// Tells the compiler that `address` is in global memory. A pointer that was loaded from memory is
+/// otherwise generic, which makes its use slower.
 template <class T>
 __device__ __forceinline__ T* in_global(T* address) {
   __builtin_assume(__isGlobal(address));
   return address;
 }
 
-/// What is read `once` leaves the caches first.
+/// A cache hint for a load: data that is read `once` is evicted first.
 enum class Use : std::uint8_t { again, once };
 
-/// Zeros unless `wanted`. As whole words, since the compiler would unpack 16-bit elements at once.
+/// Loads N elements, or gives zeros unless `wanted`. It loads them as raw words, since the compiler
+/// would unpack 16-bit elements right after the load.
 template <int N, class T>
 __device__ __forceinline__ vec<T, N> load_words(const T* address, bool wanted, Use use) {
   static_assert(word_count<vec<T, N>> == 1);
@@ -140,8 +144,8 @@ __device__ inline void prefetch_line(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
-// These branch on the type once, around all the loads, so that the loads are in flight together.
-// A negative position is skipped and gives zero.
+// The gathers below branch on the array's type once, around all N loads, so that the loads are in
+// flight together. A negative position is skipped and gives zero.
 
 template <class As, class T, Use use = Use::again, int N>
 __device__ __forceinline__ vec<As, N> gather_typed(const void* array,
@@ -166,7 +170,7 @@ __device__ __forceinline__ vec<std::int64_t, N> gather(InIntegers array,
                          : gather_typed<std::int64_t, std::int32_t, use>(array.data, at);
 }
 
-/// Without weights, ones.
+/// Gives ones if there are no weights.
 template <class Weight, class Void, int N>
 __device__ __forceinline__ vec<Weight, N> gather_weights(UntypedFloats<Void> weights,
                                                          const vec<std::int32_t, N>& at) {

@@ -1,5 +1,6 @@
-// The matrix-vector product: the row reduce on rows that need no lookup, and its counterpart for a
-// transposed matrix. A long sum is split over blocks, whose parts a second launch adds in order.
+// The kernels of the matrix-vector product: `score_rows` for a row-major matrix, and
+// `score_columns` for a transposed one. A long sum is split over blocks (split-K), and a second
+// launch adds the partial sums in order.
 #pragma once
 
 #include "cuembed/detail/cuda/score/gemv_plan.hpp"
@@ -8,19 +9,19 @@
 
 namespace cuembed::detail::cuda {
 
-/// A thread's place in a `GemvPlan`.
-struct GemvPlace {
+/// A thread's coordinates in a `GemvPlan`: its lane group, and its block's tile and split.
+struct GemvThread {
   int lanes;
   int member;
   int groups;
   int group;
   std::uint32_t tile;
   std::uint32_t split;
-  /// The split's stretch of the vector.
+  /// The range of the vector that the split covers.
   int begin;
   int end;
 
-  __device__ explicit GemvPlace(const GemvPlan& plan)
+  __device__ explicit GemvThread(const GemvPlan& plan)
       : lanes(1 << plan.lane_bits),
         member(threadIdx.x & (lanes - 1)),
         groups(blockDim.x >> plan.lane_bits),
@@ -36,14 +37,16 @@ __device__ inline void prefetch_early(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
-/// Keeps the compiler from putting the work on an address off until it is used.
+/// Makes the compiler compute `address` here, before the wait for earlier kernels, and not where it
+/// is used.
 template <class T>
-__device__ __forceinline__ T* settled(T* address) {
+__device__ __forceinline__ T* computed_now(T* address) {
   asm volatile("" : "+l"(address));
   return address;
 }
 
-/// The sums over groups of up to a whole block, for their first members.
+/// Sums over groups of `lanes` threads, up to a whole block. Each group's first thread gets the
+/// result.
 template <class Acc, int rows>
 __device__ __forceinline__ vec<Acc, rows> sum_groups(vec<Acc, rows> sums, int lanes) {
   CUEMBED_UNROLL
@@ -76,28 +79,28 @@ __device__ __forceinline__ const Acc* stage_vector(InFloats vector, int first, i
   return stage;
 }
 
-/// A lane group takes `rows` rows, and a lane `depth` loads of each at a time. Unless it is
-/// `staged`, the vector is aligned, and of the source's type or that of the sums.
+/// A lane group takes `rows` rows, and a lane has `depth` loads of each in flight. A vector that is
+/// not `staged` in shared memory must be aligned, and of the source's type or that of the sums.
 template <int N, int rows, int depth, bool staged, class Source>
 __global__ void __launch_bounds__(gemv_threads, blocks_that_fit(gemv_threads, gemv_resident_blocks))
     score_rows_kernel(const Source source, const InFloats vector, const OutFloats out,
                       const GemvPlan plan) {
   using T = typename Source::Element;
   using Acc = Wide<T>;
-  // A small product takes less time than its launch, so the next kernel is let start at once.
+  // A small product takes less time than a launch, so the next kernel may start at once.
   admit_next_kernel();
-  const GemvPlace place(plan);
-  const int step = place.lanes * N;
-  const std::int64_t first_row = std::int64_t{place.tile} * (place.groups * rows) + place.group;
+  const GemvThread thread(plan);
+  const int step = thread.lanes * N;
+  const std::int64_t first_row = std::int64_t{thread.tile} * (thread.groups * rows) + thread.group;
   // Rows past the end repeat the last one, which keeps the loads free of branches.
   ScoredRow<Source> operands[rows];
   CUEMBED_UNROLL
   for (int r = 0; r < rows; ++r) {
-    operands[r] = {source.locate(min(first_row + r * place.groups, plan.results - 1), 0)};
+    operands[r] = {source.locate(min(first_row + r * thread.groups, plan.results - 1), 0)};
   }
   if (blockIdx.x < plan.early_blocks) {
-    const int stop = min(place.end, place.begin + depth * step);
-    for (int column = place.begin + place.member * N; column < stop; column += step) {
+    const int stop = min(thread.end, thread.begin + depth * step);
+    for (int column = thread.begin + thread.member * N; column < stop; column += step) {
       CUEMBED_UNROLL
       for (int r = 0; r < rows; ++r) prefetch_early(source.address(operands[r].row, column));
     }
@@ -106,35 +109,36 @@ __global__ void __launch_bounds__(gemv_threads, blocks_that_fit(gemv_threads, ge
 
   vec<Acc, rows> sums{};
   const auto add = [&](const auto* factors, int first, int last) {
-    add_products<N, depth>(RowScores{source, factors, first}, operands, first + place.member * N,
+    add_products<N, depth>(RowScores{source, factors, first}, operands, first + thread.member * N,
                            last, step, sums);
   };
   if constexpr (staged) {
-    for (int first = place.begin; first < place.end; first += gemv_staged_columns) {
-      const int last = min(first + gemv_staged_columns, place.end);
-      if (first != place.begin) __syncthreads();
+    for (int first = thread.begin; first < thread.end; first += gemv_staged_columns) {
+      const int last = min(first + gemv_staged_columns, thread.end);
+      if (first != thread.begin) __syncthreads();
       add(stage_vector<Acc>(vector, first, last), first, last);
     }
   } else if (std::is_same_v<T, Acc> || vector.dtype == dtype_of<T>()) {
-    add(static_cast<const T*>(vector.data) + place.begin, place.begin, place.end);
+    add(static_cast<const T*>(vector.data) + thread.begin, thread.begin, thread.end);
   } else {
-    add(static_cast<const Acc*>(vector.data) + place.begin, place.begin, place.end);
+    add(static_cast<const Acc*>(vector.data) + thread.begin, thread.begin, thread.end);
   }
-  sums = sum_groups(sums, place.lanes);
-  if (place.member != 0) return;
+  sums = sum_groups(sums, thread.lanes);
+  if (thread.member != 0) return;
   with_dtype(out.dtype, [&](auto type) {
     using Out = typename decltype(type)::type;
     CUEMBED_UNROLL
     for (int r = 0; r < rows; ++r) {
-      const std::int64_t row = first_row + r * place.groups;
+      const std::int64_t row = first_row + r * thread.groups;
       if (row >= plan.results) break;
-      static_cast<Out*>(out.data)[row * plan.splits.value() + place.split] = cast<Out>(sums[r]);
+      static_cast<Out*>(out.data)[row * plan.splits.value() + thread.split] = cast<Out>(sums[r]);
     }
   });
 }
 
-/// For products so small that only their latency counts: a lane has one load, and all that can be
-/// worked out is done before the wait. The vector is aligned, and of the source's type.
+/// For products so small that only their latency counts. A lane has one load, and all addresses are
+/// computed before the wait for earlier kernels. The vector must be aligned, and of the source's
+/// type.
 template <int N, class Source>
 __global__ void score_few_kernel(const Source source, const InFloats vector, const OutFloats out,
                                  const GemvPlan plan) {
@@ -144,12 +148,12 @@ __global__ void score_few_kernel(const Source source, const InFloats vector, con
   const std::uint32_t result = (blockIdx.x * blockDim.x + threadIdx.x) >> groups.lane_bits;
   const bool has_columns = groups.member() * N < plan.length;
   const int column = has_columns ? groups.member() * N : 0;
-  const auto* const values =
-      settled(source.locate(min(result, static_cast<std::uint32_t>(plan.results) - 1), 0) + column);
-  const T* const factors = settled(static_cast<const T*>(vector.data) + column);
+  const auto* const values = computed_now(
+      source.locate(min(result, static_cast<std::uint32_t>(plan.results) - 1), 0) + column);
+  const T* const factors = computed_now(static_cast<const T*>(vector.data) + column);
   const bool writes = groups.member() == 0 && result < plan.results;
-  T* const plain_out =
-      settled(writes && out.dtype == dtype_of<T>() ? static_cast<T*>(out.data) + result : nullptr);
+  T* const plain_out = computed_now(
+      writes && out.dtype == dtype_of<T>() ? static_cast<T*>(out.data) + result : nullptr);
   prefetch_early(values);
   await_earlier_kernels();
 
@@ -179,13 +183,13 @@ __global__ void __launch_bounds__(gemv_threads, blocks_that_fit(gemv_threads, ge
   using Acc = Wide<T>;
   constexpr int depth = gemv_in_flight;
   admit_next_kernel();
-  const GemvPlace place(plan);
-  const int first_column = place.tile * place.lanes * N;
+  const GemvThread thread(plan);
+  const int first_column = thread.tile * thread.lanes * N;
   // Lanes past the row's end repeat its last columns.
-  const int column = min(first_column + place.member * N, source.width() - N);
+  const int column = min(first_column + thread.member * N, source.width() - N);
   if (blockIdx.x < plan.early_blocks) {
-    const int stop = min(place.end, place.begin + depth * place.groups);
-    for (int row = place.begin + place.group; row < stop; row += place.groups) {
+    const int stop = min(thread.end, thread.begin + depth * thread.groups);
+    for (int row = thread.begin + thread.group; row < stop; row += thread.groups) {
       prefetch_early(source.locate(row, 0) + column);
     }
   }
@@ -193,12 +197,13 @@ __global__ void __launch_bounds__(gemv_threads, blocks_that_fit(gemv_threads, ge
 
   typename Sum<Acc>::template State<N> state{};
 #pragma unroll 1
-  for (int first = place.begin + place.group; first < place.end; first += depth * place.groups) {
+  for (int first = thread.begin + thread.group; first < thread.end;
+       first += depth * thread.groups) {
     vec<std::int32_t, depth> rows;
     vec<T, N> loaded[depth];
     CUEMBED_UNROLL
     for (int d = 0; d < depth; ++d) {
-      rows[d] = first + d * place.groups < place.end ? first + d * place.groups : -1;
+      rows[d] = first + d * thread.groups < thread.end ? first + d * thread.groups : -1;
       loaded[d] = source.template read<N>(source.locate(max(rows[d], first), 0), column);
     }
     const auto factors = gather_weights<Acc>(vector, rows);
@@ -209,7 +214,7 @@ __global__ void __launch_bounds__(gemv_threads, blocks_that_fit(gemv_threads, ge
   }
 
 #pragma unroll 1
-  for (int distance = place.lanes; distance < warp_lanes; distance *= 2) {
+  for (int distance = thread.lanes; distance < warp_lanes; distance *= 2) {
     CUEMBED_UNROLL
     for (int i = 0; i < N; ++i) state.sum[i] += __shfl_xor_sync(all_lanes, state.sum[i], distance);
   }
@@ -217,23 +222,23 @@ __global__ void __launch_bounds__(gemv_threads, blocks_that_fit(gemv_threads, ge
   __shared__ vec<Acc, N> layers[gemv_threads];
   layers[threadIdx.x] = state.sum;
   __syncthreads();
-  const int layer_size = max(place.lanes, warp_lanes) * N;
-  const int columns = min(place.lanes * N, source.width() - first_column);
+  const int layer_size = max(thread.lanes, warp_lanes) * N;
+  const int columns = min(thread.lanes * N, source.width() - first_column);
   for (int i = threadIdx.x; i < columns; i += blockDim.x) {
     Acc total = 0;
     for (int at = i; at < blockDim.x * N; at += layer_size)
       total += reinterpret_cast<const Acc*>(layers)[at];
-    out.set(std::int64_t{first_column + i} * plan.splits.value() + place.split, total);
+    out.set(std::int64_t{first_column + i} * plan.splits.value() + thread.split, total);
   }
 }
 
-/// A lane group adds up the parts of one result.
+/// A lane group adds up the partial sums of one result.
 template <class Acc>
-__global__ void join_splits_kernel(const Acc* parts, int splits, LaneGroups groups,
+__global__ void join_splits_kernel(const Acc* partial_sums, int splits, LaneGroups groups,
                                    std::int64_t results, const OutFloats out) {
   admit_next_kernel();
   const std::int64_t result = grid_stride().first >> groups.lane_bits;
-  const Acc* const own = parts + min(result, results - 1) * splits;
+  const Acc* const own = partial_sums + min(result, results - 1) * splits;
   await_earlier_kernels();
   vec<Acc, 1> total{};
 #pragma unroll 4
@@ -254,25 +259,26 @@ void launch_gemv(CudaContext& context, GemvKernel<Source> kernel, const GemvPlan
   const LaunchShape shape{plan.tiles * splits, plan.threads, stage * sizeof(Acc)};
   if (splits == 1) return launch(context, kernel, shape, source, vector, out, plan);
 
-  Acc* const parts = context.take<Acc>(plan.results * splits);
-  launch(context, kernel, shape, source, vector, OutFloats(parts), plan);
+  Acc* const partial_sums = context.take<Acc>(plan.results * splits);
+  launch(context, kernel, shape, source, vector, OutFloats(partial_sums), plan);
   constexpr int threads = 128;
   const LaneGroups groups{lane_bits_for(splits)};
   launch(context, join_splits_kernel<Acc>,
-         {ceil_div<std::int64_t>(plan.results << groups.lane_bits, threads), threads}, parts,
+         {ceil_div<std::int64_t>(plan.results << groups.lane_bits, threads), threads}, partial_sums,
          splits, groups, plan.results, out);
 }
 
 template <int N, bool staged, class Source>
-GemvKernel<Source> pick_rows_kernel(Flight flight) {
+GemvKernel<Source> pick_rows_kernel(LoadPattern load_pattern) {
   constexpr int many = gemv_in_flight;
   if constexpr (N * sizeof(typename Source::Element) < 16) {
     return score_rows_kernel<N, many, many, staged, Source>;
   } else {
     if constexpr (!staged && !is_quantized<Source>) {
-      if (flight == Flight::single) return score_few_kernel<N, Source>;
+      if (load_pattern == LoadPattern::single) return score_few_kernel<N, Source>;
     }
-    if (flight == Flight::across_rows) return score_rows_kernel<N, many, 1, staged, Source>;
+    if (load_pattern == LoadPattern::across_rows)
+      return score_rows_kernel<N, many, 1, staged, Source>;
     return score_rows_kernel<N, 1, many, staged, Source>;
   }
 }
@@ -295,7 +301,7 @@ void score_rows(CudaContext& context, const Source& source, InFloats vector, Out
                                           vector_form<T>(vector, source.width(), N));
     const auto pick =
         plan.staged ? pick_rows_kernel<N, true, Source> : pick_rows_kernel<N, false, Source>;
-    launch_gemv(context, pick(plan.flight), plan, source, vector, out);
+    launch_gemv(context, pick(plan.load_pattern), plan, source, vector, out);
   });
 }
 

@@ -10,10 +10,12 @@
 
 namespace cuembed::detail::cuda {
 
-/// Where a lane's loads in flight lie: there is just one, or they are in one row, or in several.
-enum class Flight : std::uint8_t { single, along_row, across_rows };
+/// The loads that a lane has in flight: a single one, several in one row, or one in each of several
+/// rows.
+enum class LoadPattern : std::uint8_t { single, along_row, across_rows };
 
-/// Whether a lane can load its columns of the vector as they lie, and in which type.
+/// Whether the vector is aligned for direct loads and has the matrix's type or that of the sums.
+/// Any `other` is staged in shared memory.
 enum class VectorForm : std::uint8_t { like_matrix, like_sums, other };
 
 /// A block's threads form groups of `1 << lane_bits`, which read along a row of the matrix. A block
@@ -26,9 +28,9 @@ struct GemvPlan {
   std::int64_t tiles = 0;
   Divisor splits = Divisor(1);
   int split_length = length;
-  /// The first blocks, which may start while the previous kernel runs.
+  /// How many blocks may start while the previous kernel runs. They prefetch their first loads.
   unsigned early_blocks = 0;
-  Flight flight = Flight::along_row;
+  LoadPattern load_pattern = LoadPattern::along_row;
   /// Whether the vector goes through shared memory.
   bool staged = false;
 
@@ -49,8 +51,8 @@ inline GemvPlan start_plan(const GemvTuning& tuning, ProductShape shape) {
   return plan;
 }
 
-/// For loads of `columns` elements. Narrower loads than 16 bytes are always `across_rows`, and go
-/// along each row too.
+/// Plans for loads of `columns` elements. Loads of under 16 bytes always use `across_rows`, in a
+/// kernel that also has several in flight along each row.
 inline GemvPlan plan_score_rows(const GemvTuning& tuning, ProductShape shape, int columns,
                                 VectorForm vector = VectorForm::like_matrix) {
   GemvPlan plan = start_plan(tuning, shape);
@@ -60,21 +62,24 @@ inline GemvPlan plan_score_rows(const GemvTuning& tuning, ProductShape shape, in
   const std::int64_t lanes = shape.results << plan.lane_bits;
   if (!is_narrow && vector == VectorForm::like_matrix && pieces <= warp_lanes &&
       lanes <= tuning.single_loads) {
-    plan.flight = Flight::single;
+    plan.load_pattern = LoadPattern::single;
     if (lanes <= tuning.half_block_loads) plan.threads /= 2;
   } else if (!is_narrow && pieces <= warp_lanes) {
-    plan.flight = Flight::across_rows;
+    plan.load_pattern = LoadPattern::across_rows;
   } else {
     plan.lane_bits = lane_bits_for(ceil_div<std::int64_t>(pieces, gemv_in_flight), gemv_threads);
-    // A vector that costs more to read is shared among rows, if they still need no split.
+    // A vector of another type or alignment costs more to read, so a lane uses it for several rows,
+    // if that leaves enough blocks to need no split.
     const bool shares = vector != VectorForm::like_matrix &&
                         2 * (shape.results / plan.groups() / gemv_in_flight) > tuning.wave_blocks;
-    plan.flight = is_narrow || shares ? Flight::across_rows : Flight::along_row;
+    plan.load_pattern = is_narrow || shares ? LoadPattern::across_rows : LoadPattern::along_row;
   }
-  const int block_rows = plan.groups() * (plan.flight == Flight::across_rows ? gemv_in_flight : 1);
+  const int block_rows =
+      plan.groups() * (plan.load_pattern == LoadPattern::across_rows ? gemv_in_flight : 1);
   plan.tiles = ceil_div<std::int64_t>(shape.results, block_rows);
   plan.split(tuning, (gemv_in_flight * columns) << plan.lane_bits);
-  // Where it can be loaded as it lies, L1 served it faster at every shape from K = 3 to 65,536.
+  // A vector that can be loaded directly is not staged: L1 served it faster at every shape from K =
+  // 3 to 65,536.
   plan.staged = vector == VectorForm::other;
   return plan;
 }
@@ -95,7 +100,8 @@ inline GemvPlan plan_score_columns(const GemvTuning& tuning, ProductShape shape,
   return plan;
 }
 
-/// It has room for every GPU, and for every load width, since that depends on the addresses.
+/// The scratch is enough for every GPU, and for every load width, since the width depends on the
+/// addresses.
 inline std::size_t gemv_scratch(InMatrix matrix, bool transposed) {
   const ProductShape shape = product_shape(matrix, transposed);
   if (shape.is_empty()) return 0;

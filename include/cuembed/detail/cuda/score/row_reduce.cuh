@@ -1,6 +1,8 @@
-// The row reduce engine: one number for each row, summed across its columns.
+// The row reduce engine: one dot product for each row, as in the weights' gradient. Jobs are
+// described in engine/row_jobs.hpp.
 //
-// Each lane locates one row. A lane group then reduces its own members' rows, a few at a time.
+// Each lane locates one row. A group of lanes then reduces the rows of all its members, a few at a
+// time.
 #pragma once
 
 #include "cuembed/detail/cuda/reduce/plan.hpp"
@@ -52,7 +54,8 @@ __device__ __forceinline__ void add_products(const Job& job,
   }
 }
 
-/// Only the first `group_rows` members of a group bring a row, so that wide rows fill the GPU.
+/// Only the first `group_rows` lanes of a group locate a row. Wide rows use few, so that there are
+/// enough warps to fill the GPU.
 template <int N, class Job>
 __global__ void __launch_bounds__(row_reduce_threads)
     reduce_rows_kernel(const Job job, const Lookups lookups, const Reporter report,

@@ -1,12 +1,13 @@
-// The bag that each position belongs to.
+// Finds the bag of each position of the indices, in any of the three layouts.
 #pragma once
 
 #include "cuembed/detail/base/divisor.hpp"
-#include "cuembed/detail/cuda/sort/stretch.cuh"
+#include "cuembed/detail/cuda/sort/block_range.cuh"
 
 namespace cuembed::detail::cuda {
 
-/// For a whole warp. A position in no bag, or past the span's end, gets -1.
+/// All lanes of a warp call it together. A position that is in no bag, or past the span's end, gets
+/// -1.
 class BagFinder {
  public:
   explicit BagFinder(const Lookups& lookups) : hotness_(lookups.hotness) {}
@@ -28,7 +29,7 @@ class BagFinder {
     return bags;
   }
 
-  /// For fixed bags, with no regard for the span's end.
+  /// The bags in the fixed layout. Positions past the span's end get meaningless ones.
   __device__ __forceinline__ SpanOf<std::uint32_t> of_fixed(LaneSpan span) const {
     SpanOf<std::uint32_t> bags;
     CUEMBED_UNROLL
@@ -37,7 +38,9 @@ class BagFinder {
   }
 
  private:
-  /// The warp narrows the bags down together, and then a lane's searches run side by side.
+  /// A binary search of the CSR offsets. The warp first finds the range of bags that its positions
+  /// lie in. Each lane then searches that range for all its positions at once, so that their loads
+  /// overlap.
   __device__ __forceinline__ static SpanOf<std::int32_t> search_offsets(const Lookups& lookups,
                                                                         LaneSpan span) {
     const std::int64_t warp_first = span.first - lane_id();

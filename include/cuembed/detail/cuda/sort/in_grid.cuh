@@ -1,9 +1,9 @@
 // The sort's passes through global memory, for any count of pairs.
 //
-// In a pass each block posts where its digits would end, alone and added up over a team of blocks,
-// and then scatters its stretch tile by tile. It orders its first tile while the other blocks'
-// posts are on their way. A stretch of one tile is counted as it is ordered; a longer one is read
-// twice.
+// In a pass, each block publishes the cumulative digit histogram of its range, and adds it to that
+// of its group of blocks. So a block finds where its keys go by reading at most 16 block histograms
+// and 16 group histograms. It sorts its first tile while it waits for those, and then scatters its
+// range tile by tile. A range of one tile is counted as it is sorted; a longer one is read twice.
 #pragma once
 
 #include "cuembed/detail/cuda/sort/tile.cuh"
@@ -13,49 +13,49 @@ namespace cuembed::detail::cuda {
 template <class Phases>
 class GridPass {
  public:
-  __device__ GridPass(const SortScratch& scratch, int number, Digit digit)
-      : scratch_(scratch), number_(number), digit_(digit) {}
+  __device__ GridPass(const SortScratch& scratch, int pass, Digit digit)
+      : scratch_(scratch), pass_(pass), digit_(digit) {}
 
-  /// Passes use two sets of posts in turn, and each clears the next one's.
-  __device__ static void clear_posts(const SortScratch& scratch, int pass) {
+  /// The histograms are double-buffered, and each pass clears the buffer of the next.
+  __device__ static void clear_histograms(const SortScratch& scratch, int pass) {
     if (threadIdx.x >= sort_digits) return;
-    const Posts posts(scratch, pass);
-    posts.own() = 0;
-    if (blockIdx.x % sort_group_blocks == 0) posts.own_sum() = 0;
+    const Histograms histograms(scratch, pass);
+    histograms.own() = 0;
+    if (blockIdx.x % sort_group_blocks == 0) histograms.of_own_group() = 0;
   }
 
   template <class Source>
-  __device__ __forceinline__ void run(Phases& phases, const Stretch& stretch, const Source& source,
+  __device__ __forceinline__ void run(Phases& phases, const BlockRange& range, const Source& source,
                                       Pairs to) const {
     const int lane_items = phases.plan().lane_items;
     const std::uint32_t tile_length = blockDim.x * lane_items;
     constexpr bool counts_first = !Phases::has_one_tile;
-    if ((number_ == 0 ? phases.next_early() : phases.next()) && counts_first) {
-      post(phases, count(stretch, source));
+    if ((pass_ == 0 ? phases.next_without_wait() : phases.next()) && counts_first) {
+      publish(phases, count(range, source));
     }
-    if (counts_first && !phases.next_early()) return;
+    if (counts_first && !phases.next_without_wait()) return;
 
     SortMemory& memory = SortMemory::get();
-    const auto put = [&](std::uint32_t place, uint2 pair) {
-      to.keys[place] = pair.x;
-      to.values[place] = pair.y;
+    const auto put = [&](std::uint32_t index, uint2 pair) {
+      to.keys[index] = pair.x;
+      to.values[index] = pair.y;
     };
     constexpr int sector_words = sector_bytes / sizeof(std::uint32_t);
     std::uint32_t destination = 0;
     int unwritten = 0;
-    std::uint32_t start = stretch.begin;
+    std::uint32_t start = range.begin;
     do {
-      const Tile tile{start, static_cast<int>(min(stretch.end - start, tile_length)), lane_items};
-      TileOrder<Phases::spans> order(tile, digit_, source);
-      // The last tile leaves while this one's keys are on their way.
-      if constexpr (counts_first) empty_tile<sector_words>(unwritten, digit_, put);
+      const Tile tile{start, static_cast<int>(min(range.end - start, tile_length)), lane_items};
+      TileSort<Phases::spans> order(tile, digit_, source);
+      // The previous tile is stored while this one's keys are being loaded.
+      if constexpr (counts_first) store_tile<sector_words>(unwritten, digit_, put);
       order.rank();
-      order.add_up(source);
-      if (!counts_first) post(phases, memory.ends[threadIdx.x % sort_digits] + posted);
-      order.place();
+      order.scan(source);
+      if (!counts_first) publish(phases, memory.ends[threadIdx.x % sort_digits] + published_flag);
+      order.scatter();
       phases.await_other_blocks();
       if (threadIdx.x < sort_digits) {
-        if (start == stretch.begin) destination = first_destination();
+        if (start == range.begin) destination = first_destination();
         const std::uint32_t shift = destination - memory.start_of(threadIdx.x);
         memory.shifts[threadIdx.x] = shift;
         destination = shift + memory.ends[threadIdx.x];
@@ -63,43 +63,44 @@ class GridPass {
       __syncthreads();
       unwritten = tile.size;
       start += tile.size;
-    } while (counts_first && start < stretch.end);
-    empty_tile<sector_words>(unwritten, digit_, put);
+    } while (counts_first && start < range.end);
+    store_tile<sector_words>(unwritten, digit_, put);
   }
 
  private:
-  /// Stretches of one tile have so few keys that a post can carry this mark above them. Then the
-  /// marks tell when the posts are in, sooner than a barrier would.
-  static constexpr std::uint32_t posted = 1U << 23;
+  /// Ranges of one tile have so few keys that a histogram's counts leave room for this flag above
+  /// them. A reader polls until the flags add up to the number of blocks that it needs, which is
+  /// sooner than a grid barrier would end.
+  static constexpr std::uint32_t published_flag = 1U << 23;
 
-  struct Posts {
+  struct Histograms {
     std::uint32_t* of_blocks;
-    std::uint32_t* of_teams;
+    std::uint32_t* of_groups;
 
-    __device__ Posts(const SortScratch& scratch, int pass)
+    __device__ Histograms(const SortScratch& scratch, int pass)
         : of_blocks(scratch.histograms + pass % 2 * sort_histogram_words),
-          of_teams(of_blocks + phase_max_blocks * sort_digits) {}
+          of_groups(of_blocks + phase_max_blocks * sort_digits) {}
 
     __device__ std::uint32_t& own() const {
       return of_blocks[blockIdx.x * sort_digits + threadIdx.x];
     }
-    __device__ std::uint32_t& own_sum() const {
-      return of_teams[blockIdx.x / sort_group_blocks * sort_digits + threadIdx.x];
+    __device__ std::uint32_t& of_own_group() const {
+      return of_groups[blockIdx.x / sort_group_blocks * sort_digits + threadIdx.x];
     }
   };
 
-  /// Where the digit `threadIdx.x` would end in the ordered stretch.
+  /// Returns how many keys of the range have a digit of at most `threadIdx.x`.
   template <class Source>
-  __device__ __forceinline__ std::uint32_t count(const Stretch& stretch,
+  __device__ __forceinline__ std::uint32_t count(const BlockRange& range,
                                                  const Source& source) const {
     std::uint32_t* const counts = SortMemory::get().shifts;
     if (threadIdx.x < sort_digits) counts[threadIdx.x] = 0;
     __syncthreads();
-    for (auto start = stretch.begin; start < stretch.end;
-         start += Phases::spans * Stretch::tile_length()) {
+    for (auto start = range.begin; start < range.end;
+         start += Phases::spans * BlockRange::tile_length()) {
       LaneKeys keys[Phases::spans];
       source.read_keys(keys,
-                       [&](int s) { return stretch.span(start + s * Stretch::tile_length()); });
+                       [&](int s) { return range.span(start + s * BlockRange::tile_length()); });
       CUEMBED_UNROLL
       for (int s = 0; s < Phases::spans; ++s) {
         CUEMBED_UNROLL
@@ -109,44 +110,47 @@ class GridPass {
     __syncthreads();
     const std::uint32_t own = counts[threadIdx.x % sort_digits];
     // Keys past the end were counted with the last digit.
-    return min(scan_block(own).before + own, stretch.end - stretch.begin);
+    return min(scan_block(own).before + own, range.end - range.begin);
   }
 
-  __device__ __forceinline__ void post(Phases& phases, std::uint32_t end) const {
+  __device__ __forceinline__ void publish(Phases& phases, std::uint32_t end) const {
     phases.await_other_blocks();
     if (threadIdx.x < sort_digits) {
-      const Posts posts(scratch_, number_);
-      *static_cast<volatile std::uint32_t*>(&posts.own()) = end;
-      atomicAdd(&posts.own_sum(), end);
+      const Histograms histograms(scratch_, pass_);
+      *static_cast<volatile std::uint32_t*>(&histograms.own()) = end;
+      atomicAdd(&histograms.of_own_group(), end);
     }
-    clear_posts(scratch_, number_ + 1);
+    clear_histograms(scratch_, pass_ + 1);
   }
 
   /// Where this block's first key with the digit `threadIdx.x` goes.
   __device__ __forceinline__ std::uint32_t first_destination() const {
-    const Posts posts(scratch_, number_);
+    const Histograms histograms(scratch_, pass_);
     while (true) {
       const int block = opaque(blockIdx.x);
       const int digit = opaque(threadIdx.x);
-      const int team = block / sort_group_blocks;
-      const int first = team * sort_group_blocks;
-      const int mates = min(static_cast<int>(gridDim.x) - first, sort_group_blocks);
-      const int teams = ceil_div<unsigned>(gridDim.x, sort_group_blocks);
-      using Post = volatile std::uint32_t;
+      const int group = block / sort_group_blocks;
+      const int first = group * sort_group_blocks;
+      const int group_blocks = min(static_cast<int>(gridDim.x) - first, sort_group_blocks);
+      const int groups = ceil_div<unsigned>(gridDim.x, sort_group_blocks);
+      using Count = volatile std::uint32_t;
       const std::uint32_t before =
-          keys_before<Post>(posts.of_blocks + first * sort_digits, mates, block - first, digit) +
-          keys_before<Post>(posts.of_teams, teams, team, digit, team);
+          keys_before<Count>(histograms.of_blocks + first * sort_digits, group_blocks,
+                             block - first, digit) +
+          keys_before<Count>(histograms.of_groups, groups, group, digit, group);
       if (!Phases::has_one_tile) return before;
-      if (before / posted == (digit > 0 ? gridDim.x : block)) return before % posted;
+      if (before / published_flag == (digit > 0 ? gridDim.x : block))
+        return before % published_flag;
     }
   }
 
   const SortScratch& scratch_;
-  int number_;
+  int pass_;
   Digit digit_;
 };
 
-/// The two arrays that the passes alternate between: what `pass` reads, or the one before wrote.
+/// The passes alternate between `scratch` and `out`, and end in `out`. Returns the one that `pass`
+/// reads.
 __device__ inline Pairs pairs_before(int pass, Passes passes, const SortScratch& scratch,
                                      Pairs out) {
   return (passes.count - pass) % 2 == 1 ? Pairs{scratch.keys, scratch.values} : out;
@@ -154,11 +158,11 @@ __device__ inline Pairs pairs_before(int pass, Passes passes, const SortScratch&
 
 template <int spans, bool one_tile, class Source>
 __device__ __forceinline__ SortedKeys run_passes(GridPhases<spans, one_tile>& phases,
-                                                 const Stretch& stretch, Passes passes,
+                                                 const BlockRange& range, Passes passes,
                                                  const SortScratch& scratch, Pairs out,
                                                  const Source& first) {
   using Pass = GridPass<GridPhases<spans, one_tile>>;
-  if (phases.next()) Pass::clear_posts(scratch, 0);
+  if (phases.next()) Pass::clear_histograms(scratch, 0);
   for (int pass = 0; pass < passes.count; ++pass) {
     const Pairs from = pairs_before(pass, passes, scratch, out);
     const auto source =
@@ -166,9 +170,9 @@ __device__ __forceinline__ SortedKeys run_passes(GridPhases<spans, one_tile>& ph
                     pair_source([&](LaneSpan span) { return span.load(from.keys, ~0U); },
                                 [&](LaneSpan span) { return span.load(from.values); }));
     Pass(scratch, pass, passes.digit(pass))
-        .run(phases, stretch, source, pairs_before(pass + 1, passes, scratch, out));
+        .run(phases, range, source, pairs_before(pass + 1, passes, scratch, out));
   }
-  return {out.keys + stretch.begin, 1, phases.next()};
+  return {out.keys + range.begin, 1, phases.next()};
 }
 
 }  // namespace cuembed::detail::cuda

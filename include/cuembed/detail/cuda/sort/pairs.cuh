@@ -1,7 +1,7 @@
-// Where a pass of the radix sort finds its pairs.
+// How a pass of the radix sort reads its key-value pairs.
 #pragma once
 
-#include "cuembed/detail/cuda/sort/stretch.cuh"
+#include "cuembed/detail/cuda/sort/block_range.cuh"
 
 namespace cuembed::detail::cuda {
 
@@ -12,7 +12,8 @@ struct Pairs {
   std::uint32_t* values;
 };
 
-/// Pairs as two functions of a span. Keys past the end are all ones, so that they are ordered last.
+/// Two functions that give the keys and the values of a `LaneSpan`. Keys past the end must be all
+/// ones, so that they sort last.
 template <class Keys, class Values>
 struct PairSource {
   Keys keys;
@@ -24,11 +25,11 @@ __device__ __forceinline__ PairSource<Keys, Values> pair_source(Keys keys, Value
   return {keys, values};
 }
 
-/// Calls `f(s)` for each of the spans with that span's elements at the front of the arrays, since
-/// registers cannot be indexed. Unrolled code would be faster once fetched, but a launch fetches
-/// only the start of a kernel ahead, and the rest then costs more than that gains.
+/// Calls `f(s)` for each span s, with the arrays rotated so that element 0 is that span's:
+/// registers cannot be indexed in a rolled loop. The loop stays rolled because a launch prefetches
+/// only the start of a kernel's code, and fetching more would cost more than unrolling gains.
 template <int spans, class F, class... Arrays>
-__device__ __forceinline__ void for_each_in_front(const F& f, Arrays&... arrays) {
+__device__ __forceinline__ void for_each_rotated(const F& f, Arrays&... arrays) {
   const auto rotate = [](auto& array) {
     const auto front = array[0];
     CUEMBED_UNROLL
@@ -42,7 +43,8 @@ __device__ __forceinline__ void for_each_in_front(const F& f, Arrays&... arrays)
   }
 }
 
-/// What a pass reads: the caller's pairs in the first, and after that the last pass's.
+/// The input of a pass: the caller's pairs in the first pass, and after that the previous pass's
+/// output.
 template <class First, class Later>
 struct PassSource {
   const First& first;
@@ -72,7 +74,7 @@ struct PassSource {
     }
     CUEMBED_UNROLL
     for (int s = 0; s < spans; ++s) words[s] = LaneKeys::filled(~0U);
-    for_each_in_front<spans>(
+    for_each_rotated<spans>(
         [&](int s) {
           if (span_at(s).warp_has_any()) words[0] = read_first(span_at(s));
         },
@@ -86,16 +88,17 @@ __device__ __forceinline__ PassSource<First, Later> pass_source(int pass, const 
   return {first, later, pass == 0};
 }
 
-/// A block's stretch of the sorted keys and the key after it, in whichever memory is nearest.
+/// The sorted keys of a block's range, and the one key after it. They lie in shared memory after a
+/// cluster's sort, and in global memory after a grid's.
 struct SortedKeys {
   const std::uint32_t* first;
   int stride;
   /// Whether this launch runs the phase after the sort.
   bool are_ready;
 
-  __device__ __forceinline__ LaneKeys load(const Stretch& stretch, LaneSpan span,
+  __device__ __forceinline__ LaneKeys load(const BlockRange& range, LaneSpan span,
                                            std::uint32_t past_end) const {
-    const std::uint32_t* const own = first + std::size_t{span.first - stretch.begin} * stride;
+    const std::uint32_t* const own = first + std::size_t{span.first - range.begin} * stride;
     LaneKeys keys;
     CUEMBED_UNROLL
     for (int j = 0; j < span_length; ++j)

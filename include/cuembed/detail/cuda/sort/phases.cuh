@@ -1,7 +1,8 @@
-// Work in phases that each need the whole of the one before, in one launch.
+// Runs a job of several phases, with a barrier across all blocks between them, in a single launch.
+// The sort is such a job.
 //
-// No state outlives a phase but in global memory, so a device without cooperative launches runs the
-// phases as launches of their own, with the same result.
+// A job keeps what outlives a phase in global memory. So a device without cooperative launches can
+// run each phase as a launch of its own, with the same result.
 #pragma once
 
 #include <cooperative_groups.h>
@@ -10,53 +11,59 @@
 #include <optional>
 
 #include "cuembed/detail/cuda/runtime/context.cuh"
-#include "cuembed/detail/cuda/sort/stretch.cuh"
+#include "cuembed/detail/cuda/sort/block_range.cuh"
 
 namespace cuembed::detail::cuda {
 
-/// How blocks wait for each other.
-enum class Team : std::uint8_t {
-  cluster,   // or one block alone
-  grid,      // in a cooperative launch
-  launches,  // one for each phase
+/// How the blocks wait for each other between phases.
+enum class GridSync : std::uint8_t {
+  cluster,   // a cluster barrier, or that of a single block
+  grid,      // the grid barrier of a cooperative launch
+  launches,  // a launch for each phase
 };
 
 struct PhasePlan {
-  Team team;
+  GridSync sync;
   int blocks;
   int threads;
-  /// The positions that a lane holds at once, for jobs that work in tiles. Even.
+  /// The items per thread of a tile. It is even.
   int lane_items;
   bool has_one_tile;
-  /// The phase that a launch of `Team::launches` runs.
-  int only = 0;
+  /// Under `GridSync::launches`, the phase that this launch runs.
+  int phase = 0;
 };
 
-/// Steps through a grid's phases: all of them, with barriers between, or only one.
+/// Steps a job through its phases on a grid. A job writes each as `if (phases.next()) {...}`. A
+/// cooperative launch runs them all, with barriers between; under `GridSync::launches`, `next` is
+/// true for one phase only.
 template <int lane_spans, bool one_tile>
 class GridPhases {
  public:
   /// The most spans that a lane holds at once.
   static constexpr int spans = lane_spans;
-  /// For one launch on stretches of one tile. That takes less code, and far fewer registers.
+  /// Whether the kernel is only for a cooperative launch in which each block has one tile. That
+  /// takes less code, and far fewer registers.
   static constexpr bool has_one_tile = one_tile;
 
   __device__ explicit GridPhases(const PhasePlan& plan) : plan_(plan) {}
 
   __device__ const PhasePlan& plan() const { return plan_; }
 
-  __device__ bool runs_one() const { return !has_one_tile && plan_.team == Team::launches; }
+  __device__ bool runs_single_phase() const {
+    return !has_one_tile && plan_.sync == GridSync::launches;
+  }
 
-  /// Whether this launch runs the next phase.
+  /// Begins the next phase, and returns whether this launch runs it.
   __device__ bool next() {
-    if (!next_early()) return false;
+    if (!next_without_wait()) return false;
     await_other_blocks();
     return true;
   }
 
-  /// As `next`, but the phase sees only its own block's results until `await_other_blocks`.
-  __device__ bool next_early() {
-    if (runs_one()) return next_++ == plan_.only;
+  /// As `next`, but it only arrives at the barrier. The phase sees the results of other blocks
+  /// after it has called `await_other_blocks`.
+  __device__ bool next_without_wait() {
+    if (runs_single_phase()) return next_++ == plan_.phase;
     arrive();
     has_new_results_ = true;
     return true;
@@ -72,16 +79,18 @@ class GridPhases {
 #endif
   }
 
-  /// Lets the results so far decide which phases follow. False in a launch that has none of those.
+  /// Waits for all earlier phases, so that their results can decide which phases follow. Returns
+  /// false in a launch that runs one of the earlier phases.
   __device__ bool await_results() {
-    if (runs_one()) return plan_.only >= next_;
+    if (runs_single_phase()) return plan_.phase >= next_;
     arrive();
     await_other_blocks();
     return true;
   }
 
-  /// Whether this launch runs the next phase, for work that precedes it without a grid barrier.
-  __device__ bool shares_next() const { return !runs_one() || plan_.only == next_; }
+  /// Whether this launch runs the next phase, without beginning it. It guards preparation that
+  /// needs no grid barrier before that phase.
+  __device__ bool runs_next() const { return !runs_single_phase() || plan_.phase == next_; }
 
  private:
   __device__ void arrive() {
@@ -102,7 +111,7 @@ class GridPhases {
   [[maybe_unused]] unsigned arrival_ = 0;
 };
 
-/// The same steps for a cluster, or one block.
+/// The interface of `GridPhases`, for a cluster or a single block.
 class ClusterPhases {
  public:
   static constexpr int spans = 2;
@@ -121,10 +130,10 @@ class ClusterPhases {
     __syncthreads();
     return true;
   }
-  __device__ static bool next_early() { return next(); }
+  __device__ static bool next_without_wait() { return next(); }
   __device__ static void await_other_blocks() {}
   __device__ static bool await_results() { return next(); }
-  __device__ static bool shares_next() { return true; }
+  __device__ static bool runs_next() { return true; }
 
  private:
   const PhasePlan& plan_;
@@ -133,7 +142,8 @@ class ClusterPhases {
 inline constexpr int phase_min_threads = 256;
 inline constexpr int phase_max_threads = 512;
 
-/// A short tile leaves half of the registers to a kernel beside this one.
+/// The three grid kernels. The one with a short tile leaves half of the registers to a kernel that
+/// runs beside it.
 using ShortTilePhases = GridPhases<1, true>;
 using LongTilePhases = GridPhases<4, true>;
 using AnyPhases = GridPhases<4, false>;
@@ -149,9 +159,9 @@ __global__ void __launch_bounds__(phase_max_threads,
   job(phases);
 }
 
-/// Cuts each block's stretch into equal tiles, of which a lane holds `min_items` to `most_items`.
-inline PhasePlan plan_tiles(Team team, int count, int blocks, int min_items, int most_items) {
-  const std::uint32_t length = std::max(Stretch::length_for(count, blocks), 1U);
+/// Splits each block's range into equal tiles, with `min_items` to `most_items` items per thread.
+inline PhasePlan plan_tiles(GridSync sync, int count, int blocks, int min_items, int most_items) {
+  const std::uint32_t length = std::max(BlockRange::length_for(count, blocks), 1U);
   const std::uint32_t tiles = ceil_div<std::uint32_t>(length, phase_max_threads * most_items);
   const auto tile = static_cast<int>(ceil_div(length, tiles));
   const int items =
@@ -159,10 +169,10 @@ inline PhasePlan plan_tiles(Team team, int count, int blocks, int min_items, int
                           ceil_div(tile, phase_min_threads)),
                2);
   const int threads = round_up(ceil_div(tile, items), warp_lanes);
-  return {team, blocks, std::max(threads, phase_min_threads), items, tiles == 1};
+  return {sync, blocks, std::max(threads, phase_min_threads), items, tiles == 1};
 }
 
-/// Empty if the positions are too many for one cluster.
+/// Returns no plan if the positions are too many for one cluster.
 template <class Job>
 std::optional<PhasePlan> plan_cluster(const CudaContext& context, const KernelTraits& traits,
                                       int count) {
@@ -170,7 +180,7 @@ std::optional<PhasePlan> plan_cluster(const CudaContext& context, const KernelTr
   if (count > tuning.one_cluster && !context.memory_is_busy) return {};
   const int most = count <= tuning.one_block ? 1 : traits.cluster_blocks;
   const int blocks = std::clamp<int>(count / tuning.cluster_block_items, 1, most);
-  const PhasePlan plan = plan_tiles(Team::cluster, count, blocks, tuning.min_items,
+  const PhasePlan plan = plan_tiles(GridSync::cluster, count, blocks, tuning.min_items,
                                     ClusterPhases::spans * span_length);
   if (!plan.has_one_tile || Job::shared_bytes(plan) > traits.shared_bytes) return {};
   return plan;
@@ -182,19 +192,21 @@ PhasePlan plan_grid(const CudaContext& context, const KernelTraits& traits, int 
   // One block for each multiprocessor is always resident at once.
   const int blocks = std::clamp<int>(count / tuning.grid_block_items, 1,
                                      std::min(traits.multiprocessors, phase_max_blocks));
-  const Team team = traits.may_cooperate && context.may_cooperate ? Team::grid : Team::launches;
-  PhasePlan plan = plan_tiles(team, count, blocks, tuning.min_items, span_length);
+  const GridSync sync =
+      traits.may_cooperate && context.may_cooperate ? GridSync::grid : GridSync::launches;
+  PhasePlan plan = plan_tiles(sync, count, blocks, tuning.min_items, span_length);
   if (plan.has_one_tile) return plan;
   for (int items = AnyPhases::spans * span_length; items > 0; items -= 2) {
     // Fewer threads leave registers to a kernel beside this one.
-    plan = plan_tiles(team, count, blocks, context.overlap.is_allowed ? items : 1, items);
+    plan = plan_tiles(sync, count, blocks, context.overlap.is_allowed ? items : 1, items);
     if (Job::shared_bytes(plan) <= traits.shared_bytes) break;
   }
   return plan;
 }
 
-/// Runs `job(phases)` on blocks enough for `count` positions. The job has at most `phase_count()`
-/// phases and takes `shared_bytes(plan)`. Its `prefetch()` runs before earlier kernels have ended.
+/// Runs `job(phases)` on enough blocks for `count` positions. The job has at most `phase_count()`
+/// phases, and needs `shared_bytes(plan)` of shared memory. Its `prefetch()` runs before earlier
+/// kernels have ended.
 template <class Job>
 void launch_phases(CudaContext& context, const Job& job, int count) {
   const auto run = [&](auto kernel, const PhasePlan& plan, Start start) {
@@ -209,14 +221,14 @@ void launch_phases(CudaContext& context, const Job& job, int count) {
   }
   const auto in_grid = phased_kernel<Job, AnyPhases>;
   PhasePlan plan = plan_grid<Job>(context, traits(in_grid, false), count);
-  if (plan.team == Team::launches) {
-    for (; plan.only < job.phase_count(); ++plan.only) run(in_grid, plan, Start::early);
+  if (plan.sync == GridSync::launches) {
+    for (; plan.phase < job.phase_count(); ++plan.phase) run(in_grid, plan, Start::early);
   } else if (!plan.has_one_tile) {
-    run(in_grid, plan, Start::together);
+    run(in_grid, plan, Start::cooperative);
   } else if (plan.lane_items > span_length) {
-    run(phased_kernel<Job, LongTilePhases>, plan, Start::together);
+    run(phased_kernel<Job, LongTilePhases>, plan, Start::cooperative);
   } else {
-    run(phased_kernel<Job, ShortTilePhases>, plan, Start::together);
+    run(phased_kernel<Job, ShortTilePhases>, plan, Start::cooperative);
   }
 }
 

@@ -1,4 +1,6 @@
-// A stable radix sort of 32-bit pairs, on only the bits needed.
+// A stable radix sort of 32-bit key-value pairs, least significant digit first, on only the bits
+// needed. It is a device function, for a job of phases.cuh to call. tile.cuh sorts one tile;
+// in_cluster.cuh and in_grid.cuh move the pairs between blocks.
 #pragma once
 
 #include "cuembed/detail/cuda/sort/in_cluster.cuh"
@@ -6,26 +8,26 @@
 
 namespace cuembed::detail::cuda {
 
-/// The phases of `sort_pairs`, with the one that it opens.
+/// The number of phases that `sort_pairs` takes, including the one that it begins for its caller.
 inline int sort_phases(int key_bits) { return 2 * Passes(key_bits).count + 2; }
 
-/// Sorts the pairs of a `PairSource` into `out`. Keys may differ only in their low
-/// `key_bits`. A span may be asked for twice, and what the source reads of `out` and `scratch`
-/// must be in `pairs_before(0, ...)`.
+/// Sorts the pairs of a `PairSource` into `out`. Keys may differ only in their low `key_bits`. The
+/// source may be asked for a span twice. Of `out` and `scratch`, it may read only the arrays that
+/// `pairs_before(0, ...)` names, since the first pass overwrites the others.
 ///
-/// It opens the next phase, which sees only the block's own stretch of `out`.
+/// It returns within a new phase, in which a block sees only its own range of `out`.
 template <class Phases, class Source>
-__device__ __forceinline__ SortedKeys sort_pairs(Phases& phases, const Stretch& stretch,
+__device__ __forceinline__ SortedKeys sort_pairs(Phases& phases, const BlockRange& range,
                                                  int key_bits, const SortScratch& scratch,
                                                  Pairs out, const Source& source) {
-  return run_passes(phases, stretch, Passes(key_bits), scratch, out, source);
+  return run_passes(phases, range, Passes(key_bits), scratch, out, source);
 }
 
-/// What the jobs that call `sort_pairs` share.
+/// The base of the jobs that call `sort_pairs`.
 struct SortJob {
   static std::size_t shared_bytes(const PhasePlan& plan) {
-    const bool has_inbox = plan.team == Team::cluster && plan.blocks > 1;
-    return SortMemory::bytes(plan) + (has_inbox ? SortInbox::bytes(plan) : 0);
+    const bool has_exchange = plan.sync == GridSync::cluster && plan.blocks > 1;
+    return SortMemory::bytes(plan) + (has_exchange ? ClusterExchange::bytes(plan) : 0);
   }
 };
 

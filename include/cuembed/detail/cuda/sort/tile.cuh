@@ -1,5 +1,5 @@
-// One block's part in a pass of the radix sort: it orders a tile of pairs by one digit, in shared
-// memory, so that equal digits leave together.
+// The block-level step of a radix pass. It sorts a tile of pairs by one digit in shared memory, so
+// that pairs with equal digits are stored together.
 #pragma once
 
 #include "cuembed/detail/cuda/scratch/scratch.hpp"
@@ -42,11 +42,12 @@ struct Tile {
   }
 };
 
-/// A block's shared memory. After it come each warp's digit counts, and then the ordered tile.
+/// The start of a block's dynamic shared memory. After it come each warp's digit counts, and then
+/// the sorted tile.
 struct alignas(16) SortMemory {
-  /// Where each digit's keys end in the ordered tile.
+  /// The tile's cumulative histogram: where each digit's keys end in the sorted tile.
   std::uint16_t ends[sort_digits];
-  /// From a place in the ordered tile to the output.
+  /// For each digit, what to add to an index in the sorted tile to get the index in the output.
   std::uint32_t shifts[sort_digits];
   std::uint32_t warp_totals[sort_digits / 2 / warp_lanes];
 
@@ -68,18 +69,19 @@ struct alignas(16) SortMemory {
   }
 };
 
-/// The lanes whose digit equals this lane's. `minus_one` is hidden from the compiler, which keeps
-/// the flips on the multiplier: the sort is bound by the units that do logic and votes.
-__device__ __forceinline__ unsigned lanes_with_same(std::uint32_t digit, int minus_one) {
-  // The compiler moves a word's bits into predicates all at once, and fails if it has none to
-  // spare.
+/// Returns the mask of the lanes whose digit equals this lane's, by a ballot for each bit. Ballots
+/// are inverted as `x * -1 + -1`, with a `minus_one` that the compiler cannot see through: the
+/// logic and vote units bound the sort, while the multiplier is idle.
+__device__ __forceinline__ unsigned match_digit(std::uint32_t digit, int minus_one) {
+  // The digit is tested in two halves, because the compiler moves all the tested bits of a word
+  // into predicates at once, and fails if it runs out of them.
   constexpr int half_bits = sort_digit_bits / 2;
   const std::uint32_t halves[2] = {digit, __umulhi(digit, minus_one * -(1 << (32 - half_bits)))};
   unsigned agree[sort_digit_bits];
   CUEMBED_UNROLL
   for (int bit = 0; bit < sort_digit_bits; ++bit) {
-    // In C++ the test, the vote and the flip do not share one predicate.
-    // nvcc 12.0 refuses "=&r", and PTX gives the output a register of its own anyway.
+    // This is assembly because from C++ the test, the ballot and the inversion do not share one
+    // predicate. nvcc 12.0 refuses "=&r", and PTX gives the output a register of its own anyway.
     asm volatile(
         "{ .reg .pred is_set; and.b32 %0, %1, %2; setp.ne.u32 is_set, %0, 0;"
         "  vote.sync.ballot.b32 %0, is_set, 0xffffffff; @!is_set mad.lo.s32 %0, %0, %3, %3; }"
@@ -94,13 +96,13 @@ __device__ __forceinline__ unsigned lanes_with_same(std::uint32_t digit, int min
   return same;
 }
 
-/// A lane's pairs of a tile, on their way to their places in it. The steps follow in the order
-/// given, with the whole block.
+/// Sorts a tile by one digit. The constructor loads a lane's keys, and the whole block then calls
+/// `rank`, `scan` and `scatter`, in this order.
 template <int spans>
-class TileOrder {
+class TileSort {
  public:
   template <class Source>
-  __device__ __forceinline__ TileOrder(const Tile& tile, Digit digit, const Source& source)
+  __device__ __forceinline__ TileSort(const Tile& tile, Digit digit, const Source& source)
       : tile_(tile), digit_(digit), lane_items_(0) {
     if (__any_sync(all_lanes, tile.span(0).has(0))) lane_items_ = tile.lane_items;
     source.read_keys(keys_, [&](int s) { return tile_.span(s); });
@@ -118,7 +120,7 @@ class TileOrder {
       CUEMBED_UNROLL
       for (int i = 0; i < 2; ++i) {
         const std::uint32_t own = digit_.of(keys_[0][first + i]);
-        const unsigned same = lanes_with_same(own, minus_one);
+        const unsigned same = match_digit(own, minus_one);
         __syncwarp();
         ranks[i] = counts[own] + __popc(same & lanes_below());
         __syncwarp();
@@ -126,13 +128,14 @@ class TileOrder {
       }
       ranks_[0][first / 2] = opaque(ranks[0] + ranks[1] * 0x10000);
     };
-    for_each_in_front<spans>([&](int s) { for_each_two(s, rank_two); }, keys_, ranks_);
+    for_each_rotated<spans>([&](int s) { for_each_two(s, rank_two); }, keys_, ranks_);
   }
 
-  /// Turns the warps' counts into where their keys start, and fills in `SortMemory::ends`. The
-  /// values are read meanwhile, and not before, to spare registers.
+  /// Scans the warps' digit counts into where each warp's keys start, and fills in
+  /// `SortMemory::ends`. The values are loaded during this step, and not earlier, to spare
+  /// registers.
   template <class Source>
-  __device__ __forceinline__ void add_up(const Source& source) {
+  __device__ __forceinline__ void scan(const Source& source) {
     source.read_values(values_, [&](int s) { return tile_.span(s); });
     // A thread takes two digits, as the halves of a word.
     constexpr int words = sort_digits / 2;
@@ -175,19 +178,20 @@ class TileOrder {
     __syncthreads();
   }
 
-  /// The tile is ordered after the block's next barrier.
-  __device__ __forceinline__ void place() const {
+  /// Writes the pairs to the sorted tile, which is complete after the block's next barrier.
+  __device__ __forceinline__ void scatter() const {
     SortMemory& memory = SortMemory::get();
     const std::uint16_t* const starts = memory.counts(warp_id());
     CUEMBED_UNROLL
     for (int s = 0; s < spans; ++s) {
       for_each_two(s, [&](int j) {
         const std::uint32_t ranks = ranks_[s][j / 2];
-        const std::uint32_t places[2] = {
+        const std::uint32_t indices[2] = {
             starts[digit_.of(opaque(keys_[s][j]))] + (ranks & 0xffff),
             starts[digit_.of(opaque(keys_[s][j + 1]))] + (ranks >> 16)};
         CUEMBED_UNROLL
-        for (int i = 0; i < 2; ++i) memory.tile()[places[i]] = {keys_[s][j + i], values_[s][j + i]};
+        for (int i = 0; i < 2; ++i)
+          memory.tile()[indices[i]] = {keys_[s][j + i], values_[s][j + i]};
       });
     }
   }
@@ -207,15 +211,15 @@ class TileOrder {
   int lane_items_;
   LaneKeys keys_[spans];
   LaneKeys values_[spans];
-  /// Two in a word, to spare registers.
+  /// Two 16-bit ranks share a word, to spare registers.
   vec<std::uint32_t, span_length / 2> ranks_[spans] = {};
 };
 
-/// Calls `put(destination, pair)` for each pair of the ordered tile. Those whose destinations share
-/// an aligned group of `group` are put by one warp at once: the L2 cache is far slower at writing
-/// part of a sector. So a warp looks at 32 places, and moves on by fewer.
+/// Calls `put(destination, pair)` for each pair of the sorted tile. The L2 cache is far slower at
+/// writing less than a sector, so each aligned group of `group` destinations is written by one warp
+/// at once. For that, the 32 pairs that a warp reads overlap the next warp's by `group - 1`.
 template <int group, class Put>
-__device__ __forceinline__ void empty_tile(int size, Digit digit, const Put& put) {
+__device__ __forceinline__ void store_tile(int size, Digit digit, const Put& put) {
   constexpr int in_flight = 4;
   constexpr int owned = warp_lanes - (group - 1);
   SortMemory& memory = SortMemory::get();
@@ -227,10 +231,10 @@ __device__ __forceinline__ void empty_tile(int size, Digit digit, const Put& put
     std::uint32_t destinations[in_flight];
     CUEMBED_UNROLL
     for (int i = 0; i < in_flight; ++i) {
-      // Places outside repeat the last one, which keeps the reads free of branches.
-      const unsigned place = min(first + i * step, size - 1U);
-      pairs[i] = memory.tile()[place];
-      destinations[i] = memory.shifts[digit.of(pairs[i].x)] + place;
+      // Indices outside the tile repeat its last pair, which keeps the reads free of branches.
+      const unsigned index = min(first + i * step, size - 1U);
+      pairs[i] = memory.tile()[index];
+      destinations[i] = memory.shifts[digit.of(pairs[i].x)] + index;
     }
     CUEMBED_UNROLL
     for (int i = 0; i < in_flight; ++i) {
@@ -241,9 +245,9 @@ __device__ __forceinline__ void empty_tile(int size, Digit digit, const Put& put
   }
 }
 
-/// What a few blocks' keys add to the destination of one block's first key with `digit`: those with
-/// lower digits and, in the `earlier` blocks, those with the same. `ends` has a row for each block,
-/// as in `SortMemory`; row `left_out` does not count.
+/// Counts the keys that sort before a block's first key with `digit`, from `rows` cumulative
+/// histograms in `ends`: all keys with lower digits and, in the first `earlier` histograms, those
+/// with the same digit. Histogram `left_out` is skipped.
 template <class Count>
 __device__ __forceinline__ std::uint32_t keys_before(const Count* ends, int rows, int earlier,
                                                      int digit, int left_out = -1) {

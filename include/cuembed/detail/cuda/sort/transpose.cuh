@@ -1,15 +1,17 @@
-// The sort's two uses: entries by table row, and COO entries by bag.
+// The two jobs that are built on the sort: the transpose, which orders entries by table row, and
+// the grouping of COO entries by bag.
 #pragma once
 
-#include "cuembed/detail/cuda/sort/block_histograms.cuh"
+#include "cuembed/detail/cuda/sort/block_summaries.cuh"
 #include "cuembed/detail/cuda/sort/find_bags.cuh"
 #include "cuembed/detail/cuda/sort/sort.cuh"
 #include "cuembed/detail/engine/transposed.hpp"
 
 namespace cuembed::detail::cuda {
 
-/// Absent and bad entries get the key `num_rows`, which sorts them last. Bag ids travel through the
-/// sort, unless more is wanted of each entry: then positions do, and lead to its `details`.
+/// The transpose. Absent and bad entries get the key `num_rows`, which sorts them last. The sort's
+/// values are bag ids, unless the result also needs weights or positions. Then they are positions,
+/// by which each entry's `details` are fetched afterwards.
 struct SortByRow : SortJob {
   Lookups lookups;
   TransposedView transposed;
@@ -22,47 +24,50 @@ struct SortByRow : SortJob {
   int phase_count() const { return sort_phases(key_bits) + 1; }
 
   __device__ void prefetch() const {
-    const Stretch stretch(lookups.nnz);
-    stretch.prefetch(lookups.indices);
-    if (lookups.layout == Layout::csr) Stretch(lookups.batch).prefetch(lookups.offsets_or_ids);
+    const BlockRange range(lookups.nnz);
+    range.prefetch(lookups.indices);
+    if (lookups.layout == Layout::csr) BlockRange(lookups.batch).prefetch(lookups.offsets_or_ids);
   }
 
   template <class Phases>
   __device__ __forceinline__ void operator()(Phases& phases) const {
-    const Stretch stretch(lookups.nnz);
-    TallyBoard<Phases> board(phases, scratch.summaries);
-    if (threadIdx.x == 0) has_suspects() = false;
+    const BlockRange range(lookups.nnz);
+    SummaryExchange<Phases> summaries(phases, scratch.summaries);
+    if (threadIdx.x == 0) met_bad_index() = false;
     __syncthreads();
-    if (phases.shares_next() && (lookups.layout != Layout::fixed || details != nullptr)) prepare();
+    if (phases.runs_next() && (lookups.layout != Layout::fixed || details != nullptr)) prepare();
     const auto source = pair_source([&](LaneSpan span) { return keys(span); },
                                     [&](LaneSpan span) { return values(span); });
     const SortedKeys sorted =
-        sort_pairs(phases, stretch, key_bits, scratch, {transposed.rows, transposed.bags}, source);
-    if (sorted.are_ready) mark_run_ends(stretch, sorted);
+        sort_pairs(phases, range, key_bits, scratch, {transposed.rows, transposed.bags}, source);
+    if (sorted.are_ready) mark_run_ends(range, sorted);
     __syncthreads();
-    if (has_suspects()) report_bad_indices();
-    if (board.post()) {
+    if (met_bad_index()) report_bad_indices();
+    if (summaries.publish()) {
       if (details != nullptr) fetch_details();
-      number_runs(stretch, board);
+      number_runs(range, summaries);
     }
   }
 
  private:
-  /// Each position's bag, but for fixed bags. It lasts until the second pass.
+  /// Each position's bag, for the CSR and COO layouts. It borrows an array that the second pass
+  /// overwrites.
   __device__ std::uint32_t* found_bags() const {
     return pairs_before(0, Passes(key_bits), scratch, {transposed.rows, transposed.bags}).values;
   }
 
-  /// Whether this block met an index outside the table. Saying more is kept out of the passes.
-  __device__ static bool& has_suspects() {
+  /// Whether this block met an index outside the table. The passes only set this flag;
+  /// `report_bad_indices` finds the entry afterwards.
+  __device__ static bool& met_bad_index() {
     __shared__ bool met_one;
     return met_one;
   }
 
+  /// Checks the offsets or bag ids, and writes `found_bags()` and `details`.
   __device__ __forceinline__ void prepare() const {
-    const Stretch stretch(lookups.nnz);
-    if (check_bags(lookups, report)) own_tally().faulty = 1;
-    stretch.for_each_span([&](LaneSpan span) {
+    const BlockRange range(lookups.nnz);
+    if (check_bags(lookups, report)) own_summary().faulty = 1;
+    range.for_each_span([&](LaneSpan span) {
       const auto bags = cast<std::uint32_t>(find_bags(lookups, span));
       if (lookups.layout != Layout::fixed) span.store(found_bags(), bags);
       if (details == nullptr) return;
@@ -83,16 +88,16 @@ struct SortByRow : SortJob {
     const bool has_padding = lookups.has_padding && padding == lookups.padding;
     const auto indices = span.load(static_cast<const Index*>(lookups.indices.data));
     LaneKeys rows;
-    bool is_suspect = false;
+    bool is_bad = false;
     CUEMBED_UNROLL
     for (int j = 0; j < span_length; ++j) {
       const bool is_padding = has_padding && indices[j] == padding;
       const bool is_outside = static_cast<Unsigned>(indices[j]) >= limit;
       rows[j] =
           static_cast<std::uint32_t>(is_padding || is_outside ? lookups.num_rows : indices[j]);
-      is_suspect |= is_outside && !is_padding;
+      is_bad |= is_outside && !is_padding;
     }
-    if (is_suspect) has_suspects() = true;
+    if (is_bad) met_bad_index() = true;
     return rows;
   }
 
@@ -110,14 +115,13 @@ struct SortByRow : SortJob {
   }
 
   __device__ __forceinline__ void report_bad_indices() const {
-    const Stretch stretch(lookups.nnz);
+    const BlockRange range(lookups.nnz);
 #pragma unroll 1
-    for (auto position = stretch.begin + threadIdx.x; position < stretch.end;
-         position += blockDim.x) {
+    for (auto position = range.begin + threadIdx.x; position < range.end; position += blockDim.x) {
       const std::int64_t index = lookups.indices[position];
       if (!lookups.is_bad(index) || !lookups.covers(static_cast<std::int32_t>(position))) continue;
       report(lookups.index_fault(index, position));
-      own_tally().faulty = 1;
+      own_summary().faulty = 1;
       return;
     }
   }
@@ -127,16 +131,17 @@ struct SortByRow : SortJob {
     return lookups.layout == Layout::fixed ? find_bags.of_fixed(span) : span.load(found_bags());
   }
 
-  __device__ __forceinline__ void mark_run_ends(const Stretch& stretch,
+  /// Sets a bit for the last entry of each run, and counts the block's runs and the valid entries.
+  __device__ __forceinline__ void mark_run_ends(const BlockRange& range,
                                                 const SortedKeys& sorted) const {
     const auto absent = static_cast<std::uint32_t>(lookups.num_rows);
     if (grid_stride().first == 0 && lookups.nnz == 0) transposed.summary->entries = 0;
     std::uint32_t run_count = 0;
-    stretch.for_each_span([&](LaneSpan span) {
+    range.for_each_span([&](LaneSpan span) {
       const LaneSpan following{span.first + 1,
                                min(span.left, lookups.nnz - 1 - static_cast<int>(span.first))};
-      const LaneKeys rows = sorted.load(stretch, span, absent);
-      const LaneKeys next = sorted.load(stretch, following, absent);
+      const LaneKeys rows = sorted.load(range, span, absent);
+      const LaneKeys next = sorted.load(range, following, absent);
       if (span.first == 0 && rows[0] == absent) transposed.summary->entries = 0;
       unsigned own_word = 0;
       CUEMBED_UNROLL
@@ -148,17 +153,16 @@ struct SortByRow : SortJob {
           transposed.summary->entries = following.first + j * warp_lanes;
       }
       const std::uint32_t word = span.first / 32 + lane_id();
-      if (lane_id() < span_length && word * 32 < stretch.end)
-        transposed.words[word].ends = own_word;
+      if (lane_id() < span_length && word * 32 < range.end) transposed.words[word].ends = own_word;
       run_count += __popc(own_word);
     });
     run_count = sum_of_lanes(run_count);
-    if (lane_id() == 0) atomicAdd(&own_tally().runs, run_count);
+    if (lane_id() == 0) atomicAdd(&own_summary().runs, run_count);
   }
 
   /// Replaces each sorted position with its bag, and keeps its weight or the position itself.
   __device__ __forceinline__ void fetch_details() const {
-    Stretch(lookups.nnz).for_each_span([&](LaneSpan span) { fetch_details(span); });
+    BlockRange(lookups.nnz).for_each_span([&](LaneSpan span) { fetch_details(span); });
   }
 
   __device__ __forceinline__ void fetch_details(LaneSpan span) const {
@@ -182,23 +186,24 @@ struct SortByRow : SortJob {
     }
   }
 
-  template <class Board>
-  __device__ __forceinline__ void number_runs(const Stretch& stretch, Board& board) const {
-    const std::uint32_t end = stretch.begin < stretch.end ? ceil_div(stretch.end, 32U) : 0;
+  /// Gives each word of run-end bits the count of runs before it, and completes the summary.
+  template <class Exchange>
+  __device__ __forceinline__ void number_runs(const BlockRange& range, Exchange& summaries) const {
+    const std::uint32_t end = range.begin < range.end ? ceil_div(range.end, 32U) : 0;
     const auto runs_in = [&](std::uint32_t word) {
       return word < end ? __popc(transposed.words[word].ends) : 0;
     };
-    std::uint32_t word = stretch.begin / 32 + threadIdx.x;
+    std::uint32_t word = range.begin / 32 + threadIdx.x;
     std::uint32_t own = runs_in(word);
-    const BlockSummary tally = board.collect();
-    std::uint32_t before = scan_block(threadIdx.x < blockIdx.x ? tally.runs : 0).total;
+    const BlockSummary summary_of_block = summaries.collect();
+    std::uint32_t before = scan_block(threadIdx.x < blockIdx.x ? summary_of_block.runs : 0).total;
     for (; word - threadIdx.x < end; word += blockDim.x, own = runs_in(word)) {
       const Scanned scanned = scan_block(own);
       if (word < end) transposed.words[word].runs_before = before + scanned.before;
       before += scanned.total;
     }
     if (blockIdx.x != gridDim.x - 1) return;
-    const int faulty = __syncthreads_or(static_cast<int>(tally.faulty));
+    const int faulty = __syncthreads_or(static_cast<int>(summary_of_block.faulty));
     if (threadIdx.x != 0) return;
     transposed.summary->distinct_rows = static_cast<std::int32_t>(before);
     transposed.summary->faulty = faulty != 0 ? 1 : 0;
@@ -220,7 +225,8 @@ void sort_by_row(CudaContext& context, const Lookups& lookups, const TransposedV
   launch_phases(context, job, lookups.nnz);
 }
 
-/// Bad bag ids get the key `batch`, which leaves them after the last offset.
+/// Sorts COO positions by bag id, and finds the CSR offsets into that order. Bad bag ids get the
+/// key `batch`, which leaves them after the last offset.
 struct SortByBag : SortJob {
   Lookups lookups;
   Reporter report;
@@ -229,12 +235,13 @@ struct SortByBag : SortJob {
 
   int phase_count() const { return sort_phases(key_bits) + 1; }
 
-  __device__ void prefetch() const { Stretch(lookups.nnz).prefetch(lookups.offsets_or_ids); }
+  __device__ void prefetch() const { BlockRange(lookups.nnz).prefetch(lookups.offsets_or_ids); }
 
   template <class Phases>
   __device__ __forceinline__ void operator()(Phases& phases) const {
-    if (phases.shares_next()) check_bags(lookups, report);
-    sort_pairs(phases, Stretch(lookups.nnz), key_bits, grouped.sort, {grouped.bags, grouped.order},
+    if (phases.runs_next()) check_bags(lookups, report);
+    sort_pairs(phases, BlockRange(lookups.nnz), key_bits, grouped.sort,
+               {grouped.bags, grouped.order},
                pair_source([&](LaneSpan span) { return keys(span); },
                            [](LaneSpan span) { return cast<std::uint32_t>(span.positions()); }));
     if (phases.next()) find_offsets();

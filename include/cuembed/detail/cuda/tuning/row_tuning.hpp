@@ -11,7 +11,7 @@ namespace cuembed::detail::cuda {
 inline constexpr int copy_threads = 128;
 /// Blocks for each multiprocessor, which caps the registers.
 inline constexpr int copy_resident_blocks = 12;
-/// The most that a lane moves, and the most rows that it locates.
+/// The most bytes and pieces that a lane copies, and the most rows that it locates.
 inline constexpr int copy_lane_bytes = 64;
 inline constexpr int copy_lane_pieces = 16;
 inline constexpr int copy_lane_rows = 4;
@@ -34,11 +34,12 @@ struct GemvTuning {
   /// The most blocks that splitting the sums makes. Scratch is sized without a GPU, so it stops at
   /// the largest GPU of the tuning table.
   int split_blocks;
-  /// Up to here every load gets a lane of its own, as only the latency counts; and up to the second
-  /// number the blocks have half the threads.
+  /// Up to `single_loads` loads in all, each gets a lane of its own, as only the latency counts. Up
+  /// to `half_block_loads`, the blocks also have half the threads.
   std::int64_t single_loads = 96 << 10;
   std::int64_t half_block_loads = 16 << 10;
-  /// A second launch costs a microsecond, which a lane takes for about this many rounds of loads.
+  /// A sum of up to this many rounds of loads is not split: they take about as long as the second
+  /// launch would, a microsecond.
   int split_rounds = 4;
   /// The bytes of a row of a transposed matrix that a block takes, at least and by preference.
   int least_slice_bytes = 128;

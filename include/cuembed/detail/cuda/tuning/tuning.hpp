@@ -1,4 +1,5 @@
-// The numbers that shape the kernels' work. Those chosen at run time are in tuning_table.hpp.
+// The tuning parameters of the gather-reduce and the sort. The compile-time ones have their values
+// here; those of `Tuning` are chosen at run time from tuning_table.hpp.
 #pragma once
 
 #include <cstddef>
@@ -18,17 +19,20 @@ inline constexpr int sector_bytes = 32;
 struct SegmentTuning {
   /// The most bytes of a row that one warp takes; a wider row is cut into column slices.
   int slice_bytes;
-  /// Bags are cut into parts until there are this many warps, or a bag has `min_bag_lanes`,
-  /// which keeps the reads of its indices together.
+  /// Each bag is split over more lane groups until the launch has `warps` warps. A bag gets at
+  /// least `min_bag_lanes` lanes, which keeps the reads of its indices coalesced, and a column
+  /// slice at least `min_slice_lanes`.
   int warps;
   int min_bag_lanes;
   int min_slice_lanes;
-  /// The fewest row loads worth giving a lane, and the most before few bags go by chunk.
+  /// The fewest row loads worth giving a lane. If a few long bags would give it more than
+  /// `max_loads`, the by-chunk schedule runs instead.
   int min_loads;
   int max_loads;
-  /// The most items that a group stages at once. Shared memory is taken from the L1 cache.
+  /// The most entries that a lane group stages in shared memory at once. That memory is taken from
+  /// the L1 cache.
   int round;
-  /// A warp takes several turns as long as this many warps remain.
+  /// A warp takes several bags in turn, as long as the launch keeps this many warps.
   int turn_warps;
 };
 
@@ -42,7 +46,7 @@ struct ChunkTuning {
   int min_loads;
 };
 
-/// Work in phases, such as the sort.
+/// Jobs of several phases, such as the sort.
 struct PhaseTuning {
   /// Up to these counts of positions, one block or one cluster does it all.
   int one_block;
@@ -54,41 +58,49 @@ struct PhaseTuning {
   int min_items;
 };
 
-/// A sort with a pooling beside it.
+/// A sort that runs concurrently with a forward's pooling.
 struct OverlapTuning {
   /// With more keys, the two only get in each other's way.
   int max_keys;
-  /// A pooling of this many bytes slows a grid's round trips, so the sort keeps to a cluster.
+  /// A pooling of this many bytes slows global memory so much that the sort prefers a cluster's
+  /// shared memory.
   int busy_bytes;
 };
 
 inline constexpr int sort_digit_bits = 8;
 inline constexpr int sort_digits = 1 << sort_digit_bits;
-/// The most blocks of a cluster, and those of a grid that add their digit counts up.
+/// The most blocks of a cluster, and the blocks of a grid that add their histograms into one.
 inline constexpr int sort_group_blocks = 16;
 inline constexpr int phase_max_blocks = sort_group_blocks * sort_group_blocks;
 
 /// Plans use no more multiprocessors than this, so that scratch can be sized without a GPU.
 inline constexpr int max_multiprocessors = phase_max_blocks;
-/// In place of a count, it asks for a plan with as many blocks as that of any GPU.
+/// Given as the count of multiprocessors, it asks for a plan with the most blocks that any GPU
+/// could get.
 inline constexpr int any_multiprocessors = 0;
 
-/// Every choice goes by sizes and the count of multiprocessors alone.
+/// The run-time tuning of one GPU. Plans depend only on this and on sizes, never on timing.
 struct Tuning {
-  /// Of the GPU that was measured: ten times its major version plus its minor.
+  /// The compute capability of the GPU that was measured: ten times its major version plus its
+  /// minor.
   int capability;
-  /// In the table, of that GPU too. `fit_tuning` puts in the count of the one that runs a call.
+  /// In the table, the count of the GPU that was measured. `fit_tuning` replaces it with that of
+  /// the GPU that runs a call.
   int multiprocessors;
+  /// Forward with bags of one length, with CSR or COO bags, and of a table set.
   SegmentTuning fixed;
   ChunkTuning ragged;
   ChunkTuning features;
+  /// Backward, and the optimizers' step.
   ChunkTuning backward;
   ChunkTuning update;
   PhaseTuning sort;
   OverlapTuning overlap;
-  /// Backward halves its slices if one of the output gradient would be larger than this.
+  /// Backward halves its column slices if one slice of the output gradient has more bytes than
+  /// this, so that it stays in the L2 cache.
   int cached_bytes;
-  /// The most warps that the join launch has for clearing, and the elements worth a thread.
+  /// For zeroing unused gradient rows, in the launch that joins the carries: the most warps, and
+  /// the elements that are worth a thread.
   int finish_warps;
   int finish_elements;
 };
@@ -103,14 +115,14 @@ inline constexpr int join_threads = 128;
 
 /// What is fixed when a kernel is compiled.
 struct KernelShape {
-  /// A lane keeps four times as many row loads in flight.
+  /// A lane's row loads in flight, in units of four.
   int quads_in_flight;
   /// Blocks for each multiprocessor, which caps the registers.
   int resident_blocks;
 };
 
-/// These two go by the bytes of a lane's load and of its running state. Each shape is the fullest
-/// that spills next to nothing: a few spilled registers cost narrow rows a third of their speed.
+/// These two choose by the bytes of a lane's load and of its reducer state. Each shape is the
+/// largest that hardly spills: a few spilled registers cost narrow rows a third of their speed.
 constexpr KernelShape pick_segment_shape(std::size_t load, std::size_t state) {
   if (state > 32) return {1, state > 48 ? 12 : 16};
   return {load >= 8 ? 2 : 5, 16};
@@ -122,7 +134,8 @@ constexpr KernelShape pick_chunk_shape(std::size_t load, std::size_t state, bool
   return {load == 16 ? 1 : 2, state > 16 ? 7 : 8};
 }
 
-/// For sums of full loads whose lanes have one quad at a time, where only more warps help.
+/// For sums with 16-byte loads where a lane has only four rows to load, so that only more warps
+/// help.
 inline constexpr KernelShape short_segment_shape{1, 20};
 /// For sums of 4-bit codes, whose loads take half the registers. It gains 3% on a large table.
 inline constexpr KernelShape nibble_segment_shape{4, 16};

@@ -14,20 +14,46 @@ namespace cuembed::detail::cuda {
 inline std::vector<Tuning>& tuning_table() {
   // clang-format off
   static std::vector<Tuning> table{
-      {  // NVIDIA H100 80GB HBM3
-          /*capability*/ 90,
-          /*multiprocessors*/ 132,
-          /*fixed*/ {256, 2048, 4, 8, 4, 64, 128, 4096},
-          /*ragged*/ {256, 8, 192, 4},
-          /*features*/ {256, 8, 64, 8},
-          /*backward*/ {256, 8, 96, 4},
-          /*update*/ {256, 8, 96, 2},
-          /*sort*/ {2048, 40960, 512, 512, 8},
-          /*overlap*/ {1600000, 25165824},
-          /*cached_bytes*/ 25165824,
-          /*finish_warps*/ 4224,
-          /*finish_elements*/ 256,
-      },
+      [] {  // NVIDIA H100 80GB HBM3
+        Tuning t{};
+        t.capability = 90;
+        t.multiprocessors = 132;
+        t.fixed.slice_bytes = 256;
+        t.fixed.warps = 2048;
+        t.fixed.min_bag_lanes = 4;
+        t.fixed.min_slice_lanes = 8;
+        t.fixed.min_loads = 4;
+        t.fixed.max_loads = 64;
+        t.fixed.round = 128;
+        t.fixed.turn_warps = 4096;
+        t.ragged.slice_bytes = 256;
+        t.ragged.waves = 8;
+        t.ragged.wave_loads = 192;
+        t.ragged.min_loads = 4;
+        t.features.slice_bytes = 256;
+        t.features.waves = 8;
+        t.features.wave_loads = 64;
+        t.features.min_loads = 8;
+        t.backward.slice_bytes = 256;
+        t.backward.waves = 8;
+        t.backward.wave_loads = 96;
+        t.backward.min_loads = 4;
+        t.update.slice_bytes = 256;
+        t.update.waves = 8;
+        t.update.wave_loads = 96;
+        t.update.min_loads = 2;
+        t.sort.one_block = 2048;
+        t.sort.one_cluster = 40960;
+        t.sort.cluster_block_items = 512;
+        t.sort.grid_block_items = 512;
+        t.sort.min_items = 8;
+        t.overlap.max_keys = 1600000;
+        t.overlap.busy_bytes = 25165824;
+        t.cached_bytes = 25165824;
+        t.finish_warps = 4224;
+        t.finish_elements = 256;
+        return t;
+      }(),
   };
   // clang-format on
   return table;
@@ -41,7 +67,7 @@ inline const Tuning& tuning_for(int capability) {
   return found != table.rend() ? *found : table.front();
 }
 
-/// An entry, for a GPU with that many multiprocessors.
+/// Scales an entry to a GPU with that many multiprocessors.
 inline Tuning fit_tuning(Tuning tuning, int multiprocessors) {
   const int used = std::min(multiprocessors, max_multiprocessors);
   const std::int64_t warps = std::int64_t{tuning.finish_warps} * used / tuning.multiprocessors;
@@ -50,7 +76,7 @@ inline Tuning fit_tuning(Tuning tuning, int multiprocessors) {
   return tuning;
 }
 
-/// Those of the largest GPU that was measured.
+/// The multiprocessors of the largest GPU in the table.
 inline int measured_multiprocessors() {
   int most = 1;
   for (const Tuning& tuning : tuning_table()) most = std::max(most, tuning.multiprocessors);

@@ -1,4 +1,5 @@
-// A block's share of an array, and how its lanes walk it.
+// How the sort shares an array out. Each block has a contiguous range of positions, and walks it in
+// tiles. Within a tile, each lane holds spans of 8 positions, striped across its warp.
 #pragma once
 
 #include "cuembed/detail/cuda/runtime/warp.cuh"
@@ -11,7 +12,8 @@ inline constexpr int warp_span = span_length * warp_lanes;
 template <class T>
 using SpanOf = vec<T, span_length>;
 
-/// A lane's positions in a tile: every 32nd of its warp's 256, as far as the data goes.
+/// A lane's 8 positions out of its warp's 256: `first`, `first + 32` and so on. `left` counts the
+/// positions from `first` to the end of the data.
 struct LaneSpan {
   std::uint32_t first;
   int left;
@@ -19,7 +21,7 @@ struct LaneSpan {
   __device__ bool has(int j) const { return j * warp_lanes < left; }
   __device__ bool warp_has_any() const { return left + lane_id() > 0; }
 
-  /// -1 past the end.
+  /// The positions themselves, with -1 for those past the end.
   __device__ SpanOf<std::int32_t> positions() const {
     SpanOf<std::int32_t> at;
     CUEMBED_UNROLL
@@ -64,8 +66,9 @@ struct LaneSpan {
 };
 
 /// The positions that this block works on, a tile at a time. It starts at a multiple of 32.
-struct Stretch {
-  /// Of all blocks together, and of each but the last ones.
+struct BlockRange {
+  /// `count` is the positions of the whole grid, and `length` those of a full range. The last
+  /// ranges may be shorter, or empty.
   std::uint32_t count;
   std::uint32_t length;
   std::uint32_t begin;
@@ -75,7 +78,7 @@ struct Stretch {
     return round_up<std::uint32_t>(ceil_div(count, blocks), warp_span);
   }
 
-  __device__ explicit Stretch(std::uint32_t positions)
+  __device__ explicit BlockRange(std::uint32_t positions)
       : count(positions),
         length(length_for(count, gridDim.x)),
         begin(length * blockIdx.x),
@@ -88,7 +91,8 @@ struct Stretch {
     return {first, static_cast<int>(end - first)};
   }
 
-  /// Asks the L2 cache for this block's part of an array. That needs no wait for earlier kernels.
+  /// Prefetches this block's range of an array into the L2 cache, which is safe before earlier
+  /// kernels have ended.
   __device__ void prefetch(InIntegers array) const {
     constexpr int most_bytes = 128 << 10;
     const int size = array.is_64_bit ? 8 : 4;
@@ -113,7 +117,7 @@ struct Scanned {
   std::uint32_t total;
 };
 
-/// A prefix sum over the block's threads. It is a barrier too.
+/// The exclusive prefix sum over the block's threads, and their total. It is a block barrier too.
 __device__ inline Scanned scan_block(std::uint32_t value) {
   __shared__ std::uint32_t warp_sums[warp_lanes];
   const std::uint32_t through = scan_lanes(value);
