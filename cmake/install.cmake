@@ -15,8 +15,9 @@ write_basic_package_version_file(${PROJECT_BINARY_DIR}/cuembedConfigVersion.cmak
 
 install(DIRECTORY ${PROJECT_SOURCE_DIR}/include/ DESTINATION ${root}include)
 install(TARGETS cuembed cuembed_hdrs EXPORT cuembed INCLUDES DESTINATION ${root}include)
-install(EXPORT cuembed NAMESPACE cuembed:: FILE cuembedConfig.cmake DESTINATION ${config_dir})
-install(FILES ${PROJECT_BINARY_DIR}/cuembedConfigVersion.cmake DESTINATION ${config_dir})
+install(EXPORT cuembed NAMESPACE cuembed:: FILE cuembedTargets.cmake DESTINATION ${config_dir})
+install(FILES ${CMAKE_CURRENT_LIST_DIR}/cuembedConfig.cmake
+  ${PROJECT_BINARY_DIR}/cuembedConfigVersion.cmake DESTINATION ${config_dir})
 
 # Joined while installing, since installing the headers needs no build.
 cuembed_join_vec_command(join ${PROJECT_BINARY_DIR}/cuembed_vec.hpp)

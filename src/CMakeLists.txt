@@ -6,7 +6,7 @@ if(CUEMBED_WITH_CUDA)
     cuda/quantized.cu cuda/float32.cu cuda/float16.cu cuda/bfloat16.cu cuda/float64.cu
     cuda/transpose.cu cuda/group_add.cu cuda/gemv.cu cuda/copies.cu cuda/cache.cu)
   target_include_directories(cuembed_precompiled SYSTEM PUBLIC
-    ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
+    "$<BUILD_INTERFACE:${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES}>")
   target_compile_options(cuembed_precompiled PRIVATE
     "$<$<COMPILE_LANGUAGE:CUDA>:-Xfatbin=-compress-all;--threads=0>")
   list(JOIN CMAKE_CUDA_ARCHITECTURES "," architectures)

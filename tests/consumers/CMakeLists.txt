@@ -2,7 +2,8 @@
 function(cuembed_add_consumer name way)
   add_test(NAME consumer.${name} COMMAND ${CMAKE_COMMAND}
     -DWAY=${way} -DSOURCE=${PROJECT_SOURCE_DIR} -DWORK=${CMAKE_CURRENT_BINARY_DIR}/${name}
-    -DPYTHON=${Python_EXECUTABLE} -P ${CMAKE_CURRENT_SOURCE_DIR}/run.cmake
+    -DBUILD=${PROJECT_BINARY_DIR} -DPYTHON=${Python_EXECUTABLE}
+    -P ${CMAKE_CURRENT_SOURCE_DIR}/run.cmake
     -- -G${CMAKE_GENERATOR} -DCMAKE_MAKE_PROGRAM=${CMAKE_MAKE_PROGRAM}
     -DCMAKE_CXX_COMPILER=${CMAKE_CXX_COMPILER}
     -DCMAKE_COMPILE_WARNING_AS_ERROR=${CMAKE_COMPILE_WARNING_AS_ERROR} ${ARGN})
@@ -15,6 +16,16 @@ endforeach()
 if(SKBUILD)
   cuembed_add_consumer(pip_install pip_install)
 endif()
+
+# The first installs the library that this build has compiled, whose flags may need a runtime of their
+# own, as a sanitizer's do. The second compiles one, for the CPU and unoptimized.
+cuembed_add_consumer(precompiled_install this_build -DPRECOMPILED=ON -DWITH_CUDA=${CUEMBED_WITH_CUDA}
+  "-DCMAKE_CXX_FLAGS=${CMAKE_CXX_FLAGS}")
+cuembed_add_consumer(precompiled_subdirectory add_subdirectory -DPRECOMPILED=ON -DWITH_CUDA=0)
+set_tests_properties(consumer.precompiled_subdirectory PROPERTIES ENVIRONMENT CUEMBED_CUDA=OFF)
+cuembed_add_consumer(precompiled_not_installed cmake_install -DPRECOMPILED=ON)
+set_tests_properties(consumer.precompiled_not_installed PROPERTIES
+  PASS_REGULAR_EXPRESSION "installed without -DCUEMBED_PRECOMPILED=ON")
 
 cuembed_add_consumer(each_header_alone add_subdirectory -DEACH_HEADER=cpp)
 if(CUEMBED_WITH_CUDA)

@@ -1,5 +1,6 @@
 # Makes the library in SOURCE available by WAY, then builds and runs project/ in the folder WORK.
-# The arguments after "--" go to that project's configuration.
+# BUILD is the tests' own build folder. The arguments after "--" go to that project's
+# configuration.
 cmake_minimum_required(VERSION 3.22)
 
 function(run)
@@ -28,6 +29,10 @@ elseif(WAY STREQUAL "cmake_install")
   if(NOT EXISTS ${library}/share/cuembed/cuembed_vec.hpp)
     message(FATAL_ERROR "The installation lacks share/cuembed/cuembed_vec.hpp")
   endif()
+elseif(WAY STREQUAL "this_build")
+  run(${CMAKE_COMMAND} --install ${BUILD} --prefix ${WORK}/prefix)
+  run(${CMAKE_COMMAND} --install ${BUILD} --prefix ${WORK}/prefix --component precompiled)
+  file(RENAME ${WORK}/prefix ${library})
 elseif(WAY STREQUAL "pip_install")
   execute_process(COMMAND ${PYTHON} -m cuembed --cmake-dir
     OUTPUT_VARIABLE library OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
