@@ -8,8 +8,8 @@ set_target_properties(manual_benchmark PROPERTIES
 cuembed_set_warnings(manual_benchmark)
 
 if(CUEMBED_WITH_CUDA)
-  # For run.py --pointer-api and around.py --variants. They compile kernels again, so they are built
-  # only when named.
+  # For run.py --pointer-api and group_jagged_gemv.py --variants. They compile kernels again, so
+  # they are built only when named.
   foreach(name pointer_api gemv_variants)
     add_library(benchmark_${name} MODULE EXCLUDE_FROM_ALL ${name}.cu)
     target_link_libraries(benchmark_${name} PRIVATE cuembed::hdrs)

@@ -1,4 +1,5 @@
-// The float16 GEMV under a plan of the caller's choice, as a shared library for around.py.
+// The float16 GEMV under a plan of the caller's choice, as a shared library for
+// group_jagged_gemv.py.
 #include <exception>
 #include <string>
 

@@ -53,7 +53,7 @@ TARGETS = {
         Target("sgd_step_vs_jax", geometric_mean, 2),
         Target("looped_step_vs_jax", geometric_mean, 2),
     ],
-    "around": [
+    "group_jagged_gemv": [
         Target("select_vs_fbgemm", min, 5, only_case="width-4"),
         Target("select_vs_fbgemm", min, 3, only_case="width-16"),
         Target("select_vs_fbgemm", min, 1.7, only_case="width-128"),

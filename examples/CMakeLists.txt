@@ -14,7 +14,9 @@ cuembed_add_example(lookup.cpp cuembed_precompiled [=[\[1 2\]\[6 7\]]=])
 cuembed_add_example(training_step.cpp cuembed_precompiled
   "row 5 gets 9\nrow 42 gets 3\nrow 700 gets 6")
 cuembed_add_example(table_set.cpp cuembed_precompiled "user 7 is 0.75, user 8 is 1, item 5 is 0.75")
-cuembed_add_example(around.cpp cuembed_precompiled "sum 14, pad -1, score 76")
+cuembed_add_example(group_index.cpp cuembed_precompiled "picked 7, sum 14")
+cuembed_add_example(jagged.cpp cuembed_precompiled "pad -1, last 5")
+cuembed_add_example(gemv.cpp cuembed_precompiled "score 76")
 cuembed_add_example(quantized.cpp cuembed_precompiled "-30 5 0 -5")
 cuembed_add_example(cached.cpp cuembed_precompiled "row 7 is 0.75 after 3 misses")
 

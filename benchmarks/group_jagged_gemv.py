@@ -4,7 +4,7 @@ import argparse
 from collections.abc import Iterator
 from pathlib import Path
 
-import around_gemv
+import gemv
 import report
 import targets
 import torch
@@ -147,8 +147,8 @@ def measure(part: str, args: argparse.Namespace) -> Iterator[Result]:
     elif part == "jagged":
         yield from (measure_jagged(timer, case, args.device, shrink) for case in JAGGED_SHAPES)
     else:
-        variants = around_gemv.load_variants(args.variants) if args.variants else {}
-        yield from around_gemv.measure(timer, variants)
+        variants = gemv.load_variants(args.variants) if args.variants else {}
+        yield from gemv.measure(timer, variants)
 
 
 def format_table(results: list[Result]) -> str:
@@ -186,10 +186,10 @@ def main() -> None:
         results = list(measure(part, args))
         print("", format_table(results), sep="\n")
         if on_gpu:
-            print(*targets.verdicts("around", results), sep="\n")
+            print(*targets.verdicts("group_jagged_gemv", results), sep="\n")
         report.write_csv(args.out / f"{part}.csv", results, setting)
         if part == "gemv":
-            around_gemv.write_plot(args.out / "gemv.png", results, setting)
+            gemv.write_plot(args.out / "gemv.png", results, setting)
 
 
 if __name__ == "__main__":

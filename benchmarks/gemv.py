@@ -1,4 +1,4 @@
-"""GEMV against cuBLAS, for around.py."""
+"""GEMV against cuBLAS, for group_jagged_gemv.py."""
 
 import ctypes
 from collections.abc import Callable, Iterator
