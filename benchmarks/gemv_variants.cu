@@ -21,12 +21,13 @@ void run(Matrix<const float16> matrix, const float16* vector, float16* out, int 
   GemvPlan plan = plan_score_rows(GemvTuning(context.tuning.multiprocessors),
                                   product_shape(matrix, false), columns);
   plan.lane_bits = lane_bits_for(warp_lanes / warp_results);
-  plan.flight = columns << plan.lane_bits >= matrix.width ? Flight::single : Flight::along_row;
+  plan.load_pattern =
+      columns << plan.lane_bits >= matrix.width ? LoadPattern::single : LoadPattern::along_row;
   plan.tiles = ceil_div<std::int64_t>(matrix.rows, plan.groups());
   plan.staged = staged;
   const auto pick =
       staged ? pick_rows_kernel<columns, true, Source> : pick_rows_kernel<columns, false, Source>;
-  launch_gemv(context, pick(plan.flight), plan, Source{{matrix}}, vector, out);
+  launch_gemv(context, pick(plan.load_pattern), plan, Source{{matrix}}, vector, out);
 }
 
 }  // namespace
