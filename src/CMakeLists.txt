@@ -4,7 +4,7 @@ add_library(cuembed_precompiled STATIC)
 if(CUEMBED_WITH_CUDA)
   target_sources(cuembed_precompiled PRIVATE
     cuda/quantized.cu cuda/float32.cu cuda/float16.cu cuda/bfloat16.cu cuda/float64.cu
-    cuda/transpose.cu cuda/group_add.cu cuda/gemv.cu cuda/copies.cu cuda/cache.cu)
+    cuda/drivers.cu cuda/group_add.cu cuda/gemv.cu cuda/copies.cu)
   target_include_directories(cuembed_precompiled SYSTEM PUBLIC
     "$<BUILD_INTERFACE:${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES}>")
   target_compile_options(cuembed_precompiled PRIVATE
@@ -14,8 +14,8 @@ else()
   set(architectures "")
 endif()
 target_sources(cuembed_precompiled PRIVATE
-  cpu/float32.cpp cpu/float16.cpp cpu/bfloat16.cpp cpu/float64.cpp cpu/transpose.cpp
-  cpu/group_add.cpp cpu/gemv.cpp cpu/copies.cpp cpu/quantized.cpp cpu/cache.cpp)
+  cpu/float32.cpp cpu/float16.cpp cpu/bfloat16.cpp cpu/float64.cpp cpu/drivers.cpp
+  cpu/group_add.cpp cpu/gemv.cpp cpu/copies.cpp cpu/quantized.cpp)
 
 target_link_libraries(cuembed_precompiled PUBLIC cuembed::cuembed)
 target_compile_definitions(cuembed_precompiled PUBLIC

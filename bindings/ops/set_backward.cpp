@@ -33,7 +33,7 @@ struct SetBackward {
     const InMatrix rows = gradient.matrix();
     call.run([&] { return backward_scratch_bytes(*tables.layout(), rows, t.transposed.nnz()); },
              with_typed(rows, [&](const auto& device, auto typed) {
-               tables.visit_set([&](const auto& set) { operation(device, set, typed); });
+               operation(device, tables.description(), typed);
              }));
   }
 

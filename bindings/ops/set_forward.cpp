@@ -9,14 +9,12 @@ namespace {
 /// Turns `operation(device, TableSet<T>)` into the function of a device that `Call::run` takes.
 template <class Operation>
 auto with_set(const Tables& tables, const Operation& operation) {
-  return [&tables, operation](const auto& device) {
-    tables.visit_set([&](const auto& set) { operation(device, set); });
-  };
+  return [&tables, operation](const auto& device) { operation(device, tables.description()); };
 }
 
 void check_transposable(const Call& call, const Tables& tables) {
   tables.check_trainable(call);
-  check_sortable(call, detail::SetAccess::of(*tables.layout()).total_rows);
+  check_sortable(call, (*tables.layout()).total_rows);
 }
 
 nb::object call_forward(nb::handle frameworks, const Tables& tables, const nb::tuple& bags_tuple,
@@ -28,18 +26,13 @@ nb::object call_forward(nb::handle frameworks, const Tables& tables, const nb::t
   const auto leases = tables.lease_caches(call);
   if (return_transpose) check_transposable(call, tables);
   const Batch batch = tables.read_batch(call, bags_tuple);
-  if (tables.quantized() != nullptr) check_quantized_sums(call, sum_dtype);
+  if (tables.quantized()) check_quantized_sums(call, sum_dtype);
   const Sums sums = read_sums(call, sum_dtype, tables.dtype());
   const Output out(call, out_object, batch.output_shape(tables.output_width()),
                    read_dtype(call, {out_dtype, "out_dtype"}).value_or(tables.dtype()));
-  const detail::SetLayout& layout = *tables.layout();
+  const detail::Tables& layout = *tables.layout();
 
   const auto scratch_bytes = [&] { return forward_scratch_bytes(layout, batch.bags()); };
-  if (const QuantizedTableSet* set = tables.quantized()) {
-    call.run(scratch_bytes,
-             [&](const auto& device) { forward(device, *set, batch.bags(), out.matrix()); });
-    return out.written();
-  }
   if (!return_transpose) {
     call.run(scratch_bytes, with_set(tables, [&](const auto& device, const auto& set) {
                forward(device, set, batch.bags(), out.matrix(), sums);

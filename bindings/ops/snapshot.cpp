@@ -18,7 +18,7 @@ Snapshot::Snapshot(Call& call, const Batch& batch, const Array& table)
   storage = call.allocate_bytes(transposed_bytes(batch.bags(), batch.mode(), width.value_or(0)));
 }
 
-Snapshot::Snapshot(Call& call, const Batch& batch, const detail::SetLayout& tables)
+Snapshot::Snapshot(Call& call, const Batch& batch, const detail::Tables& tables)
     : storage(call.allocate_bytes(transposed_bytes(tables, batch.bags()))),
       place(call.place()),
       leading_shape(batch.leading_shape()),
@@ -40,14 +40,13 @@ void Snapshot::lend_to(Call& call) const {
   if (call.stream() != stream_) call.keep_until_done(storage);
 }
 
-void Snapshot::check_made_for(const Call& call, const detail::SetLayout* tables) const {
+void Snapshot::check_made_for(const Call& call, const detail::Tables* tables) const {
   const std::uint64_t own = detail::TransposedAccess::shape(transposed).fingerprint;
   if (tables == nullptr) {
     return call.require(own == 0, "t was made for a set of tables (a TableSet), not a single one");
   }
   call.require(own != 0, "t was made for a single table, not a set: get one from the TableSet");
-  call.require(own == detail::SetAccess::of(*tables).fingerprint,
-               "t was made for a set with other shapes or features");
+  call.require(own == (*tables).fingerprint, "t was made for a set with other shapes or features");
 }
 
 void Snapshot::check_gradient(const Call& call, const Array& gradient,

@@ -4,7 +4,7 @@
 #include <optional>
 
 #include "cuembed/detail/engine/transposed.hpp"
-#include "cuembed/detail/tables/set/layout.hpp"
+#include "cuembed/detail/tables/tables.hpp"
 #include "ops/batch.hpp"
 
 namespace cuembed::python {
@@ -12,14 +12,14 @@ namespace cuembed::python {
 struct Snapshot {
   /// Allocates the storage. `table` is false if the call has none.
   Snapshot(Call& call, const Batch& batch, const Array& table);
-  Snapshot(Call& call, const Batch& batch, const detail::SetLayout& tables);
+  Snapshot(Call& call, const Batch& batch, const detail::Tables& tables);
 
   /// Notes where in its stream the transpose is complete.
   void mark_made(const Call& call);
   /// Checks the device, and orders `call` after the one that made the transpose.
   void lend_to(Call& call) const;
   /// Refuses the transpose of a set, or with `tables`, that of anything but a set like it.
-  void check_made_for(const Call& call, const detail::SetLayout* tables = nullptr) const;
+  void check_made_for(const Call& call, const detail::Tables* tables = nullptr) const;
   /// On a GPU this waits.
   TransposeSummary summary(const Call& call) const;
 

@@ -12,21 +12,19 @@ namespace {
 
 /// An optimizer as Python holds it.
 struct BoundOptimizer {
-  /// Runs `operation(optimizer, table or set)`, with both in their types, after the updates that
+  /// Runs `operation(optimizer, tables)` after the updates that
   /// other threads and streams have begun.
   template <class Operation>
   void update(const Call& call, const Operation& operation) const {
     const WriteLock lock(tables->addresses());
     const bool is_queued = call.place().on_gpu() && !call.is_capturing();
     if (is_queued && last_update) last_update->order_before(call.stream());
-    const auto with_rule = [&](const auto& own_rule) {
-      const Optimizer<std::decay_t<decltype(own_rule)>> optimizer{
-          own_rule, static_cast<float*>(state.data()), static_cast<const double*>(lr.data()),
-          static_cast<std::int64_t*>(step_count.data()),
-          is_stochastic ? static_cast<const std::int64_t*>(seed.data()) : nullptr};
-      tables->visit([&](const auto& view) { operation(optimizer, view); });
-    };
-    std::visit(with_rule, rule);
+    operation(
+        Optimizer<Rule>{rule, static_cast<float*>(state.data()),
+                        static_cast<const double*>(lr.data()),
+                        static_cast<std::int64_t*>(step_count.data()),
+                        is_stochastic ? static_cast<const std::int64_t*>(seed.data()) : nullptr},
+        tables->description());
     if (is_queued) last_update = gpu::Mark(call.stream());
   }
 
@@ -63,15 +61,9 @@ BoundOptimizer make_optimizer(nb::handle frameworks, nb::handle tables_object,
   BoundOptimizer made;
   made.tables_object = nb::borrow(tables_object);
   made.tables = &tables;
-  made.rule = make_rule(name, numbers);
+  made.rule = Rule::named(name, numbers);
   made.is_stochastic = is_stochastic;
-  const auto floats_of = [&](const auto& rule) {
-    if (const detail::SetLayout* set = tables.layout()) return state_floats(rule, *set);
-    const Tables::Table& only = tables.all()[0];
-    return only.cache != nullptr ? 0 : state_floats(rule, only.matrix);
-  };
-  const std::int64_t floats = std::visit(floats_of, made.rule);
-  made.state = call.allocate({floats}, "float32");
+  made.state = call.allocate({state_floats(made.rule, tables.description())}, "float32");
   made.lr = call.allocate({}, "float64");
   made.step_count = call.allocate({}, "int64");
   made.seed = call.allocate({}, "int64");
@@ -92,7 +84,7 @@ BoundOptimizer make_optimizer(nb::handle frameworks, nb::handle tables_object,
 /// For the same rule with other numbers, which must need the same state.
 void retune(BoundOptimizer& optimizer, const std::string& name,
             const std::vector<double>& numbers) {
-  optimizer.rule = make_rule(name, numbers);
+  optimizer.rule = Rule::named(name, numbers);
 }
 
 /// Calls `write()` with the state's device and the stream made current.
@@ -124,10 +116,7 @@ void call_step(nb::handle frameworks, const BoundOptimizer& optimizer, nb::handl
     gradient = as_type(call, std::move(gradient), "grad_output", wide_type(tables.dtype()));
   }
   const InMatrix rows = gradient.matrix();
-  const auto scratch_bytes = [&](const auto& view) {
-    return step_scratch_bytes(view, rows, t.transposed.nnz());
-  };
-  call.run([&] { return tables.visit(scratch_bytes); },
+  call.run([&] { return step_scratch_bytes(tables.description(), rows, t.transposed.nnz()); },
            with_typed(rows, [&](const auto& device, auto typed) {
              optimizer.update(call, [&](const auto& own, const auto& view) {
                step(device, own, view, typed, t.transposed);
@@ -188,11 +177,7 @@ void call_apply(nb::handle frameworks, const BoundOptimizer& optimizer, const nb
            with_typed(grads[0].values, [&](const auto& device, auto typed) {
              using G = std::decay_t<decltype(*typed.data)>;
              optimizer.update(call, [&](const auto& own, const auto& view) {
-               if constexpr (!is_set<decltype(view)>) {
-                 apply<G>(device, own, view, grads[0]);
-               } else {
-                 apply<G>(device, own, view, grads);
-               }
+               apply<G>(device, own, view, grads);
              });
            }));
   tables.mark_written();

@@ -61,7 +61,7 @@ void call_prefetch(nb::handle frameworks, BoundCache& cache, const nb::tuple& ba
         const Cuda device{call.stream(), scratch.bytes(),
                           gpu::error_record(call.place().gpu, call.stream())};
         const gpu::Stream aside = gpu::stream_aside(call.place().gpu);
-        detail::run_prefetch<Cuda>(device, cached.layout(), batch.bags(), [&] {
+        detail::run_prefetch<Cuda>(device, detail::Tables(cached), batch.bags(), [&] {
           gpu::order(device.stream, aside);
           lease.continue_on(aside);
           return Cuda{aside, {}, device.errors};
@@ -195,9 +195,8 @@ bool BoundCache::is_unmoved() const {
 
 std::shared_ptr<CarriedState> BoundCache::make_state(Call& call, const Rule& rule,
                                                      Array host) const {
-  const std::size_t bytes = visit([&](const auto& cached) {
-    return std::visit([&](const auto& own) { return cached_state_bytes(own, cached); }, rule);
-  });
+  const std::size_t bytes =
+      visit([&](const auto& cached) { return cached_state_bytes(rule, cached); });
   if (bytes == 0) return nullptr;
   auto state = std::make_shared<CarriedState>();
   state->rule = rule;
@@ -220,10 +219,10 @@ void BoundCache::carry(Call& call, const std::shared_ptr<CarriedState>& state) {
     const CarriedState none{};
     const CarriedState& next = state ? *state : none;
     call.run(no_scratch, [&](const auto& device) {
-      const auto carry_rule = [&](const auto& cached, const auto& rule) {
-        carry_state(device, cached, rule, next.floats, state ? next.storage.bytes() : Buffer{});
-      };
-      std::visit(carry_rule, *typed_, next.rule);
+      visit([&](const auto& cached) {
+        carry_state(device, cached, next.rule, next.floats,
+                    state ? next.storage.bytes() : Buffer{});
+      });
     });
     // The old state lives until its rows have been written back.
     const std::shared_ptr<CarriedState> old = std::exchange(state_, state);

@@ -67,9 +67,8 @@ class BoundCache {
     return std::visit(f, *typed_);
   }
 
-  template <class T>
-  const CachedTable<T>& as() const {
-    return std::get<CachedTable<T>>(*typed_);
+  detail::Table description() const {
+    return visit([](const auto& cached) { return detail::Table(cached); });
   }
 
   void check_place(const Call& call) const;

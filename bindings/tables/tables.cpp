@@ -35,10 +35,8 @@ nb::list shapes_of(const Tables& tables) {
 
 Tables::Tables(Call& call, nb::handle table) {
   add(call, "table", table);
-  view_ = tables_[0].matrix;
-  if (const BoundCache* cache = tables_[0].cache) {
-    cache->visit([&](const auto& cached) { view_ = cached; });
-  }
+  const Table& only = tables_[0];
+  description_.emplace(only.cache != nullptr ? only.cache->description() : only.matrix);
 }
 
 Tables::Tables(Call& call, const nb::list& labelled, const nb::list& features, bool are_quantized) {
@@ -101,35 +99,16 @@ void Tables::add(Call& call, const std::string& label, nb::handle object, Array 
 void Tables::place(Call& call, const std::vector<Feature>& features,
                    const std::vector<QuantizedMatrix>& packed) {
   const Array storage = call.allocate_bytes(table_set_bytes(tables_.size(), features.size()));
-  call.run([] { return std::size_t{0}; },
-           [&](const auto& device) {
-             if (!packed.empty()) {
-               quantized_.emplace(device, packed, features, storage.bytes());
-               return;
-             }
-             detail::with_dtype(dtype(), [&](auto type) {
-               using T = typename decltype(type)::type;
-               std::vector<AnyTable<T>> typed;
-               typed.reserve(tables_.size());
-               for (const Table& table : tables_) {
-                 typed.push_back(table.cache != nullptr ? AnyTable<T>(table.cache->as<T>())
-                                                        : table.matrix.as<T>());
-               }
-               view_ = TableSet<T>(device, typed, features, storage.bytes());
-             });
-           });
+  std::vector<detail::Table> described(packed.begin(), packed.end());
+  for (const Table& table : tables_) {
+    if (packed.empty())
+      described.push_back(table.cache != nullptr ? table.cache->description() : table.matrix);
+  }
+  description_.emplace(described, features);
+  call.run(
+      [] { return std::size_t{0}; },
+      [&](const auto& device) { detail::run_upload_set(device, *description_, storage.bytes()); });
   storage_ = Resident(call, "the set", nb::make_tuple(storage.object()));
-}
-
-const detail::SetLayout* Tables::layout() const {
-  const detail::SetLayout* found = quantized();
-  visit_set([&](const auto& set) { found = &set; });
-  return found;
-}
-
-std::int64_t Tables::output_width() const {
-  const detail::SetLayout* set = layout();
-  return set != nullptr ? detail::SetAccess::of(*set).output_width : tables_[0].matrix.width;
 }
 
 void Tables::check_unmoved(Call& call, const Table& table, const Framework& framework) {
@@ -142,7 +121,7 @@ void Tables::check_unmoved(Call& call, const Table& table, const Framework& fram
 }
 
 void Tables::lend_to(Call& call) const {
-  if (!call.place().on_gpu() && !quantized_) settle_other_caches(call, Access::read);
+  if (!call.place().on_gpu() && !quantized()) settle_other_caches(call, Access::read);
   for (const BoundCache* cache : caches_) cache->check_place(call);
   for (const Group& group : groups_) {
     const Framework& framework = group.framework;
@@ -172,13 +151,11 @@ std::vector<BoundCache::Lease> Tables::lease_caches(Call& call) const {
 }
 
 Batch Tables::read_batch(Call& call, const nb::tuple& bags) const {
-  const detail::SetFacts& set = detail::SetAccess::of(*layout());
-  const Mode mode = set.has(Mode::max) ? Mode::max : set.features[0].mode;
-  return {call, BatchArguments(bags), mode, set.feature_count()};
+  return {call, BatchArguments(bags), description_->mode(), description_->feature_count()};
 }
 
 void Tables::check_trainable(const Call& call) const {
-  if (quantized_) refuse_training(call);
+  if (quantized()) refuse_training(call);
 }
 
 void Tables::check_updatable(const Call& call) const {

@@ -4,7 +4,6 @@
 #include <optional>
 #include <set>
 #include <string>
-#include <variant>
 #include <vector>
 
 #include "ops/batch.hpp"
@@ -14,9 +13,6 @@
 #include "tables/quantized.hpp"
 
 namespace cuembed::python {
-
-template <class View>
-inline constexpr bool is_set = std::is_base_of_v<detail::SetLayout, std::decay_t<View>>;
 
 class Tables {
  public:
@@ -43,11 +39,11 @@ class Tables {
   const std::vector<Table>& all() const { return tables_; }
   AddressRange addresses() const { return addresses_; }
   DType dtype() const { return tables_[0].matrix.dtype; }
+  const detail::Tables& description() const { return *description_; }
   /// Null for a lone table.
-  const detail::SetLayout* layout() const;
-  /// Null for float tables. The others have no use for `visit`.
-  const QuantizedTableSet* quantized() const { return quantized_ ? &*quantized_ : nullptr; }
-  std::int64_t output_width() const;
+  const detail::Tables* layout() const { return description_->is_set() ? &*description_ : nullptr; }
+  bool quantized() const { return description_->has_quantized; }
+  std::int64_t output_width() const { return description_->output_columns; }
 
   /// What leads a call on these tables.
   Argument leader() const { return leader_of(tables_[0].object, tables_[0].label.c_str()); }
@@ -66,20 +62,6 @@ class Tables {
   void check_trainable(const Call& call) const;
   void check_updatable(const Call& call) const;
   void mark_written() const;
-
-  /// Calls `f` with the lone table's matrix or `CachedTable<T>`, or with the `TableSet<T>`.
-  template <class F>
-  auto visit(const F& f) const {
-    return std::visit(f, view_);
-  }
-
-  /// The same for what is known to be a set.
-  template <class F>
-  void visit_set(const F& f) const {
-    visit([&](const auto& view) {
-      if constexpr (is_set<decltype(view)>) f(view);
-    });
-  }
 
  private:
   /// The tables of one framework, which is asked about all of them at once.
@@ -102,10 +84,7 @@ class Tables {
   AddressRange addresses_;
   /// In an order that all sets share, so that no two wait for each other.
   std::set<BoundCache*> caches_;
-  std::variant<OutMatrix, TableSet<float>, TableSet<double>, TableSet<float16>, TableSet<bfloat16>,
-               CachedTable<float>, CachedTable<double>, CachedTable<float16>, CachedTable<bfloat16>>
-      view_;
-  std::optional<QuantizedTableSet> quantized_;
+  std::optional<detail::Tables> description_;
   Resident storage_;
 };
 

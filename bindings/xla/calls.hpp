@@ -118,20 +118,18 @@ struct Update {
     const auto* seed = static_cast<const std::int64_t*>(frame.operand().data());
     const OutMatrix table = frame.updated().matrix();
     auto* count = static_cast<std::int64_t*>(frame.updated().data());
-    const auto with_rule = [&](const auto& rule) {
-      Optimizer<std::decay_t<decltype(rule)>> optimizer{
-          rule, nullptr, lr, count, frame.integer("is_stochastic") != 0 ? seed : nullptr};
-      if (const std::int64_t floats = state_floats(rule, table); floats > 0) {
-        const Operand state = frame.updated();
-        detail::require(state.size() == floats, detail::Operation::step, "the state has ",
-                        state.size(), " numbers, expected ", floats);
-        optimizer.state = static_cast<float*>(state.data());
-      }
-      with_typed(gradient, [&](const Device& on, auto typed) {
-        step(on, optimizer, table, typed, t.get());
-      })(device);
-    };
-    std::visit(with_rule, make_rule(frame.text("rule"), frame.numbers("hyperparameters")));
+    Optimizer<Rule> optimizer{Rule::named(frame.text("rule"), frame.numbers("hyperparameters")),
+                              nullptr, lr, count,
+                              frame.integer("is_stochastic") != 0 ? seed : nullptr};
+    if (const std::int64_t floats = state_floats(optimizer.rule, table); floats > 0) {
+      const Operand state = frame.updated();
+      detail::require(state.size() == floats, detail::Operation::step, "the state has ",
+                      state.size(), " numbers, expected ", floats);
+      optimizer.state = static_cast<float*>(state.data());
+    }
+    with_typed(gradient, [&](const Device& on, auto typed) {
+      step(on, optimizer, table, typed, t.get());
+    })(device);
   }
 };
 

@@ -50,11 +50,12 @@ class StoredTranspose {
       storage.data =
           std::memcpy(detail::Arena(copy_.get()).take<char>(0), storage.data, storage.bytes);
     }
-    const detail::Lookups lookups =
-        detail::make_lookups(operation, problem.outline(), problem.mode, problem.table.rows);
-    transposed_ = detail::TransposedAccess::make(
-        operation, lookups, detail::transpose_shape(lookups, problem.mode, problem.table.width),
-        storage, std::is_same_v<Device, Cuda>);
+    const auto table =
+        detail::Tables::of_shape(problem.table.rows, problem.table.width, problem.mode);
+    const detail::Lookups lookups = detail::make_lookups(operation, table, problem.outline()).all;
+    transposed_ = detail::TransposedAccess::make(operation, lookups,
+                                                 detail::transpose_shape(table, lookups.batch),
+                                                 storage, std::is_same_v<Device, Cuda>);
   }
 
   const Transposed& get() const { return transposed_; }

@@ -11,7 +11,7 @@
 /// absent or, with `Bags::nan_if_bad`, gives NaN for its bag.
 #pragma once
 
-#include "cuembed/detail/cuda/scratch/scratch.hpp"
+#include "cuembed/detail/cuda/scratch/operations.hpp"
 #include "cuembed/detail/ops/declarations.hpp"
 #include "cuembed/transpose.hpp"
 
@@ -21,31 +21,34 @@
 
 namespace cuembed {
 
-/// Writes all of `out`, which is `bags.output_rows(mode)` x `table.width`, of any float type, and
-/// overlaps no input. A mean divides by the total of the weights. A bag that is empty, or whose
-/// weights add up to zero in a mean, gives zeros. `device` is a `Cpu` or a `Cuda`.
-template <class Device, class T>
-void forward(const Device& device, Matrix<T> table, const Bags& bags, Mode mode, OutMatrix out,
+/// `table` is a `Matrix<T>`, a `CachedTable<T>` or a `QuantizedMatrix`, and `device` a `Cpu` or a
+/// `Cuda`. Writes all of `out`, which is `bags.output_rows(mode)` x the table's width, of any float
+/// type, and overlaps no input. A mean divides by the total of the weights. A bag that is empty, or
+/// whose weights add up to zero in a mean, gives zeros.
+template <class Device, class Table = QuantizedMatrix>
+void forward(const Device& device, const Table& table, const Bags& bags, Mode mode, OutMatrix out,
              Sums sums = Sums::wide) {
-  detail::run_forward(device, detail::as_input(table), bags, mode, out, sums, nullptr);
+  detail::run_forward<detail::CompiledFor<Table>>(device, detail::Tables(table, mode), bags, out,
+                                                  sums, nullptr);
 }
 
 /// The training call: `forward` and `transpose` together, and the only way to a transpose for
 /// `Mode::max`. `storage` has `transposed_bytes(bags, mode, table.width)` bytes.
-template <class Device, class T>
-Transposed forward_and_transpose(const Device& device, Matrix<T> table, const Bags& bags, Mode mode,
-                                 OutMatrix out, Buffer storage, Sums sums = Sums::wide) {
-  return detail::run_forward(device, detail::as_input(table), bags, mode, out, sums, &storage);
+template <class Device, class Table>
+Transposed forward_and_transpose(const Device& device, const Table& table, const Bags& bags,
+                                 Mode mode, OutMatrix out, Buffer storage, Sums sums = Sums::wide) {
+  return detail::run_forward<detail::CompiledFor<Table>>(device, detail::Tables(table, mode), bags,
+                                                         out, sums, storage);
 }
 
 /// The `Cuda::scratch` that `forward` needs; often 0. Reads only sizes and types, and needs no GPU.
-inline std::size_t forward_scratch_bytes(InMatrix table, const Bags& bags, Mode mode) {
-  return detail::cuda::forward_scratch(table, bags, mode, false);
+inline std::size_t forward_scratch_bytes(const detail::Table& table, const Bags& bags, Mode mode) {
+  return detail::cuda::forward_scratch(detail::Tables(table, mode), bags, false);
 }
 
-inline std::size_t forward_and_transpose_scratch_bytes(InMatrix table, const Bags& bags,
+inline std::size_t forward_and_transpose_scratch_bytes(const detail::Table& table, const Bags& bags,
                                                        Mode mode) {
-  return detail::cuda::forward_scratch(table, bags, mode, true);
+  return detail::cuda::forward_scratch(detail::Tables(table, mode), bags, true);
 }
 
 }  // namespace cuembed

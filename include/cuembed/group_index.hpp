@@ -10,7 +10,7 @@
 
 #include <vector>
 
-#include "cuembed/detail/cuda/scratch/group_scratch.hpp"
+#include "cuembed/detail/cuda/scratch/group_add.hpp"
 #include "cuembed/detail/ops/declarations.hpp"
 
 #if !defined(CUEMBED_PRECOMPILED)

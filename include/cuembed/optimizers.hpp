@@ -1,7 +1,8 @@
 /// Updates the rows that a batch names, and leaves every other row and its state alone.
 ///
-/// A rule is `Sgd`, `Adagrad`, `RowwiseAdagrad` or `Adam` (optim/rules.hpp has their formulas), or
-/// a functor of your own, which is called for each element of each named row:
+/// A rule is `Sgd`, `Adagrad`, `RowwiseAdagrad`, `Adam`, `RowwiseAdam` or `Ftrl`, whose formulas
+/// are in detail/optim/rules/. Or it is a functor of your own, which is called for each element of
+/// each named row:
 ///
 ///     struct SignSgd {
 ///       static constexpr int state_size = 0;  // floats for each element, at `state[0]` on
@@ -12,11 +13,19 @@
 ///       }
 ///     };
 ///
-/// The functor is copied to the device, and may have about 100 bytes of members.
-/// `grad` is the sum over the row's duplicates. `Real` is float, or double for such a table.
+/// The functor is copied to the device, and may have about 100 bytes of members. `grad` is the sum
+/// over the row's duplicates. `Real` is float, or double for a float64 gradient.
 ///
-/// Gradients have the table's type, or are float32 for a 16-bit table. One made from bad input, or
-/// a `t` that was, changes no row, state or step count. Errors are otherwise as in forward.hpp.
+/// A functor may also keep one float for each row. Its `Real update_row(Real state, Real
+/// mean_square) const` is then called first, with the mean square of the row's gradient, and
+/// returns the new number. Each element reads that at `state[state_size]`.
+///
+/// Gradients have the table's type, or are float32 for a 16-bit table. For a set of several types
+/// they are float32, or float64 if a table is. One made from bad input, or a `t` that was, changes
+/// no row, state or step count. Errors are otherwise as in forward.hpp.
+///
+/// In the calls below, `tables` is a `Matrix<T>`, an `OutMatrix`, a `CachedTable<T>` or a
+/// `TableSet`.
 #pragma once
 
 #include <vector>
@@ -24,8 +33,7 @@
 #include "cuembed/table_set.hpp"
 
 #if !defined(CUEMBED_PRECOMPILED)
-#include "cuembed/detail/ops/apply.hpp"
-#include "cuembed/detail/ops/step.hpp"
+#include "cuembed/detail/ops/update.hpp"
 #endif
 
 namespace cuembed {
@@ -34,7 +42,8 @@ namespace cuembed {
 template <class Rule>
 struct Optimizer {
   Rule rule;
-  /// `state_floats` numbers, zeros at first, aligned to 16 bytes. Null if there are none.
+  /// `state_floats` numbers, aligned to 16 bytes, as `reset_state` leaves them before the first
+  /// step. Null if there are none.
   float* state = nullptr;
   const double* lr = nullptr;
   /// The updates made so far.
@@ -44,77 +53,89 @@ struct Optimizer {
   const std::int64_t* seed = nullptr;
 };
 
-/// The state has a plane for each number that an element keeps (Adam: the mean, then the square's).
-/// A plane holds each table's `rows * width` floats in turn, each rounded up to a multiple of 4.
-/// `RowwiseAdagrad` has just each table's `rows` floats in turn. A set's cached tables are left
-/// out.
-template <class Rule>
-std::int64_t state_floats(const Rule& rule, const detail::SetLayout& tables) {
-  return detail::state_floats(detail::rule_for<float>(rule), detail::SetAccess::of(tables));
-}
-
-template <class Rule>
-std::int64_t state_floats(const Rule& rule, InMatrix table) {
-  return state_floats(rule, detail::SetLayout::of_one(table));
-}
-
 namespace detail {
 
-template <class G, class Rule>
+template <class Rule, class Given>
+StateLayout state_layout_of(const Rule& rule, const Given& tables) {
+  return {any_rule(rule).shape, as_tables(tables).state_size};
+}
+
+template <class Given, class Rule>
 auto update_of(const Optimizer<Rule>& optimizer) {
-  const auto rule = rule_for<Wide<Element<G>>>(optimizer.rule);
-  return Update<std::remove_const_t<decltype(rule)>>{rule, optimizer.state, optimizer.lr,
-                                                     optimizer.step_count, optimizer.seed};
+  static_assert(TraitsOf<Given>::is_writable, "an update writes to the tables");
+  return Update<decltype(any_rule(optimizer.rule))>{any_rule(optimizer.rule), optimizer.state,
+                                                    optimizer.lr, optimizer.step_count,
+                                                    optimizer.seed};
 }
 
 }  // namespace detail
 
-/// Backward and the update in one pass; no gradient is stored.
-template <class Device, class Rule, class G>
-void step(const Device& device, const Optimizer<Rule>& optimizer, OutMatrix table,
-          Matrix<G> grad_output, const Transposed& t) {
-  detail::run_step(device, detail::update_of<G>(optimizer), detail::SetLayout::of_one(table),
-                   detail::as_input(grad_output), t);
+/// The arrays that a rule keeps, in the order in which they are stored.
+template <class Rule>
+std::vector<StateArray> state_arrays(const Rule& rule) {
+  return detail::any_rule(rule).state_arrays();
 }
 
-template <class Device, class Rule, class T, class G>
-void step(const Device& device, const Optimizer<Rule>& optimizer, const TableSet<T>& tables,
+/// The size of `Optimizer::state`. It holds each of `state_arrays` in turn. An array with a number
+/// for each element has each table's `rows * width` floats, rounded up to a multiple of 4. One with
+/// a number for each row has each table's `rows`. Cached tables are left out: see `carry_state`.
+template <class Rule, class Tables = InMatrix>
+std::int64_t state_floats(const Rule& rule, const Tables& tables) {
+  return detail::state_layout_of(rule, tables).floats();
+}
+
+/// Where in the state one of `state_arrays` starts for table number `table`.
+template <class Rule, class Tables = InMatrix>
+std::int64_t state_offset(const Rule& rule, const Tables& tables, int array, int table = 0) {
+  const detail::Tables& all = detail::as_tables(tables);
+  const detail::StateLayout layout = detail::state_layout_of(rule, all);
+  detail::require(array >= 0 && array < layout.shape.arrays() && table >= 0 &&
+                      table < all.table_count() && all.tables[table].cache == nullptr,
+                  detail::Operation::step, "the state has no array ", array, " for table ", table);
+  return layout.offset(array, all.tables[table].state_before);
+}
+
+/// Fills the state with its initial values. Those are zeros, unless the rule has an
+/// `initial_accumulator_value`. It needs no scratch.
+template <class Device, class Rule, class Tables = InMatrix>
+void reset_state(const Device& device, const Rule& rule, const Tables& tables, float* state) {
+  detail::run_reset_state(device, state_arrays(rule), detail::state_layout_of(rule, tables), state);
+}
+
+/// Backward and the update in one pass; no gradient is stored.
+template <class Device, class Rule, class G, class Tables = OutMatrix>
+void step(const Device& device, const Optimizer<Rule>& optimizer, const Tables& tables,
           Matrix<G> grad_output, const Transposed& t) {
-  static_assert(!std::is_const_v<T>, "an update writes to the tables");
-  detail::run_step(device, detail::update_of<G>(optimizer), tables, detail::as_input(grad_output),
-                   t);
+  detail::run_step(device, detail::update_of<Tables>(optimizer), detail::as_tables(tables),
+                   detail::as_input(grad_output), t);
 }
 
 /// The same update from a stored gradient: `StoredGrad{values, rows, faulty}`.
 ///
 /// With `rows`, row i of `values` belongs to table row `rows[i]`; -1 is skipped and duplicates add
 /// up. Without, `values` has the table's shape, and its rows of zeros count as not named.
-/// `faulty` is optional: the mark of a `CompressedGrad`. All have the type G.
-template <class G, class Device, class Rule>
-void apply(const Device& device, const Optimizer<Rule>& optimizer, OutMatrix table,
+/// `faulty` is optional: the mark of a `CompressedGrad`. `values` has the type G.
+template <class G, class Device, class Rule, class Table = OutMatrix,
+          class = std::enable_if_t<!std::is_base_of_v<detail::Tables, Table>>>
+void apply(const Device& device, const Optimizer<Rule>& optimizer, const Table& table,
            const StoredGrad& grad) {
-  detail::run_apply<Device, detail::Element<G>>(device, detail::update_of<G>(optimizer),
-                                                detail::SetLayout::of_one(table), {grad});
+  detail::run_apply<detail::Element<G>>(device, detail::update_of<Table>(optimizer),
+                                        detail::Tables(table), grad);
 }
 
-/// One gradient for each table. Unlike `step`, this has launches of its own for each.
-template <class G, class Device, class Rule, class T>
-void apply(const Device& device, const Optimizer<Rule>& optimizer, const TableSet<T>& tables,
+/// With one gradient for each table of a set. They have fewer than 2^31 rows in all, and the tables
+/// fewer than 2^32 - 1. On the GPU their addresses travel as those of `backward` do.
+template <class G, class Device, class Rule, class Set, class = detail::IfSet<Set>>
+void apply(const Device& device, const Optimizer<Rule>& optimizer, const Set& tables,
            const std::vector<StoredGrad>& grads) {
-  static_assert(!std::is_const_v<T>, "an update writes to the tables");
-  detail::run_apply<Device, detail::Element<G>>(device, detail::update_of<G>(optimizer), tables,
-                                                grads);
+  detail::run_apply<detail::Element<G>>(device, detail::update_of<Set>(optimizer), tables, grads);
 }
 
 // The `Cuda::scratch` of these calls, for any rule. They read only sizes and types.
 
-inline std::size_t step_scratch_bytes(const detail::SetLayout& tables, InMatrix grad_output,
-                                      std::int64_t nnz) {
-  return detail::cuda::step_scratch(tables, grad_output, nnz);
-}
-
-inline std::size_t step_scratch_bytes(InMatrix table, InMatrix grad_output, std::int64_t nnz) {
-  return step_scratch_bytes(detail::SetLayout::of_one(table), grad_output, nnz);
+template <class Tables = InMatrix>
+std::size_t step_scratch_bytes(const Tables& tables, InMatrix grad_output, std::int64_t nnz) {
+  return detail::cuda::step_scratch(detail::as_tables(tables), grad_output, nnz);
 }
 
 /// For one table, pass `{grad}`.

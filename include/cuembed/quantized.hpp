@@ -17,7 +17,7 @@
 #include "cuembed/table_set.hpp"
 
 #if !defined(CUEMBED_PRECOMPILED)
-#include "cuembed/detail/ops/quantized.hpp"
+#include "cuembed/detail/ops/quantize.hpp"
 #endif
 
 namespace cuembed {
@@ -42,40 +42,12 @@ void dequantize(const Device& device, const QuantizedMatrix& table, OutMatrix ou
 }
 
 template <class Device>
-void forward(const Device& device, const QuantizedMatrix& table, const Bags& bags, Mode mode,
-             OutMatrix out) {
-  detail::run_quantized_forward(device, table, bags, mode, out);
-}
-
-template <class Device>
 void gemv(const Device& device, const QuantizedMatrix& matrix, InFloats vector, OutFloats out) {
   detail::run_quantized_gemv(device, matrix, vector, out);
 }
 
-/// As a `TableSet`, of tables of one format. `forward_scratch_bytes` takes it too.
-class QuantizedTableSet : public detail::SetLayout {
- public:
-  template <class Device>
-  QuantizedTableSet(const Device& device, const std::vector<QuantizedMatrix>& tables,
-                    const std::vector<Feature>& features, Buffer storage)
-      : SetLayout(tables, features) {
-    detail::run_place_set(device, *this, storage);
-  }
-
-  std::int64_t output_rows(const Bags& bags) const { return detail::output_rows(*this, bags); }
-  std::int64_t output_width() const { return detail::SetAccess::of(*this).output_width; }
-};
-
-template <class Device>
-void forward(const Device& device, const QuantizedTableSet& tables, const Bags& bags,
-             OutMatrix out) {
-  detail::run_quantized_set_forward(device, tables, bags, out);
-}
-
-inline std::size_t forward_scratch_bytes(const QuantizedMatrix& table, const Bags& bags,
-                                         Mode mode) {
-  return detail::cuda::forward_scratch(detail::as_planned(table), bags, mode, false, true);
-}
+/// A set of `QuantizedMatrix` tables, whose formats may differ.
+using QuantizedTableSet = TableSet<Quantized>;
 
 inline std::size_t gemv_scratch_bytes(const QuantizedMatrix& matrix) {
   return detail::cuda::gemv_scratch(detail::as_planned(matrix), false);

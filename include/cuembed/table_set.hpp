@@ -8,14 +8,14 @@
 /// Errors are as in forward.hpp, and a bad index is reported with its feature.
 #pragma once
 
+#include <type_traits>
 #include <vector>
 
-#include "cuembed/detail/cuda/scratch/set_scratch.hpp"
-#include "cuembed/detail/ops/declarations.hpp"
+#include "cuembed/backward.hpp"
+#include "cuembed/forward.hpp"
 
 #if !defined(CUEMBED_PRECOMPILED)
-#include "cuembed/detail/ops/set_backward.hpp"
-#include "cuembed/detail/ops/set_forward.hpp"
+#include "cuembed/detail/ops/table_set.hpp"
 #endif
 
 namespace cuembed {
@@ -23,117 +23,167 @@ namespace cuembed {
 /// The storage of a `TableSet`, on either device.
 inline std::size_t table_set_bytes(std::size_t tables, std::size_t features) {
   detail::Arena arena;
-  detail::lay_out_set(arena, tables, features);
+  detail::lay_out_set(arena, static_cast<std::int64_t>(tables),
+                      static_cast<std::int64_t>(features));
   return arena.bytes_needed();
 }
 
+/// One table of a `TableSet<T>`: a `Matrix<T>` or a `CachedTable<T>`.
 template <class T>
-class CachedTable;
-
-/// A `Matrix<T>` or a `CachedTable<T>`.
-template <class T>
-struct AnyTable : detail::GivenTable {
-  AnyTable(Matrix<T> table) : GivenTable(InMatrix(table)) {}
-  AnyTable(const CachedTable<T>& table)
-      : GivenTable(detail::SetAccess::of(table.layout()).caches[0]) {}
+struct AnyTable : detail::Table {
+  AnyTable(Matrix<T> table) : Table(table) {}
+  AnyTable(const CachedTable<T>& table) : Table(table) {}
 };
 
-/// Views of tables of one type, and the features that look them up. `Feature{table, mode}` names a
-/// table by its place in the list. Several may name one table. Either all are `Mode::concat`, over
-/// tables of one width, or none is. A transpose takes fewer than 2^32 - 1 rows in all.
+template <>
+struct AnyTable<Quantized> : detail::Table {
+  AnyTable(const QuantizedMatrix& table) : Table(table) {}
+};
+
+/// A table of any kind and type. It must not be const, since an optimizer may update the set.
+template <>
+struct AnyTable<void> : detail::Table {
+  template <class Given, class = std::enable_if_t<std::is_convertible_v<Given, detail::Table>>>
+  AnyTable(const Given& table) : Table(table) {
+    static_assert(detail::TraitsOf<Given>::is_writable || std::is_same_v<Given, QuantizedMatrix>,
+                  "use a TableSet<const void> for tables that are only read");
+  }
+};
+
+template <>
+struct AnyTable<const void> : detail::Table {
+  using Table::Table;
+};
+
+/// Views of tables, and the features that look them up. `Feature{table, mode}` names a table by its
+/// index in the list. Several may name one table. Either all are `Mode::concat`, over tables of one
+/// width, or none is. A transpose takes fewer than 2^32 - 1 rows in all.
+///
+/// T is the tables' element type. A `TableSet<void>` mixes types and quantized formats, and so
+/// compiles the kernels of them all.
 template <class T>
-class TableSet : public detail::SetLayout {
+class TableSet : public detail::Tables {
+  using Plain = std::conditional_t<
+      std::is_void_v<T>, AnyTable<T>,
+      std::conditional_t<std::is_same_v<T, Quantized>, QuantizedMatrix, Matrix<T>>>;
+
  public:
   /// Describes the set in `storage`, which has `table_set_bytes` on `device` and must outlive it.
   template <class Device>
-  TableSet(const Device& device, const std::vector<Matrix<T>>& tables,
-           const std::vector<Feature>& features, Buffer storage)
-      : TableSet(device, std::vector<AnyTable<T>>(tables.begin(), tables.end()), features,
-                 storage) {}
+  TableSet(const Device& device, const std::vector<Plain>& all, const std::vector<Feature>& inputs,
+           Buffer storage)
+      : Tables(std::vector<detail::Table>(all.begin(), all.end()), inputs) {
+    detail::run_upload_set(device, *this, storage);
+  }
 
   /// The same, with `CachedTable`s among the tables.
   template <class Device, class Table = AnyTable<T>>
-  TableSet(const Device& device, const std::vector<Table>& tables,
-           const std::vector<Feature>& features, Buffer storage)
-      : SetLayout(std::vector<AnyTable<T>>(tables.begin(), tables.end()), features) {
-    detail::run_place_set(device, *this, storage);
+  TableSet(const Device& device, const std::vector<Table>& all, const std::vector<Feature>& inputs,
+           Buffer storage)
+      : Tables(described({all.begin(), all.end()}), inputs) {
+    detail::run_upload_set(device, *this, storage);
   }
 
   /// The output's shape.
-  std::int64_t output_rows(const Bags& bags) const { return detail::output_rows(*this, bags); }
-  std::int64_t output_width() const { return detail::SetAccess::of(*this).output_width; }
+  std::int64_t output_rows(const Bags& bags) const {
+    return detail::make_lookups(detail::Operation::forward, *this, bags).output_rows();
+  }
+  std::int64_t output_width() const { return output_columns; }
+
+ private:
+  static std::vector<detail::Table> described(const std::vector<AnyTable<T>>& all) {
+    return {all.begin(), all.end()};
+  }
 };
 
+namespace detail {
+
+template <class T>
+TableTraits<T, false, true, !std::is_same_v<T, Quantized>> traits_for(const TableSet<T>&);
+
+template <class Set>
+using IfSet = std::enable_if_t<std::is_base_of_v<Tables, Set>>;
+
+inline SmallVector<CompressedGrad> without_rows(const std::vector<OutMatrix>& full) {
+  SmallVector<CompressedGrad> grads;
+  for (const OutMatrix& values : full) grads.push_back({nullptr, values});
+  return grads;
+}
+
+}  // namespace detail
+
+// In the calls below, `Set` is a `TableSet`.
+
 /// Writes all of `out`. A set with a feature of `Mode::max` takes no weights.
-template <class Device, class T>
-void forward(const Device& device, const TableSet<T>& tables, const Bags& bags, OutMatrix out,
+template <class Device, class Set, class = detail::IfSet<Set>>
+void forward(const Device& device, const Set& tables, const Bags& bags, OutMatrix out,
              Sums sums = Sums::wide) {
-  detail::run_set_forward<Device, detail::Element<T>>(device, tables, bags, out, sums, nullptr);
+  detail::run_forward<detail::CompiledFor<Set>>(device, tables, bags, out, sums, nullptr);
 }
 
 /// The storage of a set's transpose, on either device.
-inline std::size_t transposed_bytes(const detail::SetLayout& tables, const Bags& bags) {
-  return detail::set_transposed_bytes(tables, bags);
+inline std::size_t transposed_bytes(const detail::Tables& tables, const Bags& bags) {
+  return detail::transposed_size(tables, bags);
 }
 
 /// The only way to a transpose if a feature has `Mode::max`.
-template <class Device, class T>
-Transposed forward_and_transpose(const Device& device, const TableSet<T>& tables, const Bags& bags,
+template <class Device, class Set, class = detail::IfSet<Set>>
+Transposed forward_and_transpose(const Device& device, const Set& tables, const Bags& bags,
                                  OutMatrix out, Buffer storage, Sums sums = Sums::wide) {
-  return detail::run_set_forward<Device, detail::Element<T>>(device, tables, bags, out, sums,
-                                                             &storage);
+  return detail::run_forward<detail::CompiledFor<Set>>(device, tables, bags, out, sums, storage);
 }
 
 /// The result serves only sets with the same shapes and features. Its rows are those of all the
-/// tables, one table after another, and `t.table_starts()` says where each table's part begins.
-template <class Device, class T>
-Transposed transpose(const Device& device, const TableSet<T>& tables, const Bags& bags,
-                     Buffer storage) {
-  return detail::run_set_transpose(device, tables, bags, storage);
+/// tables, one table after another, and `t.table_starts()` says where each table's begin.
+template <class Device, class Set, class = detail::IfSet<Set>>
+Transposed transpose(const Device& device, const Set& tables, const Bags& bags, Buffer storage) {
+  return detail::run_transpose<detail::CompiledFor<Set>>(device, tables, bags, storage);
 }
 
-// These three are as in backward.hpp, with one gradient for each table, all of one type. On the GPU
-// the gradients' addresses travel in launches of 400 tables each (50 before CUDA 12.1).
+// These three are as in backward.hpp, with one gradient for each table, each of any float type. On
+// the GPU the gradients' addresses travel in launches of 400 tables each (50 before CUDA 12.1).
 
-template <class Device, class T, class G>
-void backward(const Device& device, const TableSet<T>& tables, Matrix<G> grad_output,
-              const Transposed& t, const std::vector<OutMatrix>& grads) {
-  detail::run_set_backward(device, tables, detail::as_input(grad_output), t,
-                           detail::without_rows(grads), detail::GradForm::full);
+template <class Device, class Set, class G, class = detail::IfSet<Set>>
+void backward(const Device& device, const Set& tables, Matrix<G> grad_output, const Transposed& t,
+              const std::vector<OutMatrix>& grads) {
+  detail::run_backward<detail::CompiledFor<Set>>(device, tables, detail::as_input(grad_output), t,
+                                                 detail::without_rows(grads),
+                                                 detail::GradForm::full);
 }
 
-template <class Device, class T, class G>
-void backward_accumulate(const Device& device, const TableSet<T>& tables, Matrix<G> grad_output,
+template <class Device, class Set, class G, class = detail::IfSet<Set>>
+void backward_accumulate(const Device& device, const Set& tables, Matrix<G> grad_output,
                          const Transposed& t, const std::vector<OutMatrix>& grads) {
-  detail::run_set_backward(device, tables, detail::as_input(grad_output), t,
-                           detail::without_rows(grads), detail::GradForm::accumulated);
+  detail::run_backward<detail::CompiledFor<Set>>(device, tables, detail::as_input(grad_output), t,
+                                                 detail::without_rows(grads),
+                                                 detail::GradForm::accumulated);
 }
 
-template <class Device, class T, class G>
-void backward_compressed(const Device& device, const TableSet<T>& tables, Matrix<G> grad_output,
+template <class Device, class Set, class G, class = detail::IfSet<Set>>
+void backward_compressed(const Device& device, const Set& tables, Matrix<G> grad_output,
                          const Transposed& t, const std::vector<CompressedGrad>& grads) {
-  detail::run_set_backward(device, tables, detail::as_input(grad_output), t, grads,
-                           detail::GradForm::compressed);
+  detail::run_backward<detail::CompiledFor<Set>>(device, tables, detail::as_input(grad_output), t,
+                                                 grads, detail::GradForm::compressed);
 }
 
 // The `Cuda::scratch` of these calls. They read only sizes and types.
 
-inline std::size_t forward_scratch_bytes(const detail::SetLayout& tables, const Bags& bags) {
-  return detail::cuda::set_scratch(tables, bags, true, false);
+inline std::size_t forward_scratch_bytes(const detail::Tables& tables, const Bags& bags) {
+  return detail::cuda::forward_scratch(tables, bags, false);
 }
 
-inline std::size_t forward_and_transpose_scratch_bytes(const detail::SetLayout& tables,
+inline std::size_t forward_and_transpose_scratch_bytes(const detail::Tables& tables,
                                                        const Bags& bags) {
-  return detail::cuda::set_scratch(tables, bags, true, true);
+  return detail::cuda::forward_scratch(tables, bags, true);
 }
 
-inline std::size_t transpose_scratch_bytes(const detail::SetLayout& tables, const Bags& bags) {
-  return detail::cuda::set_scratch(tables, bags, false, true);
+inline std::size_t transpose_scratch_bytes(const detail::Tables& tables, const Bags& bags) {
+  return detail::cuda::transpose_scratch(tables, bags);
 }
 
-inline std::size_t backward_scratch_bytes(const detail::SetLayout& tables, InMatrix grad_output,
+inline std::size_t backward_scratch_bytes(const detail::Tables& tables, InMatrix grad_output,
                                           std::int64_t nnz) {
-  return detail::cuda::set_backward_scratch(tables, grad_output, nnz);
+  return detail::cuda::backward_scratch(tables, grad_output, nnz);
 }
 
 }  // namespace cuembed

@@ -1,7 +1,7 @@
 /// The gradient of a forward's weights. Errors are as in forward.hpp.
 #pragma once
 
-#include "cuembed/detail/cuda/scratch/scratch.hpp"
+#include "cuembed/detail/cuda/scratch/operations.hpp"
 #include "cuembed/detail/ops/declarations.hpp"
 
 #if !defined(CUEMBED_PRECOMPILED)
@@ -12,16 +12,23 @@ namespace cuembed {
 
 /// Writes `bags.nnz()` numbers to `out`: zeros for absent entries. Bags without weights count as
 /// weighted by ones. `grad_output` has the shape of the forward's output, in any float type.
-/// `Mode::max` is refused.
-template <class Device, class T>
-void weights_grad(const Device& device, InMatrix grad_output, Matrix<T> table, const Bags& bags,
+/// `table` is a `Matrix<T>` or a `CachedTable<T>`. `Mode::max` is refused.
+template <class Device, class Table>
+void weights_grad(const Device& device, InMatrix grad_output, const Table& table, const Bags& bags,
                   Mode mode, OutFloats out) {
-  detail::run_weights_grad(device, grad_output, detail::as_input(table), bags, mode, out);
+  detail::run_weights_grad<typename detail::TraitsOf<Table>::Stored, detail::CompiledFor<Table>>(
+      device, grad_output, detail::Tables(table, mode), bags, out);
 }
 
-/// The `Cuda::scratch` that `weights_grad` needs; 0 but for a mean.
+/// The `Cuda::scratch` that `weights_grad` needs. For a `Matrix` it is 0 but for a mean, and does
+/// not depend on the table.
+inline std::size_t weights_grad_scratch_bytes(const detail::Table& table, const Bags& bags,
+                                              Mode mode) {
+  return detail::cuda::weights_grad_scratch(detail::Tables(table, mode), bags);
+}
+
 inline std::size_t weights_grad_scratch_bytes(const Bags& bags, Mode mode) {
-  return detail::cuda::weights_grad_scratch(bags, mode);
+  return weights_grad_scratch_bytes(InMatrix(), bags, mode);
 }
 
 }  // namespace cuembed

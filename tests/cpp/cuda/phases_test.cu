@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "cuembed/detail/cuda/sort/transpose.cuh"
+#include "cuembed/transpose.hpp"
 #include "support/gpu.hpp"
 
 namespace cuembed::detail::cuda {
@@ -37,7 +38,7 @@ Sorted sort_fixed_bags(const std::vector<int>& indices, std::int64_t num_rows, b
   const auto storage = zeros_on_gpu(sorted.storage.size());
   Arena arena(storage.get());
   const TransposedView transposed = lay_out_transposed(arena, lookups, {});
-  const std::size_t scratch_bytes = transpose_scratch(bags, Mode::sum);
+  const std::size_t scratch_bytes = transpose_scratch_bytes(bags, Mode::sum);
   const auto scratch = zeros_on_gpu(scratch_bytes);
   CudaContext context(nullptr, {scratch.get(), scratch_bytes}, {{}, Operation::transpose});
   context.may_cooperate = cooperative;

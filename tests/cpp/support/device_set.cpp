@@ -30,7 +30,7 @@ Matrix<const T> in_type_of(const TableSet<T>& /*set*/, InMatrix matrix) {
 }
 
 /// Zeros, aligned to 16 bytes and no more.
-Dense first_state(const AnyRule& any, const detail::SetLayout& layout) {
+Dense first_state(const AnyRule& any, const detail::Tables& layout) {
   const auto floats = std::visit([&](const auto& rule) { return state_floats(rule, layout); }, any);
   return {1, floats, Numbers(floats), {DType::float32, 0, 4}};
 }
@@ -88,8 +88,8 @@ DeviceSet::AnySet DeviceSet::describe(const std::vector<Feature>& features) cons
   return result.value();  // NOLINT(bugprone-unchecked-optional-access): the call has set it
 }
 
-const detail::SetLayout& DeviceSet::layout() const {
-  return std::visit([](const auto& set) -> const detail::SetLayout& { return set; }, view_);
+const detail::Tables& DeviceSet::layout() const {
+  return std::visit([](const auto& set) -> const detail::Tables& { return set; }, view_);
 }
 
 DeviceMatrix DeviceSet::output_for(const Bags& bags) const {

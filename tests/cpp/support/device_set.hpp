@@ -32,7 +32,7 @@ class DeviceSet {
       std::variant<TableSet<float>, TableSet<float16>, TableSet<bfloat16>, TableSet<double>>;
 
   AnySet describe(const std::vector<Feature>& features) const;
-  const detail::SetLayout& layout() const;
+  const detail::Tables& layout() const;
   DeviceMatrix output_for(const Bags& bags) const;
   template <class F>
   void run(std::size_t scratch_bytes, const F& call) const;

@@ -65,7 +65,7 @@ struct Updated {
   Expected after;
 };
 
-/// The formulas of optim/rules.hpp, and the layout of the state that optimizers.hpp promises.
+/// The formulas of optim/registry.hpp, and the layout of the state that optimizers.hpp promises.
 struct RowUpdate {
   Updated& table;
   Updated& state;

@@ -3,8 +3,8 @@
 
 #include <variant>
 
-#include "cuembed/detail/optim/rules.hpp"
-#include "cuembed/detail/tables/set/layout.hpp"
+#include "cuembed/detail/optim/registry.hpp"
+#include "cuembed/detail/tables/tables.hpp"
 #include "support/reference.hpp"
 
 namespace cuembed::test {

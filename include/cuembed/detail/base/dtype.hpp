@@ -49,6 +49,12 @@ CUEMBED_HD constexpr int size_of(DType dtype) {
   return dtype == DType::float64 ? 8 : 2;
 }
 
+/// The narrowest type that holds the numbers of both.
+constexpr DType common_type(DType a, DType b) {
+  if (a == b) return a;
+  return a == DType::float64 || b == DType::float64 ? DType::float64 : DType::float32;
+}
+
 /// Calls `f(Type<T>{})` with the element type that `dtype` names.
 #if defined(__CUDACC__)
 #pragma nv_exec_check_disable

@@ -200,6 +200,13 @@ inline Lookups make_lookups(Operation operation, const Bags& bags, Mode mode,
   return lookups;
 }
 
+/// `subject` is what was made on the other device, with its verb.
+inline void check_device(Operation operation, const char* subject, bool is_on_gpu,
+                         bool call_on_gpu) {
+  require(is_on_gpu == call_on_gpu, operation, subject, " on the ", is_on_gpu ? "GPU" : "CPU",
+          ", but this call runs on the ", call_on_gpu ? "GPU" : "CPU");
+}
+
 inline void check_index_count(Operation operation, std::int64_t nnz) {
   require(nnz >= 0 && nnz <= INT32_MAX, operation, "nnz is ", nnz, ", expected 0 to 2^31 - 1");
 }

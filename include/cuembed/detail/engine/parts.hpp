@@ -1,10 +1,11 @@
-// Several gather-reduces of one kind, such as a set's features, as one piece of work.
+// Several gather-reduces of one kind as one piece of work. Each is called a part: a feature of a
+// table set in forward, or one of its tables in backward.
 //
-// `parts(p)` makes part p where the work runs, since its size may be known only there. `done()` is
-// called once, when all have been made.
+// The engine is given a function object. `parts(p)` makes part p on the device that runs it, since
+// its size may be known only there. `parts.done()` is called once, after all have been made.
 #pragma once
 
-#include "cuembed/detail/tables/set/layout.hpp"
+#include <cstdint>
 
 namespace cuembed::detail {
 
@@ -14,31 +15,35 @@ struct Part {
   Segments segments;
   Source source;
   Sink sink;
+  /// The most columns that one load from this part's table is aligned for.
+  int access_width = 16;
 };
 
-/// What the host knows of all the parts.
+struct PartSize {
+  std::int64_t items;
+  std::int64_t width;
+};
+
+/// What the host knows of all the parts, from which it plans the launches and sizes their scratch.
 struct PartsShape {
   int count;
   std::int64_t total_width;
   std::int64_t max_width;
   int element_bytes;
-  /// The entries and, for bags, their ends.
+  /// The entries of all the parts and, in forward, one more item for the end of each bag.
   std::int64_t items;
-  /// Only this may differ from when the scratch was sized.
-  int access_width;
+  /// The `access_width` of every part, joined by OR. They are powers of two.
+  unsigned access_widths = 16;
+  /// The access width of what the parts share, such as the output. Only this may differ from when
+  /// the scratch was sized.
+  int access_limit = 16;
   bool is_quantized = false;
+  /// If the host knows each part's size, each is planned, and so summed, as it would be alone.
+  const PartSize* sizes = nullptr;
+
+  PartsShape alone(int part) const {
+    return {1, sizes[part].width, sizes[part].width, element_bytes, sizes[part].items};
+  }
 };
-
-inline PartsShape feature_parts(const SetFacts& set, std::int64_t items) {
-  const std::int64_t widths = set.output_width * (set.has(Mode::concat) ? set.feature_count() : 1);
-  return {set.feature_count(), widths,          set.max_width, size_of(set.dtype()), items,
-          set.access_width,    set.is_quantized};
-}
-
-inline PartsShape table_parts(const SetFacts& set, InMatrix gradient, std::int64_t entries) {
-  return {set.table_count(), set.total_width,
-          set.max_width,     size_of(gradient.dtype),
-          entries,           std::min(set.access_width, access_width(gradient))};
-}
 
 }  // namespace cuembed::detail

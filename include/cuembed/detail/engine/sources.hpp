@@ -78,25 +78,31 @@ struct FeatureInfo {
   std::int32_t table;
   /// Where its result starts in a row of the output.
   std::int32_t column;
+  /// The same in a matrix whose gaps keep every feature aligned, as the winners' do.
+  std::int32_t padded_column;
   Mode mode;
 };
 
-/// Where a bag's result lies in the output. Without `features`, in the row of its number.
+/// Finds a bag's result in the output. Without `features`, each bag has a row to itself.
 struct FeatureMap {
-  struct Place {
+  struct Result {
     std::uint32_t row;
     std::int32_t column;
+    std::int32_t padded_column;
     bool may_be_max;
   };
 
   const FeatureInfo* features = nullptr;
   Divisor batch = Divisor(1);
+  /// Without `features`, the bag of row 0.
+  std::uint32_t first_bag = 0;
 
-  CUEMBED_HD Place place(std::uint32_t bag) const {
-    if (features == nullptr) return {bag, 0, true};
-    const std::uint32_t feature = batch.divide(bag);
-    return {bag - feature * batch.value(), features[feature].column,
-            features[feature].mode == Mode::max};
+  CUEMBED_HD Result find(std::uint32_t bag) const {
+    if (features == nullptr) return {bag - first_bag, 0, 0, true};
+    const std::uint32_t number = batch.divide(bag);
+    const FeatureInfo& feature = features[number];
+    return {bag - number * batch.value(), feature.column, feature.padded_column,
+            feature.mode == Mode::max};
   }
 };
 
@@ -106,8 +112,8 @@ struct GradientRows : MatrixRows<T> {
   FeatureMap map;
 
   CUEMBED_HD const T* locate(std::int64_t bag, std::int32_t /*position*/) const {
-    const FeatureMap::Place place = map.place(static_cast<std::uint32_t>(bag));
-    return this->matrix.row(place.row) + place.column;
+    const FeatureMap::Result result = map.find(static_cast<std::uint32_t>(bag));
+    return this->matrix.row(result.row) + result.column;
   }
 
   CUEMBED_HD GradientRows with_width(std::int64_t width) const {
@@ -148,11 +154,11 @@ struct WonColumns {
   template <int N>
   CUEMBED_HD vec<T, N> load(Row row, int column) const {
     if (row.bag < 0) return {};
-    const FeatureMap::Place place = gradient.map.place(row.bag);
-    column += place.column;
-    vec<T, N> values = load_input<N>(gradient.matrix.row(place.row) + column);
-    if (!place.may_be_max) return values;
-    const auto won_by = load_input<N>(winners + place.row * winners_stride + column);
+    const FeatureMap::Result result = gradient.map.find(row.bag);
+    vec<T, N> values = load_input<N>(gradient.matrix.row(result.row) + result.column + column);
+    if (!result.may_be_max) return values;
+    const auto won_by =
+        load_input<N>(winners + result.row * winners_stride + result.padded_column + column);
     CUEMBED_UNROLL
     for (int i = 0; i < N; ++i) values[i] = won_by[i] == row.position ? values[i] : T{};
     return values;

@@ -3,7 +3,6 @@
 
 #include <bitset>
 #include <cstdint>
-#include <vector>
 
 #include "cuembed/detail/base/arena.hpp"
 
@@ -31,13 +30,6 @@ struct CompressedGrad {
   std::int32_t* faulty = nullptr;
 };
 
-/// A gradient for `apply`, which optimizers.hpp describes.
-struct StoredGrad {
-  InMatrix values;
-  InIntegers rows = nullptr;
-  const std::int32_t* faulty = nullptr;
-};
-
 /// What precedes a table in the transpose of a set: entries, and distinct rows.
 struct TableStart {
   std::int32_t entries_before;
@@ -45,23 +37,6 @@ struct TableStart {
 };
 
 namespace detail {
-
-inline std::vector<CompressedGrad> without_rows(const std::vector<OutMatrix>& full) {
-  std::vector<CompressedGrad> grads;
-  grads.reserve(full.size());
-  for (const OutMatrix& values : full) grads.push_back({nullptr, values});
-  return grads;
-}
-
-/// The plain lookup whose output gradient `grad.values` is. A dense one has no indices yet.
-inline Lookups stored_rows(const StoredGrad& grad, std::int64_t num_rows) {
-  const std::int32_t placeholder = 0;
-  FixedBags bags(&placeholder, grad.values.rows, 1);
-  bags.padding_idx = -1;
-  Lookups lookups = make_lookups(Operation::apply, bags, Mode::concat, num_rows);
-  lookups.indices = grad.rows;
-  return lookups;
-}
 
 CUEMBED_HD int count_bits(std::uint32_t bits) {
 #if defined(__CUDA_ARCH__)
@@ -140,20 +115,16 @@ struct TransposeShape {
   Mode mode = Mode::sum;
   bool has_means = false;
   std::int64_t output_rows = 0;
-  /// Known under max, and for a set.
-  std::int64_t output_width = 0;
+  /// The width of the winners, under max.
+  std::int64_t winner_columns = 0;
   /// Both are 0 but for a set.
   int tables = 0;
   std::uint64_t fingerprint = 0;
 };
 
-inline TransposeShape transpose_shape(const Lookups& lookups, Mode mode, std::int64_t width) {
-  return {mode, mode == Mode::mean, lookups.batch, width};
-}
-
-inline void check_sortable(Operation operation, const Lookups& lookups) {
-  require(lookups.num_rows < UINT32_MAX, operation,
-          "a transpose takes fewer than 2^32 - 1 rows, got ", lookups.num_rows);
+inline void check_sortable(Operation operation, std::int64_t num_rows) {
+  require(num_rows < UINT32_MAX, operation, "a transpose takes fewer than 2^32 - 1 rows, got ",
+          num_rows);
 }
 
 template <class Memory>
@@ -175,7 +146,8 @@ TransposedView lay_out_transposed(Memory& arena, const Lookups& lookups,
   if (shape.tables > 0) transposed.table_starts = arena.template take<TableStart>(shape.tables + 1);
   if (shape.mode == Mode::max) {
     transposed.positions = arena.template take<std::int32_t>(nnz);
-    transposed.winners = arena.template take<std::int32_t>(shape.output_rows * shape.output_width);
+    transposed.winners =
+        arena.template take<std::int32_t>(shape.output_rows * shape.winner_columns);
   }
   return transposed;
 }
@@ -241,7 +213,7 @@ namespace detail {
 struct TransposedAccess {
   static Transposed make(Operation operation, const Lookups& lookups, const TransposeShape& shape,
                          Buffer storage, bool on_gpu) {
-    check_sortable(operation, lookups);
+    check_sortable(operation, lookups.num_rows);
     Arena arena(storage.data);
     Transposed t;
     t.view_ = lay_out_transposed(arena, lookups, shape);
@@ -257,8 +229,7 @@ struct TransposedAccess {
 
   static const TransposedView& view(Operation operation, const Transposed& t, bool on_gpu) {
     require(t.view_.summary != nullptr, operation, "t is empty: get one from transpose");
-    require(t.on_gpu_ == on_gpu, operation, "t was made on the ", t.on_gpu_ ? "GPU" : "CPU",
-            ", but this call runs on the ", on_gpu ? "GPU" : "CPU");
+    check_device(operation, "t was made", t.on_gpu_, on_gpu);
     return t.view_;
   }
 

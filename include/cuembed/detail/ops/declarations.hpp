@@ -1,27 +1,27 @@
 // The operations behind the public calls, each written once for both back ends.
 //
 // With CUEMBED_PRECOMPILED a file sees only these declarations and links their instantiations,
-// which is how our own bindings and tests avoid compiling the kernels again.
+// which is how the bindings and the tests avoid compiling the kernels again.
 //
-// A back end is a context type, made from `(device, operation)`, with `on_gpu`, `report`,
-// `take<T>(count)`, `mark()` and `rewind(mark)` for scratch arrays, and these functions, found by
-// argument-dependent lookup:
+// A back end is a context type, made from `(device, operation)`. It has `on_gpu` and `report`, and
+// `take<T>(count)`, `mark()` and `rewind(mark)` for scratch arrays. These functions take it first,
+// and are found by argument-dependent lookup:
 //
-//   check_entries(context, lookups)      throws on a bad entry, unless the kernels report them
-//   check_bags(context, lookups)         the same for offsets and bag ids that no kernel checks
-//   fill_bad_bags(context, job)          after a forward; see tables/set/bad_bags.hpp
-//   group_by_bag(context, lookups)       COO bags as CSR ones, with `order` set
-//   gather_reduce(context, segments, source, reducer, sink)   on Lookups or RunSegments
-//   gather_reduce_parts(context, parts, shape, reducer)       several; see engine/parts.hpp
-//   upload(context, vector, destination) zero_gradients(context, gradients, uploaded)
-//   copy_rows(context, job, out)         zero_rows(context, out)
-//   reduce_rows(context, lookups, job)   for_each(context, count, function)
-//   copy_group(context, group, nan_if_bad)
-//   score_rows / score_columns(context, source, vector, out)
-//   run_row_teams(context, rows, width, job)                  see tables/quantized/packing.hpp
-//   run_list(context, size, crew, job)                        see tables/cache/lists.hpp
-//   check_reachable(context, region)     throws if the device cannot read that host memory
-//   sort_by_row(context, lookups, runs)  fills all of `runs` but its totals and winners
+//   check_entries(lookups)               throws on a bad entry, unless the kernels report them
+//   check_bags(lookups)                  the same for offsets and bag ids that no kernel checks
+//   fill_bad_bags(job)                   follows a forward; see tables/bad_bags.hpp
+//   group_by_bag(lookups)                returns COO bags as CSR ones, with `order` set
+//   sort_by_row(lookups, transposed)     fills all of a transpose but its totals and winners
+//   may_overlap_sort(keys), overlap_sort_with_pooling(bytes)
+//   gather_reduce(segments, source, reducer, sink)   on `Lookups` or `RunSegments`
+//   gather_reduce_parts(parts, shape, reducer)       see engine/parts.hpp
+//   upload(values, destination), zero_gradients(gradients, uploaded), zero_rows(out)
+//   copy_rows(job, out), reduce_rows(lookups, job)   see engine/row_jobs.hpp
+//   copy_group(group, nan_if_bad), for_each(count, function)
+//   score_rows(source, vector, out), score_columns(source, vector, out)
+//   run_row_teams(rows, width, job)      see tables/quantized/packing.hpp
+//   run_list(size, mapping, job)         see tables/cache/lists.hpp
+//   check_reachable(region)              throws if the device cannot read that host memory
 #pragma once
 
 #include <functional>
@@ -29,9 +29,8 @@
 #include <vector>
 
 #include "cuembed/detail/base/devices.hpp"
-#include "cuembed/detail/engine/transposed.hpp"
-#include "cuembed/detail/optim/rules.hpp"
-#include "cuembed/detail/tables/set/layout.hpp"
+#include "cuembed/detail/optim/registry.hpp"
+#include "cuembed/detail/tables/stored_grads.hpp"
 
 namespace cuembed {
 
@@ -46,14 +45,42 @@ namespace cuembed::detail {
 template <class Void>
 struct UntypedDense;
 
-/// With `storage`, also makes and returns the transpose. `cached` is `table` behind a cache.
-template <class Device, class T>
-Transposed run_forward(const Device& device, Matrix<const T> table, const Bags& bags, Mode mode,
-                       OutMatrix out, Sums sums, const Buffer* storage,
-                       const SetLayout* cached = nullptr);
+/// The `TableTraits` of an argument's type.
+template <class Argument>
+using TraitsOf = decltype(traits_for(std::declval<const Argument&>()));
 
-template <class Device>
-Transposed run_transpose(const Device& device, const Bags& bags, std::int64_t num_rows, Mode mode,
+/// What a driver is instantiated for. The precompiled library has each once, for all tables.
+#if defined(CUEMBED_PRECOMPILED)
+template <class Argument>
+using CompiledFor = AnyTraits;
+#else
+template <class Argument>
+using CompiledFor = TraitsOf<Argument>;
+#endif
+
+/// With a `Buffer` for `storage`, this also makes and returns the transpose. With `nullptr`, the
+/// sort is not even compiled.
+template <class Traits, class Device, class Storage>
+Transposed run_forward(const Device& device, const Tables& tables, const Bags& bags, OutMatrix out,
+                       Sums sums, Storage storage);
+
+/// What forward hands to its gather-reduce: a batch that is checked, resolved and in bag order.
+struct Pooling {
+  TableLookups lookups;
+  OutMatrix out;
+  Sums sums;
+  /// Null unless a transpose is made under max.
+  std::int32_t* winners;
+  /// Whether `out` is the padded form of tables/padded_columns.hpp.
+  bool is_padded = false;
+};
+
+template <class Source, class Traits, class Ctx>
+void pool_group(Ctx& context, const Tables& tables, const FormatGroup& group,
+                const Pooling& pooling);
+
+template <class Traits, class Device>
+Transposed run_transpose(const Device& device, const Tables& tables, const Bags& bags,
                          Buffer storage);
 
 template <class Device>
@@ -62,63 +89,63 @@ void run_to_coo(const Device& device, const Transposed& t, OutIntegers rows, Out
 
 enum class GradForm : std::uint8_t { full, accumulated, compressed };
 
-/// The first two forms use only `grad.values`.
-template <class Device, class T>
-void run_backward(const Device& device, Matrix<const T> grad_output, const Transposed& t,
-                  const CompressedGrad& grad, GradForm form);
+/// There is one of `grads` for each table. The first two forms use only their `values`.
+template <class Traits, class Device, class T>
+void run_backward(const Device& device, const Tables& tables, Matrix<const T> grad_output,
+                  const Transposed& t, const SmallVector<CompressedGrad>& grads, GradForm form);
 
-template <class Device, class T>
-void run_weights_grad(const Device& device, InMatrix grad_output, Matrix<const T> table,
-                      const Bags& bags, Mode mode, OutFloats out,
-                      const SetLayout* cached = nullptr);
+/// T is the element type of the `lone` table.
+template <class T, class Traits, class Device>
+void run_weights_grad(const Device& device, InMatrix grad_output, const Tables& lone,
+                      const Bags& bags, OutFloats out);
 
-/// Describes the set in `storage`.
+/// Describes the set in `storage`, for its kernels.
 template <class Device>
-void run_place_set(const Device& device, SetLayout& layout, Buffer storage);
-
-template <class Device, class T>
-Transposed run_set_forward(const Device& device, const SetLayout& layout, const Bags& bags,
-                           OutMatrix out, Sums sums, const Buffer* storage);
-
-template <class Device>
-Transposed run_set_transpose(const Device& device, const SetLayout& layout, const Bags& bags,
-                             Buffer storage);
-
-template <class Device, class T>
-void run_set_backward(const Device& device, const SetLayout& layout, Matrix<const T> grad_output,
-                      const Transposed& t, const std::vector<CompressedGrad>& grads, GradForm form);
+void run_upload_set(const Device& device, Tables& set, Buffer storage);
 
 template <class Device, class G, class Rule>
-void run_step(const Device& device, const Update<Rule>& update, const SetLayout& layout,
+void run_step(const Device& device, const Update<Rule>& update, const Tables& tables,
               Matrix<const G> grad_output, const Transposed& t);
 
-template <class Device, class G, class Rule>
-void run_apply(const Device& device, const Update<Rule>& update, const SetLayout& layout,
-               const std::vector<StoredGrad>& grads);
+template <class G, class Device, class Rule>
+void run_apply(const Device& device, const Update<Rule>& update, const Tables& tables,
+               const SmallVector<StoredGrad>& grads);
+
+struct SortedGrads {
+  TransposedView transposed;
+  /// On the device; null for a lone table.
+  const StoredPart* parts;
+};
+
+/// The transpose of all the rows of `apply`'s gradients, in the context's scratch.
+template <class Ctx>
+SortedGrads sort_stored_grads(Ctx& context, const Tables& tables, const StoredBatch& batch);
 
 template <class Device>
-std::shared_ptr<Cache> run_place_cache(const Device& device, InMatrix table,
-                                       std::int64_t cache_rows, Buffer storage);
-
-// The `layout` of these five is a lone table behind a cache.
+void run_reset_state(const Device& device, const std::vector<StateArray>& arrays,
+                     const StateLayout& layout, float* state);
 
 template <class Device>
-void run_flush(const Device& device, const SetLayout& layout);
+std::shared_ptr<Cache> run_make_cache(const Device& device, InMatrix table, std::int64_t cache_rows,
+                                      Buffer storage);
 
 template <class Device>
-void run_invalidate(const Device& device, const SetLayout& layout);
+void run_flush(const Device& device, const Cache& cache);
 
 template <class Device>
-void run_carry_state(const Device& device, const SetLayout& layout, StateShape shape, float* state,
+void run_invalidate(const Device& device, const Cache& cache);
+
+template <class Device>
+void run_carry_state(const Device& device, Cache& cache, StateShape shape, float* state,
                      Buffer storage);
 
 /// Once the slots are given out, `mover` says where the rows are copied.
 template <class Device>
-void run_prefetch(const Device& device, const SetLayout& layout, const Bags& bags,
+void run_prefetch(const Device& device, const Tables& cached, const Bags& bags,
                   const std::function<Device()>& mover);
 
 template <class Device>
-void run_write_stats(const Device& device, const SetLayout& layout, CacheStats* stats);
+void run_write_stats(const Device& device, const Cache& cache, CacheStats* stats);
 
 template <class Device>
 void run_group_select(const Device& device, const std::vector<IndexSelect>& group, bool nan_if_bad);
@@ -150,14 +177,6 @@ QuantizedMatrix run_quantize(const Device& device, Matrix<const T> table, Quanti
 
 template <class Device>
 void run_dequantize(const Device& device, const QuantizedMatrix& table, OutMatrix out);
-
-template <class Device>
-void run_quantized_forward(const Device& device, const QuantizedMatrix& table, const Bags& bags,
-                           Mode mode, OutMatrix out);
-
-template <class Device>
-void run_quantized_set_forward(const Device& device, const SetLayout& layout, const Bags& bags,
-                               OutMatrix out);
 
 template <class Device>
 void run_quantized_gemv(const Device& device, const QuantizedMatrix& matrix, InFloats vector,

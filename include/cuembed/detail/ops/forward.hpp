@@ -1,61 +1,90 @@
+// The one driver of every lookup: check, resolve ids to rows, order, gather-reduce.
 #pragma once
 
-#include "cuembed/detail/ops/cache.hpp"
-#include "cuembed/detail/ops/pooling.hpp"
+#include "cuembed/detail/cuda/scratch/operations.hpp"
+#include "cuembed/detail/ops/resolve.hpp"
 #include "cuembed/detail/ops/transpose.hpp"
-#include "cuembed/detail/tables/set/bad_bags.hpp"
+#include "cuembed/detail/tables/bad_bags.hpp"
+
+#if !defined(CUEMBED_PRECOMPILED)
+#include "cuembed/detail/ops/pooling.hpp"
+#endif
 
 namespace cuembed::detail {
 
-template <class Ctx, class Table>
-Lookups checked_forward(const Table& table, const Bags& bags, Mode mode, OutMatrix out) {
-  constexpr Operation operation = Operation::forward;
-  check_table(operation, "table", table, Ctx::on_gpu);
-  const Lookups lookups = make_lookups(operation, bags, mode, table.rows);
-  check_output(operation, "out", out, lookups.batch, table.width);
-  check_apart(operation, region("out", out), region("table", table));
-  check_apart(operation, region("out", out), lookups);
-  return lookups;
+template <class Traits, class Ctx>
+void pool_formats(Ctx& context, const Tables& tables, const Pooling& pooling) {
+  for (const FormatGroup& group : tables.formats) {
+    with_source_type<typename Traits::Stored>(group.format, [&](auto source) {
+      pool_group<typename decltype(source)::type, Traits>(context, tables, group, pooling);
+    });
+  }
 }
 
-template <class Device, class T>
-Transposed run_forward(const Device& device, Matrix<const T> table, const Bags& bags, Mode mode,
-                       OutMatrix out, Sums sums, const Buffer* storage, const SetLayout* cached) {
+template <class Traits, class Ctx>
+void pool_tables(Ctx& context, const Tables& tables, Pooling pooling) {
+  if constexpr (Traits::may_be_set) {
+    const OutMatrix out = pooling.out;
+    if (pooling.lookups.is_concat && pooling.lookups.all.partial) zero_rows(context, out);
+    if (Ctx::on_gpu && cuda::pads_output(tables, pooling.lookups, out.dtype)) {
+      const std::size_t lasting = context.mark();
+      const CopyColumns unpad = take_padded(context, tables, out, false);
+      pooling.out = unpad.padded;
+      pooling.lookups.tables.features = tables.view.padded_features();
+      pooling.is_padded = true;
+      pool_formats<Traits>(context, tables, pooling);
+      for_each(context, unpad.calls(), unpad);
+      return context.rewind(lasting);
+    }
+  }
+  pool_formats<Traits>(context, tables, pooling);
+}
+
+template <class Traits, class Device, class Storage>
+Transposed run_forward(const Device& device, const Tables& tables, const Bags& bags, OutMatrix out,
+                       Sums sums, [[maybe_unused]] Storage storage) {
   using Ctx = Context<Device>;
   constexpr Operation operation = Operation::forward;
-  const Lookups lookups = checked_forward<Ctx>(table, bags, mode, out);
-  const SetFacts* const set = checked_cache<Ctx>(operation, cached, region("out", out));
-
+  constexpr bool transposes = std::is_same_v<Storage, Buffer>;
+  check_tables(operation, tables, Ctx::on_gpu);
+  const TableLookups lookups = make_lookups(operation, tables, bags);
+  require(sums <= Sums::table_type, operation, "sums has the unknown value ",
+          static_cast<int>(sums));
+  check_output(operation, "out", out, lookups.output_rows(), tables.output_columns);
+  check_apart(operation, region("out", out), tables);
+  check_apart(operation, region("out", out), lookups.all);
   Transposed t;
-  TransposedView transposed;
-  if (storage != nullptr) {
-    check_apart(operation, region("storage", *storage), region("table", table));
-    check_apart(operation, region("storage", *storage), region("out", out));
-    checked_cache<Ctx>(operation, cached, region("storage", *storage));
-    t = place_transpose<Ctx>(operation, lookups, transpose_shape(lookups, mode, table.width),
-                             *storage);
-    transposed = TransposedAccess::view(operation, t, Ctx::on_gpu);
+  if constexpr (transposes) {
+    check_trainable(operation, tables);
+    check_apart(operation, region("storage", storage), tables);
+    check_apart(operation, region("storage", storage), region("out", out));
+    t = make_transposed(operation, tables, lookups, storage, Ctx::on_gpu);
   }
 
   Ctx context(device, operation);
-  check_entries(context, lookups);
-  const Lookups ordered = in_bag_order(context, lookups);
-  const Lookups pooled =
-      set != nullptr ? through_cache(context, *set, table, lookups, ordered, Purpose::forward)
-                     : ordered;
-  // The sort comes last unless the two overlap, so that what it writes stays in the cache.
-  bool sorts_first = false;
-  if (storage != nullptr) {
-    if (mode == Mode::mean) sum_bags(context, ordered, nullptr, {transposed.totals, nullptr});
-    if constexpr (Ctx::on_gpu) {
-      const auto row_bytes = static_cast<double>(table.width * sizeof(T));
-      sorts_first = context.overlap_sort_and_pooling(lookups.nnz, row_bytes * lookups.nnz);
+  const TableLookups ordered = checked_in_bag_order<Traits>(context, lookups);
+  const TableLookups resolved =
+      resolve_lookups<Traits>(context, tables, lookups, ordered, Purpose::forward);
+  const auto pool = [&](std::int32_t* winners) {
+    pool_tables<Traits>(context, tables, {resolved, out, sums, winners});
+    if (bags.nan_if_bad || tables.has_quantized) fill_bad_bags(context, BadBags{lookups, out});
+  };
+  if constexpr (transposes) {
+    const TransposedView& view = TransposedAccess::view(operation, t, Ctx::on_gpu);
+    // A small sort runs beside the pooling, for which it must be launched first. Any other comes
+    // last, so that what it writes is still in the cache for backward.
+    const bool overlaps = !tables.is_set() && may_overlap_sort(context, lookups.all.nnz);
+    if (!overlaps) pool(view.winners);
+    const Lookups keys = make_sort_keys<Traits>(context, tables, lookups, ordered.all, view);
+    if (overlaps) {
+      const auto row_bytes = static_cast<double>(tables.max_width * size_of(tables.dtype));
+      overlap_sort_with_pooling(context, row_bytes * lookups.all.nnz);
     }
+    sort_keys<Traits>(context, tables, lookups, keys, view);
+    if (overlaps) pool(view.winners);
+  } else {
+    pool(nullptr);
   }
-  if (sorts_first) sort_by_row(context, lookups, transposed);
-  pool_rows(context, pooled, MatrixRows<T>{table}, mode, out, sums, transposed.winners);
-  if (bags.nan_if_bad) fill_bad_bags(context, BadBags{lookups, out});
-  if (storage != nullptr && !sorts_first) sort_by_row(context, lookups, transposed);
   return t;
 }
 

@@ -2,11 +2,11 @@
 
 #include <vector>
 
+#include "cuembed/detail/engine/group_add.hpp"
 #include "cuembed/detail/engine/group_checks.hpp"
 #include "cuembed/detail/ops/backends.hpp"
 #include "cuembed/detail/ops/declarations.hpp"
-#include "cuembed/detail/tables/set/group_add.hpp"
-#include "cuembed/detail/tables/set/lookups.hpp"
+#include "cuembed/detail/tables/lookups.hpp"
 
 namespace cuembed::detail {
 

@@ -1,41 +1,90 @@
-// Forward, once the arguments are checked and the entries are in bag order.
+// The gather-reduce of a forward, for the tables of one format. It picks each mode's reducer and
+// sink. This is all of forward that is compiled for each format.
 #pragma once
 
 #include "cuembed/detail/engine/row_jobs.hpp"
 #include "cuembed/detail/engine/sinks.hpp"
+#include "cuembed/detail/ops/backends.hpp"
+#include "cuembed/detail/ops/declarations.hpp"
 
 namespace cuembed::detail {
 
-/// Every mode but max, with sums in `Acc`.
-template <class Acc, class Ctx, class Source>
-void add_up_rows(Ctx& context, const Lookups& ordered, const Source& source, Mode mode,
-                 OutMatrix out) {
-  if constexpr (!is_quantized<Source>) {
-    if (ordered.layout == Layout::fixed && ordered.hotness == 1 && !ordered.weights &&
-        out.dtype == dtype_of<typename Source::Element>()) {
-      return copy_rows(context, LookUpRows{ordered, source.matrix}, out);
+/// The features of one format and mode, each with its columns of the output or, under concat, its
+/// rows.
+template <class Source, class Sink>
+struct FeatureParts {
+  TableLookups lookups;
+  StorageFormat format;
+  Mode mode;
+  Sink sink;
+
+  CUEMBED_HD Part<Lookups, Source, Sink> operator()(int feature) const {
+    const FeatureInfo info = lookups.tables.features[feature];
+    const TableInfo table = lookups.table_of(feature);
+    Part<Lookups, Source, Sink> part{lookups.of(feature),
+                                     {InMatrix(table.matrix).as<typename Source::Stored>()},
+                                     sink,
+                                     table.access_width};
+    if (info.mode != mode || !(table.format == format)) part.source.matrix.width = 0;
+    part.sink.out = sink.out.block(lookups.is_concat ? part.segments.first_position : 0,
+                                   info.column, part.segments.batch, table.matrix.width);
+    if constexpr (std::is_same_v<Sink, StoreMax>) {
+      if (sink.winners != nullptr) part.sink.winners += info.padded_column;
     }
+    return part;
   }
-  if (mode == Mode::mean) {
-    gather_reduce(context, ordered, source, SumAndTotal<Acc>{}, StoreMean{out});
-  } else {
-    gather_reduce(context, ordered, source, Sum<Acc>{}, StoreSum{out});
-  }
+
+  CUEMBED_HD void done() const {}
+};
+
+/// A set's features are the parts of one launch, whose blocks the device shares out.
+template <class Source, class Ctx, class Reducer, class Sink>
+void pool_features(Ctx& context, const Tables& tables, const FormatGroup& group,
+                   const Pooling& pooling, Mode mode, Reducer reducer, const Sink& sink) {
+  PartsShape shape = feature_parts(tables, group, pooling.lookups.items());
+  const int out_access = access_width(pooling.out);
+  shape.access_limit = pooling.is_padded ? out_access : std::min(shape.access_limit, out_access);
+  gather_reduce_parts(context,
+                      FeatureParts<Source, Sink>{pooling.lookups, group.format, mode, sink}, shape,
+                      reducer);
 }
 
-template <class Ctx, class Source>
-void pool_rows(Ctx& context, const Lookups& ordered, const Source& source, Mode mode, OutMatrix out,
-               Sums sums, std::int32_t* winners) {
-  using Acc = Wide<typename Source::Element>;
-  if (ordered.layout == Layout::fixed && ordered.nnz == 0) {
-    zero_rows(context, out);
-  } else if (mode == Mode::max) {
-    gather_reduce(context, ordered, source, Max<Acc>{}, StoreMax{out, winners});
-  } else if (sums == Sums::table_type) {
-    add_up_rows<NarrowSum<Source>>(context, ordered, source, mode, out);
-  } else {
-    add_up_rows<Acc>(context, ordered, source, mode, out);
+/// The host knows the size of a lone table's work, which allows leaner plans.
+template <class Source, class Ctx, class Reducer, class Sink>
+void pool_lone_table(Ctx& context, const Pooling& pooling, Reducer reducer, const Sink& sink) {
+  const Lookups& bags = pooling.lookups.all;
+  const InMatrix table = pooling.lookups.tables.lone_table.matrix;
+  if (bags.layout == Layout::fixed && bags.nnz == 0) return zero_rows(context, pooling.out);
+  if constexpr (!is_quantized<Source> && !std::is_same_v<Sink, StoreMax>) {
+    const bool only_copies = bags.layout == Layout::fixed && bags.hotness == 1 && !bags.weights &&
+                             pooling.out.dtype == table.dtype;
+    if (only_copies) return copy_rows(context, LookUpRows{bags, table}, pooling.out);
   }
+  gather_reduce(context, bags, Source{table.as<typename Source::Stored>()}, reducer, sink);
+}
+
+template <class Source, class Traits, class Ctx>
+void pool_group(Ctx& context, const Tables& tables, const FormatGroup& group,
+                const Pooling& pooling) {
+  using Acc = Wide<typename Source::Element>;
+  const OutMatrix out = pooling.out;
+  const auto pool = [&](Mode mode, auto reducer, const auto& sink) {
+    if (!group.modes.has(mode)) return;
+    if constexpr (Traits::may_be_set) {
+      if (tables.is_set())
+        pool_features<Source>(context, tables, group, pooling, mode, reducer, sink);
+    }
+    if constexpr (Traits::may_be_lone) {
+      if (!tables.is_set()) pool_lone_table<Source>(context, pooling, reducer, sink);
+    }
+  };
+  const auto add_up = [&](auto type) {
+    using Sums = typename decltype(type)::type;
+    pool(group.modes.has(Mode::concat) ? Mode::concat : Mode::sum, Sum<Sums>{}, StoreSum{out});
+    pool(Mode::mean, SumAndTotal<Sums>{}, StoreMean{out});
+  };
+  pooling.sums == Sums::table_type ? add_up(Type<NarrowSum<Source>>{}) : add_up(Type<Acc>{});
+  pool(Mode::max, Max<Acc>{}, StoreMax{out, pooling.winners, tables.padded_columns});
 }
 
 }  // namespace cuembed::detail

@@ -1,54 +1,162 @@
+// Orders a batch: by bag for forward, and by table row for backward.
+//
+// A set's transpose is that of one table, made of all its tables laid end to end.
 #pragma once
 
-#include "cuembed/detail/base/checks.hpp"
 #include "cuembed/detail/engine/sinks.hpp"
 #include "cuembed/detail/ops/backends.hpp"
 #include "cuembed/detail/ops/declarations.hpp"
 
 namespace cuembed::detail {
 
-/// Bags whose entries can be walked one bag after another.
+/// Returns bags whose entries can be walked one bag after another.
 template <class Ctx>
 Lookups in_bag_order(Ctx& context, const Lookups& lookups) {
   return lookups.layout == Layout::coo ? group_by_bag(context, lookups) : lookups;
 }
 
-/// For each bag, the total of its weights and, if asked, the weighted sum of `values`.
+/// Checks what the kernels will not, and puts the batch in bag order.
+template <class Traits, class Ctx>
+TableLookups checked_in_bag_order(Ctx& context, TableLookups lookups) {
+  const bool is_set = lookups.tables.is_set();
+  if constexpr (Traits::may_be_set) {
+    if (is_set) check_bags(context, lookups.all);
+  }
+  if (!is_set) check_entries(context, lookups.all);
+  lookups.all = in_bag_order(context, lookups.all);
+  if constexpr (!Ctx::on_gpu) {
+    for (int f = 0; is_set && f < lookups.tables.feature_count; ++f) {
+      check_indices(context, lookups.of(f));
+    }
+  }
+  return lookups;
+}
+
+/// For each bag, stores the total of its weights and, if asked, the weighted sum of `values`.
 template <class Ctx>
 void sum_bags(Ctx& context, const Lookups& ordered, const double* values, StoreBagTotals sink) {
   if (ordered.nnz == 0) return;
   gather_reduce(context, ordered, PositionValues(values), SumAndTotal<double>{}, sink);
 }
 
-template <class Ctx>
-Transposed place_transpose(Operation operation, const Lookups& lookups, const TransposeShape& shape,
-                           Buffer storage) {
-  check_apart(operation, region("storage", storage), lookups);
-  return TransposedAccess::make(operation, lookups, shape, storage, Ctx::on_gpu);
+template <class Report>
+struct WriteKey {
+  TableLookups lookups;
+  Report report;
+  OutIntegers keys;
+
+  CUEMBED_HD void operator()(std::int32_t position) const {
+    const Entry entry = lookups.entry(position, report);
+    keys.set(position, entry.row < 0 ? entry.row : entry.table.first_row + entry.row);
+  }
+};
+
+/// Backward divides every bag of a set by its total, so the bags that are no means get a 1.
+struct DivideOnlyMeans {
+  TableLookups lookups;
+  double* totals;
+
+  CUEMBED_HD void operator()(std::int32_t bag) const {
+    if (lookups.tables.features[bag / lookups.batch].mode != Mode::mean) totals[bag] = 1;
+  }
+};
+
+/// Returns the batch with the sort's keys for indices, and writes the divisors of its means.
+template <class Traits, class Ctx>
+Lookups make_sort_keys(Ctx& context, [[maybe_unused]] const Tables& tables,
+                       const TableLookups& given, const Lookups& ordered,
+                       const TransposedView& transposed) {
+  if constexpr (Traits::may_be_set) {
+    if (tables.is_set()) {
+      const OutIntegers keys = take_keys(context, given.all.nnz, tables.total_rows);
+      for_each(context, given.all.nnz,
+               WriteKey<decltype(context.report)>{given, context.report, keys});
+      if (transposed.totals != nullptr) {
+        sum_bags(context, given.with_keys(ordered, keys, tables.total_rows), nullptr,
+                 {transposed.totals, nullptr});
+        for_each(context, given.all.batch, DivideOnlyMeans{given, transposed.totals});
+      }
+      return given.with_keys(given.all, keys, tables.total_rows);
+    }
+  }
+  // A lone table's indices are its keys.
+  if (transposed.totals != nullptr)
+    sum_bags(context, ordered, nullptr, {transposed.totals, nullptr});
+  return given.all;
 }
 
-inline void check_needs_no_winners(bool has_max) {
-  require(!has_max, Operation::transpose,
-          "the transpose of mode max holds the winners, so only forward can make it");
+/// Under concat the sort never sees a set's offsets, so this marks the transpose if one is bad.
+struct MarkBadOffset {
+  Lookups lookups;
+  std::int32_t* faulty;
+
+  CUEMBED_HD void operator()(std::int32_t i) const {
+    if (lookups.offset_fault(i).kind != FaultKind::none) *faulty = 1;
+  }
+};
+
+struct FindTableStart {
+  TransposedView transposed;
+  const TableInfo* tables;
+  int table_count;
+
+  CUEMBED_HD void operator()(std::int32_t table) const {
+    const std::int32_t entries = transposed.summary->entries;
+    std::int32_t entry = entries;
+    if (table < table_count) {
+      const std::int64_t first_row = tables[table].first_row;
+      entry = static_cast<std::int32_t>(last_where(std::int64_t{entries} + 1, [&](std::int64_t i) {
+        return transposed.rows[i - 1] < first_row;
+      }));
+    }
+    const std::uint32_t rows =
+        entry < entries ? transposed.run_of(entry) : transposed.summary->distinct_rows;
+    transposed.table_starts[table] = {entry, static_cast<std::int32_t>(rows)};
+  }
+};
+
+template <class Traits, class Ctx>
+void sort_keys(Ctx& context, [[maybe_unused]] const Tables& tables,
+               [[maybe_unused]] const TableLookups& given, const Lookups& keys,
+               const TransposedView& transposed) {
+  sort_by_row(context, keys, transposed);
+  if constexpr (Traits::may_be_set) {
+    if (!tables.is_set()) return;
+    if (given.is_concat && given.all.layout == Layout::csr) {
+      for_each(context, std::int64_t{given.all.batch} + 1,
+               MarkBadOffset{given.all, &transposed.summary->faulty});
+    }
+    for_each(context, tables.table_count() + 1,
+             FindTableStart{transposed, tables.view.tables, tables.table_count()});
+  }
 }
 
-template <class Device>
-Transposed run_transpose(const Device& device, const Bags& bags, std::int64_t num_rows, Mode mode,
+inline void check_trainable(Operation operation, const Tables& tables) {
+  require(!tables.has_quantized, operation, "a quantized table has no gradient");
+}
+
+template <class Traits, class Device>
+Transposed run_transpose(const Device& device, const Tables& tables, const Bags& bags,
                          Buffer storage) {
   using Ctx = Context<Device>;
   constexpr Operation operation = Operation::transpose;
-  check_needs_no_winners(mode == Mode::max);
-  const Lookups lookups = make_lookups(operation, bags, mode, num_rows);
-  const Transposed t =
-      place_transpose<Ctx>(operation, lookups, transpose_shape(lookups, mode, 0), storage);
-  const TransposedView& transposed = TransposedAccess::view(operation, t, Ctx::on_gpu);
+  check_device(operation, tables, Ctx::on_gpu);
+  check_trainable(operation, tables);
+  require(tables.mode() != Mode::max, operation,
+          "the transpose of mode max holds the winners, so only forward can make it");
+  const TableLookups lookups = make_lookups(operation, tables, bags);
+  if (tables.is_set()) check_apart(operation, region("storage", storage), tables);
+  const Transposed t = make_transposed(operation, tables, lookups, storage, Ctx::on_gpu);
+  const TransposedView& view = TransposedAccess::view(operation, t, Ctx::on_gpu);
 
   Ctx context(device, operation);
-  check_entries(context, lookups);
-  if (mode == Mode::mean) {
-    sum_bags(context, in_bag_order(context, lookups), nullptr, {transposed.totals, nullptr});
-  }
-  sort_by_row(context, lookups, transposed);
+  // The sort takes the bags in any order. A lone table needs them ordered only for its means.
+  const bool needs_order = tables.is_set() || view.totals != nullptr;
+  if (!needs_order) check_entries(context, lookups.all);
+  const Lookups ordered =
+      needs_order ? checked_in_bag_order<Traits>(context, lookups).all : lookups.all;
+  sort_keys<Traits>(context, tables, lookups,
+                    make_sort_keys<Traits>(context, tables, lookups, ordered, view), view);
   return t;
 }
 
@@ -63,9 +171,8 @@ struct WriteCooEntry {
     const std::uint32_t bag = transposed.bags[entry];
     rows.set(entry, transposed.rows[entry]);
     bag_ids.set(entry, bag);
-    if (weights)
-      weights.set(entry,
-                  transposed.passes_gradient(bag) ? transposed.weight<double>(entry, bag) : 0);
+    if (!weights) return;
+    weights.set(entry, transposed.passes_gradient(bag) ? transposed.weight<double>(entry, bag) : 0);
   }
 };
 
@@ -82,6 +189,7 @@ void run_to_coo(const Device& device, const Transposed& t, OutIntegers rows, Out
   const TransposedView& transposed = TransposedAccess::view(operation, t, Ctx::on_gpu);
   require((rows && bag_ids) || transposed.nnz == 0, operation, "rows or bag_ids is null");
   check_holds_rows(operation, rows, t.num_rows());
+  check_dtype(operation, "weights", weights.dtype);
   Ctx context(device, operation);
   for_each(context, transposed.nnz, WriteCooEntry{transposed, rows, bag_ids, weights});
 }

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "cuembed/detail/engine/row_jobs.hpp"
-#include "cuembed/detail/ops/cache.hpp"
+#include "cuembed/detail/ops/resolve.hpp"
 #include "cuembed/detail/ops/transpose.hpp"
 
 namespace cuembed::detail {
@@ -25,26 +25,27 @@ struct WriteMeanWeightGrad {
   }
 };
 
-template <class Device, class T>
-void run_weights_grad(const Device& device, InMatrix grad_output, Matrix<const T> table,
-                      const Bags& bags, Mode mode, OutFloats out, const SetLayout* cached) {
+template <class T, class Traits, class Device>
+void run_weights_grad(const Device& device, InMatrix grad_output, const Tables& lone,
+                      const Bags& bags, OutFloats out) {
   constexpr Operation operation = Operation::weights_grad;
+  const Mode mode = lone.mode();
   require(mode != Mode::max, operation, "mode max takes no weights, so they have no gradient");
-  check_table(operation, "table", table, Context<Device>::on_gpu);
-  Lookups lookups = make_lookups(operation, bags, mode, table.rows);
-  check_shape(operation, "grad_output", grad_output, lookups.batch, table.width);
-  require(out || lookups.nnz == 0, operation, "out is null");
-  const Region output = region("out", out, lookups.nnz);
-  check_apart(operation, output, region("table", table));
+  check_tables(operation, lone, Context<Device>::on_gpu);
+  const TableLookups given = make_lookups(operation, lone, bags);
+  check_shape(operation, "grad_output", grad_output, given.batch, lone.output_columns);
+  require(out || given.all.nnz == 0, operation, "out is null");
+  check_dtype(operation, "out", out.dtype);
+  const Region output = region("out", out, given.all.nnz);
+  check_apart(operation, output, lone);
   check_apart(operation, output, region("grad_output", grad_output));
-  check_apart(operation, output, lookups);
-  const SetFacts* const set = checked_cache<Context<Device>>(operation, cached, output);
+  check_apart(operation, output, given.all);
 
   Context<Device> context(device, operation);
-  check_entries(context, lookups);
-  if (set != nullptr) {
-    lookups = through_cache(context, *set, table, lookups, lookups, Purpose::peek);
-  }
+  check_entries(context, given.all);
+  const TableLookups resolved = resolve_lookups<Traits>(context, lone, given, given, Purpose::peek);
+  const Lookups& lookups = resolved.all;
+  const auto table = InMatrix(resolved.tables.lone_table.matrix).as<T>();
   if (mode != Mode::mean) {
     return reduce_rows(context, lookups, RowDots<T>{lookups, table, grad_output, out});
   }

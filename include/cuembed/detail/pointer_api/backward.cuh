@@ -84,7 +84,7 @@ void backward(Matrix<const T> grad_output, const SortedItems& items, cudaStream_
   require((items.indices && items.bags) || items.nnz == 0, operation,
           "transpose_indices or transpose_sample_ids is null");
 
-  const PooledScratch scratch(cuda::backward_scratch(grad_output, items.nnz), stream);
+  const PooledScratch scratch(cuda::runs_scratch(grad_output, items.nnz), stream);
   cuda::CudaContext context(stream, scratch.buffer(), {{}, operation});
   if (items.clears && (!items.slots || items.nnz == 0)) zero_rows(context, items.grad);
   if (items.nnz == 0) return;

@@ -24,13 +24,13 @@ template <class Math, int N, class T>
 auto read_columns(const WonColumns<T>& source, typename WonColumns<T>::Row row, int column) {
   if constexpr (Math::has_selects && std::is_same_v<vec<Wide<T>, N>, vec<float, 8>>) {
     if (row.bag < 0) return vec<float, 8>{};
-    const FeatureMap::Place place = source.gradient.map.place(row.bag);
-    column += place.column;
-    const auto values =
-        Math::template cast<float>(load<8>(source.gradient.matrix.row(place.row) + column));
-    if (!place.may_be_max) return values;
-    return Math::keep_won(values, source.winners + place.row * source.winners_stride + column,
-                          row.position);
+    const FeatureMap::Result result = source.gradient.map.find(row.bag);
+    const auto values = Math::template cast<float>(
+        load<8>(source.gradient.matrix.row(result.row) + result.column + column));
+    if (!result.may_be_max) return values;
+    return Math::keep_won(
+        values, source.winners + result.row * source.winners_stride + result.padded_column + column,
+        row.position);
   } else {
     return source.template read<N>(row, column);
   }
@@ -129,14 +129,14 @@ struct AddGroup {
   void prefetch_tile(Row row, int column, const int (&offsets)[Blocks]) const {
     constexpr int blocks_a_line =
         std::max<int>(8 * tuning::cache_line / (N * Source::column_bits), 1);
-    const void* first = opaque(offset_address(source.address(row), place(column)));
+    const void* first = opaque(offset_address(source.address(row), result(column)));
     CUEMBED_CPU_UNROLL
-    for (int k = 0; k < Blocks; k += blocks_a_line) prefetch_line(first, place(offsets[k]));
-    prefetch_line(first, place(offsets[Blocks - 1]) + (N * Source::column_bits - 1) / 8);
+    for (int k = 0; k < Blocks; k += blocks_a_line) prefetch_line(first, result(offsets[k]));
+    prefetch_line(first, result(offsets[Blocks - 1]) + (N * Source::column_bits - 1) / 8);
     if constexpr (is_quantized<Source>) prefetch_line(row.tail, Source::tail_bytes - 1);
   }
 
-  static std::int64_t place(int column) {
+  static std::int64_t result(int column) {
     return std::int64_t{static_cast<std::uint32_t>(column)} * Source::column_bits / 8;
   }
 

@@ -173,11 +173,12 @@ void write_rows(const PartialRows<Reducer>& rows, const std::uint32_t* segments,
         row.for_rest([&](int column, auto pick) { f(column, row.rests->*pick); });
       };
       Wide<G> row_state = 0;
-      if (sink.sums_squares()) {
-        for_each_state(
-            [&](int /*column*/, const auto& state) { row_state += squares_of(state.sum); });
+      if (sink.has_row_state()) {
+        for_each_state([&](int column, const auto& state) {
+          row_state += sink.template squares<Math>(segments[i], column, state.sum);
+        });
         float& kept = sink.row_state(segments[i]);
-        row_state = kept = sink.with_squares(kept, row_state);
+        row_state = kept = sink.next_row_state(kept, row_state);
       }
       for_each_state([&](int column, const auto& state) {
         sink.template write<Math>(segments[i], column, state, row_state);

@@ -13,13 +13,13 @@
 
 namespace cuembed::detail::cpu {
 
-template <class T>
-void upload(CpuContext& /*context*/, const std::vector<T>& values, T* destination) {
+template <class Values, class T>
+void upload(CpuContext& /*context*/, const Values& values, T* destination) {
   std::copy(values.begin(), values.end(), destination);
 }
 
-inline void zero_gradients(CpuContext& context, const std::vector<CompressedGrad>& grads,
-                           const CompressedGrad* /*uploaded*/) {
+template <class Grads>
+void zero_gradients(CpuContext& context, const Grads& grads, const CompressedGrad* /*uploaded*/) {
   for (const CompressedGrad& grad : grads) zero_rows(context, grad.values);
 }
 

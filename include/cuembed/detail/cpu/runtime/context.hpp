@@ -133,4 +133,8 @@ auto with_integers(InIntegers integers, const F& f) {
   return f(static_cast<const std::int32_t*>(integers.data));
 }
 
+// The CPU gives all its threads to one step at a time.
+inline bool may_overlap_sort(const CpuContext& /*context*/, std::int64_t /*keys*/) { return false; }
+inline void overlap_sort_with_pooling(CpuContext& /*context*/, double /*bytes*/) {}
+
 }  // namespace cuembed::detail::cpu

@@ -15,9 +15,9 @@ void run_list(CpuContext& context, ListSize size, Mapping mapping, const Job& jo
       mapping == Mapping::thread_per_item ? tuning::task_indices : task_rows;
   context.run_ranges(size.get(), length, [&](std::int64_t begin, std::int64_t end) {
     const Job local = job;  // which its stores cannot alias
-    Tally tally;
-    for (std::int64_t i = begin; i < end; ++i) local(i, Team{}, tally);
-    tally.hand_in();
+    CacheCounts counts;
+    for (std::int64_t i = begin; i < end; ++i) local(i, Team{}, counts);
+    counts.flush();
   });
 }
 

@@ -4,7 +4,6 @@
 
 #include <algorithm>
 #include <cstring>
-#include <vector>
 
 #include "cuembed/detail/cuda/reduce/item_streams.cuh"
 
@@ -35,8 +34,8 @@ void upload_words(CudaContext& context, const void* source, std::int64_t count, 
   }
 }
 
-template <class T>
-void upload(CudaContext& context, const std::vector<T>& values, T* destination) {
+template <class Values, class T>
+void upload(CudaContext& context, const Values& values, T* destination) {
   static_assert(sizeof(T) % 4 == 0 && std::is_trivially_copyable_v<T>);
   // A kernel's arguments may take 4 kB, and from CUDA 12.1 on 32 kB.
   constexpr int few = 1000;
@@ -55,8 +54,8 @@ __global__ void zero_gradients_kernel(const Grad* grads, unsigned blocks_each) {
 }
 
 // A template, so that only its callers compile the kernel.
-template <class Grad>
-void zero_gradients(CudaContext& context, const std::vector<Grad>& grads, const Grad* uploaded) {
+template <class Grads, class Grad>
+void zero_gradients(CudaContext& context, const Grads& grads, const Grad* uploaded) {
   constexpr int threads = 512;
   std::int64_t most = 0;
   for (const Grad& grad : grads) most = std::max(most, grad.values.rows * grad.values.width);

@@ -1,11 +1,11 @@
-// Overwrites with NaN what a forward has made of bad entries. See tables/set/bad_bags.hpp.
+// Overwrites with NaN what a forward has made of bad entries. See tables/bad_bags.hpp.
 #pragma once
 
 #include <algorithm>
 #include <cmath>
 
 #include "cuembed/detail/cuda/runtime/context.cuh"
-#include "cuembed/detail/tables/set/bad_bags.hpp"
+#include "cuembed/detail/tables/bad_bags.hpp"
 
 namespace cuembed::detail::cuda {
 

@@ -53,7 +53,7 @@ struct ChunkWalker {
   using Memory = ChunkMemory<Staged, State>;
 
   const Job& job;
-  LaneColumns<N> place;
+  LaneColumns<N> columns;
   /// Whether a segment may have begun before the chunk and has not ended yet.
   bool awaits_head = true;
   /// In the first group, the segment that earlier rounds left unfinished.
@@ -61,15 +61,15 @@ struct ChunkWalker {
 
   __device__ __forceinline__ void walk() {
     const std::uint32_t size = job.items.size();
-    const std::uint32_t unit = place.groups.count() * quad_items;
+    const std::uint32_t unit = columns.groups.count() * quad_items;
     const std::uint32_t chunk =
         ((size - min(size, 1U)) / (job.grid.blocks * chunk_block_warps) + unit) & -unit;
     const std::uint64_t start =
-        std::uint64_t{chunk} * (place.block * chunk_block_warps + warp_id());
+        std::uint64_t{chunk} * (columns.block * chunk_block_warps + warp_id());
     if (start < size) {
       auto first = static_cast<std::uint32_t>(start);
       const std::uint32_t last = first + min(chunk, size - first);
-      auto cursor = job.items.seek(first, place.slice);
+      auto cursor = job.items.seek(first, columns.slice);
       while (first < last) {
         const auto count = static_cast<int>(min(last - first, std::uint32_t{round_items}));
         stage(job.items.template read<typename Job::Reducer::Weight>(cursor, first, count));
@@ -88,7 +88,7 @@ struct ChunkWalker {
     CUEMBED_UNROLL
     for (int j = 0; j < lane_items; ++j) {
       Staged& quad = own[j * warp_lanes / quad_items];
-      quad.set(lane % quad_items, job.source, place.first_column(), items, j);
+      quad.set(lane % quad_items, job.source, columns.first_column(), items, j);
       quad.ends[lane % quad_items] = items.ends[j];
     }
     __syncwarp();
@@ -96,21 +96,21 @@ struct ChunkWalker {
 
   __device__ __forceinline__ void walk_round(int count) {
     std::uint32_t head = no_segment;
-    int quads = place.groups.share(ceil_div(count, quad_items));
-    const Staged* next = Memory::of(warp_id()).staged + place.groups.group() * quads;
+    int quads = columns.groups.share(ceil_div(count, quad_items));
+    const Staged* next = Memory::of(warp_id()).staged + columns.groups.group() * quads;
     prefetch(next);
 #pragma unroll 1
     for (; quads > 0; quads -= quads_in_flight, next += quads_in_flight) {
-      if constexpr (decltype(job.sink)::may_descend) {
-        if (job.sink.is_bare != 0 && __any_sync(all_lanes, names_any(next->ends))) {
-          descend(*next, head);
+      if constexpr (decltype(job.sink)::may_update) {
+        if (job.sink.is_fast != 0 && __any_sync(all_lanes, names_any(next->ends))) {
+          update_quad(*next, head);
           continue;
         }
       }
       Loaded loaded[quads_in_flight];
       CUEMBED_UNROLL
       for (int q = 0; q < quads_in_flight; ++q) {
-        if (q == 0 || q < quads) loaded[q] = next[q].template load<N>(job.source, place.column);
+        if (q == 0 || q < quads) loaded[q] = next[q].template load<N>(job.source, columns.column);
       }
       if (quads > 1) prefetch(next + 1);
       CUEMBED_UNROLL
@@ -123,7 +123,7 @@ struct ChunkWalker {
 
   __device__ __forceinline__ void prefetch(const Staged* quad) const {
     if constexpr (is_update<typename Job::Sink>) {
-      if (job.sink.is_bare == 0) prefetch_rows<Job>(quad->ends, place.column);
+      if (job.sink.is_fast == 0) prefetch_rows<Job>(quad->ends, columns.column);
     }
   }
 
@@ -139,11 +139,11 @@ struct ChunkWalker {
     state = zeros_if(is_end, state);
   }
 
-  __device__ __forceinline__ void descend(const Staged& quad, std::uint32_t& head) {
+  __device__ __forceinline__ void update_quad(const Staged& quad, std::uint32_t& head) {
     static_assert(quads_in_flight == 1);
     const QuadRows ends = quad.ends;
-    BareDescent<Job, quad_items> descent(ends, place.column);
-    const Loaded loaded = quad.template load<N>(job.source, place.column);
+    FastUpdate<Job, quad_items> update(ends, columns.column);
+    const Loaded loaded = quad.template load<N>(job.source, columns.column);
     const auto tags = quad.tags;
     vec<State, quad_items> sums;
     QuadRows finished = QuadRows::filled(no_segment);
@@ -153,7 +153,7 @@ struct ChunkWalker {
       sums[i] = state;
       pass(ends[i], head, [&] { finished[i] = ends[i]; });
     }
-    descent.update(finished, place.active, sums);
+    update.update(finished, columns.active, sums);
   }
 
   __device__ __forceinline__ void consume(const Staged& quad, Loaded loaded, std::uint32_t& head) {
@@ -167,7 +167,8 @@ struct ChunkWalker {
 #pragma unroll unrolled
       for (int turn = 0; turn < quad_items; ++turn) {
         state.template add<PortableMath>(loaded[0], tags[0]);
-        pass(ends[0], head, [&] { deliver<Job>(to, ends[0], place.column, place.active, state); });
+        pass(ends[0], head,
+             [&] { deliver<Job>(to, ends[0], columns.column, columns.active, state); });
         // The items move up, since registers cannot be indexed.
         CUEMBED_UNROLL
         for (int i = 1; i < quad_items; ++i) {
@@ -181,18 +182,18 @@ struct ChunkWalker {
 
   __device__ __forceinline__ void write(std::uint32_t segment, const State& whole) const {
     // With narrower loads, the registers that this takes cost more than it gains.
-    if constexpr (decltype(job.sink)::may_descend && sizeof(Loaded) == 16 * quad_items) {
-      if (job.sink.is_bare != 0 && !job.sink.sink.sums_squares()) {
-        return BareDescent<Job, 1>({segment}, place.column)
-            .update({segment}, place.active, {whole});
+    if constexpr (decltype(job.sink)::may_update && sizeof(Loaded) == 16 * quad_items) {
+      if (job.sink.is_fast != 0 && !job.sink.sink.has_row_state()) {
+        return FastUpdate<Job, 1>({segment}, columns.column)
+            .update({segment}, columns.active, {whole});
       }
     }
     job.sink.use(
-        [&](const auto& to) { deliver<Job>(to, segment, place.column, place.active, whole); });
+        [&](const auto& to) { deliver<Job>(to, segment, columns.column, columns.active, whole); });
   }
 
   __device__ __forceinline__ void join_groups(std::uint32_t head) {
-    const LaneGroups groups = place.groups;
+    const LaneGroups groups = columns.groups;
     const bool closed = head != no_segment;
     // Each group takes what is open before it; the first takes what is open after the last.
     const State open = from_lane(scan_groups(groups, state, closed), lane_id() - groups.lanes());
@@ -221,7 +222,7 @@ struct ChunkWalker {
     __syncthreads();
 
     const bool is_last = warp_id() == chunk_block_warps - 1;
-    if ((awaits_head && !is_last) || place.groups.group() != 0) return;
+    if ((awaits_head && !is_last) || columns.groups.group() != 0) return;
     State open{};
     bool began_here = false;
 #pragma unroll 1
@@ -230,18 +231,18 @@ struct ChunkWalker {
       open = merged(zeros_if(closed, open), Memory::of(warp).tail[lane_id()]);
       began_here = began_here || closed;
     }
-    const std::int64_t slot = std::int64_t{place.block} * blocks.pieces + place.column / N;
-    if (is_last && place.active) blocks.tails[slot] = merged(zeros_if(!awaits_head, open), state);
-    if (!began_here && place.column == 0) blocks.segments[place.block] = memory.head_segment;
+    const std::int64_t slot = std::int64_t{columns.block} * blocks.pieces + columns.column / N;
+    if (is_last && columns.active) blocks.tails[slot] = merged(zeros_if(!awaits_head, open), state);
+    if (!began_here && columns.column == 0) blocks.segments[columns.block] = memory.head_segment;
     if (awaits_head) {
       // The second launch reads every head.
-      if (!began_here && place.active) blocks.heads[slot] = open;
+      if (!began_here && columns.active) blocks.heads[slot] = open;
       return;
     }
-    const State whole = merged(open, Memory::own_head(place.groups));
+    const State whole = merged(open, Memory::own_head(columns.groups));
     if (began_here) {
       write(memory.head_segment, whole);
-    } else if (place.active) {
+    } else if (columns.active) {
       blocks.heads[slot] = whole;
     }
   }
@@ -253,12 +254,12 @@ __global__ void __launch_bounds__(chunk_threads,
     by_chunk_kernel(const __grid_constant__ ChunkJobs<Job> jobs, Overlap overlap) {
   if (!jobs.fetch(overlap)) return;
   const Job& job = Job::own();
-  LaneColumns<Job::columns> place(job.grid, blockIdx.x - job.first_block);
+  LaneColumns<Job::columns> columns(job.grid, blockIdx.x - job.first_block);
   while (true) {
-    ChunkWalker<Job>{job, place}.walk();
+    ChunkWalker<Job>{job, columns}.walk();
     if (!is_update<typename Job::Sink> || !job.grid.is_serial) return;
-    if (place.slice + 1 == job.grid.slices()) return;
-    place.move_to(place.slice + 1, job.grid);
+    if (columns.slice + 1 == job.grid.slices()) return;
+    columns.move_to(columns.slice + 1, job.grid);
     __syncthreads();
   }
 }

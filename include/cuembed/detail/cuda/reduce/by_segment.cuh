@@ -14,34 +14,34 @@ struct BagWalker {
   const Reporter& report;
   const Source& source;
   const SegmentPlan& plan;
-  LaneColumns<N> place;
+  LaneColumns<N> own;
   typename Reducer::template State<N> state{};
 
   /// The groups' quads take turns, which spreads them over the banks.
   __device__ Staged* staged() const {
-    return reduce_memory<Staged>() + warp_id() * plan.warp_quads + place.groups.group();
+    return reduce_memory<Staged>() + warp_id() * plan.warp_quads + own.groups.group();
   }
 
-  __device__ int part() const { return place.groups.group() & ((1 << plan.part_bits) - 1); }
+  __device__ int split() const { return own.groups.group() & ((1 << plan.split_bits) - 1); }
 
   /// This group's bag in one of the warp's turns.
   __device__ std::uint32_t bag(int turn) const {
-    const std::uint32_t warp = place.block * segment_block_warps + warp_id();
+    const std::uint32_t warp = own.block * segment_block_warps + warp_id();
     return ((warp * plan.turns + turn) << plan.turn_bag_bits) +
-           (place.groups.group() >> plan.part_bits);
+           (own.groups.group() >> plan.split_bits);
   }
 
   /// Stages `count` of this group's slots, from `first` on.
   __device__ __forceinline__ void stage(int first, int count) const {
-    const LaneGroups groups = place.groups;
+    const LaneGroups groups = own.groups;
     const int member = opaque(groups.member());
     LaneEntries<typename Reducer::Weight, lane_items> entries;
     CUEMBED_UNROLL
     for (int j = 0; j < lane_items; ++j) {
       const int slot = j * groups.lanes() + member;
       const int turn = plan.turn_of(slot);
-      const int in_part = first + slot - turn * plan.part_slots;
-      const std::uint32_t in_bag = part() * plan.part_slots + in_part;
+      const int in_split = first + slot - turn * plan.split_slots;
+      const std::uint32_t in_bag = split() * plan.split_slots + in_split;
       const bool exists = slot < count && in_bag < lookups.hotness && bag(turn) < lookups.batch;
       entries.position[j] = exists ? bag(turn) * lookups.hotness + in_bag : ~0U;
     }
@@ -51,7 +51,7 @@ struct BagWalker {
     for (int j = 0; j < lane_items; ++j) {
       const unsigned i = j * groups.lanes() + member;
       if (i >= count) break;
-      staged()[i / quad_items * groups.count()].set(i % quad_items, source, place.first_column(),
+      staged()[i / quad_items * groups.count()].set(i % quad_items, source, own.first_column(),
                                                     entries, j);
     }
     __syncwarp();
@@ -61,13 +61,13 @@ struct BagWalker {
   /// together.
   template <int batch = quads_in_flight>
   __device__ __forceinline__ void walk(const Staged* next, int quads) {
-    const int step = place.groups.count();
+    const int step = own.groups.count();
 #pragma unroll 1
     while (quads >= batch) {
       typename Staged::template Loaded<N> loaded[batch];
       CUEMBED_UNROLL
       for (int q = 0; q < batch; ++q)
-        loaded[q] = next[q * step].template load<N>(source, place.column);
+        loaded[q] = next[q * step].template load<N>(source, own.column);
       CUEMBED_UNROLL
       for (int q = 0; q < batch; ++q) next[q * step].add_to(state, loaded[q]);
       quads -= batch;
@@ -82,29 +82,29 @@ template <int N, int quads_in_flight, int resident_blocks, class Source, class R
 __global__ void __launch_bounds__(segment_threads,
                                   blocks_that_fit(segment_threads, resident_blocks))
     by_segment_kernel(const Lookups lookups, const Reporter report, const Source source,
-                      const ShortCutSink<typename Source::Element, Sink> sink,
+                      const FastPathSink<typename Source::Element, Sink> sink,
                       const SegmentPlan plan, Overlap overlap) {
   using Walker = BagWalker<N, quads_in_flight, Source, Reducer>;
   if (!overlap.begin()) return;
   Walker walker{lookups, report, source, plan, LaneColumns<N>(plan.grid, blockIdx.x)};
-  const LaneGroups groups = walker.place.groups;
+  const LaneGroups groups = walker.own.groups;
   int first = 0;
   int turn = 0;
   do {
-    const int count = min(plan.part_slots - first, plan.round);
+    const int count = min(plan.split_slots - first, plan.round);
     if (turn == 0) walker.stage(first, count * plan.turns);
     const int quads = static_cast<unsigned>(count) / quad_items;
     walker.walk(walker.staged() + turn * quads * groups.count(), quads);
     first += count;
-    if (first < plan.part_slots) continue;
+    if (first < plan.split_slots) continue;
 
 #pragma unroll 1
-    for (int bit = 0; bit < plan.part_bits; ++bit) {
+    for (int bit = 0; bit < plan.split_bits; ++bit) {
       walker.state.merge(from_lane(walker.state, lane_id() + (groups.lanes() << bit)));
     }
-    if (walker.bag(turn) < lookups.batch && walker.part() == 0 && walker.place.active) {
+    if (walker.bag(turn) < lookups.batch && walker.split() == 0 && walker.own.active) {
       sink.use([&](const auto& to) {
-        to.template write<PortableMath>(walker.bag(turn), walker.place.column, walker.state);
+        to.template write<PortableMath>(walker.bag(turn), walker.own.column, walker.state);
       });
     }
     walker.state = {};
@@ -136,7 +136,7 @@ void launch_by_segment(CudaContext& context, SegmentPlan plan, const Lookups& lo
   launch(context, kernel,
          {overlap.blocks_for(plan.grid.all_blocks()), segment_threads,
           segment_block_warps * plan.warp_quads * sizeof(Quad<Source, Reducer>)},
-         lookups, context.report, source, ShortCutSink<T, Sink>(sink), plan, overlap);
+         lookups, context.report, source, FastPathSink<T, Sink>(sink), plan, overlap);
 }
 
 }  // namespace cuembed::detail::cuda

@@ -91,16 +91,16 @@ __global__ void __launch_bounds__(join_threads, blocks_that_fit(join_threads, 4)
   const Carries<typename Job::State> carries = job.carries;
   const std::uint32_t own_block = blockIdx.x - job.first_block;
   const std::uint32_t index = (own_block * (blockDim.x / warp_lanes) + warp_id()) >> warp_bits;
-  const LaneColumns<Job::columns> place(grid, index);
+  const LaneColumns<Job::columns> own(grid, index);
   const LaneGroups groups{min(lane_bits, grid.lane_bits)};
   const int first_lane = (warp_id() & ((1 << warp_bits) - 1)) * groups.lanes();
-  const bool joins = index < grid.all_blocks() && first_lane < place.groups.lanes();
-  const std::uint32_t segment = joins ? carries.segments[place.block] : no_segment;
-  const int last_slice = grid.is_serial ? static_cast<int>(grid.slices()) - 1 : place.slice;
-  for (int slice = place.slice; joins && slice <= last_slice; ++slice) {
+  const bool joins = index < grid.all_blocks() && first_lane < own.groups.lanes();
+  const std::uint32_t segment = joins ? carries.segments[own.block] : no_segment;
+  const int last_slice = grid.is_serial ? static_cast<int>(grid.slices()) - 1 : own.slice;
+  for (int slice = own.slice; joins && slice <= last_slice; ++slice) {
     const int piece = (slice << grid.lane_bits) + first_lane + groups.member();
     const int read_piece = min(piece, carries.pieces - 1);
-    const auto whole = first_segment(carries, place.block, segment, groups, read_piece);
+    const auto whole = first_segment(carries, own.block, segment, groups, read_piece);
     if (segment == no_segment) break;
     if (groups.group() != 0) continue;
     deliver<Job>(job.sink.sink, segment, piece * Job::columns, piece == read_piece, whole);

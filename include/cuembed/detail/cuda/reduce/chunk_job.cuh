@@ -3,7 +3,7 @@
 #pragma once
 
 #include "cuembed/detail/cuda/reduce/item_streams.cuh"
-#include "cuembed/detail/cuda/scratch/scratch.hpp"
+#include "cuembed/detail/cuda/scratch/engines.hpp"
 
 namespace cuembed::detail::cuda {
 
@@ -21,7 +21,7 @@ struct alignas(16) ChunkJob {
 
   Items items;
   Source source;
-  ShortCutSink<Element, Sink> sink;
+  FastPathSink<Element, Sink> sink;
   SlicedGrid grid;
   Carries<State> carries = {};
   std::uint32_t first_block = 0;
@@ -46,7 +46,7 @@ struct ChunkJobs {
   int count = 0;
   /// For an update that is the `only` job. The first launch begins it and leaves it in `parts`, so
   /// that the second can count the step.
-  StepSource steps = {};
+  StepInputs inputs = {};
 
   /// For the first launch, with the whole block, in place of `Overlap::begin`. Returns whether the
   /// block has work.
@@ -56,9 +56,9 @@ struct ChunkJobs {
     if (count > 0) return fetch_part();
     if constexpr (updates) {
       if (threadIdx.x == 0) {
-        const bool is_vetoed = steps.is_vetoed();
-        Job::own().sink.sink.begin(steps);
-        if (is_vetoed) Job::own().items.segments.table.entries = 0;
+        const bool is_faulty = inputs.is_faulty();
+        Job::own().sink.sink.begin(inputs);
+        if (is_faulty) Job::own().items.segments.table.entries = 0;
       }
       __syncthreads();
       if (blockIdx.x == 0) copy(&Job::own(), parts);
@@ -76,7 +76,7 @@ struct ChunkJobs {
     }
     await_earlier_kernels();
     copy(parts, &Job::own());
-    if (blockIdx.x == gridDim.x - 1 && threadIdx.x == 0) steps.count_step();
+    if (blockIdx.x == gridDim.x - 1 && threadIdx.x == 0) inputs.count_step();
     return true;
   }
 

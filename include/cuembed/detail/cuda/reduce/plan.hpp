@@ -88,10 +88,10 @@ inline SlicedGrid slice_rows(RowShape row, int slice_bytes) {
 /// several turns in one.
 struct SegmentPlan {
   SlicedGrid grid;
-  int part_bits = 0;
+  int split_bits = 0;
   int turn_bag_bits = 0;
   /// A part's length, and the most of it that is staged at once, both rounded up to whole quads.
-  int part_slots = 0;
+  int split_slots = 0;
   int round = 0;
   int turns = 1;
   int warp_quads = 0;
@@ -108,33 +108,33 @@ inline std::optional<SegmentPlan> plan_by_segment(const Tuning& all_tuning, cons
   const SegmentTuning& tuning = all_tuning.fixed;
   SegmentPlan plan;
   SlicedGrid& grid = plan.grid = slice_rows(row, row.forward_slice(tuning.slice_bytes));
-  const auto part_length = [&] {
-    return ceil_div<std::int64_t>(lookups.hotness, 1 << plan.part_bits);
+  const auto split_length = [&] {
+    return ceil_div<std::int64_t>(lookups.hotness, 1 << plan.split_bits);
   };
   const auto slice_turns = [&] {
-    return ceil_div<std::int64_t>(std::int64_t{lookups.batch} << plan.part_bits, grid.groups());
+    return ceil_div<std::int64_t>(std::int64_t{lookups.batch} << plan.split_bits, grid.groups());
   };
   const auto has_few_warps = [&] { return slice_turns() * grid.slices() < tuning.warps; };
 
-  while (part_length() / 2 >= tuning.min_loads &&
-         (has_few_warps() || 1 << (grid.lane_bits + plan.part_bits) < tuning.min_bag_lanes)) {
-    if (1 << plan.part_bits == grid.groups()) {
+  while (split_length() / 2 >= tuning.min_loads &&
+         (has_few_warps() || 1 << (grid.lane_bits + plan.split_bits) < tuning.min_bag_lanes)) {
+    if (1 << plan.split_bits == grid.groups()) {
       // Narrower slices make room for more parts.
       if (1 << grid.lane_bits <= tuning.min_slice_lanes) break;
       --grid.lane_bits;
     }
-    ++plan.part_bits;
+    ++plan.split_bits;
   }
-  if (has_few_warps() && part_length() > tuning.max_loads) return {};
+  if (has_few_warps() && split_length() > tuning.max_loads) return {};
 
-  plan.turn_bag_bits = bit_width(grid.groups() - 1) - plan.part_bits;
-  plan.part_slots = static_cast<int>(round_up<std::int64_t>(part_length(), quad_items));
+  plan.turn_bag_bits = bit_width(grid.groups() - 1) - plan.split_bits;
+  plan.split_slots = static_cast<int>(round_up<std::int64_t>(split_length(), quad_items));
   const int most_slots = std::min(lane_items << grid.lane_bits, tuning.round);
-  plan.round = std::min(plan.part_slots, most_slots);
+  plan.round = std::min(plan.split_slots, most_slots);
   plan.turns = static_cast<int>(std::clamp<std::int64_t>(
       slice_turns() * grid.slices() / tuning.turn_warps, 1, most_slots / plan.round));
   plan.warp_quads = plan.turns * plan.round / quad_items * grid.groups();
-  plan.turn_multiplier = plan.turns > 1 ? ceil_div(1 << 16, plan.part_slots) : 0;
+  plan.turn_multiplier = plan.turns > 1 ? ceil_div(1 << 16, plan.split_slots) : 0;
   grid.blocks = static_cast<int>(
       ceil_div<std::int64_t>(slice_turns(), std::int64_t{plan.turns} * segment_block_warps));
   return plan;

@@ -8,6 +8,7 @@
 #include "cuembed/detail/cuda/reduce/plan.hpp"
 #include "cuembed/detail/cuda/runtime/context.cuh"
 #include "cuembed/detail/cuda/runtime/warp.cuh"
+#include "cuembed/detail/optim/registry.hpp"
 #include "cuembed/detail/optim/update_rows.hpp"
 
 namespace cuembed::detail::cuda {
@@ -117,7 +118,7 @@ struct Quad {
 
 /// Stores a `Sum` as T.
 template <class T>
-struct BareStore {
+struct FastStore {
   T* data;
   std::uint32_t pitch;
 
@@ -135,18 +136,18 @@ struct BareStore {
 /// Most sinks store sums in the source's own type, or descend by them in a table of that type. That
 /// takes a few instructions, once the tests of type and stride have been made.
 template <class T, class Sink>
-struct ShortCutSink {
+struct FastPathSink {
   static constexpr bool may_store = std::is_same_v<Sink, StoreSum>;
-  static constexpr bool may_descend = std::is_same_v<Sink, UpdateRows<T, BuiltInRule<Wide<T>>>>;
+  static constexpr bool may_update = std::is_same_v<Sink, UpdateRows<T, BuiltInRule>>;
 
-  ShortCutSink() = default;
-  CUEMBED_HD explicit ShortCutSink(const Sink& any_sink) : sink(any_sink) {
-    if constexpr (may_store) is_bare = !sink.accumulate;
-    if constexpr (may_descend) is_bare = sink.rule.planes() == 0 && !sink.spills;
-    if constexpr (may_store || may_descend) {
+  FastPathSink() = default;
+  CUEMBED_HD explicit FastPathSink(const Sink& any_sink) : sink(any_sink) {
+    if constexpr (may_store) is_fast = !sink.accumulate;
+    if constexpr (may_update) is_fast = sink.rule.is_scaled_step && !sink.has_misses;
+    if constexpr (may_store || may_update) {
       const auto pitch = static_cast<std::uint64_t>(sink.out.stride) * sizeof(T);
-      is_bare = is_bare != 0 && sink.out.dtype == dtype_of<T>() && pitch <= UINT32_MAX;
-      bare = {static_cast<T*>(sink.out.data), static_cast<std::uint32_t>(pitch)};
+      is_fast = is_fast != 0 && sink.out.dtype == dtype_of<T>() && pitch <= UINT32_MAX;
+      fast = {static_cast<T*>(sink.out.data), static_cast<std::uint32_t>(pitch)};
     }
   }
 
@@ -154,14 +155,14 @@ struct ShortCutSink {
   template <class F>
   __device__ __forceinline__ void use(const F& f) const {
     if constexpr (may_store) {
-      if (is_bare != 0) return f(bare);
+      if (is_fast != 0) return f(fast);
     }
     f(sink);
   }
 
   Sink sink;
-  BareStore<T> bare{};
-  int is_bare = 0;
+  FastStore<T> fast{};
+  int is_fast = 0;
 };
 
 template <class T>

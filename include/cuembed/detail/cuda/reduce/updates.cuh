@@ -12,8 +12,15 @@ __device__ inline bool has_one_slice(const SlicedGrid& grid) {
   return grid.pieces <= 1 << grid.lane_bits;
 }
 
-/// The pass before the update of wider rows, whose segments go by their last entry. The same thread
-/// meets an entry in each slice, in order, so its additions have a fixed order too.
+/// A row of several slices needs a pass before its update, to sum its squares. In that pass a
+/// segment's number is its last entry.
+template <class Job>
+__device__ __forceinline__ std::uint32_t target_of_entry(std::uint32_t entry) {
+  const RunSegments& segments = Job::own().items.segments;
+  return segments.transposed.rows[entry] - segments.table.first_row;
+}
+
+/// The same thread meets an entry in each slice, in order, so these additions have a fixed order.
 template <class Job, class Real>
 __device__ __forceinline__ void add_slice_squares(std::uint32_t entry, int column, Real squares) {
   const Job& job = Job::own();
@@ -24,35 +31,36 @@ __device__ __forceinline__ void add_slice_squares(std::uint32_t entry, int colum
   } else if (slice + 1 < job.grid.slices()) {
     atomicAdd(so_far, squares);
   } else {
-    const RunSegments& segments = job.items.segments;
-    float& kept =
-        job.sink.sink.row_state(segments.transposed.rows[entry] - segments.table.first_row);
-    kept = job.sink.sink.with_squares(kept, __ldcg(so_far) + squares);
+    float& kept = job.sink.sink.row_state(target_of_entry<Job>(entry));
+    kept = job.sink.sink.next_row_state(kept, __ldcg(so_far) + squares);
   }
 }
 
-/// Any rule is long, so a kernel has its code once. All the lanes of a group call it together.
+/// Applies any rule to a finished segment. The rules' code is long, so it is not inlined. All the
+/// lanes of a group call this together.
 template <class Job>
-__device__ __noinline__ void update_row(std::uint32_t row, int column, bool active,
+__device__ __noinline__ void update_row(std::uint32_t segment, int column, bool active,
                                         typename Job::State sums) {
   const SlicedGrid& grid = Job::own().grid;
   const auto& sink = Job::own().sink.sink;
   Wide<typename Job::Element> row_state = 0;
-  if (sink.sums_squares()) {
+  if (sink.has_row_state()) {
     const LaneGroups groups{grid.lane_bits};
-    if (!grid.is_serial) row_state = sink.row_state(row);
+    if (!grid.is_serial) row_state = sink.row_state(segment);
     if (grid.is_serial || has_one_slice(grid)) {
-      const vec<decltype(row_state), 1> own{active ? squares_of(sums.sum) : 0};
+      const std::uint32_t target = grid.is_serial ? target_of_entry<Job>(segment) : segment;
+      const vec<decltype(row_state), 1> own{
+          active ? sink.template squares<PortableMath>(target, column, sums.sum) : 0};
       const auto squares = groups.sum(own, groups.own_lanes())[0];
       if (grid.is_serial) {
-        if (groups.member() == 0) add_slice_squares<Job>(row, column, squares);
+        if (groups.member() == 0) add_slice_squares<Job>(segment, column, squares);
         return;
       }
-      row_state = sink.with_squares(row_state, squares);
-      if (groups.member() == 0) sink.row_state(row) = row_state;
+      row_state = sink.next_row_state(row_state, squares);
+      if (groups.member() == 0) sink.row_state(segment) = row_state;
     }
   }
-  if (active) sink.template write<PortableMath>(row, column, sums, row_state);
+  if (active) sink.template write<PortableMath>(segment, column, sums, row_state);
 }
 
 /// Asks the L2 cache for what `update_row` will read.
@@ -72,22 +80,22 @@ __device__ __forceinline__ void prefetch_rows(const QuadRows& rows, int column) 
 /// `count` rows together, and loads them while their gradients are still on the way. A row-wise
 /// rule needs the whole warp.
 template <class Job, int count>
-class BareDescent {
+class FastUpdate {
  public:
   static constexpr int N = Job::columns;
   using T = typename Job::Element;
   using Real = Wide<T>;
   using Rows = vec<std::uint32_t, count>;
 
-  __device__ __forceinline__ BareDescent(const Rows& rows, int column) : column_(column) {
-    const bool sums_squares = sink().sums_squares();
+  __device__ __forceinline__ FastUpdate(const Rows& rows, int column) : column_(column) {
+    const bool has_row_state = sink().has_row_state();
     // Rows must not push the gradient out of the cache, but a store to part of a sector needs it.
-    const Use use = Job::own().sink.bare.pitch % sector_bytes == 0 ? Use::once : Use::again;
+    const Use use = Job::own().sink.fast.pitch % sector_bytes == 0 ? Use::once : Use::again;
     CUEMBED_UNROLL
     for (int i = 0; i < count; ++i) {
       weights_[i] = load_words<N>(address(rows[i]), rows[i] != no_segment, use);
       row_states_[i] =
-          sums_squares && rows[i] != no_segment ? *in_global(sink().state + rows[i]) : 0;
+          has_row_state && rows[i] != no_segment ? *in_global(sink().state.rows + rows[i]) : 0;
     }
   }
 
@@ -95,17 +103,23 @@ class BareDescent {
   __device__ __forceinline__ void update(const Rows& rows, bool active,
                                          const vec<typename Job::State, count>& sums) {
     const SlicedGrid& grid = Job::own().grid;
-    if (sink().sums_squares() && has_one_slice(grid)) {
+    if (sink().has_row_state() && has_one_slice(grid)) {
       const LaneGroups groups{grid.lane_bits};
       vec<Real, count> squares;
       CUEMBED_UNROLL
       for (int i = 0; i < count; ++i) squares[i] = active ? squares_of(sums[i].sum) : 0;
+      if (const Real decay = sink().row_decay; decay != 0 && active) {
+        CUEMBED_UNROLL
+        for (int i = 0; i < count; ++i) {
+          squares[i] = squares_of(fma(decay, cast<Real>(weights_[i]), sums[i].sum));
+        }
+      }
       squares = groups.sum(squares, all_lanes);
       CUEMBED_UNROLL
       for (int i = 0; i < count; ++i) {
-        row_states_[i] = sink().with_squares(row_states_[i], squares[i]);
+        row_states_[i] = sink().template next_row_state<true>(row_states_[i], squares[i]);
         if (rows[i] != no_segment && groups.member() == 0)
-          *in_global(sink().state + rows[i]) = row_states_[i];
+          *in_global(sink().state.rows + rows[i]) = row_states_[i];
       }
     }
     Rows key_rows = rows;
@@ -117,10 +131,10 @@ class BareDescent {
     CUEMBED_UNROLL
     for (int i = 0; i < count; ++i) {
       if (rows[i] == no_segment || !active) continue;
-      const auto descend = sink().rule.descent(sink().step, row_states_[i]);
+      const ScaledStep<Real> step = sink().scaled_step(row_states_[i]);
       vec<Real, N> weights = cast<Real>(weights_[i]);
       CUEMBED_UNROLL
-      for (int k = 0; k < N; ++k) descend(weights[k], sums[i].sum[k], nullptr);
+      for (int k = 0; k < N; ++k) step(weights[k], sums[i].sum[k], nullptr);
       store_output(address(rows[i]),
                    sink().template rounded<PortableMath, T>(key_rows[i], column_, weights));
     }
@@ -128,7 +142,7 @@ class BareDescent {
 
  private:
   __device__ static const auto& sink() { return Job::own().sink.sink; }
-  __device__ T* address(std::uint32_t row) const { return Job::own().sink.bare.at(row, column_); }
+  __device__ T* address(std::uint32_t row) const { return Job::own().sink.fast.at(row, column_); }
 
   int column_;
   vec<vec<T, N>, count> weights_;

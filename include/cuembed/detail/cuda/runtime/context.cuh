@@ -87,14 +87,6 @@ class CudaContext {
   std::size_t mark() const { return arena_.mark(); }
   void rewind(std::size_t mark) { arena_.rewind(mark); }
 
-  /// Decides whether a sort of `keys` keys and an independent pooling of `bytes` run concurrently.
-  /// If so, the caller must launch the sort first.
-  bool overlap_sort_and_pooling(std::int64_t keys, double bytes) {
-    overlap.is_allowed = keys <= tuning.overlap.max_keys;
-    memory_is_busy = overlap.is_allowed && bytes >= tuning.overlap.busy_bytes;
-    return overlap.is_allowed;
-  }
-
   cudaStream_t stream;
   Reporter report;
   int device_number = current_device();
@@ -114,6 +106,18 @@ class CudaContext {
 inline void check_entries(CudaContext& /*context*/, const Lookups& /*lookups*/) {}
 
 /// When a kernel starts.
+/// Whether a sort of this many keys is small enough to run beside a pooling.
+inline bool may_overlap_sort(const CudaContext& context, std::int64_t keys) {
+  return keys <= context.tuning.overlap.max_keys;
+}
+
+/// Call this just before such a sort. The pooling that is launched after it, which reads `bytes`
+/// and must need nothing from the sort, then runs beside it.
+inline void overlap_sort_with_pooling(CudaContext& context, double bytes) {
+  context.overlap.is_allowed = true;
+  context.memory_is_busy = bytes >= context.tuning.overlap.busy_bytes;
+}
+
 enum class Start : std::uint8_t {
   early,        // while the kernel before it still runs, where the device can
   as_cluster,   // the same, with all blocks in one cluster

@@ -19,11 +19,11 @@ __global__ void __launch_bounds__(list_threads)
   const GridStride grid = grid_stride();
   const Team team{static_cast<int>(grid.first) & ((1 << team_bits) - 1), 1 << team_bits};
   const std::int64_t count = size.get();
-  Tally tally;
+  CacheCounts counts;
   for (std::int64_t i = grid.first >> team_bits; i < count; i += grid.step >> team_bits) {
-    job(i, team, tally);
+    job(i, team, counts);
   }
-  tally.hand_in();
+  counts.flush();
 }
 
 template <class Job>

@@ -3,7 +3,7 @@
 // barrier across the grid.
 #pragma once
 
-#include "cuembed/detail/cuda/scratch/scratch.hpp"
+#include "cuembed/detail/cuda/scratch/engines.hpp"
 #include "cuembed/detail/cuda/sort/phases.cuh"
 #include "cuembed/detail/cuda/sort/transaction_barrier.cuh"
 

@@ -2,7 +2,7 @@
 // that pairs with equal digits are stored together.
 #pragma once
 
-#include "cuembed/detail/cuda/scratch/scratch.hpp"
+#include "cuembed/detail/cuda/scratch/engines.hpp"
 #include "cuembed/detail/cuda/sort/pairs.cuh"
 #include "cuembed/detail/cuda/sort/phases.cuh"
 

@@ -105,6 +105,10 @@ struct Tuning {
   int finish_elements;
 };
 
+/// The elements that a set's batch must read before its tables of different alignment get launches
+/// of their own. Below this, the extra launches cost more than narrow loads do.
+inline constexpr int min_split_elements = 1 << 22;
+
 inline constexpr int segment_block_warps = 2;
 inline constexpr int segment_threads = segment_block_warps * warp_lanes;
 inline constexpr int chunk_block_warps = 4;

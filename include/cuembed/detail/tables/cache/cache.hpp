@@ -6,6 +6,7 @@
 #include "cuembed/detail/base/atomics.hpp"
 #include "cuembed/detail/base/lookups.hpp"
 #include "cuembed/detail/engine/rounding.hpp"
+#include "cuembed/detail/tables/state.hpp"
 
 namespace cuembed {
 
@@ -39,7 +40,7 @@ struct SlotMark {
 
   std::uint32_t word;
 
-  /// The batches that have named the row. A set's are halved when one has reached the most.
+  /// The batches that have named the row. A bucket's are halved when one has reached the most.
   CUEMBED_HD std::uint32_t uses() const { return word & most_uses; }
   CUEMBED_HD bool is_dirty() const { return (word & dirty_bit) != 0; }
   CUEMBED_HD std::uint32_t age(std::uint32_t now) const {
@@ -77,35 +78,23 @@ struct CacheCounters {
   }
 };
 
-/// Rows with their optimizer's state, which is laid out as optimizers.hpp says.
+/// Rows with their optimizer's state.
 struct RowStore {
   OutMatrix rows;
-  float* state = nullptr;
-  std::int64_t plane_floats = 0;
+  StateView state = {};
 };
 
-/// Of the state of one row.
-struct StateShape {
-  int planes = 0;
-  std::int64_t floats = 0;
-  bool is_rowwise = false;
-
-  bool operator==(StateShape other) const {
-    return planes == other.planes && is_rowwise == other.is_rowwise;
-  }
-};
-
-/// Rows as numbers in a `CacheView::window`.
-struct WindowRows {
+/// Rows as numbers in a `CacheView::combined`.
+struct CombinedRows {
   std::int64_t first = 0;
   std::int64_t step = 0;
 
   CUEMBED_HD std::int64_t operator[](std::uint32_t row) const { return first + row * step; }
 };
 
-/// A row's set, which row of that set it is, and the way that it prefers.
+/// A row's bucket, which row of that bucket it is, and the way that it prefers.
 struct RowHome {
-  std::uint32_t set;
+  std::uint32_t bucket;
   std::uint32_t tag;
   std::uint32_t way;
 };
@@ -116,35 +105,35 @@ struct CacheView {
   StateShape state;
   /// A table with a row at every aligned address from one store to the other. The engines read
   /// both through it, with an index of it for each entry, and so need no kernel for a cache.
-  OutMatrix window;
-  WindowRows cached_rows;
-  WindowRows host_rows;
+  OutMatrix combined;
+  CombinedRows cached_rows;
+  CombinedRows host_rows;
 
-  std::uint32_t sets = 0;
+  std::uint32_t buckets = 0;
   std::uint32_t ways = 0;
   CacheSlot* slots = nullptr;
-  /// While a call runs, the rows that ask for a slot in each set; see `ask_for`.
+  /// While a call runs, the rows that ask for a slot in each bucket; see `ask_for`.
   std::uint32_t* wanted = nullptr;
   CacheCounters* counters = nullptr;
 
-  CUEMBED_HD std::uint32_t slot_count() const { return sets * ways; }
+  CUEMBED_HD std::uint32_t slot_count() const { return buckets * ways; }
 
-  /// Each stretch of `sets` rows has one in every set, so a cache as large as its table holds all
-  /// of it. Each is turned by its own amount, so that no stride crowds a set.
+  /// Each stretch of `buckets` rows has one in every bucket, so a cache as large as its table holds
+  /// all of it. Each is turned by its own amount, so that no stride crowds a bucket.
   CUEMBED_HD RowHome home_of(std::uint32_t row) const {
-    const std::uint32_t tag = row / sets;
-    const std::uint32_t turned = row % sets + turn_of(tag);
-    return {turned < sets ? turned : turned - sets, tag, tag % ways};
+    const std::uint32_t tag = row / buckets;
+    const std::uint32_t turned = row % buckets + turn_of(tag);
+    return {turned < buckets ? turned : turned - buckets, tag, tag % ways};
   }
 
-  CUEMBED_HD std::uint32_t row_at(std::uint32_t set, std::uint32_t tag) const {
-    return tag * sets + (set + sets - turn_of(tag)) % sets;
+  CUEMBED_HD std::uint32_t row_at(std::uint32_t bucket, std::uint32_t tag) const {
+    return tag * buckets + (bucket + buckets - turn_of(tag)) % buckets;
   }
 
   /// The slot of the i-th way from the preferred one on.
   CUEMBED_HD std::uint32_t slot_at(RowHome home, std::uint32_t i) const {
     const std::uint32_t way = home.way + i;
-    return home.set * ways + (way < ways ? way : way - ways);
+    return home.bucket * ways + (way < ways ? way : way - ways);
   }
 
   /// The row's slot, or `no_row`.
@@ -156,12 +145,12 @@ struct CacheView {
     return no_row;
   }
 
-  /// A set keeps the `ways` least of the distinct keys that it is given, in order, whatever the
-  /// threads' timing. Returns true for the first to ask in the set.
-  CUEMBED_HD bool ask_for(std::uint32_t set, std::uint32_t key) const {
+  /// A bucket keeps the `ways` least of the distinct keys that it is given, in order, whatever the
+  /// threads' timing. Returns true for the first to ask in the bucket.
+  CUEMBED_HD bool ask_for(std::uint32_t bucket, std::uint32_t key) const {
     bool is_first = false;
     for (std::uint32_t i = 0; i < ways && key != no_row; ++i) {
-      std::uint32_t& word = wanted[set * ways + i];
+      std::uint32_t& word = wanted[bucket * ways + i];
       std::uint32_t held = load_relaxed(word);
       if (held > key) held = atomic_min(word, key);
       if (held == key) break;
@@ -185,40 +174,40 @@ struct CacheView {
       best = slot_at(home, i);
       least_worth = worth;
     }
-    return best == no_row || is_protected(home.set, slots[best].mark.uses()) ? no_row : best;
+    return best == no_row || is_protected(home.bucket, slots[best].mark.uses()) ? no_row : best;
   }
 
-  CUEMBED_HD void halve_uses_if_due(std::uint32_t set) const {
-    if (count_with_uses(set, SlotMark::most_uses) == 0) return;
-    for (std::uint32_t i = set * ways; i < (set + 1) * ways; ++i) {
+  CUEMBED_HD void halve_uses_if_due(std::uint32_t bucket) const {
+    if (count_with_uses(bucket, SlotMark::most_uses) == 0) return;
+    for (std::uint32_t i = bucket * ways; i < (bucket + 1) * ways; ++i) {
       slots[i].mark = slots[i].mark.halved();
     }
   }
 
  private:
   CUEMBED_HD std::uint32_t turn_of(std::uint32_t tag) const {
-    return static_cast<std::uint32_t>(std::uint64_t{scramble_word(tag)} * sets >> 32);
+    return static_cast<std::uint32_t>(std::uint64_t{scramble_word(tag)} * buckets >> 32);
   }
 
-  CUEMBED_HD std::uint32_t count_with_uses(std::uint32_t set, std::uint32_t least) const {
+  CUEMBED_HD std::uint32_t count_with_uses(std::uint32_t bucket, std::uint32_t least) const {
     std::uint32_t count = 0;
-    for (std::uint32_t i = set * ways; i < (set + 1) * ways; ++i) {
+    for (std::uint32_t i = bucket * ways; i < (bucket + 1) * ways; ++i) {
       count += slots[i].mark.uses() >= least ? 1 : 0;
     }
     return count;
   }
 
   /// A scan must not flush the cache, but new rows need a way in. So rows that came back keep half
-  /// of a set, and an eighth more each time their uses double, up to seven eighths.
-  CUEMBED_HD bool is_protected(std::uint32_t set, std::uint32_t uses) const {
-    return uses > 1 && 8 * count_with_uses(set, uses) <= ways * smaller(bit_width(uses) + 2, 7);
+  /// of a bucket, and an eighth more each time their uses double, up to seven eighths.
+  CUEMBED_HD bool is_protected(std::uint32_t bucket, std::uint32_t uses) const {
+    return uses > 1 && 8 * count_with_uses(bucket, uses) <= ways * smaller(bit_width(uses) + 2, 7);
   }
 };
 
-/// What the host knows of a cache. Kernels read the view from `placed`, on the cache's device.
+/// What the host knows of a cache. Kernels read the view from `on_device`, on the cache's device.
 struct Cache {
   CacheView view;
-  CacheView* placed = nullptr;
+  CacheView* on_device = nullptr;
   Buffer storage;
   bool on_gpu = false;
 };

@@ -14,7 +14,7 @@ inline std::intptr_t misalignment(InMatrix table) {
   return reinterpret_cast<std::intptr_t>(table.data) % size_of(table.dtype);
 }
 
-/// All of a cache but its window.
+/// All of a cache but its combined.
 inline Cache lay_out_cache(Arena& arena, InMatrix table, std::int64_t cache_rows) {
   constexpr Operation operation = Operation::cached_table;
   require(cache_rows >= 1, operation, "cache_rows is ", cache_rows, ", expected 1 or more");
@@ -27,17 +27,17 @@ inline Cache lay_out_cache(Arena& arena, InMatrix table, std::int64_t cache_rows
           most_ways + 1, " together");
   Cache cache;
   CacheView& view = cache.view;
-  view.sets = static_cast<std::uint32_t>(ceil_div<std::int64_t>(cache_rows, most_ways));
-  view.ways = static_cast<std::uint32_t>(ceil_div<std::int64_t>(cache_rows, view.sets));
+  view.buckets = static_cast<std::uint32_t>(ceil_div<std::int64_t>(cache_rows, most_ways));
+  view.ways = static_cast<std::uint32_t>(ceil_div<std::int64_t>(cache_rows, view.buckets));
   const std::int64_t slots = view.slot_count();
-  cache.placed = arena.take<CacheView>(1);
+  cache.on_device = arena.take<CacheView>(1);
   view.counters = arena.take<CacheCounters>(1);
   view.slots = arena.take<CacheSlot>(slots);
   view.wanted = arena.take<std::uint32_t>(slots);
   // Only a table that was given as writable can have changed rows.
   view.host.rows = {const_cast<void*>(table.data), table.dtype, table.rows, table.width,
                     table.stride};
-  // The slots lie a whole number of elements from the table, so that one window reaches both.
+  // The slots lie a whole number of elements from the table, so that one combined reaches both.
   const int size = size_of(table.dtype);
   char* const bytes = arena.take<char>((slots * table.width + 1) * size);
   view.cached.rows = {bytes != nullptr ? bytes + misalignment(table) : nullptr, table.dtype, slots,
@@ -46,7 +46,7 @@ inline Cache lay_out_cache(Arena& arena, InMatrix table, std::int64_t cache_rows
 }
 
 /// Its rows are as aligned as the table's, so that kernels load them alike.
-inline void lay_window(CacheView& view) {
+inline void lay_out_combined_view(CacheView& view) {
   const OutMatrix table = view.host.rows;
   const std::int64_t size = size_of(table.dtype);
   const Region host = region("", table.rows > 0 ? table : view.cached.rows);
@@ -55,34 +55,14 @@ inline void lay_window(CacheView& view) {
       widest_access((host.first - misalignment(table)) | host.pitch | table.width * size));
   const std::intptr_t first = std::min(host.first, cached.first);
   const auto rows_of = [&](OutMatrix m) {
-    return WindowRows{(reinterpret_cast<std::intptr_t>(m.data) - first) / unit,
-                      m.stride * size / unit};
+    return CombinedRows{(reinterpret_cast<std::intptr_t>(m.data) - first) / unit,
+                        m.stride * size / unit};
   };
-  view.window = {reinterpret_cast<void*>(first),  // NOLINT(*-int-to-ptr)
-                 table.dtype, (std::max(host.end(), cached.end()) - first) / unit, table.width,
-                 unit / size};
+  view.combined = {reinterpret_cast<void*>(first),  // NOLINT(*-int-to-ptr)
+                   table.dtype, (std::max(host.end(), cached.end()) - first) / unit, table.width,
+                   unit / size};
   view.host_rows = rows_of(table);
   view.cached_rows = rows_of(view.cached.rows);
-}
-
-template <class Rule>
-StateShape state_shape(const Rule& rule, std::int64_t width) {
-  if (rule.is_rowwise()) return {1, 1, true};
-  return rule.planes() > 0 ? StateShape{rule.planes(), width} : StateShape{};
-}
-
-inline std::int64_t plane_floats(StateShape shape, std::int64_t rows) {
-  return round_up<std::int64_t>(rows * shape.floats, 4);
-}
-
-/// As `state_floats` gives for the table alone.
-inline std::int64_t host_state_floats(const CacheView& view) {
-  const std::int64_t rows = view.host.rows.rows;
-  return view.state.is_rowwise ? rows : view.state.planes * plane_floats(view.state, rows);
-}
-
-inline float* take_cached_state(Arena& arena, const CacheView& view, StateShape shape) {
-  return arena.take<float>(shape.planes * plane_floats(shape, view.slot_count()));
 }
 
 }  // namespace cuembed::detail

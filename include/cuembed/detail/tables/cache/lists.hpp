@@ -1,7 +1,7 @@
 // Work on a list whose length may be known only where it runs.
 //
-// `run_list(context, list, crew, job)` calls `job(i, team, tally)` for each item, on each thread of
-// its team. On the CPU a team is always one thread.
+// `run_list(context, list, crew, job)` calls `job(i, team, counts)` for each item, on each thread
+// of its team. On the CPU a team is always one thread.
 #pragma once
 
 #include <cstdint>
@@ -43,26 +43,26 @@ struct Team {
 };
 
 /// One thread's counts. They reach a cache's totals when it turns to another cache, or ends.
-class Tally {
+class CacheCounts {
  public:
   template <Counted kind>
   CUEMBED_HD void add(const CacheView& cache) {
-    if (cache.counters != owner_) hand_in();
+    if (cache.counters != owner_) flush();
     owner_ = cache.counters;
-    ++counts_[static_cast<int>(kind)];
+    ++local_[static_cast<int>(kind)];
   }
 
-  CUEMBED_HD void hand_in() {
+  CUEMBED_HD void flush() {
     CUEMBED_UNROLL
     for (int kind = 0; kind < counted_kinds; ++kind) {
-      if (counts_[kind] != 0) add_to_total(owner_->totals[kind], counts_[kind]);
-      counts_[kind] = 0;
+      if (local_[kind] != 0) add_to_total(owner_->totals[kind], local_[kind]);
+      local_[kind] = 0;
     }
   }
 
  private:
   CacheCounters* owner_ = nullptr;
-  std::uint32_t counts_[counted_kinds] = {};
+  std::uint32_t local_[counted_kinds] = {};
 };
 
 }  // namespace cuembed::detail

@@ -10,7 +10,7 @@
 #pragma once
 
 #include "cuembed/detail/tables/cache/moves.hpp"
-#include "cuembed/detail/tables/set/lookups.hpp"
+#include "cuembed/detail/tables/lookups.hpp"
 
 namespace cuembed::detail {
 
@@ -20,18 +20,18 @@ enum class Purpose : std::uint8_t {
   peek,  // changes and counts nothing
 };
 
-struct AskedSet {
+struct AskedBucket {
   const CacheView* cache;
-  std::uint32_t set;
+  std::uint32_t bucket;
 };
 
 struct CachePass {
-  SetLookups lookups;
+  TableLookups lookups;
   Purpose purpose;
-  /// For each entry, its row in the cache's window or in a table without one; -1 if it is absent.
+  /// For each entry, its row in the cache's combined or in a table without one; -1 if it is absent.
   std::int64_t* ids = nullptr;
   List<std::int32_t> missing;
-  List<AskedSet> asked;
+  List<AskedBucket> asked;
   List<RowMove> moves;
 
   CUEMBED_HD std::uint32_t now(const CacheView& cache) const {
@@ -43,32 +43,16 @@ struct CachePass {
   CUEMBED_HD std::uint32_t salt(const CacheView& cache) const {
     return scramble_word(now(cache)) >> 1;
   }
-
-  struct Entry {
-    const CacheView* cache = nullptr;
-    std::int64_t row = -1;
-  };
-
-  template <class Report>
-  CUEMBED_HD Entry entry(std::int32_t position, const Report& report) const {
-    const std::int64_t index = lookups.all.indices[position];
-    if (!lookups.all.covers(position) || lookups.all.is_padding(index)) return {};
-    const int feature = lookups.set.features != nullptr ? lookups.feature_of(position) : -1;
-    const TableInfo table = feature < 0 ? lookups.set.lone_table : lookups.table_of(feature);
-    if (index >= 0 && index < table.matrix.rows) return {table.cache, index};
-    report(Fault{FaultKind::index, index, position, table.matrix.rows, feature});
-    return {};
-  }
 };
 
 template <class Memory>
-CachePass take_cache_pass(Memory& memory, const SetFacts& set, const SetLookups& lookups,
+CachePass take_cache_pass(Memory& memory, const Tables& tables, const TableLookups& lookups,
                           Purpose purpose) {
   const std::int64_t nnz = lookups.all.nnz;
-  std::int64_t sets = 0;
+  std::int64_t buckets = 0;
   std::int64_t slots = 0;
-  for (const auto& cache : set.caches) {
-    sets += cache->view.sets;
+  for (const auto& cache : tables.caches) {
+    buckets += cache->view.buckets;
     slots += cache->view.slot_count();
   }
   const auto take_list = [&](auto& list, std::int64_t most) {
@@ -79,7 +63,7 @@ CachePass take_cache_pass(Memory& memory, const SetFacts& set, const SetLookups&
   CachePass pass{lookups, purpose, nullptr, {}, {}, {}};
   if (purpose != Purpose::prefetch) pass.ids = memory.template take<std::int64_t>(nnz);
   take_list(pass.missing, purpose == Purpose::forward ? nnz : 0);
-  take_list(pass.asked, sets);
+  take_list(pass.asked, buckets);
   take_list(pass.moves, slots);
   return pass;
 }
@@ -88,9 +72,9 @@ CachePass take_cache_pass(Memory& memory, const SetFacts& set, const SetLookups&
 struct BeginPass {
   CachePass pass;
 
-  CUEMBED_HD void operator()(std::int64_t table, Team /*team*/, Tally& /*tally*/) const {
+  CUEMBED_HD void operator()(std::int64_t table, Team /*team*/, CacheCounts& /*counts*/) const {
     if (table == 0) *pass.missing.count = *pass.asked.count = *pass.moves.count = 0;
-    const CacheView* cache = pass.lookups.set.table(static_cast<int>(table)).cache;
+    const CacheView* cache = pass.lookups.tables.table(static_cast<int>(table)).cache;
     if (cache == nullptr || pass.purpose != Purpose::forward) return;
     store_relaxed(cache->counters->clock, load_relaxed(cache->counters->clock) + 2);
   }
@@ -101,16 +85,16 @@ struct FindRows {
   CachePass pass;
   Report report;
 
-  CUEMBED_HD void operator()(std::int64_t i, Team /*team*/, Tally& tally) const {
+  CUEMBED_HD void operator()(std::int64_t i, Team /*team*/, CacheCounts& counts) const {
     const auto position = static_cast<std::int32_t>(i);
-    const CachePass::Entry entry = pass.entry(position, report);
-    std::int64_t id = entry.row;
-    if (entry.cache != nullptr) {
-      const CacheView& cache = *entry.cache;
+    const Entry entry = pass.lookups.entry(position, report);
+    std::int64_t id = larger(entry.row, +absent_row);
+    if (entry.row >= 0 && entry.table.cache != nullptr) {
+      const CacheView& cache = *entry.table.cache;
       const auto row = static_cast<std::uint32_t>(entry.row);
       const std::uint32_t slot = cache.find(row);
       id = slot != no_row ? cache.cached_rows[slot] : cache.host_rows[row];
-      if (pass.purpose == Purpose::forward) tally.add<Counted::lookups>(cache);
+      if (pass.purpose == Purpose::forward) counts.add<Counted::lookups>(cache);
       if (pass.purpose != Purpose::peek) {
         slot != no_row ? note_use(cache, slot) : ask(cache, row, position);
       }
@@ -129,7 +113,8 @@ struct FindRows {
 
   CUEMBED_HD void ask(const CacheView& cache, std::uint32_t row, std::int32_t position) const {
     const RowHome home = cache.home_of(row);
-    if (cache.ask_for(home.set, home.tag ^ pass.salt(cache))) pass.asked.append({&cache, home.set});
+    if (cache.ask_for(home.bucket, home.tag ^ pass.salt(cache)))
+      pass.asked.append({&cache, home.bucket});
     if (pass.purpose == Purpose::forward) pass.missing.append(position);
   }
 };
@@ -137,27 +122,28 @@ struct FindRows {
 struct AdmitRows {
   CachePass pass;
 
-  CUEMBED_HD void operator()(std::int64_t i, Team /*team*/, Tally& tally) const {
-    const AskedSet asked = pass.asked.items[i];
+  CUEMBED_HD void operator()(std::int64_t i, Team /*team*/, CacheCounts& counts) const {
+    const AskedBucket asked = pass.asked.items[i];
     const CacheView cache = *asked.cache;
     const bool is_forward = pass.purpose == Purpose::forward;
     const std::uint32_t now = pass.now(cache);
     // A forward spares what was prefetched for it. A prefetch spares the last forward's rows, and
     // what was prefetched before that, which may be for the next.
     const std::uint32_t in_use = is_forward ? 1 : 2;
-    cache.halve_uses_if_due(asked.set);
-    std::uint32_t* const wanted = cache.wanted + std::size_t{asked.set} * cache.ways;
+    cache.halve_uses_if_due(asked.bucket);
+    std::uint32_t* const wanted = cache.wanted + std::size_t{asked.bucket} * cache.ways;
     for (std::uint32_t k = 0; k < cache.ways && wanted[k] != no_row; ++k) {
       const std::uint32_t tag = wanted[k] ^ pass.salt(cache);
       wanted[k] = no_row;
-      const std::uint32_t slot = cache.victim({asked.set, tag, tag % cache.ways}, now, in_use);
+      const std::uint32_t slot = cache.victim({asked.bucket, tag, tag % cache.ways}, now, in_use);
       if (slot == no_row) continue;
       const CacheSlot old = cache.slots[slot];
-      cache.slots[slot] = {cache.row_at(asked.set, tag), SlotMark{0}.with(now, is_forward ? 1 : 0)};
+      cache.slots[slot] = {cache.row_at(asked.bucket, tag),
+                           SlotMark{0}.with(now, is_forward ? 1 : 0)};
       pass.moves.append({asked.cache, slot, old.mark.is_dirty() ? old.row : no_row});
-      is_forward ? tally.add<Counted::fetched>(cache) : tally.add<Counted::prefetched>(cache);
-      if (old.row != no_row) tally.add<Counted::evicted>(cache);
-      if (old.mark.is_dirty()) tally.add<Counted::written_back>(cache);
+      is_forward ? counts.add<Counted::fetched>(cache) : counts.add<Counted::prefetched>(cache);
+      if (old.row != no_row) counts.add<Counted::evicted>(cache);
+      if (old.mark.is_dirty()) counts.add<Counted::written_back>(cache);
     }
   }
 };
@@ -167,13 +153,14 @@ struct FindNewRows {
   CachePass pass;
   Report report;
 
-  CUEMBED_HD void operator()(std::int64_t i, Team /*team*/, Tally& tally) const {
+  CUEMBED_HD void operator()(std::int64_t i, Team /*team*/, CacheCounts& counts) const {
     const std::int32_t position = pass.missing.items[i];
-    const CachePass::Entry entry = pass.entry(position, report);
-    if (entry.cache == nullptr) return;
-    const std::uint32_t slot = entry.cache->find(static_cast<std::uint32_t>(entry.row));
-    if (slot == no_row) return tally.add<Counted::bypassed>(*entry.cache);
-    pass.ids[position] = entry.cache->cached_rows[slot];
+    const Entry entry = pass.lookups.entry(position, report);
+    if (entry.row < 0 || entry.table.cache == nullptr) return;
+    const CacheView& cache = *entry.table.cache;
+    const std::uint32_t slot = cache.find(static_cast<std::uint32_t>(entry.row));
+    if (slot == no_row) return counts.add<Counted::bypassed>(cache);
+    pass.ids[position] = cache.cached_rows[slot];
   }
 };
 

@@ -30,19 +30,20 @@ CUEMBED_HD void copy_bytes(void* to, const void* from, std::int64_t bytes,
 struct StoredRow {
   const RowStore& store;
   std::uint32_t row;
-
-  CUEMBED_HD float* state(int plane, std::int64_t floats) const {
-    return store.state + plane * store.plane_floats + row * floats;
-  }
 };
 
 CUEMBED_HD void copy_row(const CacheView& cache, StoredRow to, StoredRow from, Team team) {
   copy_bytes(row_address(to.store.rows, to.row), row_address(from.store.rows, from.row),
-             row_bytes(cache.window), cache.window.stride * size_of(cache.window.dtype), team);
-  const std::int64_t floats = cache.state.floats;
+             row_bytes(cache.combined), cache.combined.stride * size_of(cache.combined.dtype),
+             team);
+  const std::int64_t width = cache.combined.width;
   for (int plane = 0; plane < cache.state.planes; ++plane) {
-    copy_bytes(to.state(plane, floats), from.state(plane, floats), 4 * floats,
-               floats % 4 == 0 ? 16 : 4, team);
+    copy_bytes(to.store.state.plane(plane) + to.row * width,
+               from.store.state.plane(plane) + from.row * width, 4 * width, width % 4 == 0 ? 16 : 4,
+               team);
+  }
+  if (cache.state.has_row_state && team.member == 0) {
+    to.store.state.rows[to.row] = from.store.state.rows[from.row];
   }
 }
 
@@ -57,7 +58,7 @@ struct RowMove {
 struct MoveRows {
   const RowMove* moves;
 
-  CUEMBED_HD void operator()(std::int64_t i, Team team, Tally& /*tally*/) const {
+  CUEMBED_HD void operator()(std::int64_t i, Team team, CacheCounts& /*counts*/) const {
     const RowMove move = moves[i];
     const CacheView& cache = *move.cache;
     const StoredRow slot{cache.cached, move.slot};
@@ -71,7 +72,7 @@ struct MoveRows {
 struct WriteBackSlot {
   CacheView cache;
 
-  CUEMBED_HD void operator()(std::int64_t i, Team team, Tally& /*tally*/) const {
+  CUEMBED_HD void operator()(std::int64_t i, Team team, CacheCounts& /*counts*/) const {
     const CacheSlot slot = cache.slots[i];
     if (!slot.mark.is_dirty()) return;
     copy_row(cache, {cache.host, slot.row}, {cache.cached, static_cast<std::uint32_t>(i)}, team);
@@ -81,17 +82,17 @@ struct WriteBackSlot {
 struct MarkSlotClean {
   CacheView cache;
 
-  CUEMBED_HD void operator()(std::int64_t i, Team /*team*/, Tally& tally) const {
+  CUEMBED_HD void operator()(std::int64_t i, Team /*team*/, CacheCounts& counts) const {
     if (!cache.slots[i].mark.is_dirty()) return;
     cache.slots[i].mark.word &= ~SlotMark::dirty_bit;
-    tally.add<Counted::written_back>(cache);
+    counts.add<Counted::written_back>(cache);
   }
 };
 
 struct EmptySlot {
   CacheView cache;
 
-  CUEMBED_HD void operator()(std::int64_t i, Team /*team*/, Tally& /*tally*/) const {
+  CUEMBED_HD void operator()(std::int64_t i, Team /*team*/, CacheCounts& /*counts*/) const {
     cache.slots[i] = {no_row, {0}};
     cache.wanted[i] = no_row;
   }
@@ -104,7 +105,7 @@ struct SetValue {
   T* target;
   T value;
 
-  CUEMBED_HD void operator()(std::int64_t /*only*/, Team /*team*/, Tally& /*tally*/) const {
+  CUEMBED_HD void operator()(std::int64_t /*only*/, Team /*team*/, CacheCounts& /*counts*/) const {
     *target = value;
   }
 };
@@ -113,7 +114,7 @@ struct WriteStats {
   const CacheCounters* counters;
   CacheStats* stats;
 
-  CUEMBED_HD void operator()(std::int64_t /*only*/, Team /*team*/, Tally& /*tally*/) const {
+  CUEMBED_HD void operator()(std::int64_t /*only*/, Team /*team*/, CacheCounts& /*counts*/) const {
     *stats = counters->stats();
   }
 };

@@ -57,22 +57,36 @@ struct Format {
   }
 };
 
-/// Calls `f` with the `Format` that `format` names.
-#if defined(__CUDACC__)
-#pragma nv_exec_check_disable
-#endif
-template <class F>
-CUEMBED_HD auto with_format(Quantization format, const F& f) {
-  if (format == Quantization::int8) return f(Format<Quantization::int8>{});
-  if (format == Quantization::int4) return f(Format<Quantization::int4>{});
-  if (format == Quantization::fp8_e4m3) return f(Format<Quantization::fp8_e4m3>{});
-  return f(Format<Quantization::fp8_e5m2>{});
+inline void check_format(Operation operation, const char* name, Quantization format) {
+  require(format <= Quantization::fp8_e5m2, operation, name, " has an unknown format, ",
+          static_cast<int>(format));
 }
 
-/// A lane takes 8 codes as it takes 8 halves, so work is planned as for this matrix. Its stride
-/// still counts bytes.
+/// Calls `f` with the `Format` that `format` names. A kernel's has been checked before its launch.
+CUEMBED_CALLS_EITHER_SIDE
+template <class F>
+CUEMBED_HD void with_format(Quantization format, const F& f) {
+  switch (format) {
+    case Quantization::int8:
+      return f(Format<Quantization::int8>{});
+    case Quantization::int4:
+      return f(Format<Quantization::int4>{});
+    case Quantization::fp8_e4m3:
+      return f(Format<Quantization::fp8_e4m3>{});
+    case Quantization::fp8_e5m2:
+      return f(Format<Quantization::fp8_e5m2>{});
+  }
+#if !defined(__CUDA_ARCH__)
+  check_format(Operation::quantize, "the table", format);
+#endif
+}
+
+/// A lane takes 8 codes as it takes 8 halves, so work on quantized rows is planned for this type.
+inline constexpr DType planned_dtype = DType::float16;
+
+/// The matrix that work is planned for. Its stride still counts bytes.
 inline InMatrix as_planned(const QuantizedMatrix& m) {
-  return {m.data, DType::float16, m.rows, m.width, m.stride};
+  return {m.data, planned_dtype, m.rows, m.width, m.stride};
 }
 
 inline QuantizedMatrix as_quantized(const InMatrix& planned, Quantization format) {
@@ -96,7 +110,7 @@ inline Region region(const char* name, const QuantizedMatrix& m) {
 /// Packed rows may start anywhere, on either device.
 inline void check_table(Operation operation, const char* name, const QuantizedMatrix& m,
                         bool /*on_gpu*/ = false) {
-  require(m.format <= Quantization::fp8_e5m2, operation, name, " has an unknown format");
+  check_format(operation, name, m.format);
   check_extents(operation, name, as_planned(m));
 }
 

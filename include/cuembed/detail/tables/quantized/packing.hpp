@@ -136,9 +136,11 @@ struct PackRows {
   template <class Math, class Team>
   CUEMBED_HD FaultKind run(std::int64_t row, const Team& team) const {
     const Span<Wide<T>> span = team.join(own_span<Math>(table.row(row), team));
-    return with_format(format, [&](auto known) {
-      return this->template pack<Math, decltype(known)>(row, span, team);
+    FaultKind fault = FaultKind::none;
+    with_format(format, [&](auto known) {
+      fault = this->template pack<Math, decltype(known)>(row, span, team);
     });
+    return fault;
   }
 
  private:

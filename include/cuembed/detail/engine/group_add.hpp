@@ -35,23 +35,26 @@ struct AddLayout {
   std::vector<AddMember> members;
   /// The batch, as yet without its keys.
   Lookups batch;
-  PartsShape shape;
+  PartsShape shape{};
 
   template <class T>
   explicit AddLayout(const std::vector<IndexAdd<T>>& group) {
-    SetFacts targets;
-    std::int64_t nnz = 0;
+    shape.count = static_cast<int>(group.size());
+    shape.element_bytes = sizeof(T);
+    std::int64_t rows = 0;
     for (const IndexAdd<T>& member : group) {
-      members.push_back({member.target, member.indices, member.values, targets.total_rows, nnz});
-      targets.add(InMatrix(member.target));
-      targets.access_width = std::min(targets.access_width, access_width(member.values));
-      nnz += member.values.rows;
+      members.push_back({member.target, member.indices, member.values, rows, shape.items});
+      rows += member.target.rows;
+      shape.items += member.values.rows;
+      shape.total_width += member.target.width;
+      shape.max_width = std::max(shape.max_width, member.target.width);
+      shape.access_limit =
+          std::min({shape.access_limit, access_width(member.target), access_width(member.values)});
     }
-    check_index_count(Operation::group_index_add, nnz);
-    batch = member_lookups(-1, nullptr, nnz, targets.total_rows);
+    check_index_count(Operation::group_index_add, shape.items);
+    batch = member_lookups(-1, nullptr, shape.items, rows);
     batch.padding = -1;
     batch.has_padding = true;
-    shape = table_parts(targets, {nullptr, dtype_of<T>(), 0, 0, 0}, nnz);
   }
 };
 

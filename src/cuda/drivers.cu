@@ -2,4 +2,4 @@
 
 using ThisDevice = cuembed::Cuda;
 
-#include "../cache.inc"
+#include "../drivers.inc"

@@ -1,9 +1,7 @@
 #pragma once
 
 #include "cuembed/detail/cpu/runtime/row_teams.hpp"
-#include "cuembed/detail/ops/forward.hpp"
 #include "cuembed/detail/ops/gemv.hpp"
-#include "cuembed/detail/ops/set_forward.hpp"
 #include "cuembed/detail/tables/quantized/packing.hpp"
 
 #if defined(__CUDACC__)
@@ -41,32 +39,6 @@ void run_dequantize(const Device& device, const QuantizedMatrix& table, OutMatri
   with_source(table, [&](auto source) {
     run_row_teams(context, table.rows, table.width, UnpackRows<decltype(source)>{source, out});
   });
-}
-
-template <class Device>
-void run_quantized_forward(const Device& device, const QuantizedMatrix& table, const Bags& bags,
-                           Mode mode, OutMatrix out) {
-  const Lookups lookups = checked_forward<Context<Device>>(table, bags, mode, out);
-  Context<Device> context(device, Operation::forward);
-  check_entries(context, lookups);
-  const Lookups ordered = in_bag_order(context, lookups);
-  with_source(table, [&](auto source) {
-    pool_rows(context, ordered, source, mode, out, Sums::wide, nullptr);
-  });
-  fill_bad_bags(context, BadBags{lookups, out});
-}
-
-template <class Device>
-void run_quantized_set_forward(const Device& device, const SetLayout& layout, const Bags& bags,
-                               OutMatrix out) {
-  const SetFacts& set = SetAccess::on(Operation::forward, layout, Context<Device>::on_gpu);
-  const SetLookups lookups = checked_set_forward(set, bags, out);
-  Context<Device> context(device, Operation::forward);
-  const SetLookups ordered = checked_in_bag_order(context, lookups);
-  with_format(set.quantization, [&](auto format) {
-    pool_features<QuantizedRows<decltype(format)>>(context, set, ordered, out, Sums::wide, nullptr);
-  });
-  fill_bad_bags(context, BadSetBags{lookups, out});
 }
 
 template <class Device>

@@ -1,5 +1,5 @@
-// How much scratch each operation takes on the GPU. Plain C++, so it needs neither nvcc nor a
-// device.
+// The scratch of the sort and of the gather-reduce engine. This is plain C++, so that it can be
+// sized without nvcc or a device.
 #pragma once
 
 #include <cstddef>
@@ -128,55 +128,20 @@ inline void count_sort_by_row(Arena& arena, const Lookups& lookups, Mode mode) {
 }
 
 inline RowShape checked_row_shape(Operation operation, InMatrix m) {
+  check_dtype(operation, "the matrix", m.dtype);
   require(m.width >= 1 && m.width <= 1 << 30, operation, "the width is ", m.width,
           ", expected 1 to 2^30");
   return {m.width, size_of(m.dtype)};
 }
 
-inline std::size_t forward_scratch(InMatrix table, const Bags& bags, Mode mode, bool transposes,
-                                   bool is_quantized = false) {
-  const Lookups lookups = make_lookups(Operation::forward, bags, mode, 0);
-  RowShape row = checked_row_shape(Operation::forward, table);
-  row.is_quantized = is_quantized;
-  Arena arena;
-  count_grouping(arena, lookups);
-  if (transposes && mode == Mode::mean) count_bag_sums(arena, lookups);
-  if (transposes) count_sort_by_row(arena, lookups, mode);
-  count_pooling(arena, lookups, mode, row);
-  return arena.bytes_needed();
-}
-
-inline std::size_t transpose_scratch(const Bags& bags, Mode mode) {
-  const Lookups lookups = make_lookups(Operation::transpose, bags, mode, 0);
-  Arena arena;
-  if (mode == Mode::mean) {
-    count_grouping(arena, lookups);
-    count_bag_sums(arena, lookups);
-  }
-  count_sort_by_row(arena, lookups, mode);
-  return arena.bytes_needed();
-}
-
-inline std::size_t backward_scratch(InMatrix grad_output, std::int64_t nnz) {
+/// For a gather-reduce over the runs of `nnz` sorted entries, as a lone table's backward is.
+inline std::size_t runs_scratch(InMatrix grad_output, std::int64_t nnz) {
   check_index_count(Operation::backward, nnz);
   const RowShape row = checked_row_shape(Operation::backward, grad_output);
   Arena arena;
   count_carries<Sum>(arena, row, [&](const Tuning& tuning) {
     return plan_run_chunks(tuning, nnz, 0, row).blocks;
   });
-  return arena.bytes_needed();
-}
-
-inline std::size_t weights_grad_scratch(const Bags& bags, Mode mode) {
-  const Lookups lookups = make_lookups(Operation::weights_grad, bags, mode, 0);
-  Arena arena;
-  if (mode == Mode::mean) {
-    count_grouping(arena, lookups);
-    arena.take<double>(lookups.nnz);
-    arena.take<double>(lookups.batch);
-    arena.take<double>(lookups.batch);
-    count_bag_sums(arena, lookups);
-  }
   return arena.bytes_needed();
 }
 

@@ -1,8 +1,9 @@
 // The scratch of a group index add. Plain C++, as scratch.hpp is.
 #pragma once
 
-#include "cuembed/detail/cuda/scratch/set_scratch.hpp"
-#include "cuembed/detail/tables/set/group_add.hpp"
+#include "cuembed/detail/cuda/scratch/parts.hpp"
+#include "cuembed/detail/engine/group_add.hpp"
+#include "cuembed/detail/tables/lookups.hpp"
 
 namespace cuembed::detail::cuda {
 
@@ -18,7 +19,7 @@ inline std::size_t group_add_scratch(const AddLayout& layout) {
   take_keys(arena, layout.batch.nnz, layout.batch.num_rows);
   count_sort_by_row(arena, layout.batch, Mode::sum);
   arena.rewind(lasting);
-  count_parts<Sum>(arena, plan_gradients, layout.shape);
+  count_parts<Sum>(arena, layout.shape, Pass::backward);
   return arena.bytes_needed();
 }
 

@@ -2,4 +2,4 @@
 
 using ThisDevice = cuembed::Cpu;
 
-#include "../cache.inc"
+#include "../drivers.inc"

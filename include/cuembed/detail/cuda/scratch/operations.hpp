@@ -1,0 +1,158 @@
+// How much scratch each operation on tables takes on the GPU. Each function counts the steps of
+// its driver in ops/. This is plain C++, so it needs neither nvcc nor a device.
+#pragma once
+
+#include "cuembed/detail/cuda/scratch/parts.hpp"
+#include "cuembed/detail/tables/cache/lookups.hpp"
+#include "cuembed/detail/tables/cache/updates.hpp"
+#include "cuembed/detail/tables/padded_columns.hpp"
+#include "cuembed/detail/tables/stored_grads.hpp"
+
+namespace cuembed::detail::cuda {
+
+/// Whether a set's output, or its gradient, goes through the padded form: only if its columns
+/// would keep some table from the loads that the table allows.
+inline bool pads_columns(const Tables& tables, const PartsShape& shape, std::int64_t rows) {
+  const int widest = 1 << (bit_width(shape.access_widths) - 1);
+  return tables.is_set() && splits_by_alignment(shape) &&
+         columns_per_lane(tables.column_access_width, shape.element_bytes) <
+             columns_per_lane(widest, shape.element_bytes) &&
+         (rows / CopyColumns::rows_each + 1) * tables.padded_columns <= INT32_MAX;
+}
+
+/// Scratch is sized before the output's type is known. It allows for the type of the sums.
+inline DType widest_padded_type(const Tables& tables) {
+  return common_type(tables.dtype, DType::float32);
+}
+
+inline bool pads_output(const Tables& tables, const TableLookups& lookups, DType out) {
+  const auto gains = [&](const FormatGroup& group) {
+    return pads_columns(tables, feature_parts(tables, group, lookups.items()), lookups.batch);
+  };
+  return tables.is_set() && size_of(out) <= size_of(widest_padded_type(tables)) &&
+         std::any_of(tables.formats.begin(), tables.formats.end(), gains);
+}
+
+inline void count_pooling(Arena& arena, const Tables& tables, const TableLookups& lookups) {
+  if (!tables.is_set()) {
+    RowShape row = checked_row_shape(Operation::forward, tables.tables[0].matrix);
+    row.is_quantized = tables.has_quantized;
+    return count_pooling(arena, lookups.all, tables.mode(), row);
+  }
+  const std::size_t lasting = arena.mark();
+  if (const DType type = widest_padded_type(tables); pads_output(tables, lookups, type)) {
+    take_padded(arena, tables, {nullptr, type, lookups.batch, 0, 0}, false);
+  }
+  for (const FormatGroup& group : tables.formats) {
+    const PartsShape shape = feature_parts(tables, group, lookups.items());
+    count_parts<Sum>(arena, shape, Pass::forward);
+    if (group.modes.has(Mode::mean)) count_parts<SumAndTotal>(arena, shape, Pass::forward);
+    if (group.modes.has(Mode::max)) count_parts<Max>(arena, shape, Pass::forward);
+  }
+  arena.rewind(lasting);
+}
+
+inline void count_resolving(Arena& arena, const Tables& tables, const TableLookups& lookups,
+                            Purpose purpose) {
+  if (!tables.caches.empty()) take_cache_pass(arena, tables, lookups, purpose);
+}
+
+inline void count_sorting(Arena& arena, const Tables& tables, const Lookups& lookups) {
+  if (tables.is_set()) take_keys(arena, lookups.nnz, tables.total_rows);
+  if (tables.modes.has(Mode::mean)) count_bag_sums(arena, lookups);
+  count_sort_by_row(arena, lookups, tables.mode());
+}
+
+inline std::size_t forward_scratch(const Tables& tables, const Bags& bags, bool transposes) {
+  const TableLookups lookups = make_lookups(Operation::forward, tables, bags);
+  Arena arena;
+  count_grouping(arena, lookups.all);
+  count_resolving(arena, tables, lookups, Purpose::forward);
+  count_pooling(arena, tables, lookups);
+  if (transposes) count_sorting(arena, tables, lookups.all);
+  return arena.bytes_needed();
+}
+
+inline std::size_t transpose_scratch(const Tables& tables, const Bags& bags) {
+  const Lookups lookups = make_lookups(Operation::transpose, tables, bags).all;
+  Arena arena;
+  if (tables.is_set() || tables.mode() == Mode::mean) count_grouping(arena, lookups);
+  count_sorting(arena, tables, lookups);
+  return arena.bytes_needed();
+}
+
+inline std::size_t weights_grad_scratch(const Tables& table, const Bags& bags) {
+  const TableLookups lookups = make_lookups(Operation::weights_grad, table, bags);
+  Arena arena;
+  count_resolving(arena, table, lookups, Purpose::peek);
+  if (table.mode() == Mode::mean) {
+    count_grouping(arena, lookups.all);
+    arena.take<double>(lookups.all.nnz);
+    arena.take<double>(lookups.batch);
+    arena.take<double>(lookups.batch);
+    count_bag_sums(arena, lookups.all);
+  }
+  return arena.bytes_needed();
+}
+
+inline std::size_t prefetch_scratch(const Tables& cached, const Bags& bags) {
+  Arena arena;
+  count_resolving(arena, cached, make_lookups(Operation::prefetch, cached, bags),
+                  Purpose::prefetch);
+  return arena.bytes_needed();
+}
+
+/// Counts what `with_gradient_source` takes, and returns the parts that read that source.
+inline PartsShape count_gradient_source(Arena& arena, Operation operation, const Tables& tables,
+                                        InMatrix grad_output, std::int64_t nnz) {
+  check_index_count(operation, nnz);
+  checked_row_shape(operation, tables.tables[0].matrix);
+  const PartsShape shape = table_parts(tables, grad_output.dtype, nnz);
+  if (pads_columns(tables, shape, grad_output.rows)) take_padded(arena, tables, grad_output, true);
+  return shape;
+}
+
+inline std::size_t backward_scratch(const Tables& tables, InMatrix grad_output, std::int64_t nnz) {
+  if (!tables.is_set()) return runs_scratch(grad_output, nnz);
+  Arena arena;
+  const PartsShape shape =
+      count_gradient_source(arena, Operation::backward, tables, grad_output, nnz);
+  arena.take<CompressedGrad>(shape.count);
+  count_parts<Sum>(arena, shape, Pass::backward);
+  return arena.bytes_needed();
+}
+
+inline std::size_t step_scratch(const Tables& tables, InMatrix grad_output, std::int64_t nnz) {
+  Arena arena;
+  const PartsShape shape = count_gradient_source(arena, Operation::step, tables, grad_output, nnz);
+  if (!tables.caches.empty()) take_targets(arena, nnz);
+  count_update(arena, shape);
+  return arena.bytes_needed();
+}
+
+/// The tables are not given, so this allows for a set, with caches, and with 64-bit keys.
+inline std::size_t apply_scratch(const SmallVector<StoredGrad>& grads) {
+  if (grads.size() == 0) return 0;
+  const StoredBatch batch(grads);
+  PartsShape shape{static_cast<int>(grads.size()), 0, 0, size_of(grads[0].values.dtype), batch.nnz};
+  shape.sizes = batch.sizes.data();
+  for (const StoredGrad& grad : grads) {
+    shape.total_width += checked_row_shape(Operation::apply, grad.values).width;
+    shape.max_width = std::max(shape.max_width, grad.values.width);
+  }
+  const Lookups rows = lookup_of_rows(nullptr, batch.nnz, 0);
+  TransposeShape transposed;
+  transposed.tables = shape.count;
+  Arena arena;
+  arena.take<StoredPart>(shape.count);
+  lay_out_transposed(arena, rows, transposed);
+  const std::size_t lasting = arena.mark();
+  take_keys(arena, batch.nnz, INT64_MAX);
+  count_sort_by_row(arena, rows, Mode::sum);
+  arena.rewind(lasting);
+  take_targets(arena, batch.nnz);
+  count_update(arena, shape);
+  return arena.bytes_needed();
+}
+
+}  // namespace cuembed::detail::cuda

@@ -1,0 +1,113 @@
+// The plan and the scratch of a launch with several parts. This is plain C++, so that scratch can
+// be sized without nvcc or a device.
+#pragma once
+
+#include "cuembed/detail/cuda/scratch/engines.hpp"
+#include "cuembed/detail/engine/parts.hpp"
+
+namespace cuembed::detail::cuda {
+
+/// A launch has one load width. Parts that allow different ones get launches of their own if the
+/// batch is large enough to repay them, and otherwise all take the narrowest.
+inline bool splits_by_alignment(const PartsShape& shape) {
+  const double mean_width = static_cast<double>(shape.total_width) / shape.count;
+  return static_cast<double>(shape.items) * mean_width >= min_split_elements;
+}
+
+enum class Pass : std::uint8_t {
+  forward,
+  backward,
+  update,
+  /// An update whose rule has row state takes each row in one slice if that is possible.
+  update_whole_rows,
+  /// Otherwise this pass comes first, and only sums each row's squares.
+  row_squares,
+};
+
+/// The device shares `blocks` out among the parts, and gives each at least one for each slice.
+struct PartsPlan {
+  PartsShape shape;
+  int slice_bytes;
+  int blocks;
+  /// One block takes all of a chunk's slices in turn, which `Pass::row_squares` needs.
+  bool is_serial;
+
+  /// The slices that count as one, when the blocks are shared out.
+  CUEMBED_HD int slices_at_once() const { return is_serial ? 8 : 1; }
+};
+
+inline PartsPlan plan_parts(const Tuning& tuning, const PartsShape& shape, Pass pass) {
+  ChunkWork work{tuning.update, tuning.multiprocessors, pass >= Pass::update};
+  if (!work.updates) work.tuning = pass == Pass::forward ? tuning.features : tuning.backward;
+  const bool is_serial = pass == Pass::row_squares;
+  if (is_serial) work.tuning.waves = 1;
+  const auto mean_width = ceil_div<std::int64_t>(shape.total_width, shape.count);
+  const RowShape mean{round_up<std::int64_t>(mean_width, 16 / shape.element_bytes),
+                      shape.element_bytes, shape.is_quantized};
+  const int slice_bytes =
+      pass > Pass::update ? 16 * warp_lanes : mean.slice_scale() * work.tuning.slice_bytes;
+  PartsPlan plan{shape, slice_bytes, 0, is_serial};
+  if (shape.sizes == nullptr) {
+    plan.blocks = static_cast<int>(plan_chunks(work, shape.items, mean).all_blocks());
+  } else {
+    for (int p = 0; p < shape.count; ++p)
+      plan.blocks += plan_parts(tuning, shape.alone(p), pass).blocks;
+  }
+  return plan;
+}
+
+/// Room for any kernel's description of a part.
+struct alignas(16) JobSpace {
+  char bytes[768];
+};
+
+template <class State>
+struct PartsScratch {
+  JobSpace* jobs;
+  std::uint32_t* block_ends;
+  /// With `PartsShape::sizes`, the blocks that the host has planned for each part.
+  int* planned_blocks;
+  Carries<State> carries;
+  void* squares;
+};
+
+/// For states of N columns. It is handed out again afterwards, so launch what uses it at once.
+template <class State, class Memory>
+PartsScratch<State> borrow_parts_scratch(Memory& memory, const PartsPlan& plan, int columns) {
+  const PartsShape& shape = plan.shape;
+  const std::int64_t block_columns = std::min<std::int64_t>(
+      shape.max_width, plan.slices_at_once() * plan.slice_bytes / shape.element_bytes);
+  const std::int64_t states = (plan.blocks * block_columns + shape.total_width) / columns;
+  const std::size_t lasting = memory.mark();
+  const PartsScratch<State> scratch{
+      memory.template take<JobSpace>(shape.count),
+      memory.template take<std::uint32_t>(shape.count),
+      shape.sizes != nullptr ? memory.template take<int>(shape.count) : nullptr,
+      {memory.template take<State>(states), memory.template take<State>(states),
+       memory.template take<std::uint32_t>(plan.blocks + shape.count), 0},
+      memory.template take<char>(plan.is_serial ? shape.items * std::max(shape.element_bytes, 4)
+                                                : 0)};
+  memory.rewind(lasting);
+  return scratch;
+}
+
+/// Counts enough for a pass on any device.
+template <template <class> class Reducer>
+void count_parts(Arena& arena, const PartsShape& shape, Pass pass) {
+  for (const Tuning& tuning : tuning_table()) {
+    const PartsPlan plan = plan_parts(fit_tuning(tuning, any_multiprocessors), shape, pass);
+    if (shape.element_bytes == 8) {
+      borrow_parts_scratch<typename Reducer<double>::template State<1>>(arena, plan, 1);
+    } else {
+      borrow_parts_scratch<typename Reducer<float>::template State<1>>(arena, plan, 1);
+    }
+  }
+}
+
+inline void count_update(Arena& arena, const PartsShape& shape) {
+  count_parts<Sum>(arena, shape, Pass::update_whole_rows);
+  // Misaligned rows take a lane for each column.
+  if (shape.max_width > warp_lanes) count_parts<Sum>(arena, shape, Pass::row_squares);
+}
+
+}  // namespace cuembed::detail::cuda

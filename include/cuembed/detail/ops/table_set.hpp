@@ -1,0 +1,35 @@
+#pragma once
+
+#include <vector>
+
+#include "cuembed/detail/ops/backends.hpp"
+#include "cuembed/detail/ops/declarations.hpp"
+
+namespace cuembed::detail {
+
+template <class Device>
+void run_upload_set(const Device& device, Tables& set, Buffer storage) {
+  constexpr Operation operation = Operation::table_set;
+  Arena arena(storage.data);
+  set.view = lay_out_set(arena, set.table_count(), set.feature_count());
+  set.on_gpu = Context<Device>::on_gpu;
+  require(storage.data != nullptr && storage.bytes >= arena.bytes_needed(), operation,
+          "storage has ", storage.bytes, " bytes, but the set needs ", arena.bytes_needed());
+  check_device(operation, set, set.on_gpu);
+  check_apart(operation, region("storage", storage), set);
+  for (int i = 0; i < set.table_count(); ++i) {
+    with_rows(set.tables[i].matrix, set.tables[i].format, [&](const auto& rows) {
+      check_table(operation, join_text("table ", i).c_str(), rows, set.on_gpu);
+    });
+  }
+  std::vector<FeatureInfo> features(set.features.begin(), set.features.end());
+  for (FeatureInfo padded : set.features) {
+    padded.column = padded.padded_column;
+    features.push_back(padded);
+  }
+  Context<Device> context(device, operation);
+  upload(context, set.tables, set.view.tables);
+  upload(context, features, set.view.features);
+}
+
+}  // namespace cuembed::detail

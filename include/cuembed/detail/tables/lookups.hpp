@@ -1,0 +1,138 @@
+// A batch together with the tables that it looks up.
+#pragma once
+
+#include "cuembed/detail/engine/transposed.hpp"
+#include "cuembed/detail/tables/tables.hpp"
+
+namespace cuembed::detail {
+
+/// In place of a row's number. The sort takes the first as padding. It finds the second bad too,
+/// and so marks the transpose as faulty.
+inline constexpr std::int64_t absent_row = -1;
+inline constexpr std::int64_t bad_row = -2;
+
+/// What one index of a batch names.
+struct Entry {
+  std::int64_t row = absent_row;
+  /// -1 for a lone table.
+  int feature = -1;
+  TableInfo table = {};
+};
+
+struct TableLookups {
+  /// The bags of all features. For a set its `num_rows` means nothing, since each feature has its
+  /// own table.
+  Lookups all;
+  TablesView tables;
+  /// The bags of one feature.
+  std::int32_t batch;
+  /// Only for a set. A lone table's concat is already described as fixed bags of one index.
+  bool is_concat;
+  /// Whether the indices of cached tables have been replaced by rows of their combined views.
+  bool is_resolved = false;
+
+  std::int64_t output_rows() const { return is_concat ? all.nnz : batch; }
+  std::int64_t items() const { return std::int64_t{all.nnz} + (is_concat ? all.nnz : all.batch); }
+
+  /// The table of a set's feature.
+  CUEMBED_HD TableInfo table_of(int feature) const {
+    TableInfo table = tables.tables[tables.features[feature].table];
+    if (is_resolved && table.cache != nullptr) table.matrix = table.cache->combined;
+    return table;
+  }
+
+  /// The bags of a set's feature, which must be in bag order. Under concat each index is a bag.
+  CUEMBED_HD Lookups of(int feature) const {
+    const std::int32_t first_bag = feature * batch;
+    Lookups own = all;
+    own.feature = feature;
+    own.num_rows = table_of(feature).matrix.rows;
+    own.batch = batch;
+    own.partial = true;
+    own.first_position = all.begin_of(first_bag);
+    if (is_concat) {
+      own.layout = Layout::fixed;
+      own.hotness = 1;
+      own.batch = larger(all.begin_of(first_bag + batch) - own.first_position, 0);
+    } else if (all.layout == Layout::csr) {
+      own.offsets_or_ids = all.offsets_or_ids.from(first_bag);
+    }
+    return own;
+  }
+
+  /// Reads and checks the index at `position`, and reports it if it is bad.
+  template <class Report>
+  CUEMBED_HD Entry entry(std::int32_t position, const Report& report) const {
+    const std::int64_t index = all.indices[position];
+    if (!all.covers(position) || all.is_padding(index)) return {};
+    const int feature = tables.is_set() ? feature_of(position) : -1;
+    const TableInfo table = feature < 0 ? tables.lone_table : table_of(feature);
+    if (index >= 0 && index < table.matrix.rows) return {index, feature, table};
+    report(Fault{FaultKind::index, index, position, table.matrix.rows, feature});
+    return {bad_row, feature, table};
+  }
+
+  /// A set's batch as that of one table, which is all its tables laid end to end. `keys` are the
+  /// entries' rows in that table. `bags` is `all`, or `all` in bag order.
+  Lookups with_keys(const Lookups& bags, InIntegers keys, std::int64_t total_rows) const {
+    Lookups keyed = bags;
+    keyed.indices = keys;
+    keyed.num_rows = total_rows;
+    keyed.padding = absent_row;
+    keyed.has_padding = true;
+    if (is_concat) {
+      keyed.layout = Layout::fixed;
+      keyed.offsets_or_ids = nullptr;
+      keyed.batch = keyed.nnz;
+      keyed.hotness = 1;
+      keyed.partial = false;
+    }
+    return keyed;
+  }
+
+ private:
+  CUEMBED_HD int feature_of(std::int32_t position) const {
+    if (all.layout != Layout::csr) return all.bag_of(position) / batch;
+    return last_where(tables.feature_count, [&](int feature) {
+      return all.offsets_or_ids[std::int64_t{feature} * batch] <= position;
+    });
+  }
+};
+
+/// Checks what the host can know of a batch for these tables.
+inline TableLookups make_lookups(Operation operation, const Tables& tables, const Bags& bags) {
+  const bool is_concat = tables.is_set() && tables.mode() == Mode::concat;
+  const Lookups all =
+      make_lookups(operation, bags, is_concat ? Mode::sum : tables.mode(), tables.total_rows);
+  const int features = tables.feature_count();
+  require(all.batch % features == 0, operation, "there are ", all.batch,
+          " bags, which is no multiple of the ", features, " features");
+  require(!is_concat || all.layout != Layout::coo, operation,
+          "mode concat pools nothing, so it takes no bag_ids");
+  return {all, tables.view, all.batch / features, is_concat};
+}
+
+template <class Memory>
+OutIntegers take_keys(Memory& memory, std::int64_t count, std::int64_t total_rows) {
+  if (total_rows > INT32_MAX) return memory.template take<std::int64_t>(count);
+  return memory.template take<std::int32_t>(count);
+}
+
+inline TransposeShape transpose_shape(const Tables& tables, std::int64_t output_rows) {
+  return {tables.mode(),
+          tables.modes.has(Mode::mean),
+          output_rows,
+          tables.padded_columns,
+          tables.is_set() ? tables.table_count() : 0,
+          tables.fingerprint};
+}
+
+/// Lays out the transpose of a batch in `storage`, without filling it in.
+inline Transposed make_transposed(Operation operation, const Tables& tables,
+                                  const TableLookups& lookups, Buffer storage, bool on_gpu) {
+  check_apart(operation, region("storage", storage), lookups.all);
+  return TransposedAccess::make(operation, lookups.all,
+                                transpose_shape(tables, lookups.output_rows()), storage, on_gpu);
+}
+
+}  // namespace cuembed::detail

@@ -1,0 +1,100 @@
+// The one description of a table: where its rows lie, and in which format.
+#pragma once
+
+#include <memory>
+#include <type_traits>
+#include <utility>
+
+#include "cuembed/detail/tables/cache/cache.hpp"
+#include "cuembed/detail/tables/quantized/rows.hpp"
+
+namespace cuembed {
+
+template <class T>
+class CachedTable;
+
+/// In place of an element type, this stands for rows in any `Quantization`.
+struct Quantized;
+
+namespace detail {
+
+struct StorageFormat {
+  /// The type of the rows' numbers. For quantized rows it is float32, which they are unpacked to.
+  DType dtype = DType::float32;
+  bool is_quantized = false;
+  Quantization quantization = Quantization::int8;
+
+  CUEMBED_HD bool operator==(StorageFormat other) const {
+    return dtype == other.dtype && is_quantized == other.is_quantized &&
+           quantization == other.quantization;
+  }
+};
+
+/// Every kind of table that the public calls take converts to this.
+struct Table {
+  Table(InMatrix rows) : matrix(rows), format{rows.dtype} {}
+  Table(OutMatrix rows) : Table(InMatrix(rows)) {}
+  template <class T>
+  Table(Matrix<T> rows) : Table(InMatrix(rows)) {}
+  Table(const void* data, DType dtype, std::int64_t rows, std::int64_t width, std::int64_t stride)
+      : Table(InMatrix(data, dtype, rows, width, stride)) {}
+  Table(const QuantizedMatrix& rows)
+      : matrix(as_planned(rows)), format{DType::float32, true, rows.format} {}
+  Table(std::shared_ptr<Cache> own) : Table(own->view.host.rows) { cache = std::move(own); }
+  template <class T>
+  Table(const CachedTable<T>& cached) : Table(cached.cache()) {}
+
+  /// Quantized rows are here `as_planned`. With a cache, this is the table behind it.
+  InMatrix matrix;
+  StorageFormat format;
+  std::shared_ptr<Cache> cache;
+};
+
+/// Calls `f` with the rows as a `QuantizedMatrix` or an `InMatrix`.
+template <class F>
+auto with_rows(InMatrix matrix, StorageFormat format, const F& f) {
+  return format.is_quantized ? f(as_quantized(matrix, format.quantization)) : f(matrix);
+}
+
+/// What the type of a call's argument says about its tables. The operations are written once for
+/// all tables, and use this only to leave out the kernels that the call cannot need.
+///
+/// `T` is the element type, `Quantized`, or void if any format may occur.
+template <class T, bool lone, bool set, bool cached>
+struct TableTraits {
+  using Stored = Element<T>;
+  static constexpr bool is_writable = !std::is_const_v<T> && !std::is_same_v<T, Quantized>;
+  static constexpr bool may_be_lone = lone;
+  static constexpr bool may_be_set = set;
+  static constexpr bool may_be_cached = cached;
+};
+
+using AnyTraits = TableTraits<void, true, true, true>;
+
+template <class T>
+TableTraits<T, true, false, false> traits_for(const Matrix<T>&);
+template <class Void>
+TableTraits<Void, true, false, false> traits_for(const UntypedMatrix<Void>&);
+TableTraits<Quantized, true, false, false> traits_for(const QuantizedMatrix&);
+template <class T>
+TableTraits<T, true, false, true> traits_for(const CachedTable<T>&);
+
+/// Calls `f(Type<Source>{})` with the source that reads `format`. It compiles `f` only for the
+/// sources that `Stored` allows.
+template <class Stored, class F>
+void with_source_type([[maybe_unused]] StorageFormat format, const F& f) {
+  if constexpr (std::is_same_v<Stored, Quantized>) {
+    with_format(format.quantization,
+                [&](auto codes) { f(Type<QuantizedRows<decltype(codes)>>{}); });
+  } else if constexpr (!std::is_void_v<Stored>) {
+    f(Type<MatrixRows<Stored>>{});
+  } else if (format.is_quantized) {
+    with_source_type<Quantized>(format, f);
+  } else {
+    with_dtype(format.dtype,
+               [&](auto type) { f(Type<MatrixRows<typename decltype(type)::type>>{}); });
+  }
+}
+
+}  // namespace detail
+}  // namespace cuembed

@@ -1,0 +1,257 @@
+// The tables of a call and the features that look them up. One table is a set of one.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+#include <memory>
+#include <vector>
+
+#include "cuembed/detail/base/arena.hpp"
+#include "cuembed/detail/base/small_vector.hpp"
+#include "cuembed/detail/engine/parts.hpp"
+#include "cuembed/detail/engine/rounding.hpp"
+#include "cuembed/detail/tables/table.hpp"
+
+namespace cuembed {
+
+/// One input of a model: the table that it looks up, by its index in the set, and how it pools.
+struct Feature {
+  int table;
+  Mode mode;
+};
+
+namespace detail {
+
+/// A `Table` as kernels see it.
+struct TableInfo {
+  OutMatrix matrix;
+  /// In device memory, or null.
+  const CacheView* cache = nullptr;
+  /// The rows of the tables before this one. A transpose numbers all the tables' rows in turn.
+  std::int64_t first_row = 0;
+  /// The optimizer state of the tables before this one. A cached table keeps its state apart.
+  StateSize state_before;
+  int access_width = 0;
+  StorageFormat format;
+};
+
+/// `Tables` as kernels see them. A set's arrays are in device memory. A lone table travels in the
+/// kernel's arguments instead, so that it needs no storage.
+struct TablesView {
+  TableInfo* tables = nullptr;
+  FeatureInfo* features = nullptr;
+  int feature_count = 1;
+  TableInfo lone_table;
+
+  CUEMBED_HD bool is_set() const { return tables != nullptr; }
+  CUEMBED_HD TableInfo table(int i) const { return is_set() ? tables[i] : lone_table; }
+  /// The same features, with each `column` replaced by its `padded_column`.
+  FeatureInfo* padded_features() const { return features + feature_count; }
+};
+
+inline TablesView lay_out_set(Arena& arena, std::int64_t tables, std::int64_t features) {
+  return {arena.take<TableInfo>(tables),
+          arena.take<FeatureInfo>(2 * features),
+          static_cast<int>(features),
+          {}};
+}
+
+/// A few pooling modes.
+struct Modes {
+  unsigned bits = 0;
+
+  void add(Mode mode) { bits |= 1U << (static_cast<unsigned>(mode) % 32); }
+  bool has(Mode mode) const { return ((bits >> static_cast<unsigned>(mode)) & 1U) != 0; }
+};
+
+/// The features whose tables have one format. Forward runs each such group with its own kernels.
+struct FormatGroup {
+  StorageFormat format;
+  Modes modes;
+  unsigned access_widths = 0;
+};
+
+struct Tables {
+  /// A lone table with one feature. Nothing is checked here, since each call does that.
+  explicit Tables(const Table& table, Mode mode = Mode::sum) {
+    add(table);
+    add({0, mode});
+    view.lone_table = tables[0];
+  }
+
+  /// A table set. Kernels can use it once `run_upload_set` has described it on their device.
+  Tables(const std::vector<Table>& all, const std::vector<Feature>& their_features) {
+    require(!all.empty() && !their_features.empty(), Operation::table_set, "there are ", all.size(),
+            " tables and ", their_features.size(), " features, expected 1 or more of each");
+    for (const Table& table : all) {
+      with_rows(table.matrix, table.format, [&](const auto& rows) {
+        check_table(Operation::table_set, join_text("table ", tables.size()).c_str(), rows, false);
+      });
+      add(table);
+      add_to_fingerprint(table.matrix.rows, table.matrix.width);
+    }
+    for (const Feature& feature : their_features) {
+      check(feature);
+      add(feature);
+      add_to_fingerprint(feature.table, static_cast<int>(feature.mode));
+    }
+    fingerprint |= 1U;
+  }
+
+  /// A lone table of which a call needs only the shape.
+  static Tables of_shape(std::int64_t rows, std::int64_t width, Mode mode = Mode::sum) {
+    return Tables({nullptr, DType::float32, rows, width, width}, mode);
+  }
+
+  bool is_set() const { return fingerprint != 0; }
+  int table_count() const { return static_cast<int>(tables.size()); }
+  int feature_count() const { return static_cast<int>(features.size()); }
+  /// The mode that decides what a batch may hold, and what its transpose keeps.
+  Mode mode() const { return is_set() && modes.has(Mode::max) ? Mode::max : features[0].mode; }
+
+  SmallVector<TableInfo> tables;
+  SmallVector<FeatureInfo> features;
+  SmallVector<FormatGroup> formats;
+  std::vector<std::shared_ptr<Cache>> caches;
+  TablesView view;
+  bool on_gpu = false;
+
+  Modes modes;
+  /// The narrowest float type that holds the numbers of every table.
+  DType dtype = DType::float32;
+  bool has_quantized = false;
+  unsigned access_widths = 0;
+  StateSize state_size;
+  std::int64_t total_rows = 0;
+  std::int64_t total_width = 0;
+  std::int64_t max_width = 0;
+  std::int64_t output_columns = 0;
+  /// The access width that all the features' columns in the output allow.
+  int column_access_width = 16;
+  /// The output's columns if gaps keep each feature aligned for the loads that its width allows.
+  std::int64_t padded_columns = 0;
+  /// A hash of a set's shapes and features, which tells whose a transpose is. 0 for a lone table.
+  std::uint64_t fingerprint = 0;
+
+ private:
+  void add(const Table& table) {
+    const InMatrix rows = table.matrix;
+    // Only the calls that were given a table as writable write to it.
+    const OutMatrix matrix{const_cast<void*>(rows.data), rows.dtype, rows.rows, rows.width,
+                           rows.stride};
+    const int access = with_rows(rows, table.format, [](const auto& m) { return access_width(m); });
+    dtype = common_type(tables.size() == 0 ? table.format.dtype : dtype, table.format.dtype);
+    tables.push_back({matrix, table.cache ? table.cache->on_device : nullptr, total_rows,
+                      state_size, access, table.format});
+    table.cache ? caches.push_back(table.cache) : void(state_size = state_size.plus(rows));
+    has_quantized = has_quantized || table.format.is_quantized;
+    access_widths |= access;
+    total_rows += rows.rows;
+    total_width += rows.width;
+    max_width = std::max(max_width, rows.width);
+  }
+
+  void check(Feature feature) const {
+    constexpr Operation operation = Operation::table_set;
+    const int number = feature_count();
+    require(feature.table >= 0 && feature.table < table_count(), operation, "feature ", number,
+            " names table ", feature.table, ", but there are ", table_count());
+    check_mode(operation, feature.mode);
+    const std::int64_t width = tables[feature.table].matrix.width;
+    const bool is_concat = feature.mode == Mode::concat;
+    require(number == 0 || is_concat == modes.has(Mode::concat), operation,
+            "mode concat gives a row for each index, so all features have it or none");
+    require(number == 0 || !is_concat || width == output_columns, operation,
+            "mode concat needs one width, but feature ", number, " has ", width, " and feature 0 ",
+            output_columns);
+    require(is_concat || output_columns + width <= 1 << 30, operation,
+            "the features' widths add up to more than 2^30");
+  }
+
+  void add(Feature feature) {
+    const TableInfo& table = tables[feature.table];
+    const std::int64_t width = table.matrix.width;
+    const auto access = static_cast<int>(widest_access(static_cast<std::size_t>(width)));
+    const std::int64_t alignment = std::min(access, 8);
+    // Under concat the features share their columns, and take rows of their own.
+    if (feature.mode == Mode::concat) output_columns = padded_end_ = 0;
+    const std::int64_t padded_column = round_up(padded_end_, alignment);
+    features.push_back({feature.table, static_cast<std::int32_t>(output_columns),
+                        static_cast<std::int32_t>(padded_column), feature.mode});
+    output_columns += width;
+    padded_end_ = padded_column + width;
+    most_alignment_ = std::max(most_alignment_, alignment);
+    padded_columns = round_up(padded_end_, most_alignment_);
+    column_access_width = std::min(column_access_width, access);
+    modes.add(feature.mode);
+
+    std::size_t group = 0;
+    while (group < formats.size() && !(formats[group].format == table.format)) ++group;
+    if (group == formats.size()) formats.push_back({table.format, {}, 0});
+    formats[group].modes.add(feature.mode);
+    formats[group].access_widths |= table.access_width;
+  }
+
+  void add_to_fingerprint(std::int64_t first, std::int64_t second) {
+    fingerprint = scramble(scramble(fingerprint + first) + second);
+  }
+
+  std::int64_t padded_end_ = 0;
+  std::int64_t most_alignment_ = 1;
+};
+
+AnyTraits traits_for(const Tables&);
+
+inline const Tables& as_tables(const Tables& tables) { return tables; }
+inline Tables as_tables(const Table& table) { return Tables(table); }
+
+inline void check_device(Operation operation, const Tables& tables, bool on_gpu) {
+  if (tables.view.is_set()) check_device(operation, "the tables are", tables.on_gpu, on_gpu);
+  for (const auto& cache : tables.caches) {
+    check_device(operation, "a table's cache is", cache->on_gpu, on_gpu);
+  }
+}
+
+/// For a call that reads the tables' rows. A set's tables were checked when it was made.
+inline void check_tables(Operation operation, const Tables& tables, bool on_gpu) {
+  check_device(operation, tables, on_gpu);
+  if (tables.is_set()) return;
+  with_rows(tables.tables[0].matrix, tables.tables[0].format,
+            [&](const auto& rows) { check_table(operation, "table", rows, on_gpu); });
+}
+
+inline void check_apart(Operation operation, const Region& output, const Tables& tables) {
+  for (const TableInfo& table : tables.tables) {
+    with_rows(table.matrix, table.format, [&](const auto& rows) {
+      check_apart(operation, output, region(tables.is_set() ? "a table" : "table", rows));
+    });
+  }
+  for (const auto& cache : tables.caches) {
+    check_apart(operation, output, region("a table's cache", cache->storage));
+  }
+}
+
+/// The features of one format as the parts of a forward.
+inline PartsShape feature_parts(const Tables& tables, const FormatGroup& group,
+                                std::int64_t items) {
+  const int copies = tables.modes.has(Mode::concat) ? tables.feature_count() : 1;
+  const bool is_quantized = group.format.is_quantized;
+  return {tables.feature_count(),
+          tables.output_columns * copies,
+          tables.max_width,
+          size_of(is_quantized ? planned_dtype : group.format.dtype),
+          items,
+          group.access_widths,
+          tables.column_access_width,
+          is_quantized};
+}
+
+/// The tables as the parts of a backward or an update, whose gradient has the type `gradient`.
+inline PartsShape table_parts(const Tables& tables, DType gradient, std::int64_t entries) {
+  return {
+      tables.table_count(), tables.total_width,        tables.max_width, size_of(gradient), entries,
+      tables.access_widths, tables.column_access_width};
+}
+
+}  // namespace detail
+}  // namespace cuembed
