@@ -6,12 +6,13 @@ import torch
 from torch import Tensor, nn
 
 from .._cached import CachedTable
-from ._autograd.dispatch import is_inference, is_transformed, run
+from ._autograd.dispatch import is_inference, run
 from ._functional import check_mode
 from ._keyed import KeyedEmbeddings
 from ._lookup.calls import Lookup
 from ._lookup.features import read_batch, read_names, shape_of
 from ._modules import EmbeddingBag
+from ._private import is_transformed
 from ._tables.cached import as_weight
 from ._tables.moves import TableModule
 from ._tables.sets import BoundSet, bind, remember

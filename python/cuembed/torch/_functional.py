@@ -6,9 +6,10 @@ from torch.nn import functional
 from torch.overrides import handle_torch_function, has_torch_function_variadic
 
 from .._cached import CachedTable
-from ._autograd.dispatch import is_direct, is_transformed, run
+from ._autograd.dispatch import is_direct, run
 from ._lookup.calls import Lookup
 from ._lookup.renorm import renorm, renorm_operator
+from ._private import is_transformed
 from ._tables.cached import CachedWeight, as_weight
 
 _FLOAT_TYPES = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
@@ -43,7 +44,8 @@ def look_up_rows(*arguments: Any, nan_if_bad: bool = False) -> Tensor:
     weight = _checked_weight("embedding", input, weight)
     if input.is_nested or is_transformed() or not is_readable(weight):
         return functional.embedding(*arguments)
-    padding_idx = _padding_row("embedding", padding_idx, weight)
+    if padding_idx is not None:
+        padding_idx = _padding_row("embedding", padding_idx, weight)
     if max_norm is not None:
         _renorm(weight, input, max_norm, norm_type)
     options = padding_idx, scale_grad_by_freq, sparse, None, False, nan_if_bad
@@ -97,11 +99,12 @@ def look_up_bags(*arguments: Any, nan_if_bad: bool = False) -> Tensor:
             f"embedding_bag: per_sample_weights has shape {tuple(weights.shape)}, expected "
             f"{tuple(input.shape)} as input has"
         )
-    if input.is_nested and input.dim() == 2 and offsets is None:
-        input, offsets, weights = _unnest(input, weights)
-    else:
+    if offsets is not None or input.dim() != 2:
         offsets = _closed_offsets(input, offsets, include_last_offset)
-    padding_idx = _padding_row("embedding_bag", padding_idx, weight)
+    elif input.is_nested:
+        input, offsets, weights = _unnest(input, weights)
+    if padding_idx is not None:
+        padding_idx = _padding_row("embedding_bag", padding_idx, weight)
     if max_norm is not None:
         _renorm(weight, input, max_norm, norm_type)
     may_end_early = bool(include_last_offset) and offsets is not None
@@ -153,9 +156,8 @@ def _not_a_tensor(operation: str, name: str, given: object) -> TypeError:
     return TypeError(f"{operation}: {name} has type {type(given).__name__}, expected a tensor")
 
 
-def _closed_offsets(input: Tensor, offsets: Tensor | None, are_closed: bool) -> Tensor | None:
-    if input.dim() == 2 and offsets is None:
-        return None
+def _closed_offsets(input: Tensor, offsets: Tensor | None, are_closed: bool) -> Tensor:
+    """The offsets with the end of the last bag, which PyTorch's leave out by default."""
     if input.dim() != 1 or offsets is None or offsets.dim() != 1:
         found = "no offsets" if offsets is None else f"offsets of shape {tuple(offsets.shape)}"
         raise ValueError(
@@ -171,9 +173,7 @@ def _unnest(input: Tensor, weights: Tensor | None) -> tuple[Tensor, Tensor, Tens
     return input.values(), input.offsets(), None if weights is None else weights.values()
 
 
-def _padding_row(operation: str, padding_idx: int | None, weight: Tensor) -> int | None:
-    if padding_idx is None:
-        return None
+def _padding_row(operation: str, padding_idx: int, weight: Tensor) -> int:
     rows = weight.shape[0]
     if not -rows <= padding_idx < rows:
         raise ValueError(

@@ -49,6 +49,7 @@ GetAttrKey = _needed("torch.utils._pytree:GetAttrKey")
 # Autograd
 will_execute_node = _needed("torch._C:_will_engine_execute_node")
 current_node = _needed("torch._C:_current_autograd_node")
+below_autograd = _needed("torch._C:_AutoDispatchBelowAutograd")
 
 # What records or transforms a call
 dispatch_modes = _needed("torch._C:_len_torch_dispatch_stack")
@@ -90,8 +91,9 @@ _has_exporting_flag = hasattr(torch.compiler, "_is_exporting_flag")
 _foreach_types = _optional("torch.utils._foreach_utils:_foreach_supported_types")
 
 
-def is_in_forward_mode() -> bool:
-    return bool(forward_ad._current_level >= 0)
+def is_transformed() -> bool:
+    """Whether this runs under `torch.func` or forward-mode autograd."""
+    return is_in_functorch() or forward_ad._current_level >= 0
 
 
 def is_exporting() -> bool:
@@ -99,6 +101,12 @@ def is_exporting() -> bool:
     if _has_exporting_flag:
         return bool(torch.compiler._is_exporting_flag)
     return bool(torch.compiler.is_exporting())
+
+
+def compiles_cuda_graphs() -> bool:
+    """Whether the running compilation is to record CUDA graphs, as in mode "reduce-overhead"."""
+    options = getattr(sys.modules.get("torch._inductor.config"), "triton", None)
+    return options is not None and bool(getattr(options, "cudagraphs", True))
 
 
 def storage_users(tensor: Tensor) -> int | None:

@@ -133,12 +133,37 @@ def test_pytorchs_optimizers_are_refused_on_a_gpu(torch_gpu):
         torch.optim.SGD(module.parameters(), lr=1).step()
 
 
+class BetweenLayers(torch.nn.Module):
+    def __init__(self, bag):
+        super().__init__()
+        self.bag = bag
+
+    def forward(self, batch, per_sample_weights):
+        return self.bag(batch, per_sample_weights=per_sample_weights.cos()).tanh()
+
+
 def test_a_compiled_model_leaves_the_lookup_out_of_its_graph(pytorch):
     rng = seeded("compile")
     modules = bags_of(pytorch, rng)
     optimizers = [ct.optim.SGD(module.parameters(), lr=0.1) for module in modules]
-    modules[1].compile(backend="aot_eager")
-    train(pytorch, rng, modules, optimizers)
+    recorded = [], []
+
+    def compiled(module, graphs):
+        def backend(graph, _):
+            calls = [str(node.target) for node in graph.graph.nodes if node.op.startswith("call")]
+            if own := [name for name in calls if name in ("cos", "tanh") or "cuembed" in name]:
+                graphs.append(own)
+            return graph
+
+        model = torch.compile(BetweenLayers(module), backend=backend)
+        model.state_dict = module.state_dict
+        return model
+
+    torch.compiler.reset()
+    train(pytorch, rng, list(map(compiled, modules, recorded)), optimizers)
+    of_plain, of_cached = recorded
+    assert of_plain == [["cos", "cuembed.lookup.default", "tanh"]]
+    assert of_cached == [["cos"], ["tanh"]]
 
 
 def test_a_table_that_was_given_other_memory_is_an_error():

@@ -1,7 +1,10 @@
 """torch.compile, torch.export and the operators that they record."""
 
 import copy
+import gc
 import io
+import weakref
+from unittest import mock
 
 import pytest
 import torch
@@ -19,9 +22,12 @@ from support.torch_models import (
     twins,
 )
 from torch import nn
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 from cuembed.torch import convert, optim
+from cuembed.torch._autograd import operators
 
 OPS = torch.ops.cuembed
 
@@ -129,6 +135,104 @@ def test_a_collection(pytorch, kind):
     assert_same_parameters(ours, theirs)
 
 
+def sorts_in_backward(value, **options):
+    spy = mock.patch.object(operators, "transpose_lookup", wraps=operators.transpose_lookup)
+    with spy as transpose:
+        value.backward(**options)
+    return transpose.call_count
+
+
+@pytest.mark.parametrize("kind", ["dense", "sparse", "fused"])
+@pytest.mark.parametrize("of_collection", [False, True])
+def test_backward_uses_the_transpose_of_forward(pytorch, of_collection, kind):
+    def gradients(wrap):
+        if of_collection:
+            model = collection(pytorch.device, "mean", sparse=kind == "sparse")
+            tables, out = list(model.parameters()), lambda: run(keyed_bags(pytorch.device)).values()
+        else:
+            model = twins(pytorch.device, sparse=kind == "sparse")[1]
+            tables, out = [model.bags.weight], lambda: run(*batch(pytorch.device))
+        run, _optimizer = wrap(model), optim.SGD(tables) if kind == "fused" else None
+        assert sorts_in_backward(out().square().sum()) == 0
+        return [table.grad.to_dense() for table in tables]
+
+    assert_close(gradients(compiled), gradients(lambda model: model), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("mode, sorts", [("default", 0), ("reduce-overhead", 4)])
+def test_inductor_hands_transposes_over_except_between_cuda_graphs(mode, sorts):
+    theirs = Lookups()
+    ours, indices = convert(copy.deepcopy(theirs)), batch("cpu")[0]
+    for run in (theirs, compiled(ours, "inductor", mode=mode)):
+        count = sorts_in_backward(sum(out.square().sum() for out in run(indices)))
+    assert count == sorts
+    assert_same_gradients(ours, theirs)
+
+
+def test_backward_sorts_for_itself_without_the_ticket_of_forward(pytorch):
+    (theirs, ours), inputs = twins(pytorch.device), batch(pytorch.device)
+    loss(theirs, inputs).backward()
+    with torch.autograd.graph.saved_tensors_hooks(torch.clone, lambda saved: saved):
+        value = loss(compiled(ours), inputs)
+    assert sorts_in_backward(value) == 3
+    assert_same_gradients(ours, theirs)
+
+    value = loss(compiled(ours, "eager"), inputs)
+    for sorts in (0, 3):
+        ours.zero_grad()
+        assert sorts_in_backward(value, retain_graph=True) == sorts
+        assert_same_gradients(ours, theirs)
+
+
+def test_several_forward_passes_before_their_backward(pytorch):
+    theirs, ours = twins(pytorch.device)
+    for run in (theirs, compiled(ours)):
+        values = [loss(run, batch(pytorch.device, seed)) for seed in range(3)]
+        assert [sorts_in_backward(values[i]) for i in (1, 0, 2)] == [0, 0, 0]
+    assert_same_gradients(ours, theirs)
+
+
+def test_a_checkpoint_inside_a_compiled_function(pytorch):
+    theirs, ours = twins(pytorch.device)
+    run = compiled(lambda *inputs: checkpoint(ours, *inputs, use_reentrant=False))
+    assert_same_step(ours, theirs, batch(pytorch.device), run)
+
+
+@pytest.mark.parametrize("runs_backward", [False, True])
+def test_a_transpose_goes_with_its_backward_or_its_graph(runs_backward):
+    class Watched(list):
+        pass
+
+    made, real = [], operators._new_ticket
+
+    def new_ticket(transposed=None):
+        if transposed is not None:
+            made.append(weakref.ref(marker := Watched()))
+            transposed = transposed._replace(is_weighted=marker)
+        return real(transposed)
+
+    run, inputs = compiled(twins("cpu")[1]), batch("cpu")
+    run(*inputs)
+    gc.disable()
+    try:
+        with mock.patch.object(operators, "_new_ticket", new_ticket):
+            value = loss(run, inputs)
+        assert [marker() is None for marker in made] == [False] * 3
+        if runs_backward:
+            value.backward()
+        else:
+            del value
+        assert [marker() for marker in made] == [None] * 3
+    finally:
+        gc.enable()
+
+
+def test_a_forward_that_was_traced_below_autograd_still_has_gradients(pytorch):
+    theirs, ours = twins(pytorch.device)
+    inputs = batch(pytorch.device)
+    assert_same_step(ours, theirs, inputs, make_fx(ours)(*inputs))
+
+
 def through_a_file(program):
     file = io.BytesIO()
     torch.export.save(program, file)
@@ -148,9 +252,15 @@ def test_export(pytorch, strict):
     loaded, inputs = through_a_file(program), batch(pytorch.device, 1, size=9, nnz=41)
     found, expected = loss(loaded, inputs), loss(theirs, inputs)
     assert_close(found, expected)
-    torch.autograd.backward([found, expected])
+    assert sorts_in_backward(found + expected) == 0
     assert_close(loaded.bags.weight.grad, theirs.bags.weight.grad)
     assert ours.bags.weight.grad is None and optimizer.state[ours.bags.weight]["step"] == 0
+
+
+def test_a_decomposed_program_names_only_the_plain_lookup(pytorch):
+    program = torch.export.export(twins(pytorch.device)[1], batch(pytorch.device))
+    targets = {str(node.target) for node in program.run_decompositions().graph.nodes}
+    assert {name for name in targets if "cuembed" in name} == {"cuembed.lookup.default"}
 
 
 def test_export_of_a_collection(pytorch):
@@ -179,6 +289,7 @@ def test_opcheck(pytorch, mode, sparse, features):
     lookup = indices, cuts, weights, mode, None if features else 2, False, sparse, features, False
     operator = OPS.set_lookup if features else OPS.lookup
     torch.library.opcheck(operator, (tables, None, None, *lookup))
+    torch.library.opcheck(OPS.lookup_and_transpose, (tables, None, None, *lookup))
 
     grad_output = torch.randn_like(operator(tables, None, None, *lookup))
     tables = [table.detach() for table in tables]

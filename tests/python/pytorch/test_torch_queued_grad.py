@@ -77,7 +77,7 @@ def test_a_large_gradient_that_nothing_else_holds_is_not_copied(pytorch):
     _optimizer, out, addresses = optim.SGD(table.parameters(), 1), table(pytorch.put([1])), []
     out.register_hook(lambda grad: addresses.append(grad.data_ptr()))
     out.exp().sum().backward()
-    (term,) = table.weight.grad._queue.read().parts
+    (term,) = table.weight.grad._queue.read().addends
     assert [term.gradients.grad_output.data_ptr()] == addresses
 
 

@@ -5,7 +5,13 @@ from collections.abc import Callable
 from torch import Tensor
 from torch.library import custom_op
 
+from .. import _private
+
 _tasks: dict[int, Callable[[Tensor], Tensor]] = {}
+
+
+def is_batched(grad: Tensor) -> bool:
+    return _private.is_batched(grad) or _private.is_in_functorch()
 
 
 @custom_op("cuembed::run_task", mutates_args=())

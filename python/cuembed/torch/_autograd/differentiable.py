@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 from torch.library import custom_op
 
-from .dispatch import is_direct, is_transformed
+from .._private import is_transformed
+from .dispatch import is_direct
 
 
 def needs_grad(tensors: Iterable[Tensor]) -> bool:

@@ -1,19 +1,23 @@
-"""Chooses between a direct call and the operators."""
+"""Chooses between a direct call and an operator, which costs the host far more."""
 
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
+from torch.autograd import Function
 from torch.nn import Parameter
 
 from .. import _private
 from .._lookup.calls import Lookup, look_up
 from .._tables.cached import caches_of
 from .._tables.fused import fused_of
-from . import operators
-from .eager import apply_lookup
+from .node import CuembedLookup, Steps
+from .operators import record_lookup
 
 _PLAIN = (Parameter, Tensor)
+_DIRECT_STEPS = Steps()
+# This skips `Function.apply`, which only adds support for torch.func. That never comes here.
+_apply = super(Function, CuembedLookup).apply
 
 
 def is_direct(table: Tensor, indices: Tensor) -> bool:
@@ -26,11 +30,6 @@ def is_direct(table: Tensor, indices: Tensor) -> bool:
         or _private.dispatch_modes()
         or _private.is_tracing()
     )
-
-
-def is_transformed() -> bool:
-    """Whether this runs under `torch.func` or forward-mode autograd."""
-    return bool(_private.is_in_functorch() or _private.is_in_forward_mode())
 
 
 def is_inference(training: bool) -> bool:
@@ -51,24 +50,24 @@ def _directly(tables: Sequence[Tensor], lookup: Lookup) -> Tensor:
         or (weights is not None and weights.requires_grad)
         or any(table.requires_grad for table in tables)
     ):
-        return apply_lookup(lookup, weights, *tables)
-    return look_up(tables, lookup)
+        return _apply(_DIRECT_STEPS, lookup, None, weights, *tables)
+    return look_up(tables, lookup)[0]
 
 
-# A cache changes with every lookup, which a compiler must neither drop nor repeat.
+# Every lookup changes a cache, so a compiler must neither drop nor repeat one: the graph breaks.
 _uncompiled = _private.disable_dynamo(_directly)
 
 
 def _through_operator(tables: Sequence[Tensor], lookup: Lookup) -> Tensor:
     anchor, keys = None, []
-    # Such a program outlives the optimizer.
-    is_kept = _private.is_exporting() or torch.jit.is_tracing()
-    if torch.is_grad_enabled() and not is_kept:
+    # An exported or traced program outlives the optimizer, so it must not name fused parameters.
+    is_stored = _private.is_exporting() or torch.jit.is_tracing()
+    if torch.is_grad_enabled() and not is_stored:
         for table in tables:
-            # PyTorch 2.11 rechecks a parameter for a new claim only if another attribute was read.
+            # PyTorch 2.11 recompiles when a parameter gains a `FusedParameter` only if the trace
+            # has read another of its attributes.
             _ = table.__module__
-            claim = fused_of(table) if table.requires_grad and not table.is_meta else None
-            keys.append(0 if claim is None else claim.key)
-            anchor = anchor if claim is None else claim.anchor
-    operator = operators.LOOKUP[lookup.features is not None]
-    return operator(list(tables), anchor, None if anchor is None else keys, *lookup)
+            fused = fused_of(table) if table.requires_grad and not table.is_meta else None
+            keys.append(0 if fused is None else fused.key)
+            anchor = anchor if fused is None else fused.anchor
+    return record_lookup(tables, anchor, None if anchor is None else keys, lookup)

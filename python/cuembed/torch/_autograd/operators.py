@@ -1,19 +1,25 @@
-"""The operators that torch.compile and torch.export record. Exported programs name them.
+"""The operators that torch.compile and torch.export record. Stored programs name them.
 
-No transpose passes between them, so a compiled backward sorts for itself.
+A model calls `lookup` or `set_lookup`. Their autograd is `CuembedLookup`, each of whose steps is
+one of the other operators, so that a compiler can trace forward and backward.
+
+A graph carries only tensors, so forward gives backward a *ticket* for its transpose: a CPU tensor
+whose storage object holds it. Backward makes the transpose itself if it has no ticket, has only a
+copy of one, or runs a second time.
 """
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
-from torch.library import custom_op
+from torch import Tensor, library
 
+from .. import _private
 from .._grad import enqueue
-from .._lookup.calls import Gradients, Lookup, look_up, sort, weights_gradient
-from .._private import current_node, is_fake
+from .._lookup.calls import Lookup, look_up, transpose_lookup, weights_gradient
+from .._lookup.gradients import Gradients
 from .._tables.fused import fused_parameters, has_hooks, is_accumulating, refuse_replicas
+from .node import CuembedLookup, Fused, Steps
 from .sparse_sums import SparseSum
 
 _LOOKUP = (
@@ -21,42 +27,78 @@ _LOOKUP = (
     "bool scale_grad_by_freq, bool sparse, SymInt[]? features, bool partial, "
     "bool nan_if_bad=False"
 )
-# `tables` is empty unless the lookup rereads them.
-_BACKWARD = f"Tensor grad_output, Tensor[] tables, SymInt[] num_rows, {_LOOKUP}"
-_CLAIMS = "Tensor? anchor, SymInt[]? claims"
+# `claims` has the `FusedParameter.key` of each table, or 0.
+_FUSED = "Tensor? anchor, SymInt[]? claims"
+_FORWARD = f"Tensor[] tables, {_FUSED}, {_LOOKUP}"
+# `tables` is empty unless the transpose or the weights' gradient needs them.
+_BACKWARD = (
+    f"Tensor grad_output, Tensor[] tables, SymInt[] num_rows, {_LOOKUP}, Tensor? ticket=None"
+)
 
 
-def _operator(name: str, schema: str, can_be_replayed: bool = True) -> Any:
-    """The compiler keeps what waits, or leaves something behind, out of its CUDA graphs."""
-    tags = () if can_be_replayed else (torch.Tag.cudagraph_unsafe,)
-    return custom_op(f"cuembed::{name}", mutates_args=(), schema=schema, tags=tags)
+def _define(name: str, schema: str, run: Any, shapes: Any, can_be_replayed: bool = False) -> Any:
+    """The compiler's CUDA graphs must leave out what waits, or keeps something after the call."""
+    tags = [] if can_be_replayed else [torch.Tag.cudagraph_unsafe]
+    library.define(f"cuembed::{name}", schema, tags=(torch.Tag.pt2_compliant_tag, *tags))
+    library.impl(f"cuembed::{name}", "CompositeExplicitAutograd", _private.disable_dynamo(run))
+    library.register_fake(f"cuembed::{name}", shapes)
+    return getattr(torch.ops.cuembed, name).default
 
 
-def _forward(tables: list[Tensor], anchor: Any, claims: list[int] | None, *fields: Any) -> Tensor:
-    refuse_replicas(fused_parameters(claims or ()))
-    return look_up(tables, Lookup(*fields))
+def _define_lookup(name: str, has_ticket: bool, can_be_replayed: bool = False) -> Any:
+    def run(tables: list[Tensor], anchor: Any, keys: Any, *fields: Any) -> Any:
+        refuse_replicas(fused_parameters(keys or ()))
+        out, transposed = look_up(tables, Lookup(*fields), has_ticket)
+        return (out, _new_ticket(transposed)) if has_ticket else out
+
+    def shapes(tables: list[Tensor], anchor: Any, keys: Any, *fields: Any) -> Any:
+        out = _empty_output(tables, Lookup(*fields))
+        return (out, _new_ticket()) if has_ticket else out
+
+    def autograd(tables: list[Tensor], anchor: Any, keys: Any, *fields: Any) -> Any:
+        lookup = Lookup(*fields)
+        inputs = lookup.weights, *tables
+        if torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in inputs):
+            out = CuembedLookup.apply(_RecordedSteps(anchor, keys), lookup, anchor, *inputs)
+            return (out, _new_ticket()) if has_ticket else out
+        with _private.below_autograd():
+            return operator(tables, anchor, keys, *fields)
+
+    results = "(Tensor, Tensor)" if has_ticket else "Tensor"
+    operator = _define(name, f"({_FORWARD}) -> {results}", run, shapes, can_be_replayed)
+    library.impl(f"cuembed::{name}", "Autograd", _private.disable_dynamo(autograd))
+    return operator
 
 
-def _forward_shape(tables: list[Tensor], anchor: Any, claims: Any, *fields: Any) -> Tensor:
-    indices, offsets, _, mode, _, _, _, features, *_ = fields
+def _empty_output(tables: list[Tensor], lookup: Lookup) -> Tensor:
+    indices, offsets, features = lookup.indices, lookup.offsets, lookup.features or [0]
     if offsets is None:
-        leading = indices.shape if mode == "concat" else indices.shape[:-1]
+        leading = indices.shape if lookup.mode == "concat" else indices.shape[:-1]
     else:
-        leading = ((offsets.shape[0] - 1) // len(features or [0]),)
-    return tables[0].new_empty((*leading, sum(tables[i].shape[1] for i in features or [0])))
+        leading = ((offsets.shape[0] - 1) // len(features),)
+    return tables[0].new_empty((*leading, sum(tables[i].shape[1] for i in features)))
 
 
-def _sorted(grad: Tensor, tables: list[Tensor], num_rows: list[int], fields: Any) -> Gradients:
-    return Gradients(grad, sort(tables, num_rows[0], Lookup(*fields)))
+def _new_ticket(transposed: object = None) -> Tensor:
+    ticket = torch.zeros(1, dtype=torch.uint8, device="cpu")
+    if transposed is not None:
+        ticket.untyped_storage().transposed = transposed
+    return ticket
+
+
+def _gradients(grad: Tensor, tables: list[Tensor], num_rows: list[int], *rest: Any) -> Gradients:
+    """From the arguments in `_BACKWARD`. PyTorch leaves out the last ones if they are defaults."""
+    fields, tickets = rest[: len(Lookup._fields)], rest[len(Lookup._fields) :]
+    known = vars(tickets[0].untyped_storage()).pop("transposed", None) if tickets else None
+    return Gradients(grad, known or transpose_lookup(tables, num_rows[0], Lookup(*fields)))
 
 
 def _widths(grad_output: Tensor, tables: list[Tensor]) -> list[int]:
     return [table.shape[1] for table in tables] or [grad_output.shape[-1]]
 
 
-def _dense(needed: list[bool], grad: Tensor, tables: Any, num_rows: Any, *fields: Any) -> Any:
-    grads = _sorted(grad, tables, num_rows, fields).dense(needed)
-    return [grad for grad in grads if grad is not None]
+def _dense(needed: list[bool], *arguments: Any) -> list[Tensor]:
+    return [grad for grad in _gradients(*arguments).dense(needed) if grad is not None]
 
 
 def _dense_shapes(needed: list[bool], grad: Tensor, tables: Any, num_rows: Any, *_: Any) -> Any:
@@ -64,48 +106,27 @@ def _dense_shapes(needed: list[bool], grad: Tensor, tables: Any, num_rows: Any, 
     return [grad.new_empty((rows, width)) for is_needed, rows, width in shapes if is_needed]
 
 
-def _for_table_and_set(name: str, schema: str, run: Any, shapes: Any) -> dict[bool, Any]:
-    """By whether it is for a set, whose first call allocates what later ones use."""
-    both = {False: _operator(name, schema)(run), True: _operator(f"set_{name}", schema, False)(run)}
-    for operator in both.values():
-        operator.register_fake(shapes)
-    return both
+def _sparse(*arguments: Any) -> list[Tensor]:
+    """Returns each table's rows and then its values."""
+    return [tensor for pair in _gradients(*arguments).compressed() for tensor in pair]
 
 
-LOOKUP = _for_table_and_set(
-    "lookup", f"(Tensor[] tables, {_CLAIMS}, {_LOOKUP}) -> Tensor", _forward, _forward_shape
-)
-_DENSE = _for_table_and_set(
-    "dense_grad", f"(bool[] needed, {_BACKWARD}) -> Tensor[]", _dense, _dense_shapes
-)
-
-
-@_operator("sparse_grad", f"({_BACKWARD}) -> Tensor[]", can_be_replayed=False)
-def _sparse(grad: Tensor, tables: Any, num_rows: Any, *fields: Any) -> list[Tensor]:
-    """Each table's rows and then its values."""
-    return [part for pair in _sorted(grad, tables, num_rows, fields).trimmed() for part in pair]
-
-
-@_sparse.register_fake
 def _sparse_shapes(grad: Tensor, tables: Any, *_: Any) -> list[Tensor]:
-    parts = []
+    results = []
     for width in _widths(grad, tables):
-        count = torch.library.get_ctx().new_dynamic_size() if is_fake(grad) else 0
-        parts += [grad.new_empty(count, dtype=torch.int64), grad.new_empty((count, width))]
-    return parts
+        count = library.get_ctx().new_dynamic_size() if _private.is_fake(grad) else 0
+        results += [grad.new_empty(count, dtype=torch.int64), grad.new_empty((count, width))]
+    return results
 
 
-@_operator("queue_grad", f"({_CLAIMS}, {_BACKWARD}) -> Tensor", can_be_replayed=False)
-def _queue(
-    anchor: Tensor, claims: list[int], grad: Tensor, tables: Any, num_rows: Any, *fields: Any
-) -> Tensor:
-    running = current_node()
+def _queue(anchor: Tensor, keys: list[int], grad: Tensor, *arguments: Any) -> Tensor:
+    running = _private.current_node()
     edges = running.next_functions if running is not None else ()
     nodes = {id(getattr(node, "variable", None)): node for node, _ in edges}
-    # A compiled graph reuses its buffers.
-    gradients = _sorted(grad.clone(), tables, num_rows, fields)
+    # The gradient is kept until the step, but a compiled graph reuses its buffers.
+    gradients = _gradients(grad.clone(), *arguments)
     queued = []
-    for place, parameter in enumerate(fused_parameters(claims)):
+    for index, parameter in enumerate(fused_parameters(keys)):
         if parameter is None:
             continue
         if has_hooks(parameter):
@@ -114,63 +135,88 @@ def _queue(
                 "has no gradient to give to its hooks"
             )
         if id(parameter) not in nodes or is_accumulating(nodes[id(parameter)]):
-            queued.append((place, parameter))
+            queued.append((index, parameter))
     enqueue(queued, gradients)
     return torch.zeros_like(anchor)
 
 
-@_queue.register_fake
-def _queue_shape(anchor: Tensor, *_: Any) -> Tensor:
-    return torch.empty_like(anchor)
+_DENSE_SCHEMA = f"(bool[] needed, {_BACKWARD}) -> Tensor[]"
+# A table set has operators of its own, because its first call allocates what later ones use.
+_TABLE_LOOKUP = _define_lookup("lookup", has_ticket=False, can_be_replayed=True)
+_TABLE_DENSE = _define("dense_grad", _DENSE_SCHEMA, _dense, _dense_shapes, can_be_replayed=True)
+_SET_LOOKUP = _define_lookup("set_lookup", has_ticket=False)
+_SET_DENSE = _define("set_dense_grad", _DENSE_SCHEMA, _dense, _dense_shapes)
+_LOOKUP_AND_TRANSPOSE = _define_lookup("lookup_and_transpose", has_ticket=True)
+_SPARSE = _define("sparse_grad", f"({_BACKWARD}) -> Tensor[]", _sparse, _sparse_shapes)
+_QUEUE = _define(
+    "queue_grad",
+    f"({_FUSED}, {_BACKWARD}) -> Tensor",
+    _queue,
+    lambda anchor, *_: torch.empty_like(anchor),
+)
+_WEIGHTS = _define(
+    "weights_grad",
+    f"(Tensor grad_output, Tensor[] tables, {_LOOKUP}) -> Tensor",
+    lambda grad, tables, *fields: weights_gradient(grad, tables, Lookup(*fields)),
+    lambda grad, tables, indices, offsets, weights, *_: weights.new_empty(indices.shape),
+    can_be_replayed=True,
+)
 
 
-@_operator("weights_grad", f"(Tensor grad_output, Tensor[] tables, {_LOOKUP}) -> Tensor")
-def _of_weights(grad: Tensor, tables: list[Tensor], *fields: Any) -> Tensor:
-    return weights_gradient(grad, tables, Lookup(*fields))
+def record_lookup(tables: Sequence[Tensor], anchor: Any, keys: Any, lookup: Lookup) -> Tensor:
+    operator = _TABLE_LOOKUP if lookup.features is None else _SET_LOOKUP
+    return operator(list(tables), anchor, keys, *lookup)
 
 
-@_of_weights.register_fake
-def _weights_shape(
-    grad: Tensor, tables: Any, indices: Tensor, _: Any, weights: Any, *__: Any
-) -> Any:
-    return weights.new_empty(indices.shape)
+class _RecordedSteps(Steps):
+    """The steps of one lookup as operators."""
+
+    def __init__(self, anchor: Tensor | None, keys: list[int] | None) -> None:
+        self._anchor, self._keys, self._ticket = anchor, keys, None
+
+    def look_up(self, ctx: Any, tables: Any, lookup: Lookup, needed: list[bool]) -> Any:
+        self._num_rows = [table.shape[0] for table in tables]
+        self._dense = _TABLE_DENSE if lookup.features is None else _SET_DENSE
+        ctx.sums = [SparseSum.join(table, ctx) for table in tables] if lookup.sparse else []
+        is_for_inference = lookup.nan_if_bad or _private.is_exporting()
+        # A replay runs no Python code, so it could not hand a transpose over.
+        if True not in needed or is_for_inference or _private.compiles_cuda_graphs():
+            return record_lookup(tables, self._anchor, self._keys, lookup), None
+        out, self._ticket = _LOOKUP_AND_TRANSPOSE(list(tables), self._anchor, self._keys, *lookup)
+        return out, None
+
+    def transpose(self, tables: Any, num_rows: int, lookup: Lookup) -> Any:
+        """Returns the arguments from which an operator gets the transpose."""
+        return list(tables), self._num_rows, *lookup, self._ticket
+
+    def weights_gradient(self, grad: Tensor, tables: Any, lookup: Lookup) -> Tensor:
+        return _WEIGHTS(grad, list(tables), *lookup)
+
+    def fused_tables(self, ctx: Any, count: int) -> Fused:
+        return [(index, key) for index, key in enumerate(self._keys or ()) if key != 0]
+
+    def gradients(self, ctx: Any, grad_output: Tensor, transposed: Any, is_queued: bool) -> Any:
+        return _RecordedGradients(ctx, self._dense, (grad_output, *transposed))
+
+    def queue(self, gradients: Any, fused: Fused) -> list[tuple[int, Tensor]]:
+        self.anchor_grad = _QUEUE(self._anchor, self._keys, *gradients.arguments)
+        return []
 
 
-def _save(ctx: Any, inputs: Sequence[Any], output: Tensor) -> None:
-    tables, anchor, ctx.claims, *fields = inputs
-    lookup = Lookup(*fields)
-    ctx.options = lookup[3:]
-    ctx.num_rows = [table.shape[0] for table in tables]
-    if lookup.sparse:
-        ctx.sums = [SparseSum.join(table, ctx) for table in tables]
-    needs_weights = lookup.weights is not None and lookup.weights.requires_grad
-    kept = tables if needs_weights or lookup.rereads_tables() else ()
-    ctx.save_for_backward(anchor, *lookup[:3], *kept)
+class _RecordedGradients(NamedTuple):
+    """Stands for `Gradients`, and holds the arguments in `_BACKWARD`."""
 
+    ctx: Any
+    dense_operator: Any
+    arguments: tuple[Any, ...]
 
-def _backward(ctx: Any, grad_output: Tensor) -> tuple[Any, ...]:
-    anchor, indices, offsets, weights, *tables = ctx.saved_tensors
-    lookup = Lookup(indices, offsets, weights, *ctx.options)
-    needed, _, _, _, _, needs_weights, *_ = ctx.needs_input_grad
-    arguments = grad_output, tables, ctx.num_rows, *lookup
-    of_anchor = None
-    if ctx.claims is not None:
-        of_anchor = _queue(anchor, ctx.claims, *arguments)
-        needed = [bool(wanted and key == 0) for wanted, key in zip(needed, ctx.claims, strict=True)]
-    of_tables: list[Tensor | None] = [None] * len(needed)
-    if any(needed) and lookup.sparse:
-        parts = _sparse(*arguments)
-        of_tables = [
-            total.add(ctx, *parts[2 * i : 2 * i + 2]) if needed[i] else None
-            for i, total in enumerate(ctx.sums)
+    def dense(self, needed: list[bool]) -> list[Tensor | None]:
+        grads = iter(self.dense_operator(needed, *self.arguments))
+        return [next(grads) if is_needed else None for is_needed in needed]
+
+    def sparse(self, needed: list[bool]) -> list[Tensor | None]:
+        results = _SPARSE(*self.arguments)
+        return [
+            total.add(self.ctx, *results[2 * i : 2 * i + 2]) if needed[i] else None
+            for i, total in enumerate(self.ctx.sums)
         ]
-    elif any(needed):
-        dense = iter(_DENSE[lookup.features is not None](needed, *arguments))
-        of_tables = [next(dense) if is_needed else None for is_needed in needed]
-    of_weights = _of_weights(grad_output, tables, *lookup) if needs_weights else None
-    grads = of_tables, of_anchor, None, None, None, of_weights
-    return *grads, *[None] * (len(ctx.needs_input_grad) - len(grads))
-
-
-for _lookup in LOOKUP.values():
-    _lookup.register_autograd(_backward, setup_context=_save)

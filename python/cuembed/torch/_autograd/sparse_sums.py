@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._lookup.calls import to_sparse_tensor
+from .._lookup.gradients import to_sparse_tensor
 from .._private import is_fake, will_execute_node
 from .._tables.attached import Attachment
 

@@ -291,8 +291,8 @@ class FusedOptimizer(torch.optim.Optimizer):
 def _by_gradient(parameter: Tensor) -> Seat | None:
     grad = parameter.grad
     if isinstance(grad, QueuedGrad):
-        if grad._queue.owner is not None:
-            return grad._queue.owner, grad._queue.place
+        if grad._queue.table_set is not None:
+            return grad._queue.table_set, grad._queue.table_index
     elif grad is None:
         return None
     shard = shard_of(parameter)

@@ -14,7 +14,7 @@ from ..._sparse_grad import SparseGrad
 from .._grad import is_queued
 from .._grad.queue import Queue, read, read_without_sums, scale
 from .._grad.values import Layout, Sum, Term, from_sparse, stored
-from .._lookup.calls import Gradients, wide_type
+from .._lookup.gradients import Gradients, wide_type
 from .._tables.cached import table_of
 from .._tables.host_view import HostView, alone
 from .._tables.sets import Aliases, BoundSet
@@ -90,7 +90,7 @@ class Updater:
             divisor = divisor.to(self._lr.device)
             scale(queues, torch.div, divisor)
         if len(queues) == len(grads) and (only := self._only_lookup(queues)):
-            self._optimizer.step(only.grad_output, only.sorted.t)
+            self._optimizer.step(only.grad_output, only.transposed.t)
             return
         values = iter(read(queues))
         each = [
@@ -103,14 +103,18 @@ class Updater:
         """The gradients of the one lookup that is all there is to apply, if there is one."""
         only = None
         for place, value in enumerate(read_without_sums(queues)):
-            if type(value) is not Sum or len(value.parts) != 1:
+            if type(value) is not Sum or len(value.addends) != 1:
                 return None
-            term = value.parts[0]
-            if type(term) is not Term or term.place != place or only not in (None, term.gradients):
+            term = value.addends[0]
+            if (
+                type(term) is not Term
+                or term.table_index != place
+                or only not in (None, term.gradients)
+            ):
                 return None
             only = term.gradients
         assert only is not None
-        is_fused = only.sorted.owner is self.owner and only.sorted.occurrences is None
+        is_fused = only.transposed.table_set is self.owner and only.transposed.unweighted is None
         return only if is_fused else None
 
 

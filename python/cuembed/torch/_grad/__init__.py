@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from .. import _private
-from .._lookup.calls import Gradients
+from .._lookup.gradients import Gradients
 from . import operations
 from .queue import EMPTY, Queue, Ranks, read, write
 from .tensor import QueuedGrad, is_queued
@@ -41,7 +41,7 @@ def new_gradient(
 ) -> QueuedGrad:
     """A lookup's gradient for autograd to accumulate, which lets the table's hooks see it."""
     queue = Queue(Layout(table.shape, table.dtype, table.device))
-    queue.owner, queue.place, queue.ranks = gradients.sorted.owner, place, ranks
+    queue.table_set, queue.table_index, queue.ranks = gradients.transposed.table_set, place, ranks
     queue.write(Sum((Term(gradients, place),)))
     return QueuedGrad(queue)
 
@@ -68,7 +68,7 @@ def enqueue(
             queue.ranks = ranks
             if gradients is not None:
                 if value is EMPTY:
-                    queue.owner, queue.place = gradients.sorted.owner, place
+                    queue.table_set, queue.table_index = gradients.transposed.table_set, place
                 value = added(value, Term(gradients, place), queue.layout)
             queues.append(queue)
             values.append(value)

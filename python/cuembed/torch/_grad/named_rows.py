@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._lookup.calls import is_capturing
+from .._lookup.gradients import is_capturing
 from .values import Layout, Rows, Sum, any_faulty, spread, summed, take
 
 aten = torch.ops.aten

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from .. import _private
-from .._lookup.calls import is_capturing
+from .._lookup.gradients import is_capturing
 from .._private import tree_leaves, tree_map_only
 from . import named_rows
 from .named_rows import Operand
@@ -130,7 +130,7 @@ def _map(func: Any, *args: Any, **options: Any) -> Any:
         return promoted if dtype.is_floating_point and promoted.is_floating_point else dtype
 
     if (value := _mapped(func, args, options)) is not None:
-        values = value.parts[0][1]
+        values = value.addends[0][1]
         like = next(arg for arg in args if isinstance(arg, QueuedGrad))
         return holding(Layout(like.shape, shown(values.dtype), like.device), value)
     dense_args, dense_options = tree_map_only(QueuedGrad, _wide, (args, options))
@@ -147,7 +147,7 @@ def _mapped(func: Any, args: Sequence[Any], options: Options) -> Any:
 
 def _map_in_place(func: Any, grad: Any, *args: Any, **options: Any) -> Any:
     value = _mapped(_functional(func), (grad, *args), options) if is_queued(grad) else None
-    if value is None or value.parts[0].values.dtype != grad._queue.layout.stored_type():
+    if value is None or value.addends[0].values.dtype != grad._queue.layout.stored_type():
         return NotImplemented
     grad._queue.write(value)
     return grad
@@ -192,7 +192,7 @@ def _add(func: Any, grad: Any, other: Any, *, alpha: Any = 1) -> Any:
         queue, operand = grad._queue, _operand(other)
         parts: Sequence[Any] | None = None
         if isinstance(operand, Operand) and operand.value.rest == 0 and other.dtype == grad.dtype:
-            parts = operand.value.parts
+            parts = operand.value.addends
         elif other.is_sparse:
             parts = [from_sparse(other, queue.layout)]
         if parts is not None:

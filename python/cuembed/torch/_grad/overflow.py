@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._lookup.calls import Gradients, is_capturing
+from .._lookup.gradients import Gradients, is_capturing
 from .queue import read, scale
 from .tensor import QueuedGrad
 from .values import Dense, Sum, Term, Value, summed
@@ -41,12 +41,12 @@ def _are_surely_finite(values: Sequence[Value]) -> bool:
     for value in values:
         if not isinstance(value, Sum):
             return False
-        for part in value.parts:
-            if not isinstance(part, Term) or part.gradients.sorted.is_weighted:
+        for part in value.addends:
+            if not isinstance(part, Term) or part.gradients.transposed.is_weighted:
                 return False
             lookups.add(part.gradients)
     bounds = [
-        torch.stack(each.grad_output.aminmax()).double().abs().sum() * each.sorted.nnz
+        torch.stack(each.grad_output.aminmax()).double().abs().sum() * each.transposed.nnz
         for each in lookups
         if each.grad_output.numel()
     ]

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor
 
-from .._lookup.calls import capture_of
+from .._lookup.gradients import capture_of
 from .._tables.sets import BoundSet
 from .replays import Replays, next_number
 from .values import Dense, Layout, Rows, Sum, Term, Value, rows_of
@@ -33,14 +33,14 @@ class _Captured(NamedTuple):
 class Queue:
     __slots__ = (
         *("__weakref__", "_captured", "_replays", "_value"),
-        *("layout", "owner", "place", "ranks"),
+        *("layout", "ranks", "table_index", "table_set"),
     )
 
     def __init__(self, layout: Layout) -> None:
         self.layout = layout
         # The set whose lookup began the gradient, and the table's place there.
-        self.owner: BoundSet | None = None
-        self.place = 0
+        self.table_set: BoundSet | None = None
+        self.table_index = 0
         self.ranks: Ranks | None = None
         self._value: Value = EMPTY
         self._replays: Replays | None = None
@@ -66,7 +66,7 @@ class Queue:
 
 
 def terms_of(value: Value) -> list[Term]:
-    return [part for part in value.parts if type(part) is Term] if type(value) is Sum else []
+    return [part for part in value.addends if type(part) is Term] if type(value) is Sum else []
 
 
 def read(queues: Sequence[Queue], to_add: bool = False) -> list[Value]:
@@ -151,11 +151,12 @@ def scale(queues: Sequence[Queue], operation: Callable[[Tensor, Any], Tensor], f
     """
     values = read(queues)
     uses = Counter(term.gradients for value in values for term in terms_of(value))
-    whole = {g: g.scaled(operation, factor) for g, count in uses.items() if count >= g.table_count}
+    complete = [g for g, count in uses.items() if count >= len(g.transposed.num_rows())]
+    whole = {g: g.scaled(operation, factor) for g in complete}
 
     def scaled(part: Term | Rows) -> Term | Rows:
         if isinstance(part, Term) and part.gradients in whole:
-            return Term(whole[part.gradients], part.place)
+            return Term(whole[part.gradients], part.table_index)
         own = rows_of(part)
         return own._replace(values=operation(own.values, factor))
 
@@ -163,6 +164,6 @@ def scale(queues: Sequence[Queue], operation: Callable[[Tensor, Any], Tensor], f
         if isinstance(value, Dense):
             return value._replace(values=operation(value.values, factor))
         rest = value.rest if value.rest == 0 else float(operation(value.rest, factor))
-        return Sum(tuple(map(scaled, value.parts)), rest)
+        return Sum(tuple(map(scaled, value.addends)), rest)
 
     write(queues, list(map(scaled_value, values)))

@@ -11,8 +11,8 @@ from torch import Tensor
 
 from ..._backward import backward
 from ..._sparse_grad import SparseGrad
-from ..._transpose import Transposed, transpose
-from .._lookup.calls import Gradients, is_capturing, wide_type
+from .._lookup.calls import transpose_rows
+from .._lookup.gradients import Gradients, is_capturing, wide_type
 
 
 class Layout(NamedTuple):
@@ -46,11 +46,11 @@ class Term(NamedTuple):
     """What one lookup adds to the table at this place of its set."""
 
     gradients: Gradients
-    place: int
+    table_index: int
 
 
 class Sum(NamedTuple):
-    parts: tuple[Term | Rows, ...] = ()
+    addends: tuple[Term | Rows, ...] = ()
     # What every element of the other rows holds. Unless it is 0, there is one summed part.
     rest: Any = 0
 
@@ -69,7 +69,7 @@ Value: TypeAlias = Sum | Dense
 def rows_of(part: Term | Rows) -> Rows:
     if isinstance(part, Rows):
         return part
-    grad = part.gradients.sums()[part.place]
+    grad = part.gradients.sums()[part.table_index]
     return Rows(grad.rows, grad.values, grad._faulty)
 
 
@@ -86,7 +86,7 @@ def any_faulty(marks: list[Tensor | None]) -> Tensor | None:
 
 
 def joined(value: Sum, layout: Layout) -> Rows:
-    parts = list(map(rows_of, value.parts))
+    parts = list(map(rows_of, value.addends))
     if len(parts) == 1:
         return parts[0]
     if not parts:
@@ -101,7 +101,9 @@ def summed(value: Sum, layout: Layout) -> Rows:
     if is_summed:
         return own
     capacity = min(len(rows), layout.shape[0]) if is_capturing(values) else None
-    grad = backward(values, _sorted(rows, layout.shape[0]), compressed=True, capacity=capacity)
+    grad = backward(
+        values, transpose_rows(rows, layout.shape[0]), compressed=True, capacity=capacity
+    )
     return Rows(grad.rows, grad.values, any_faulty([faulty, grad._faulty]))
 
 
@@ -127,10 +129,10 @@ def as_dense(value: Value, layout: Layout) -> Dense:
 
 def added(value: Value, part: Term | Rows, layout: Layout) -> Value:
     if isinstance(value, Sum) and value.rest == 0:
-        return Sum((*value.parts, part))
+        return Sum((*value.addends, part))
     values, named, faulty = as_dense(value, layout)
     own = rows_of(part)
-    backward(own.values, _sorted(own.rows, len(values)), out=values, accumulate=True)
+    backward(own.values, transpose_rows(own.rows, len(values)), out=values, accumulate=True)
     mask = _mask(own.rows, len(values))
     return Dense(values, mask if named is None else mask | named, any_faulty([faulty, own.faulty]))
 
@@ -174,7 +176,3 @@ def _slots(rows: Tensor, window: Tensor) -> Tensor:
     """The place of each row in the window, or -1."""
     places = torch.searchsorted(window, rows)
     return places.where(torch.nn.functional.pad(window, (0, 1), value=-2)[places] == rows, -1)
-
-
-def _sorted(rows: Tensor, num_rows: int) -> Transposed:
-    return transpose(rows, num_rows=num_rows, mode="concat", padding_idx=-1)

@@ -1,7 +1,7 @@
-"""The two autograd nodes of a sharded collection.
+"""The two autograd nodes of a sharded collection, which put collectives around a plain lookup.
 
-Every rank has each node, with a parameter for each table, whatever it holds of them. So all ranks
-meet the same collectives in the same order in backward.
+Every rank has both nodes, with a parameter for every table, even one that it holds nothing of. So
+all ranks run the same collectives in the same order in backward.
 """
 
 from collections.abc import Sequence
@@ -13,11 +13,11 @@ from torch.autograd import Function
 from torch.autograd.function import once_differentiable
 
 from ..._sparse_grad import SparseGrad
-from ..._transpose import transpose
-from .._autograd.eager import fused_tables, hand_over
+from .._autograd.node import Steps, backward, deliver, forward
 from .._grad import enqueue
-from .._lookup.calls import Gradients, Lookup, Sorted, sort, weights_gradient, wide_type
-from .._tables.fused import fused_of, is_accumulating
+from .._lookup.calls import Lookup, TransposedLookup, look_up, transpose_rows
+from .._lookup.gradients import Gradients, wide_type
+from .._tables.fused import fused_of, fused_tables, is_accumulating
 from .._tables.sets import BoundSet, bind
 from .buckets import NAME
 from .exchange import Arrived, Peers, Traffic
@@ -25,16 +25,17 @@ from .shard import ShardedBag, shard_of
 
 
 class LocalTables:
-    """Some of a collection's tables, of which this rank looks up those in `features` as a set."""
+    """Some of a collection's tables. This rank looks up those in `features`, as a table set."""
 
     def __init__(self, bags: Sequence[ShardedBag], features: Sequence[ShardedBag]) -> None:
         self.bags = bags
         looked_up = set(features)
-        self.held = [place for place, bag in enumerate(bags) if bag in looked_up]
-        seats = {bags[place]: seat for seat, place in enumerate(self.held)}
-        self._features = tuple(seats[bag] for bag in features)
+        # The index in `bags` of each table of the table set.
+        self.held = [index for index, bag in enumerate(bags) if bag in looked_up]
+        in_set = {bags[index]: number for number, index in enumerate(self.held)}
+        self._features = tuple(in_set[bag] for bag in features)
         tables = [bag._shard.table for bag in features]
-        # Only the rank that brought a bag knows the divisor of a row-wise mean.
+        # A row-wise mean is divided later, by the rank that brought the bag and knows its length.
         self._modes = " ".join("sum" if t.cut_axis() == 0 else t.mode for t in tables)
 
     def parameters(self) -> list[Tensor]:
@@ -44,56 +45,36 @@ class LocalTables:
         return torch.is_grad_enabled() and any(table.requires_grad for table in self._held_tables())
 
     def bound_set(self) -> tuple[BoundSet, list[Tensor]] | None:
-        return (self._bind(), self._held_tables()) if self.held else None
+        tables = self._held_tables()
+        return (bind(tables, self._features, self._modes), tables) if tables else None
 
-    def forward(
-        self,
-        ctx: Any,
-        indices: Tensor,
-        offsets: Tensor,
-        weights: Tensor | None,
-        dtype: torch.dtype,
-        is_training: bool,
-    ) -> Tensor:
-        owner = self._bind()
-        options = {"weights": weights, "out_dtype": dtype, "return_transpose": is_training}
-        result = owner.set.forward(indices, offsets, **options)
-        ctx.save_for_backward(indices, offsets, weights, *self._held_tables())
-        ctx.sorted = (
-            Sorted(result[1], len(indices), weights is not None, owner) if is_training else None
-        )
-        return result[0] if is_training else result
-
-    def weights_gradient(self, ctx: Any, grad_output: Tensor) -> Tensor:
-        return weights_gradient(grad_output, *self._saved(ctx))
-
-    def gradients(self, ctx: Any, grad_output: Tensor) -> Gradients:
-        # Like saved tensors, it must not outlive the pass. A retained graph sorts again.
-        known, ctx.sorted = ctx.sorted, None
-        tables, lookup = self._saved(ctx)
-        return Gradients(grad_output, known or sort(tables, 0, lookup))
-
-    def _saved(self, ctx: Any) -> tuple[list[Tensor], Lookup]:
-        indices, offsets, weights, *tables = ctx.saved_tensors
-        return tables, Lookup(indices, offsets, weights, self._modes, features=self._features)
+    def forward(self, ctx: Any, steps: Any, bags: Sequence[Tensor], weights: Any) -> Tensor:
+        """`bags` is the indices and the offsets. The weights precede the tables as inputs."""
+        lookup = Lookup(bags[0], bags[1], weights, self._modes, features=self._features)
+        needs_weights = ctx.needs_input_grad[-len(self.bags) - 1]
+        return forward(ctx, steps, self._held_tables(), lookup, needs_weights, [steps.is_training])
 
     def _held_tables(self) -> list[Tensor]:
-        return [self.bags[place].weight for place in self.held]
+        return [self.bags[index].weight for index in self.held]
 
-    def _bind(self) -> BoundSet:
-        return bind(self._held_tables(), self._features, self._modes)
+
+class ShardSteps(Steps):
+    def __init__(self, local: LocalTables, out_dtype: torch.dtype, ranks: Peers | None) -> None:
+        # Grad mode is read here, since it is always off inside a node.
+        self.is_training, self.out_dtype, self.ranks = local.is_training(), out_dtype, ranks
+
+    def look_up(self, ctx: Any, tables: Any, lookup: Lookup, needed: list[bool]) -> Any:
+        return look_up(tables, lookup, True in needed, self.out_dtype)
 
 
 def _table_nodes(ctx: Any) -> list[Any]:
-    """None for a table that needs no gradient."""
+    """The autograd node of each table, or None if it needs no gradient."""
     nodes = [node for node, _ in ctx.next_functions[-len(ctx.local.bags) :]]
     for node in filter(None, nodes):
-        if (
-            (shard := shard_of(node.variable))
-            and not fused_of(node.variable)
-            and is_accumulating(node)
-        ):
-            # Another optimizer's state would look the same on all ranks, and be saved from one.
+        shard = shard_of(node.variable)
+        if shard and not fused_of(node.variable) and is_accumulating(node):
+            # A checkpoint would take another optimizer's state to be the same on all ranks, and
+            # save only one rank's.
             raise RuntimeError(
                 f"{NAME}: table {shard.table.name!r} has no optimizer from cuembed.torch.optim; "
                 "give it to one, or freeze it with requires_grad_(False)"
@@ -101,38 +82,30 @@ def _table_nodes(ctx: Any) -> list[Any]:
     return nodes
 
 
-def _deliver(nodes: list[Any], gradients: Gradients, ranks: Peers | None) -> list[Tensor | None]:
-    """Queues the gradient of each table of a lookup, or returns it for autograd."""
-    fused = fused_tables(nodes)
-    queued = {place for place, _ in fused}
-    needed = [node is not None and place not in queued for place, node in enumerate(nodes)]
-    grads = gradients.dense(needed) if any(needed) else [None] * len(nodes)
-    for place, grad in hand_over(fused, gradients, ranks):
-        grads[place] = grad
-    return grads
+def _deliver(ctx: Any, gradients: Gradients, nodes: list[Any]) -> list[Tensor | None]:
+    return deliver(ctx, gradients, [node is not None for node in nodes], fused_tables(nodes))
 
 
 class OnOwners(Function):
-    """Sends the weights after the indices, looks up what has arrived, and returns the results."""
+    """Sends the weights to the tables' owners, looks up what has arrived, and returns results."""
 
     @staticmethod
     def forward(
         ctx: Any,
         local: LocalTables,
+        steps: ShardSteps,
         traffic: Traffic,
         arrived: Arrived,
-        dtype: torch.dtype,
-        is_training: bool,
         weights: Tensor | None,
         *tables: Tensor,
     ) -> Tensor:
-        ctx.local, ctx.traffic, ctx.order = local, traffic, arrived.order
+        ctx.local, ctx.steps, ctx.traffic, ctx.order = local, steps, traffic, arrived.order
         peers = traffic.peers
         if weights is not None:
             weights = peers.swap(weights, traffic.indices_out, traffic.indices_in)[arrived.order]
-        results = tables[0].new_empty(0, dtype=dtype)
+        results = tables[0].new_empty(0, dtype=steps.out_dtype)
         if local.held:
-            results = local.forward(ctx, *arrived[:2], weights, dtype, is_training)
+            results = local.forward(ctx, steps, arrived[:2], weights)
         ctx.shape = results.shape
         return peers.swap(results, traffic.results_out, traffic.results_in)
 
@@ -140,26 +113,29 @@ class OnOwners(Function):
     @once_differentiable
     def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
         local, traffic, nodes = ctx.local, ctx.traffic, _table_nodes(ctx)
-        peers = traffic.peers
+        peers, needs_weights = traffic.peers, ctx.needs_input_grad[4]
         grad = peers.swap(grad_output, traffic.results_in, traffic.results_out).view(ctx.shape)
         grad = grad.to(wide_type(grad.dtype))
-        of_weights = None
-        if ctx.needs_input_grad[5]:
+        held = [nodes[index] for index in local.held]
+        own: Any = backward(ctx, grad, needs_weights, any(held)) if held else (None, None)
+        of_weights, transposed = own
+        if needs_weights:
             received = grad.new_empty(ctx.order.shape)
-            if local.held:
-                received[ctx.order] = local.weights_gradient(ctx, grad)
+            if held:
+                received[ctx.order] = of_weights
             of_weights = peers.swap(received, traffic.indices_in, traffic.indices_out)
         of_tables: list[Tensor | None] = [None] * len(nodes)
-        ranks = peers if peers.size > 1 else None
-        if any(held := [nodes[place] for place in local.held]):
-            # As DistributedDataParallel averages. It will do so itself for what made the weights.
-            gradients = local.gradients(ctx, grad.div_(peers.size))
-            for place, own in zip(local.held, _deliver(held, gradients, ranks), strict=True):
-                of_tables[place] = own
-        # An empty gradient makes this rank take part in whatever needs those of all ranks.
+        if any(held):
+            # Tables get the mean over the ranks, as under DistributedDataParallel. The weights'
+            # gradient is not divided, since that wrapper averages the layers that made them.
+            gradients = Gradients(grad.div_(peers.size), transposed)
+            for index, result in zip(local.held, _deliver(ctx, gradients, held), strict=True):
+                of_tables[index] = result
+        # The other tables get an empty gradient, so that this rank joins clipping and unscaling.
         is_held = set(local.held)
-        enqueue([pair for pair in fused_tables(nodes) if pair[0] not in is_held], None, ranks)
-        return None, None, None, None, None, of_weights, *of_tables
+        others = [pair for pair in fused_tables(nodes) if pair[0] not in is_held]
+        enqueue(others, None, ctx.steps.ranks)
+        return None, None, None, None, of_weights, *of_tables
 
 
 class OnReplicas(Function):
@@ -169,44 +145,43 @@ class OnReplicas(Function):
     def forward(
         ctx: Any,
         local: LocalTables,
+        steps: ShardSteps,
         peers: Peers,
-        indices: Tensor,
-        offsets: Tensor,
-        is_training: bool,
+        bags: tuple[Tensor, Tensor],
         weights: Tensor | None,
         *tables: Tensor,
     ) -> Tensor:
         ctx.local, ctx.peers = local, peers
-        return local.forward(ctx, indices, offsets, weights, tables[0].dtype, is_training)
+        return local.forward(ctx, steps, bags, weights)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
         local, nodes = ctx.local, _table_nodes(ctx)
-        of_weights = local.weights_gradient(ctx, grad_output) if ctx.needs_input_grad[5] else None
+        trained = {number: index for number, index in enumerate(local.held) if nodes[index]}
+        of_weights, transposed = backward(ctx, grad_output, ctx.needs_input_grad[4], bool(trained))
         of_tables: list[Tensor | None] = [None] * len(nodes)
-        if trained := [i for i, place in enumerate(local.held) if nodes[place]]:
-            own = local.gradients(ctx, grad_output).sums()
-            for i, mean in zip(
-                trained, _averaged([own[i] for i in trained], ctx.peers), strict=True
-            ):
-                of_tables[local.held[i]] = _deliver([nodes[local.held[i]]], mean, None)[0]
-        return None, None, None, None, None, of_weights, *of_tables
+        if trained:
+            own = Gradients(grad_output, transposed).sums()
+            means = _averaged([own[number] for number in trained], ctx.peers)
+            for index, mean in zip(trained.values(), means, strict=True):
+                of_tables[index] = _deliver(ctx, mean, [nodes[index]])[0]
+        return None, None, None, None, of_weights, *of_tables
 
 
 def _averaged(grads: Sequence[SparseGrad], peers: Peers) -> list[Gradients]:
-    """Each as the gradient of a plain lookup of the rows that any rank has named."""
-    # A last column counts the ranks that name a row, whose gradient may well be zero.
+    """Each one's mean over the ranks, as the gradient of a plain lookup of all the named rows."""
+    # A named row's gradient may be zero, so one more column counts the ranks that name each row.
     shapes = [(grad._num_rows, grad.values.shape[1] + 1) for grad in grads]
     sizes = [rows * width for rows, width in shapes]
     flat = grads[0].values.new_zeros(sum(sizes))
-    sums = [part.view(shape) for part, shape in zip(flat.split(sizes), shapes, strict=True)]
+    sums = [piece.view(shape) for piece, shape in zip(flat.split(sizes), shapes, strict=True)]
     for total, grad in zip(sums, grads, strict=True):
         total[grad.rows] = torch.nn.functional.pad(grad.values, (0, 1), value=1)
     peers.add_up(flat)
     means = []
     for total in sums:
         rows = torch.arange(len(total), device=total.device).where(total[:, -1] > 0, -1)
-        t = transpose(rows, num_rows=len(rows), mode="concat", padding_idx=-1)
-        means.append(Gradients(total[:, :-1] / peers.size, Sorted(t, len(rows))))
+        transposed = TransposedLookup(transpose_rows(rows, len(rows)), len(rows))
+        means.append(Gradients(total[:, :-1] / peers.size, transposed))
     return means

@@ -7,12 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._autograd.dispatch import is_transformed, run
-from .._lookup.calls import Lookup, is_capturing, wide_type
+from .._autograd.dispatch import run
+from .._lookup.calls import Lookup
 from .._lookup.features import offsets_of
+from .._lookup.gradients import is_capturing, wide_type
+from .._private import is_transformed
 from .buckets import NAME, Batch, Buckets, read_own_batch, sort_into_buckets
 from .exchange import Header, Peers, Phase, Traffic, join_batches
-from .lookups import LocalTables, OnOwners, OnReplicas
+from .lookups import LocalTables, OnOwners, OnReplicas, ShardSteps
 from .replicas import Replicas
 from .routes import Routes
 from .shard import ShardedBag, shard_of
@@ -131,7 +133,8 @@ class Pooling:
         )
         # Parts of a sum travel unrounded.
         wire = wide_type(dtype) if routes.summed else dtype
-        options = self.shards, traffic, arrived, wire, self.shards.is_training()
+        steps = ShardSteps(self.shards, wire, peers if peers.size > 1 else None)
+        options = self.shards, steps, traffic, arrived
         results = OnOwners.apply(*options, weights, *self.shards.parameters())
         blocks = [
             block.view(batch.size, width).split(
@@ -147,13 +150,8 @@ class Pooling:
     def _from_replicas(self, batch: Batch, buckets: Buckets) -> Tensor:
         own = self.routes.numbers(batch.indices.device).local_buckets
         rows, lengths, weights = buckets.take(own, int(buckets.sizes(own).sum()), batch.weights)
-        options = (
-            self._replicas,
-            self._peers,
-            rows,
-            offsets_of(lengths),
-            self._replicas.is_training(),
-        )
+        steps = ShardSteps(self._replicas, self._bags[0].weight.dtype, None)
+        options = self._replicas, steps, self._peers, (rows, offsets_of(lengths))
         return OnReplicas.apply(*options, weights, *self._replicas.parameters())
 
 

@@ -1,4 +1,4 @@
-"""The mark on a parameter that a fused optimizer updates, and what backward does about it."""
+"""Tells backward which parameters a fused optimizer updates, so that it queues their gradients."""
 
 import itertools
 import weakref
@@ -16,14 +16,15 @@ _by_key: "weakref.WeakValueDictionary[int, FusedParameter]" = weakref.WeakValueD
 
 
 class FusedParameter(Attachment):
-    """Lasts as long as its optimizer."""
+    """A fused optimizer's record on one of its parameters. It goes when the optimizer does."""
 
     def __init__(self, parameter: Tensor, optimizer: object) -> None:
         self.parameter = parameter
         self.optimizer: Callable[[], Any] = weakref.ref(optimizer)
-        # How a compiled graph names the parameter.
+        # A compiled backward has no reference to the parameter, and finds it by this number.
         self.key = next(_keys)
-        # A compiled backward drops what leads to no gradient, so queuing leads to this one's.
+        # torch.compile removes operations whose result is unused. The queuing operator returns a
+        # gradient for this dummy tensor, which keeps it in the graph.
         device = "cpu" if parameter.is_meta else parameter.device
         self.anchor = torch.zeros((), device=device, requires_grad=True)
         _by_key[self.key] = vars(parameter)["_cuembed_fused"] = self
@@ -35,12 +36,12 @@ class FusedParameter(Attachment):
 
 
 def fused_of(table: Tensor | None) -> FusedParameter | None:
-    claim = getattr(table, "_cuembed_fused", None)
-    return claim if isinstance(claim, FusedParameter) else None
+    fused = getattr(table, "_cuembed_fused", None)
+    return fused if isinstance(fused, FusedParameter) else None
 
 
 def fused_parameters(keys: Sequence[int]) -> list[Tensor | None]:
-    """A key of 0 stands for a table without a claim."""
+    """The parameter of each `FusedParameter.key`, and None for a key of 0."""
     try:
         return [_by_key[key].parameter if key else None for key in keys]
     except KeyError:
@@ -49,12 +50,21 @@ def fused_parameters(keys: Sequence[int]) -> list[Tensor | None]:
         ) from None
 
 
+def fused_tables(nodes: Iterable[Any]) -> list[tuple[int, Tensor]]:
+    """The index and parameter of each autograd node that would now add to a fused table's grad."""
+    return [
+        (index, node.variable)
+        for index, node in enumerate(nodes)
+        if fused_of(getattr(node, "variable", None)) and is_accumulating(node)
+    ]
+
+
 def refuse_replicas(tables: Iterable[Tensor | None]) -> None:
-    """Called in the forward pass, which is when DistributedDataParallel makes itself known."""
+    """Must be called in forward, since only then can DistributedDataParallel be detected."""
     if not (replicated := _private.replicated_by_running_ddp()):
         return
-    claimed = {id(table) for table in tables if fused_of(table)}
-    if claimed and any(id(p) in claimed and p.requires_grad for p in replicated):
+    fused = {id(table) for table in tables if fused_of(table)}
+    if fused and any(id(p) in fused and p.requires_grad for p in replicated):
         raise RuntimeError(
             "an optimizer from cuembed.torch.optim cannot update a table under "
             "DistributedDataParallel: it stores no gradient to average, so the replicas would "
@@ -71,5 +81,5 @@ def is_accumulating(node: Any) -> bool:
     try:
         return bool(_private.will_execute_node(node))
     except RuntimeError:
-        # Its way of saying that torch.autograd.grad() returns this gradient.
+        # PyTorch raises if torch.autograd.grad() is to return this gradient instead.
         return False

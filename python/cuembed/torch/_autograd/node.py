@@ -1,0 +1,192 @@
+"""The one autograd implementation of a lookup: `forward`, `backward` and `deliver`.
+
+They decide what is saved, what is computed and where each table's gradient goes, and leave the
+calls to a `Steps`. `CuembedLookup` runs them for eager lookups and for the operators. The nodes of
+a sharded collection run them between their collectives.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from operator import itemgetter
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import Function
+
+from .._grad import enqueue, new_gradient
+from .._grad.queue import Ranks
+from .._lookup.calls import Lookup, look_up, transpose_lookup, weights_gradient
+from .._lookup.gradients import Gradients
+from .._tables.cached import caches_of
+from .._tables.fused import fused_tables, has_hooks, refuse_replicas
+from . import ownership
+from .batched import for_each_gradient, is_batched
+
+# Tables that a fused optimizer updates, each with its index among the lookup's tables.
+Fused = Sequence[tuple[int, Any]]
+
+
+class Steps:
+    """Makes a node's calls at once. A subclass in `operators.py` lets a compiler record them."""
+
+    ranks: Ranks | None = None
+    anchor_grad: Tensor | None = None
+
+    transpose: Any = staticmethod(transpose_lookup)
+    weights_gradient: Any = staticmethod(weights_gradient)
+
+    def look_up(self, ctx: Any, tables: Any, lookup: Lookup, needed: list[bool]) -> Any:
+        """Returns the output, and the transpose if it has made one."""
+        if True not in needed:
+            return look_up(tables, lookup)
+        refuse_replicas(tables)
+        result = look_up(tables, lookup, True)
+        ownership.watch(ctx, result[0], tables[needed.index(True)])
+        return result
+
+    def fused_tables(self, ctx: Any, count: int) -> Fused:
+        """The tables, which are the node's last `count` inputs, whose gradient is to be queued."""
+        fused = fused_tables(map(itemgetter(0), ctx.next_functions[-count:]))
+        # With `sparse=True`, a table's hooks expect a sparse gradient.
+        return [pair for pair in fused if not has_hooks(pair[1])] if ctx.sparse else fused
+
+    def gradients(self, ctx: Any, grad_output: Tensor, transposed: Any, is_queued: bool) -> Any:
+        kept = ownership.owned(ctx, grad_output) if is_queued else grad_output
+        return Gradients(kept, transposed)
+
+    def queue(self, gradients: Any, fused: Fused) -> list[tuple[int, Tensor]]:
+        """A table with hooks has its gradient returned instead, since autograd must call them."""
+        queued, returned = [], []
+        for index, table in fused:
+            if has_hooks(table):
+                returned.append((index, new_gradient(table, gradients, index, self.ranks)))
+            else:
+                queued.append((index, table))
+        enqueue(queued, gradients, self.ranks)
+        return returned
+
+
+def forward(
+    ctx: Any, steps: Steps, tables: Any, lookup: Lookup, needs_weights: bool, needed: list[bool]
+) -> Tensor:
+    """Looks the tables up, and saves what backward needs. `needed` says which get a gradient."""
+    out, ctx.transposed = steps.look_up(ctx, tables, lookup, needed)
+    ctx.steps, ctx.options, ctx.sparse = steps, lookup[3:], lookup.sparse
+    ctx.num_rows = tables[0].shape[0]
+    reads_rows = needs_weights or "max" in lookup.mode
+    kept = tables if reads_rows or lookup.features is not None else ()
+    ctx.save_for_backward(*lookup[:3], *kept)
+    # Autograd's version counter misses writes to a cached table, so `_saved` checks the cache's.
+    ctx.caches = [(own, own._bound.version) for own in caches_of(kept)] if reads_rows else ()
+    return out
+
+
+def backward(
+    ctx: Any, grad_output: Tensor, needs_weights: bool, needs_tables: bool
+) -> tuple[Tensor | None, Any]:
+    """Returns the weights' gradient, and the transpose that the tables' gradients are made from."""
+    # The transpose is freed here, as saved tensors are. A retained graph has to make it again.
+    transposed, ctx.transposed = ctx.transposed, None
+    if transposed is not None and not needs_weights:
+        return None, transposed
+    tables, lookup = _saved(ctx)
+    of_weights = ctx.steps.weights_gradient(grad_output, tables, lookup) if needs_weights else None
+    if transposed is None and needs_tables:
+        transposed = ctx.steps.transpose(tables, ctx.num_rows, lookup)
+    return of_weights, transposed
+
+
+def deliver(ctx: Any, gradients: Any, needed: list[bool], fused: Fused) -> list[Tensor | None]:
+    """Queues the gradients of the fused tables, and returns those of the others for autograd."""
+    for index, _ in fused:
+        needed[index] = False
+    grads: list[Tensor | None] = [None] * len(needed)
+    if True in needed:
+        grads = gradients.sparse(needed) if ctx.sparse else gradients.dense(needed)
+    for index, grad in ctx.steps.queue(gradients, fused) if fused else ():
+        grads[index] = grad
+    return grads
+
+
+def _saved(ctx: Any) -> tuple[Sequence[Tensor], Lookup]:
+    saved = ctx.saved_tensors
+    if any(cache._bound.version != version for cache, version in ctx.caches):
+        raise RuntimeError(
+            "one of the variables needed for gradient computation has been modified by an inplace "
+            "operation: a cached table was updated between a lookup and its backward pass"
+        )
+    return saved[3:], Lookup(*saved[:3], *ctx.options)
+
+
+class CuembedLookup(Function):
+    """Autograd sees only tensors that are arguments, so the lookup's weights are passed again.
+
+    `anchor` is None, or under torch.compile that of a `FusedParameter`.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any, steps: Steps, lookup: Lookup, anchor: Any, weights: Any, *tables: Tensor
+    ) -> Tensor:
+        needs_weights, *needed = ctx.needs_input_grad[3:]
+        return forward(ctx, steps, tables, lookup, needs_weights, needed)
+
+    @staticmethod
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
+        if not torch.is_grad_enabled():
+            grads = _gradients(ctx, grad_output, may_queue=True)
+            return None, None, ctx.steps.anchor_grad, *grads
+        # This is `create_graph=True`. PyTorch's backward of a plain lookup is differentiable.
+        tables, lookup = _saved(ctx)
+        if lookup.mode == "concat":
+            padding_idx = -1 if lookup.padding_idx is None else lookup.padding_idx
+            options = ctx.num_rows, padding_idx, lookup.scale_grad_by_freq, lookup.sparse
+            grad = torch.ops.aten.embedding_backward(grad_output, lookup.indices, *options)
+            return None, None, None, None, grad
+        compute = partial(_gradients, ctx, grad_output, may_queue=False)
+        sources = grad_output, lookup.weights, *tables
+        return None, None, None, *_NoSecondDerivative.apply(compute, *sources)
+
+
+class _NoSecondDerivative(Function):
+    """Ties gradients to their `sources`, so that differentiating them raises and is not zero."""
+
+    @staticmethod
+    def forward(ctx: Any, compute: Callable[[], Sequence[Any]], *sources: Any) -> tuple[Any, ...]:
+        return tuple(compute())
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> None:
+        raise NotImplementedError("embedding_bag has no second derivative, as in PyTorch")
+
+
+def _gradients(ctx: Any, grad_output: Tensor, may_queue: bool) -> list[Tensor | None]:
+    """The gradient of the weights, and then that of each table."""
+    needs_weights, *needed = ctx.needs_input_grad[3:]
+    if is_batched(grad_output):
+        return _batched_gradients(ctx, grad_output, needs_weights, needed)
+    of_weights, transposed = backward(ctx, grad_output, needs_weights, True in needed)
+    if transposed is None:
+        return [of_weights] + [None] * len(needed)
+    fused = ctx.steps.fused_tables(ctx, len(needed)) if may_queue else ()
+    gradients = ctx.steps.gradients(ctx, grad_output, transposed, bool(fused))
+    return [of_weights, *deliver(ctx, gradients, needed, fused)]
+
+
+def _batched_gradients(
+    ctx: Any, grad_outputs: Tensor, needs_weights: bool, needed: list[bool]
+) -> list[Tensor | None]:
+    tables, lookup = _saved(ctx)
+    transposed = ctx.transposed or transpose_lookup(tables, ctx.num_rows, lookup)
+
+    def of_table(index: int, grad_output: Tensor) -> Any:
+        only = [other == index for other in range(len(needed))]
+        return Gradients(grad_output, transposed).dense(only)[index]
+
+    tasks = [partial(weights_gradient, tables=tables, lookup=lookup)]
+    tasks += [partial(of_table, index) for index in range(len(needed))]
+    return [
+        for_each_gradient(task, grad_outputs) if is_needed else None
+        for task, is_needed in zip(tasks, [needs_weights, *needed], strict=True)
+    ]

@@ -1,0 +1,118 @@
+"""The gradients of a lookup's tables, in the forms that autograd and the optimizers take."""
+
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ... import _core
+from ..._backward import backward
+from ..._sparse_grad import SparseGrad
+from ..._transpose import Transposed
+from .calls import TransposedLookup
+
+# PyTorch 2.11 says this even when it is told not to check.
+warnings.filterwarnings("ignore", "Sparse invariant checks are implicitly", module=__name__)
+
+
+def wide_type(dtype: torch.dtype) -> torch.dtype:
+    return torch.promote_types(dtype, torch.float32)
+
+
+def is_capturing(tensor: Tensor) -> bool:
+    return bool(tensor.is_cuda and torch.cuda.is_current_stream_capturing())
+
+
+def capture_of(device: torch.device) -> int:
+    """The id of the CUDA graph capture on the device's current stream, or 0 if there is none."""
+    if device.type != "cuda" or not torch.cuda.is_current_stream_capturing():
+        return 0
+    return _core.capture_id(torch.cuda.current_stream(device).cuda_stream)
+
+
+def to_sparse_tensor(
+    rows: Tensor, values: Tensor, num_rows: int, are_distinct: bool = True
+) -> Tensor:
+    shape = num_rows, values.shape[1]
+    return torch.sparse_coo_tensor(
+        rows.unsqueeze(0), values, shape, is_coalesced=are_distinct, check_invariants=False
+    )
+
+
+def _to_dense(grad: SparseGrad, dtype: torch.dtype) -> Tensor:
+    return backward(grad.values, Transposed(grad._sort(grad.rows, None)), out_dtype=dtype)
+
+
+class Gradients:
+    """The gradients of a lookup's tables, held as the output's gradient and the transpose.
+
+    Neither changes, except when a replay of a CUDA graph writes them.
+    """
+
+    __slots__ = ("_sums", "grad_output", "transposed")
+
+    def __init__(self, grad_output: Tensor, transposed: TransposedLookup) -> None:
+        self.grad_output = grad_output
+        self.transposed = transposed
+        # The result of `sums`, with its `capture_of`. Another CUDA graph must compute its own.
+        self._sums: tuple[int, list[SparseGrad]] | None = None
+
+    def dense(self, needed: Sequence[bool]) -> list[Tensor | None]:
+        if self.transposed.unweighted is None and all(needed):
+            return self._backward()
+        return [
+            _to_dense(grad, self.grad_output.dtype) if is_needed else None
+            for grad, is_needed in zip(self.sums(), needed, strict=True)
+        ]
+
+    def sparse(self, needed: Sequence[bool]) -> list[Tensor | None]:
+        each = zip(self.compressed(), self.transposed.num_rows(), needed, strict=True)
+        return [to_sparse_tensor(*own, n) if is_needed else None for own, n, is_needed in each]
+
+    def compressed(self) -> list[tuple[Tensor, Tensor]]:
+        """The rows and values of each table's sparse gradient."""
+        if is_capturing(self.grad_output):
+            raise RuntimeError(
+                "sparse=True: the size of a sparse gradient needs a wait for the GPU, which is not "
+                "possible while a CUDA graph is being captured; use sparse=False, or an optimizer "
+                "from cuembed.torch.optim"
+            )
+        if self.transposed.unweighted is None:
+            return [(grad.rows, grad.values) for grad in self._backward(compressed=True)]
+        return [(grad.rows, grad.values.to(self.grad_output.dtype)) for grad in self.sums()]
+
+    def sums(self) -> list[SparseGrad]:
+        """Each table's compressed gradient, not rounded to a 16-bit type. It is computed once."""
+        capture, known = capture_of(self.grad_output.device), self._sums
+        if known is not None and known[0] == capture:
+            return known[1]
+        nnz, unweighted = self.transposed.nnz, self.transposed.unweighted
+        capacities = [min(nnz, rows) for rows in self.transposed.num_rows()] if capture else None
+        # The sums are kept, and may later be used where tensors of inference mode are refused.
+        with torch.inference_mode(False), torch.no_grad():
+            grads = self._backward(True, capacities, wide_type(self.grad_output.dtype))
+            if unweighted is not None:
+                values = grads[0].values
+                ones = values.new_ones(*self.grad_output.shape[:-1], 1)
+                counts = backward(ones, unweighted, compressed=True, capacity=len(values))
+                values /= counts.values.clamp_(min=1)
+        self._sums = capture, grads
+        return grads
+
+    def forget_sums(self) -> None:
+        self._sums = None
+
+    def scaled(self, operation: Callable[[Tensor, Any], Tensor], factor: Any) -> "Gradients":
+        wide = self.grad_output.to(wide_type(self.grad_output.dtype))
+        return Gradients(operation(wide, factor), self.transposed)
+
+    def _backward(
+        self, compressed: bool = False, capacities: Any = None, dtype: torch.dtype | None = None
+    ) -> list[Any]:
+        t, _, _, table_set, _ = self.transposed
+        run: Any = table_set.set.backward if table_set else backward
+        capacity = capacities[0] if capacities and not table_set else capacities
+        grads = run(self.grad_output, t, compressed=compressed, capacity=capacity, out_dtype=dtype)
+        return grads if table_set else [grads]
