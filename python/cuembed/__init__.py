@@ -6,23 +6,25 @@
 Arrays are used where they lie, and results come in the caller's framework.
 """
 
-from . import _core, _exit, optim
-from ._backward import backward, weights_grad
-from ._cached import CachedTable
+from . import _core, _released_modules, optim
 from ._checkpoint import load, save
-from ._forward import forward
-from ._gemv import gemv
-from ._group_index import group_index_add, group_index_select
-from ._jagged import bag_ids, dense_to_jagged, jagged_to_dense
-from ._paths import get_include
-from ._quantized import QuantizedTable, quantize
+from ._ops.backward import backward, weights_grad
+from ._ops.forward import forward
+from ._ops.gemv import gemv
+from ._ops.group_index import group_index_add, group_index_select
+from ._ops.jagged import bag_ids, dense_to_jagged, jagged_to_dense
+from ._ops.sparse_grad import SparseGrad
+from ._ops.transpose import Transposed, transpose
+from ._runtime import exit as _exit
 from ._runtime import get_num_threads, set_num_threads, synchronize
-from ._sparse_grad import SparseGrad
+from ._runtime.paths import get_include
 from ._table_set import TableSet
-from ._transpose import Transposed, transpose
+from ._tables.cached import CachedTable
+from ._tables.quantized import QuantizedTable, quantize
 
 __version__: str = _core.version
 _exit.watch()
+_released_modules.register()
 
 __all__ = [
     "CachedTable",

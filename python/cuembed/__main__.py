@@ -2,8 +2,9 @@
 
 import argparse
 
-from . import _core, _demo, _info
-from ._paths import get_cmake_dir, get_include, get_vec_header
+from . import _core, _demo
+from ._runtime.info import describe
+from ._runtime.paths import get_cmake_dir, get_include, get_vec_header
 
 
 def main() -> None:
@@ -29,7 +30,7 @@ def main() -> None:
     elif arguments.command == "demo":
         _demo.run(arguments.device)
     elif arguments.command == "info":
-        print("\n".join(_info.describe()))
+        print("\n".join(describe()))
     else:
         parser.print_help()
 

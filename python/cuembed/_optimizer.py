@@ -12,13 +12,13 @@ import numpy as np
 
 from . import _core
 from ._arguments import dtype_name, name_difference, stream_handle
-from ._cached import CachedTable, beside, bound_or_itself, caches_among, hand_back
 from ._frameworks import FRAMEWORKS
-from ._interrupts import run_to_the_end
+from ._ops.sparse_grad import SparseGrad
+from ._ops.transpose import Transposed, snapshot_of
 from ._rules import ROW_SUM, Rule, number
-from ._sparse_grad import SparseGrad
+from ._runtime.interrupts import run_to_the_end
 from ._table_set import TableSet
-from ._transpose import Transposed, snapshot_of
+from ._tables.cached import CachedTable, beside, bound_or_itself, caches_among, hand_back
 from ._types import Array, ArrayLike, PerTable, Stream, SupportsDLPack
 
 Trainable: TypeAlias = SupportsDLPack | CachedTable | TableSet

@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING, Any, Literal, SupportsIndex, TypeAlias, overlo
 
 from . import _core
 from ._arguments import dtype_name, name_difference, stream_handle, wants_nan
-from ._backward import check_form
-from ._cached import CachedTable, bound_or_itself
 from ._frameworks import FRAMEWORKS
-from ._quantized import QuantizedTable
-from ._sparse_grad import SparseGrad
-from ._transpose import Transposed, snapshot_of
+from ._ops.backward import check_form
+from ._ops.sparse_grad import SparseGrad
+from ._ops.transpose import Transposed, snapshot_of
+from ._tables.cached import CachedTable, bound_or_itself
+from ._tables.quantized import QuantizedTable
 from ._types import Array, ArrayLike, DType, ForwardOptions, Mode, PerTable, Stream, SupportsDLPack
 
 if TYPE_CHECKING:

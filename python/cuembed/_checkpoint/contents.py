@@ -3,11 +3,11 @@
 from collections.abc import Mapping, Sequence
 
 from .._arguments import name_difference
-from .._cached import CachedTable
 from .._frameworks.host import FLOAT_TYPES
 from .._optimizer import Optimizer
-from .._quantized import QuantizedTable
 from .._table_set import Tables, TableSet
+from .._tables.cached import CachedTable
+from .._tables.quantized import QuantizedTable
 from .._types import Array
 from .arrays import BlockArray, block_array
 from .format import Reader

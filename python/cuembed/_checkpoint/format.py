@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from functools import partial
 from io import BufferedReader, BufferedWriter
 
-from .._interrupts import run_to_the_end
+from .._runtime.interrupts import run_to_the_end
 from . import header
 from .arrays import Block, BlockArray, Buffer, new_room
 

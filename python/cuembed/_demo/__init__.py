@@ -5,7 +5,7 @@ from typing import get_args
 
 import numpy as np
 
-from .._quantized import Quantization, QuantizedTable
+from .._tables.quantized import Quantization, QuantizedTable
 from .corpus import read_docstrings
 from .device import choose_device
 from .model import TABLE_ROWS, WIDTH, Classifier, hash_ngrams

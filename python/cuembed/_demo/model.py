@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .. import QuantizedTable, forward, quantize, transpose
-from .._quantized import Quantization
+from .._tables.quantized import Quantization
 from .._types import Array
 from ..optim import RowwiseAdagrad
 from .device import Device

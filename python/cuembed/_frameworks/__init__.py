@@ -39,7 +39,7 @@ def _adapter_name(kind: type) -> str | None:
             "got a QuantizedTable, which serves only as the table of forward, TableSet and gemv; "
             "pass its dequantize()"
         )
-    if _is_subclass(kind, "cuembed._cached", "CachedTable"):
+    if _is_subclass(kind, "cuembed._tables.cached", "CachedTable"):
         raise TypeError(
             "got a CachedTable, which serves only as the table of forward, weights_grad, TableSet "
             "and the optimizers; flush() it and pass its host_table"

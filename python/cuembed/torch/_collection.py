@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._cached import CachedTable
+from .._tables.cached import CachedTable
 from ._autograd.dispatch import is_inference, run
 from ._functional import check_mode
 from ._keyed import KeyedEmbeddings

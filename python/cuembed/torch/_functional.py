@@ -5,7 +5,7 @@ from torch import Tensor
 from torch.nn import functional
 from torch.overrides import handle_torch_function, has_torch_function_variadic
 
-from .._cached import CachedTable
+from .._tables.cached import CachedTable
 from ._autograd.dispatch import is_direct, run
 from ._lookup.calls import Lookup
 from ._lookup.renorm import renorm, renorm_operator

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import _gemv
+from .._ops import gemv as _gemv
 from ._autograd.differentiable import check_tensors, differentiable
 
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.library import custom_op
 
-from .. import _group_index
+from .._ops import group_index as _group_index
 from ._autograd.differentiable import check_tensors, define_operator, needs_grad
 from ._autograd.dispatch import is_direct
 from ._private import foreach_zero

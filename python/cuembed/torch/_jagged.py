@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.library import custom_op
 
-from .. import _jagged
+from .._ops import jagged as _jagged
 from . import _private
 from ._autograd.differentiable import check_tensors, differentiable
 from ._autograd.dispatch import is_direct

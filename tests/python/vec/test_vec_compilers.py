@@ -11,7 +11,7 @@ from support.programs import run_python
 from support.vec import compilers
 
 import cuembed
-from cuembed._paths import get_vec_header
+from cuembed._runtime.paths import get_vec_header
 
 ROOT = Path(__file__).parents[3]
 

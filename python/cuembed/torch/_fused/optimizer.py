@@ -8,9 +8,9 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from ..._interrupts import run_to_the_end
 from ..._optimizer import checked_seed
 from ..._rules import Rule, number
+from ..._runtime.interrupts import run_to_the_end
 from .. import _private
 from .._grad import QueuedGrad
 from .._sharding.shard import shard_of

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from ... import _core
-from ..._cached import CachedTable
+from ..._ops.sparse_grad import SparseGrad
 from ..._optimizer import Optimizer
 from ..._rules import Rule
-from ..._sparse_grad import SparseGrad
+from ..._tables.cached import CachedTable
 from .._grad import is_queued
 from .._grad.queue import Queue, read, read_without_sums, scale
 from .._grad.values import Layout, Sum, Term, from_sparse, stored

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple, TypeAlias
 import torch
 from torch import Tensor
 
-from ..._backward import backward
-from ..._sparse_grad import SparseGrad
+from ..._ops.backward import backward
+from ..._ops.sparse_grad import SparseGrad
 from .._lookup.calls import transpose_rows
 from .._lookup.gradients import Gradients, is_capturing, wide_type
 

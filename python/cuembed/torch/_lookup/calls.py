@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from ..._arguments import OPEN_END
-from ..._backward import weights_grad
-from ..._forward import forward
-from ..._transpose import Transposed, transpose
+from ..._ops.backward import weights_grad
+from ..._ops.forward import forward
+from ..._ops.transpose import Transposed, transpose
 from .._tables.cached import table_of
 from .._tables.sets import BoundSet, bind
 

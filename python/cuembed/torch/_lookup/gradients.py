@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from ... import _core
-from ..._backward import backward
-from ..._sparse_grad import SparseGrad
-from ..._transpose import Transposed
+from ..._ops.backward import backward
+from ..._ops.sparse_grad import SparseGrad
+from ..._ops.transpose import Transposed
 from .calls import TransposedLookup
 
 # PyTorch 2.11 says this even when it is told not to check.

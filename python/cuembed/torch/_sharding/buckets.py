@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..._jagged import bag_ids
+from ..._ops.jagged import bag_ids
+from ..._ops.transpose import transpose
 from ..._runtime import synchronize
-from ..._transpose import transpose
 from .._lookup.features import offsets_of, read_batch
 from .routes import Routes
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.autograd import Function
 from torch.autograd.function import once_differentiable
 
-from ..._sparse_grad import SparseGrad
+from ..._ops.sparse_grad import SparseGrad
 from .._autograd.node import Steps, backward, deliver, forward
 from .._grad import enqueue
 from .._lookup.calls import Lookup, TransposedLookup, look_up, transpose_rows

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..._arguments import dtype_name
-from ..._cached import CachedTable
+from ..._tables.cached import CachedTable
 from .._private import tree_leaves, tree_map_only
 from .host_view import HostView
 from .memoryless import Memoryless

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..._cached import CachedTable
+from ..._tables.cached import CachedTable
 from .. import _private
 
 # These hand the memory to something that may write it unseen, so the cache first lets go of it.

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from cuembed._paths import get_vec_header
+from cuembed._runtime.paths import get_vec_header
 
 SOURCES = Path(__file__).parents[3] / "vec"
 WARNINGS = ["-Wall", "-Wextra", "-Werror"]

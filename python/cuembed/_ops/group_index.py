@@ -1,9 +1,9 @@
 from collections.abc import Iterable
 
-from . import _core
-from ._arguments import stream_handle, wants_nan
-from ._frameworks import FRAMEWORKS
-from ._types import Array, ArrayLike, Stream, SupportsDLPack
+from .. import _core
+from .._arguments import stream_handle, wants_nan
+from .._frameworks import FRAMEWORKS
+from .._types import Array, ArrayLike, Stream, SupportsDLPack
 
 
 def members(operation: str, name: str, given: Iterable[object]) -> list[Array]:

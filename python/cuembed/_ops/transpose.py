@@ -1,9 +1,9 @@
 from typing import SupportsIndex
 
-from . import _core
-from ._arguments import stream_handle
-from ._frameworks import FRAMEWORKS
-from ._types import Array, ArrayLike, Mode, Stream
+from .. import _core
+from .._arguments import stream_handle
+from .._frameworks import FRAMEWORKS
+from .._types import Array, ArrayLike, Mode, Stream
 
 
 class Transposed:

@@ -2,9 +2,9 @@
 
 import platform
 
-from . import _core
-from ._paths import get_include
-from ._runtime import get_num_threads
+from .. import _core
+from . import get_num_threads
+from .paths import get_include
 
 
 def describe() -> list[str]:

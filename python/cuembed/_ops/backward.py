@@ -1,12 +1,12 @@
 from typing import Literal, SupportsIndex, overload
 
-from . import _core
-from ._arguments import dtype_name, stream_handle
-from ._cached import CachedTable
-from ._frameworks import FRAMEWORKS
-from ._sparse_grad import SparseGrad
-from ._transpose import Transposed, snapshot_of
-from ._types import Array, ArrayLike, DType, Mode, Stream, SupportsDLPack
+from .. import _core
+from .._arguments import dtype_name, stream_handle
+from .._frameworks import FRAMEWORKS
+from .._tables.cached import CachedTable
+from .._types import Array, ArrayLike, DType, Mode, Stream, SupportsDLPack
+from .sparse_grad import SparseGrad
+from .transpose import Transposed, snapshot_of
 
 
 @overload

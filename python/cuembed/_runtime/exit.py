@@ -5,8 +5,8 @@ import os
 import sys
 from contextlib import suppress
 
-from . import _core
-from ._runtime import may_have_deferred_errors, synchronize
+from .. import _core
+from . import may_have_deferred_errors, synchronize
 
 # Below that of everything that `multiprocessing` itself does when a worker ends.
 _LAST = -1000

@@ -11,10 +11,10 @@ from typing import Any, NoReturn, SupportsIndex
 
 import numpy as np
 
-from . import _core
-from ._arguments import stream_handle
-from ._frameworks import FRAMEWORKS, load_adapter
-from ._types import Array, ArrayLike, Stream, SupportsDLPack
+from .. import _core
+from .._arguments import stream_handle
+from .._frameworks import FRAMEWORKS, load_adapter
+from .._types import Array, ArrayLike, Stream, SupportsDLPack
 
 _STATS = ("hits", "misses", "bypasses", "prefetches", "evictions", "write_backs")
 

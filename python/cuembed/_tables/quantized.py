@@ -1,9 +1,9 @@
 from typing import Literal, SupportsIndex, TypeAlias
 
-from . import _core
-from ._arguments import dtype_name, stream_handle
-from ._frameworks import FRAMEWORKS
-from ._types import Array, DType, Stream, SupportsDLPack
+from .. import _core
+from .._arguments import dtype_name, stream_handle
+from .._frameworks import FRAMEWORKS
+from .._types import Array, DType, Stream, SupportsDLPack
 
 Quantization: TypeAlias = Literal["int8", "int4", "fp8_e4m3", "fp8_e5m2"]
 
@@ -22,6 +22,8 @@ class QuantizedTable:
         width: Needed only for `"int4"` rows of an odd width, whose last byte is half used.
     """
 
+    # The name in stored pickles, which `torch.load` compares with that of an allowed class.
+    __module__ = "cuembed._quantized"
     __slots__ = ("_described", "_shape")
 
     def __init__(

@@ -5,11 +5,11 @@ from typing import SupportsFloat
 
 import numpy as np
 
-from . import _core
-from ._arguments import dtype_name, stream_handle
-from ._frameworks import FRAMEWORKS
-from ._transpose import transpose
-from ._types import Array, Stream
+from .. import _core
+from .._arguments import dtype_name, stream_handle
+from .._frameworks import FRAMEWORKS
+from .._types import Array, Stream
+from .transpose import transpose
 
 _UNUSED_ROW = -1
 
@@ -24,6 +24,8 @@ class SparseGrad:
     table's last row, so such a gradient is for an optimizer's `apply`, which skips those slots.
     """
 
+    # The name in stored pickles, which `torch.load` compares with that of an allowed class.
+    __module__ = "cuembed._sparse_grad"
     __slots__ = ("_count", "_faulty", "_has_capacity", "_num_rows", "_rows", "_values")
 
     # Makes NumPy's scalars leave `scalar * gradient` to __rmul__.

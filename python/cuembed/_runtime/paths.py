@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from . import _core
+from .. import _core
 
 # In an editable install, what CMake installs lies beside the module and not beside this file.
 _ROOT = Path(_core.__file__).parent

@@ -1,8 +1,8 @@
-from . import _core
-from ._arguments import dtype_name, stream_handle
-from ._frameworks import FRAMEWORKS
-from ._quantized import QuantizedTable
-from ._types import Array, ArrayLike, DType, Stream, SupportsDLPack
+from .. import _core
+from .._arguments import dtype_name, stream_handle
+from .._frameworks import FRAMEWORKS
+from .._tables.quantized import QuantizedTable
+from .._types import Array, ArrayLike, DType, Stream, SupportsDLPack
 
 
 def gemv(

@@ -2,13 +2,13 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any, Literal, SupportsIndex, overload
 
-from . import _core
-from ._arguments import dtype_name, stream_handle, wants_nan
-from ._cached import CachedTable
-from ._frameworks import FRAMEWORKS
-from ._quantized import QuantizedTable
-from ._transpose import Transposed
-from ._types import Array, ArrayLike, DType, ForwardOptions, Mode, Stream, SupportsDLPack
+from .. import _core
+from .._arguments import dtype_name, stream_handle, wants_nan
+from .._frameworks import FRAMEWORKS
+from .._tables.cached import CachedTable
+from .._tables.quantized import QuantizedTable
+from .._types import Array, ArrayLike, DType, ForwardOptions, Mode, Stream, SupportsDLPack
+from .transpose import Transposed
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack

@@ -1,9 +1,9 @@
 from typing import SupportsFloat, SupportsIndex
 
-from . import _core
-from ._arguments import stream_handle
-from ._frameworks import FRAMEWORKS
-from ._types import Array, ArrayLike, Stream
+from .. import _core
+from .._arguments import stream_handle
+from .._frameworks import FRAMEWORKS
+from .._types import Array, ArrayLike, Stream
 
 
 def dense_to_jagged(

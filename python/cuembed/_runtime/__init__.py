@@ -3,10 +3,10 @@
 import operator
 from collections.abc import Callable
 
-from . import _core
-from ._arguments import stream_handle
-from ._frameworks import FRAMEWORKS
-from ._types import Stream
+from .. import _core
+from .._arguments import stream_handle
+from .._frameworks import FRAMEWORKS
+from .._types import Stream
 
 # A framework that runs our calls on threads of its own adds here what waits for those.
 WAITS_FOR_PROGRAMS: dict[str, Callable[[], None]] = {}

@@ -1,0 +1,1 @@
+"""The operations, and the `Transposed` and `SparseGrad` that they give."""

@@ -1,0 +1,1 @@
+"""The kinds of table that are not plain arrays."""
