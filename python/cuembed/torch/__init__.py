@@ -6,6 +6,7 @@
 `cuembed.torch.optim` has the optimizers that fuse the gradient with the update.
 """
 
+# Pickles name the module of each public class and function, so none of these may move.
 from . import optim
 from ._clip import clip_grad_norm_
 from ._collection import EmbeddingBagCollection

@@ -30,19 +30,19 @@ def clip_grad_norm_(
         RuntimeError: With `error_if_nonfinite`, the norm is not finite. Nothing is changed.
     """
     given = [parameters] if isinstance(parameters, Tensor) else list(parameters)
-    parts: dict[Any, list[Tensor]] = {}
+    shards: dict[Any, list[Tensor]] = {}
     others: list[Tensor] = []
     for parameter in given:
         shard = shard_of(parameter)
         ranks = shard.ranks() if shard else None
-        (others if ranks is None else parts.setdefault(ranks, [])).append(parameter)
-    if not parts:
+        (others if ranks is None else shards.setdefault(ranks, [])).append(parameter)
+    if not shards:
         return nn.utils.clip_grad_norm_(given, max_norm, norm_type, error_if_nonfinite, foreach)
     order = float(norm_type)
     if not order > 0:
         raise ValueError(f"clip_grad_norm_: norm_type is {order}, but shards need one above 0")
     with torch.no_grad():
-        norms = [peers.norms(_own_norm(own, order)) for peers, own in parts.items()]
+        norms = [peers.norms(_own_norm(own, order)) for peers, own in shards.items()]
         if grads := [parameter.grad for parameter in others if parameter.grad is not None]:
             norm = nn.utils.get_total_norm(grads, order, foreach=foreach)
             norms.append((norm.full_tensor() if hasattr(norm, "full_tensor") else norm).view(1))
@@ -52,13 +52,13 @@ def clip_grad_norm_(
             f"clip_grad_norm_: the total norm of order {order} is non-finite, so the gradients "
             "cannot be clipped"
         )
-    for own in (others, *parts.values()):
+    for own in (others, *shards.values()):
         nn.utils.clip_grads_with_norm_(own, max_norm, total, foreach)
     return total
 
 
 def _own_norm(tables: list[Tensor], order: float) -> Tensor:
-    """That of this rank's parts."""
+    """The norm of the gradients of this rank's shards."""
     norm = torch.ops.aten.linalg_vector_norm.default
     wide = torch.promote_types(tables[0].dtype, torch.float32)
     norms = [tables[0].new_zeros((), dtype=wide)]

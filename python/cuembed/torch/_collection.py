@@ -68,9 +68,10 @@ class EmbeddingBagCollection(BagCollection):
             check_mode(_NAME, modes[name], False, False, sparse)
             options = {"mode": modes[name], "sparse": sparse, "device": device, "dtype": dtype}
             self.embedding_bags[name] = _new_bag(name, as_weight(table), options)
-        places = {name: place for place, name in enumerate(tables)}
+        indices = {name: index for index, name in enumerate(tables)}
         self._features = list(features)
-        self._places = tuple(places[name] for name in features.values())
+        # The index of each feature's table. Pickles hold it under this name.
+        self._places = tuple(indices[name] for name in features.values())
         remember(self)
 
     def forward(self, features: Any) -> KeyedEmbeddings:
@@ -83,23 +84,23 @@ class EmbeddingBagCollection(BagCollection):
 
         Raises:
             IndexError, ValueError: As for `embedding_bag`. A bad index is reported with its
-                feature's place in the output.
+                feature's index in the output.
         """
         if is_transformed():
             raise NotImplementedError(f"{_NAME} does not run under torch.func or forward-mode AD")
         indices, offsets, weights, is_partial = read_batch(_NAME, self._features, features)
         bags = list(self.embedding_bags.values())
         if (modes := self._modes_as_set(bags)) is None:
-            own = [bags[place] for place in self._places]
-            parts = _one_by_one(own, indices, offsets, weights, is_partial)
-            return KeyedEmbeddings(self._features, [p.shape[1] for p in parts], torch.cat(parts, 1))
+            own = [bags[i] for i in self._places]
+            outs = _one_by_one(own, indices, offsets, weights, is_partial)
+            return KeyedEmbeddings(self._features, [o.shape[1] for o in outs], torch.cat(outs, 1))
         tables = [bag.weight for bag in bags]
         options = bags[0].sparse, self._places, is_partial, is_inference(self.training)
         values = run(tables, Lookup(indices, offsets, weights, modes, None, False, *options))
         return KeyedEmbeddings(self._features, [tables[i].shape[1] for i in self._places], values)
 
     def _modes_as_set(self, bags: list[Any]) -> str | None:
-        """Those of the features, or None if a submodule asks for more than a set does."""
+        """The features' modes, or None if a submodule has a setting that a table set lacks."""
         sparse, training = getattr(bags[0], "sparse", None), self.training
         for bag in bags:
             if (
@@ -115,7 +116,7 @@ class EmbeddingBagCollection(BagCollection):
                 or bag._backward_pre_hooks
             ):
                 return None
-        return " ".join([bags[place].mode for place in self._places])
+        return " ".join([bags[i].mode for i in self._places])
 
     def _bound_set(self) -> tuple[BoundSet, list[Tensor]] | None:
         bags, tables = list(self.embedding_bags.values()), list(self._tables_by_name().values())

@@ -32,7 +32,7 @@ def convert(model: _Model) -> _Model:
 def _change_class(module: nn.Module) -> None:
     kind: Any = type(module)
     if parametrize.is_parametrized(module):
-        # Removing a parametrization expects the class that it made, right above the module's.
+        # `remove_parametrizations` resets the class to its first base, so that one is converted.
         module.__class__ = type(kind.__name__, (_converted(kind.__bases__[0]),), dict(vars(kind)))
     else:
         module.__class__ = _converted(kind)
@@ -51,7 +51,7 @@ def _is_readable(weight: Tensor) -> bool:
 
 @cache
 def _converted(kind: type) -> type:
-    """A subclass keeps its own methods, and gets our `forward`."""
+    """The class that replaces `kind`. A subclass keeps its methods, and gets our `forward`."""
     if kind in _OURS:
         return _OURS[kind]
     ours = next(ours for theirs, ours in _OURS.items() if issubclass(kind, theirs))

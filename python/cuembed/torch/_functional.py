@@ -37,7 +37,7 @@ def embedding(
 
 
 def look_up_rows(*arguments: Any, nan_if_bad: bool = False) -> Tensor:
-    """`embedding`, with what only a module knows."""
+    """`embedding`, with `nan_if_bad`, which a module sets from its `training` flag."""
     input, weight, padding_idx, max_norm, norm_type, scale_grad_by_freq, sparse = arguments
     if has_torch_function_variadic(input, weight):
         return _overridden(embedding, look_up_rows, (input, weight), arguments, nan_if_bad)
@@ -84,7 +84,7 @@ def embedding_bag(
 
 
 def look_up_bags(*arguments: Any, nan_if_bad: bool = False) -> Tensor:
-    """`embedding_bag`, with what only a module knows."""
+    """`embedding_bag`, with `nan_if_bad`, which a module sets from its `training` flag."""
     input, weight, offsets, max_norm, norm_type, scale_grad_by_freq, mode, sparse = arguments[:8]
     weights, include_last_offset, padding_idx = arguments[8:]
     if has_torch_function_variadic(input, weight, offsets, weights):
@@ -113,7 +113,7 @@ def look_up_bags(*arguments: Any, nan_if_bad: bool = False) -> Tensor:
 
 
 def _overridden(public: Any, own: Any, tensors: Any, arguments: Any, nan_if_bad: bool) -> Tensor:
-    """An override is shown the public function wherever that says it all."""
+    """Calls a `__torch_function__`, with the public function unless `nan_if_bad` would be lost."""
     if nan_if_bad:
         return handle_torch_function(own, tensors, *arguments, nan_if_bad=True)
     return handle_torch_function(public, tensors, *arguments)
@@ -138,7 +138,7 @@ def check_mode(operation: str, mode: str, weighted: bool, by_freq: bool, sparse:
 def _checked_weight(
     operation: str, input: object, weight: object, offsets: object = None, weights: object = None
 ) -> Tensor:
-    """Checks the types of all four."""
+    """Checks that the arguments are tensors, and returns `weight` as one."""
     if not isinstance(input, Tensor):
         raise _not_a_tensor(operation, "input", input)
     if not isinstance(weight, Tensor) and not isinstance(weight := as_weight(weight), Tensor):

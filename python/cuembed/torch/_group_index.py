@@ -59,7 +59,7 @@ def _save_indices(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
 def _where_needed(
     needed: Sequence[bool], operation: Any, grads: Sequence[Any], *others: Sequence[Any]
 ) -> list[Tensor | None]:
-    """Runs a group's operation on those members that have a gradient, and need one."""
+    """Runs a group operation on the members whose output has a gradient and input needs one."""
     chosen = [i for i, grad in enumerate(grads) if needed[i] and grad is not None]
     arguments = ([column[i] for i in chosen] for column in (grads, *others))
     results = dict(zip(chosen, operation(*arguments), strict=True)) if chosen else {}
@@ -111,7 +111,7 @@ _ADD = custom_op(
 
 
 class CuembedGroupIndexSelect(torch.autograd.Function):
-    """Takes the indices, and then all the inputs. It costs the host a third of the operator."""
+    """Takes the indices, and then all the inputs. It needs a third of the operator's host time."""
 
     @staticmethod
     def forward(ctx: Any, indices: list[Tensor], *inputs: Tensor) -> tuple[Tensor, ...]:

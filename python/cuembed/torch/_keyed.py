@@ -65,8 +65,8 @@ class KeyedEmbeddings:
     def __getitem__(self, key: str) -> Tensor:
         if key not in self._keys:
             raise KeyError(key)
-        place = self._keys.index(key)
-        return self._values.narrow(1, sum(self._widths[:place]), self._widths[place])
+        index = self._keys.index(key)
+        return self._values.narrow(1, sum(self._widths[:index]), self._widths[index])
 
 
 def _register(kind: type, tensors: Sequence[str], others: Sequence[str]) -> None:

@@ -34,7 +34,7 @@ class _DropIn(TableModule):
 
     @property
     def qconfig(self) -> Any:
-        """What `torch.ao.quantization` would find for PyTorch's own module."""
+        """The config given for PyTorch's class, as `torch.ao.quantization` ignores subclasses."""
         if "qconfig" in vars(self):
             return vars(self)["qconfig"]
         spec, name = _private.running_qconfig_search() or ({}, "")
@@ -45,7 +45,7 @@ class _DropIn(TableModule):
 
     @qconfig.setter
     def qconfig(self, qconfig: Any) -> None:
-        """A module that is to be quantized becomes PyTorch's again, as only that is replaced."""
+        """Reverts a module that is to be quantized to PyTorch's class, the only one replaced."""
         scheme = getattr(qconfig.weight(), "qscheme", None) if qconfig is not None else None
         if scheme == torch.per_channel_affine_float_qparams and type(self) in _THEIRS:
             if getattr(self, "mode", "sum") != "sum":

@@ -110,7 +110,7 @@ def compiles_cuda_graphs() -> bool:
 
 
 def storage_users(tensor: Tensor) -> int | None:
-    """How many tensors and other objects hold its memory, if PyTorch tells."""
+    """How many tensors and other objects hold its memory, or None if PyTorch does not tell."""
     storage = tensor.untyped_storage()
     return _storage_users(storage._cdata) if _storage_users and hasattr(storage, "_cdata") else None
 
@@ -128,7 +128,7 @@ def replicated_by_running_ddp() -> list[Tensor]:
 
 
 def exclude_from_ddp(wrapper: Any, excluded: dict[str, Tensor]) -> bool:
-    """For a wrapper that is being constructed. Returns whether it has any parameter left."""
+    """Makes a wrapper under construction ignore these. Returns whether any other one trains."""
     if not hasattr(wrapper, "parameters_to_ignore") or not hasattr(wrapper, "_module_parameters"):
         return False
     wrapper.parameters_to_ignore.update(excluded)
@@ -142,9 +142,10 @@ def mesh_without_groups(kind: Any, device_type: str, ranks: list[int]) -> Any:
 
 
 def running_qconfig_search() -> tuple[dict[Any, Any], str] | None:
-    """The user's `qconfig_spec`, and the module's name, if the caller's caller is applying one.
+    """The user's `qconfig_spec`, and the module's name, if PyTorch is applying one to a module.
 
-    `quantize_dynamic` goes by a module's exact class, and tells the module nothing else.
+    `quantize_dynamic` goes by a module's exact class, and passes it neither, so they are read from
+    the frame of the caller's caller.
     """
     names = sys._getframe(2).f_locals
     return (names["qconfig_dict"], names.get("prefix", "")) if "qconfig_dict" in names else None

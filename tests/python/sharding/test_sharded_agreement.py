@@ -54,7 +54,7 @@ def load_rank_0s_state(device, placement, folder):
         other.load_state_dict(of_tables)
         return assert_same_tables(other, single(device))
     for target, state in ((other, of_tables), (optimizer, of_optimizer)):
-        with pytest.raises(ValueError, match="another rank's part"):
+        with pytest.raises(ValueError, match="another rank's shard"):
             target.load_state_dict(state)
     assert not any(table.any() for table in other.parameters())
     torch.save(ours.state_dict(), folder / f"own{dist.get_rank()}")

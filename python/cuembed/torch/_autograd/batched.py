@@ -20,7 +20,7 @@ def _run_task(grad_output: Tensor, task: int) -> Tensor:
 
 
 def for_each_gradient(task: Callable[[Tensor], Tensor], grad_outputs: Tensor) -> Tensor:
-    """Such a batch has no memory of its own, but PyTorch runs an operator once for each member."""
+    """Kernels cannot read a batched tensor, but PyTorch runs an operator once for each member."""
     _tasks[id(task)] = task
     try:
         return _run_task(grad_outputs, id(task))

@@ -28,7 +28,7 @@ def check_tensors(operation: str, **given: object) -> None:
 
 
 def define_operator(name: str, schema: str, run: Any, shapes: Any, save: Any, backward: Any) -> Any:
-    """For torch.compile and torch.export. Exported programs name it."""
+    """An operator for torch.compile and torch.export. Stored programs rely on its schema."""
     operator = custom_op(f"cuembed::{name}", mutates_args=(), schema=schema)(run)
     operator.register_fake(shapes)
     operator.register_autograd(backward, setup_context=save)
@@ -38,7 +38,7 @@ def define_operator(name: str, schema: str, run: Any, shapes: Any, save: Any, ba
 def differentiable(
     name: str, schema: str, run: Any, shapes: Any, save: Any, backward: Any
 ) -> Callable[..., Tensor]:
-    """The operator, and a cheaper way for eager calls. The first two arguments are tensors."""
+    """Defines an operator that eager calls bypass, for speed. Its first two inputs are tensors."""
     operator = define_operator(name, schema, run, shapes, save, backward)
 
     def forward(ctx: Any, *inputs: Any) -> Any:

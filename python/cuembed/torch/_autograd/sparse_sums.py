@@ -1,7 +1,7 @@
 """Adds up the sparse gradients of a table that one compiled graph looks up several times.
 
-The compiler cannot trace autograd's own sum of sparse tensors. So each lookup leaves its rows here,
-and the last gives autograd all of them.
+The compiler cannot trace autograd's own sum of sparse tensors. So each lookup's backward leaves
+its rows here, and the last one to run gives autograd all of them.
 """
 
 from typing import Any
@@ -18,7 +18,7 @@ class SparseSum(Attachment):
     def __init__(self, num_rows: int) -> None:
         self._num_rows = num_rows
         self._waiting: list[Any] = []
-        self._parts: list[tuple[Tensor, Tensor]] = []
+        self._pieces: list[tuple[Tensor, Tensor]] = []
 
     @staticmethod
     def join(table: Tensor, node: Any) -> "SparseSum":
@@ -31,12 +31,12 @@ class SparseSum(Attachment):
         return shared
 
     def add(self, node: Any, rows: Tensor, values: Tensor) -> Tensor | None:
-        self._parts.append((rows, values))
+        self._pieces.append((rows, values))
         self._waiting = [other for other in self._waiting if other is not node]
         if any(map(will_execute_node, self._waiting)):
             return None
-        parts, self._parts = self._parts, []
-        if len(parts) == 1:
+        pieces, self._pieces = self._pieces, []
+        if len(pieces) == 1:
             return to_sparse_tensor(rows, values, self._num_rows)
-        rows, values = (torch.cat(each) for each in zip(*parts, strict=True))
+        rows, values = (torch.cat(each) for each in zip(*pieces, strict=True))
         return to_sparse_tensor(rows, values, self._num_rows, are_distinct=False)

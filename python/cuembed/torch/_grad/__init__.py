@@ -1,8 +1,8 @@
 """A table's gradient between backward and a fused optimizer's step.
 
 Backward only queues each lookup's output gradient and transpose. `values.py` has the forms that the
-gradient takes, `queue.py` its present one, and `tensor.py` what stands in `.grad`, with the
-behaviour that `operations.py` gives it.
+gradient takes, and `queue.py` holds its present value. `tensor.py` has the tensor in `.grad`, and
+`operations.py` says what PyTorch's operations do with it.
 """
 
 import os
@@ -37,28 +37,28 @@ if hasattr(os, "register_at_fork"):
 
 
 def new_gradient(
-    table: Tensor, gradients: Gradients, place: int, ranks: Ranks | None = None
+    table: Tensor, gradients: Gradients, index: int, ranks: Ranks | None = None
 ) -> QueuedGrad:
     """A lookup's gradient for autograd to accumulate, which lets the table's hooks see it."""
     queue = Queue(Layout(table.shape, table.dtype, table.device))
-    queue.table_set, queue.table_index, queue.ranks = gradients.transposed.table_set, place, ranks
-    queue.write(Sum((Term(gradients, place),)))
+    queue.table_set, queue.table_index, queue.ranks = gradients.transposed.table_set, index, ranks
+    queue.write(Sum((Term(gradients, index),)))
     return QueuedGrad(queue)
 
 
 def enqueue(
     tables: Sequence[tuple[int, Tensor]], gradients: Gradients | None, ranks: Ranks | None = None
 ) -> None:
-    """Adds a lookup's gradient to the `.grad` of the tables, which come with their places in it.
+    """Adds a lookup's gradient to the `.grad` of each table, given with its index in the lookup.
 
-    Without `gradients`, it only sees to it that they have a queued one.
+    Without `gradients`, a table that has no queued gradient gets an empty one.
     """
     with _lock:
         grads = [table.grad for _, table in tables]
         known = [grad._queue for grad in grads if is_queued(grad)]
         earlier = iter(read(known, to_add=True))
         queues, values = [], []
-        for (place, table), grad in zip(tables, grads, strict=True):
+        for (index, table), grad in zip(tables, grads, strict=True):
             if is_queued(grad):
                 queue, value = grad._queue, next(earlier)
             else:
@@ -68,8 +68,8 @@ def enqueue(
             queue.ranks = ranks
             if gradients is not None:
                 if value is EMPTY:
-                    queue.table_set, queue.table_index = gradients.transposed.table_set, place
-                value = added(value, Term(gradients, place), queue.layout)
+                    queue.table_set, queue.table_index = gradients.transposed.table_set, index
+                value = added(value, Term(gradients, index), queue.layout)
             queues.append(queue)
             values.append(value)
         write(queues, values)

@@ -15,7 +15,7 @@ from .values import Layout, Rows, Sum, any_faulty, spread, summed, take
 
 aten = torch.ops.aten
 
-# Rows that are all alike count as much as one of them in these.
+# In these reductions, one row can stand for all the rows that are not named.
 _EXTREMES = (aten.amax, aten.amin, aten.any, aten.all, aten.max, aten.min)
 _SUMS = (aten.sum, aten.nansum, aten.count_nonzero)
 _MOMENTS = (aten.mean, aten.var, aten.std)
@@ -30,7 +30,7 @@ class Operand(NamedTuple):
 
 
 def map_elements(func: Any, args: Sequence[Any], options: dict[str, Any]) -> Sum | None:
-    """The result names the rows that any operand does."""
+    """Runs an element-wise operation. A row is named in the result if it is in any operand."""
     operands = [arg for arg in args if isinstance(arg, Operand)]
     others = [arg for arg in (*args, *options.values()) if isinstance(arg, Tensor)]
     layout = operands[0].layout
@@ -40,18 +40,18 @@ def map_elements(func: Any, args: Sequence[Any], options: dict[str, Any]) -> Sum
         own = summed(*operands[0])
         factor = others[0].expand(layout.shape)[own.rows] if others[0].dim() else others[0]
         return Sum((own._replace(values=func(own.values, factor)),))
-    parts = [summed(*operand) for operand in operands]
-    has_same_rows = all(part.rows is parts[0].rows for part in parts)
+    sums = [summed(*operand) for operand in operands]
+    has_same_rows = all(each.rows is sums[0].rows for each in sums)
     needs_wait = not has_same_rows or any(other.is_cuda for other in others)
-    if any(other.dim() for other in others) or (needs_wait and is_capturing(parts[0].values)):
+    if any(other.dim() for other in others) or (needs_wait and is_capturing(sums[0].values)):
         return None
-    rows, columns = parts[0].rows, [part.values for part in parts]
+    rows, columns = sums[0].rows, [each.values for each in sums]
     if not has_same_rows:
-        rows = torch.cat([part.rows for part in parts]).unique()
+        rows = torch.cat([each.rows for each in sums]).unique()
         rows = rows[rows >= 0]
         columns = [
-            take(Sum((part,), value.rest), own, rows, part.values.dtype)
-            for part, (value, own) in zip(parts, operands, strict=True)
+            take(Sum((each,), value.rest), own, rows, each.values.dtype)
+            for each, (value, own) in zip(sums, operands, strict=True)
         ]
     rests = [
         torch.full((1,), operand.value.rest, dtype=values.dtype, device="cpu")
@@ -60,11 +60,11 @@ def map_elements(func: Any, args: Sequence[Any], options: dict[str, Any]) -> Sum
     on_host = [arg.cpu() if isinstance(arg, Tensor) else arg for arg in args]
     rest = func(*_with_operands(on_host, rests), **options).item()
     values = func(*_with_operands(args, columns), **options)
-    return Sum((Rows(rows, values, any_faulty([part.faulty for part in parts])),), rest)
+    return Sum((Rows(rows, values, any_faulty([each.faulty for each in sums])),), rest)
 
 
 def _only_scales(func: Any, args: Sequence[Any], operand: Operand, other: Tensor) -> bool:
-    """Whether the rows that are not named are taken to stay zero, whatever `other` holds."""
+    """Whether it multiplies or divides by `other`. Unnamed rows then stay zero, even for inf."""
     shape = operand.layout.shape
     if operand.value.rest != 0 or other.layout != torch.strided or other.dim() > 2:
         return False

@@ -67,7 +67,7 @@ def _is_elementwise(func: Any) -> bool:
 
 
 def _functional(func: Any) -> Any:
-    """The operation that gives what this one writes in place, if there is one."""
+    """The out-of-place form of an in-place operation, or None."""
     name = func.overloadpacket.__name__
     if func.namespace != "aten" or not name.endswith("_") or name.endswith("__"):
         return None
@@ -75,7 +75,7 @@ def _functional(func: Any) -> Any:
 
 
 def _operand(given: Any) -> Any:
-    """Any other argument is left as it is."""
+    """An `Operand` for a whole queued gradient that is not dense. Other arguments are unchanged."""
     if not is_queued(given) or not isinstance(value := given._queue.read(), Sum):
         return given
     layout = given._queue.layout
@@ -92,7 +92,7 @@ def _wide(grad: QueuedGrad) -> Tensor:
 
 
 def _on_dense(func: Any, args: Sequence[Any], options: Options) -> Any:
-    """Runs any operation on dense tensors, of which only those that it writes are kept."""
+    """Runs any operation on dense copies. A gradient that it writes takes the copy's values."""
     names = [argument.name for argument in func._schema.arguments]
     given = dict(zip(names, args, strict=False)) | options
     # The collectives do not declare what they write.
@@ -126,7 +126,7 @@ def _map(func: Any, *args: Any, **options: Any) -> Any:
     promoted = reduce(torch.promote_types, sized or [torch.bool])
 
     def shown(dtype: torch.dtype) -> torch.dtype:
-        """The type that PyTorch would give, where ours is wider."""
+        """The result type that PyTorch would give, though the values are kept in a wider one."""
         return promoted if dtype.is_floating_point and promoted.is_floating_point else dtype
 
     if (value := _mapped(func, args, options)) is not None:
@@ -187,16 +187,16 @@ def _scale_each(func: Any, grads: list[Any], factor: Any) -> Any:
 
 
 def _add(func: Any, grad: Any, other: Any, *, alpha: Any = 1) -> Any:
-    """It is how autograd accumulates, so the sparse gradients that it adds stay sparse."""
+    """Autograd accumulates with `add_`, so queued and sparse gradients must not become dense."""
     if _is_gradient(grad) and alpha == 1 and getattr(other, "shape", None) == grad.shape:
         queue, operand = grad._queue, _operand(other)
-        parts: Sequence[Any] | None = None
+        addends: Sequence[Any] | None = None
         if isinstance(operand, Operand) and operand.value.rest == 0 and other.dtype == grad.dtype:
-            parts = operand.value.addends
+            addends = operand.value.addends
         elif other.is_sparse:
-            parts = [from_sparse(other, queue.layout)]
-        if parts is not None:
-            queue.write(reduce(partial(added, layout=queue.layout), parts, queue.read()))
+            addends = [from_sparse(other, queue.layout)]
+        if addends is not None:
+            queue.write(reduce(partial(added, layout=queue.layout), addends, queue.read()))
             return grad
     return _map_in_place(func, grad, other, alpha=alpha)
 
@@ -242,7 +242,7 @@ def _reduce(func: Any, grad: Any, *args: Any, **options: Any) -> Any:
         return NotImplemented
     if func.overloadpacket is aten.linalg_vector_norm and grad._queue.ranks is not None:
         raise RuntimeError(
-            "this rank holds only a part of a sharded table, so the norm of its gradient would "
+            "this rank holds only a piece of a sharded table, so the norm of its gradient would "
             "differ between the ranks; clip with cuembed.torch.clip_grad_norm_, which takes the "
             "norm over all of them"
         )
@@ -262,42 +262,44 @@ def reduced(func: Any, grad: QueuedGrad, *args: Any, **options: Any) -> Any:
 def _view(func: Any, grad: QueuedGrad, *args: Any, **options: Any) -> Any:
     if func is aten.view.dtype:
         return func(grad.to_dense(), *args)
-    window, steps = grad._window, grad._steps
+    row_range, views = grad._row_range, grad._views
     like = torch.empty(grad._queue.layout.shape, dtype=grad.dtype, device="meta")
-    rows = range(len(like)) if window is None else window
-    step = partial(_apply_view, func, args, options)
-    result = step(grad._viewed(like[: len(rows)]))
+    rows = range(len(like)) if row_range is None else row_range
+    apply = partial(_apply_view, func, args, options)
+    result = apply(grad._viewed(like[: len(rows)]))
     if not isinstance(result, Tensor):
-        picks = (partial(_pick, step, i) for i in range(len(result)))
-        return [_as_view(grad, window, (*steps, pick), result[i]) for i, pick in enumerate(picks)]
-    takes_rows = not steps and (not args or args[0] in (0, -2))
+        picks = (partial(_pick, apply, i) for i in range(len(result)))
+        return [
+            _as_view(grad, row_range, (*views, pick), result[i]) for i, pick in enumerate(picks)
+        ]
+    takes_rows = not views and (not args or args[0] in (0, -2))
     if takes_rows and func is aten.slice.Tensor:
         rows = rows[slice(*(*args[1:], None, None)[:3])]
         return _as_view(grad, None if len(rows) == len(like) else rows, (), like[: len(rows)])
     if takes_rows and func is aten.select.int:
         row = rows[args[1]]
         return _as_view(grad, range(row, row + 1), (lambda block: block[0],), like[0])
-    return _as_view(grad, window, (*steps, step), result)
+    return _as_view(grad, row_range, (*views, apply), result)
 
 
 def _apply_view(func: Any, args: Sequence[Any], options: Options, block: Tensor) -> Any:
     return func(block, *args, **options)
 
 
-def _pick(step: Callable[[Tensor], Any], place: int, block: Tensor) -> Tensor:
-    return step(block)[place]
+def _pick(apply: Callable[[Tensor], Any], index: int, block: Tensor) -> Tensor:
+    return apply(block)[index]
 
 
-def _as_view(grad: QueuedGrad, window: range | None, steps: Any, like: Tensor) -> QueuedGrad:
-    # A view shares its base's version, which a tensor of inference mode has none of.
+def _as_view(grad: QueuedGrad, row_range: range | None, views: Any, like: Tensor) -> QueuedGrad:
+    # A view shares its base's version counter, so both must have one, or neither.
     with torch.inference_mode(grad.is_inference()):
         view = QueuedGrad(grad._queue, like)
-    view._window, view._steps = window, steps
+    view._row_range, view._views = row_range, views
     return view
 
 
 def _alias(_: Any, grad: QueuedGrad) -> QueuedGrad:
-    return _as_view(grad, grad._window, grad._steps, grad)
+    return _as_view(grad, grad._row_range, grad._views, grad)
 
 
 def _by_index(func: Any, grad: Any, *args: Any, **options: Any) -> Any:
@@ -313,20 +315,20 @@ def _by_index(func: Any, grad: Any, *args: Any, **options: Any) -> Any:
         return NotImplemented
     if index.dtype == torch.bool and index.shape == grad.shape[:1] and is_list:
         index = index.nonzero()[:, 0]
-    # PyTorch names what is wrong with any other index.
+    # Any other index goes to the dense path, where PyTorch says what is wrong with it.
     least, count = -len(grad) if is_list else 0, len(grad)
     is_integer = index.dtype in (torch.int32, torch.int64)
     if not is_integer or not ((least <= index) & (index < count)).all():
         return NotImplemented
     queue = grad._queue
     value, layout = queue.read(), queue.layout
-    window, places = (index.to(grad.device, torch.int64) % count).unique(return_inverse=True)
-    block = take(value, layout, window, layout.stored_type())
-    rest = ([places, *args[0][1:]], *args[1:]) if is_list else (0, places, *args[2:])
+    selected, inverse = (index.to(grad.device, torch.int64) % count).unique(return_inverse=True)
+    block = take(value, layout, selected, layout.stored_type())
+    rest = ([inverse, *args[0][1:]], *args[1:]) if is_list else (0, inverse, *args[2:])
     if not func._schema.is_mutable:
         return func(block, *rest, **options).to(grad.dtype)
     func(block, *tree_map_only(Tensor, partial(_as_values_for, block), rest), **options)
-    queue.write(replaced(value, layout, window, block))
+    queue.write(replaced(value, layout, selected, block))
     return grad
 
 

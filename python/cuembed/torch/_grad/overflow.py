@@ -11,7 +11,7 @@ from .queue import read, scale
 from .tensor import QueuedGrad
 from .values import Dense, Sum, Term, Value, summed
 
-# Far enough below the largest float32 for any order of rounding.
+# A bound this far below the largest float32 leaves room for any rounding error.
 _SAFE_SUM = 1e37
 
 
@@ -36,15 +36,15 @@ def check_and_unscale(func: Any, grads: list[Tensor], found: Tensor, factor: Ten
 
 
 def _are_surely_finite(values: Sequence[Value]) -> bool:
-    """Whether no sum can overflow even if a row is named by every entry. It stores no gradient."""
+    """Whether no sum can overflow even if a row is named by every entry. It sums no rows."""
     lookups: set[Gradients] = set()
     for value in values:
         if not isinstance(value, Sum):
             return False
-        for part in value.addends:
-            if not isinstance(part, Term) or part.gradients.transposed.is_weighted:
+        for addend in value.addends:
+            if not isinstance(addend, Term) or addend.gradients.transposed.is_weighted:
                 return False
-            lookups.add(part.gradients)
+            lookups.add(addend.gradients)
     bounds = [
         torch.stack(each.grad_output.aminmax()).double().abs().sum() * each.transposed.nnz
         for each in lookups

@@ -1,6 +1,6 @@
 """The present value of a table's gradient, which its `.grad` and all views of that share.
 
-The functions take many queues, so that a set of tables asks only once about CUDA graphs.
+The functions take many queues, so that a table set checks only once for a CUDA graph capture.
 """
 
 import weakref
@@ -19,12 +19,14 @@ EMPTY = Sum()
 
 
 class Ranks(Protocol):
-    """Those that hold the other parts of a sharded table."""
+    """The ranks that share a sharded table. The sharding layer implements it."""
 
     def any_overflow(self, found: Tensor) -> None: ...
 
 
 class _Captured(NamedTuple):
+    """A change that a CUDA graph has captured, and the value that it leaves."""
+
     number: int
     capture: int
     value: Value
@@ -38,7 +40,7 @@ class Queue:
 
     def __init__(self, layout: Layout) -> None:
         self.layout = layout
-        # The set whose lookup began the gradient, and the table's place there.
+        # The table set whose lookup began the gradient, and the table's index in it.
         self.table_set: BoundSet | None = None
         self.table_index = 0
         self.ranks: Ranks | None = None
@@ -57,7 +59,7 @@ class Queue:
         return self._replays is not None and not capture_of(self.layout.device)
 
     def _restore(self, number: int) -> None:
-        """Drops all that was done to the gradient since a replay got to that change."""
+        """Resets the gradient to what a replay has left, whose last change had this number."""
         for change in self._captured:
             if change.number <= number:
                 self._value = change.value
@@ -66,11 +68,13 @@ class Queue:
 
 
 def terms_of(value: Value) -> list[Term]:
-    return [part for part in value.addends if type(part) is Term] if type(value) is Sum else []
+    return (
+        [addend for addend in value.addends if type(addend) is Term] if type(value) is Sum else []
+    )
 
 
 def read(queues: Sequence[Queue], to_add: bool = False) -> list[Value]:
-    """It waits for the GPU only if a CUDA graph writes one of them."""
+    """Their present values. It waits for the GPU only if a CUDA graph writes one of them."""
     capture = capture_of(queues[0].layout.device) if queues else 0
     if capture:
         return [_under_capture(queue, capture, to_add) for queue in queues]
@@ -81,7 +85,10 @@ def read(queues: Sequence[Queue], to_add: bool = False) -> list[Value]:
 
 
 def read_without_sums(queues: Sequence[Queue]) -> list[Value]:
-    """For a caller that uses no term's sums. It need not wait for a graph that is left alone."""
+    """`read` for a caller that never calls `Gradients.sums`, whose result a replay makes stale.
+
+    So it need not wait for a replay, unless something else has changed the gradient since.
+    """
     is_plain = all(q._replays is None or not q._replays.may_have_changed for q in queues)
     if is_plain and not capture_of(queues[0].layout.device):
         return [queue._value for queue in queues]
@@ -102,7 +109,7 @@ def _under_capture(queue: Queue, capture: int, to_add: bool) -> Value:
 
 
 def write(queues: Sequence[Queue], values: Sequence[Value]) -> None:
-    """Follows a `read` of these queues, unless they are new."""
+    """Unless the queues are new, `read` them first, so that any earlier replay is noticed."""
     capture = capture_of(queues[0].layout.device) if queues else 0
     if capture:
         _record(queues, values, capture)
@@ -136,8 +143,8 @@ def _record(queues: Sequence[Queue], values: Sequence[Value], capture: int) -> N
 
 
 def clear(queue: Queue) -> None:
-    """No row is named afterwards."""
-    # Reading takes note of an earlier replay, which must not bring the gradient back.
+    """Makes the gradient zero, with no named rows."""
+    # Without the read, an earlier replay would be noticed later and bring the gradient back.
     if queue.is_replayed() and isinstance(value := queue.read(), Dense):
         value.values.zero_()
     queue.write(EMPTY)
@@ -146,18 +153,18 @@ def clear(queue: Queue) -> None:
 def scale(queues: Sequence[Queue], operation: Callable[[Tensor, Any], Tensor], factor: Any) -> None:
     """Multiplies or divides the named rows by a scalar.
 
-    A lookup all of whose tables are scaled has its output's gradient scaled once instead, so that
-    its step stays fused.
+    If all of a lookup's tables are scaled, the gradient of its output is scaled instead, so that
+    the step stays fused.
     """
     values = read(queues)
     uses = Counter(term.gradients for value in values for term in terms_of(value))
     complete = [g for g, count in uses.items() if count >= len(g.transposed.num_rows())]
     whole = {g: g.scaled(operation, factor) for g in complete}
 
-    def scaled(part: Term | Rows) -> Term | Rows:
-        if isinstance(part, Term) and part.gradients in whole:
-            return Term(whole[part.gradients], part.table_index)
-        own = rows_of(part)
+    def scaled(addend: Term | Rows) -> Term | Rows:
+        if isinstance(addend, Term) and addend.gradients in whole:
+            return Term(whole[addend.gradients], addend.table_index)
+        own = rows_of(addend)
         return own._replace(values=operation(own.values, factor))
 
     def scaled_value(value: Value) -> Value:

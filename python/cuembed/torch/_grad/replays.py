@@ -14,18 +14,18 @@ def next_number() -> int:
 
 
 class Replays:
-    """For the gradients that one captured operation began, such as the backward of a collection.
+    """Tracks the gradients that one captured operation began, such as a collection's backward.
 
     Each captured change of them also writes its number to the device. Reading that number says
-    whether a replay has run since the last look, and how far it got.
+    whether a replay has run since the last read, and which change was its last.
     """
 
     def __init__(self, device: torch.device) -> None:
-        # It is allocated under capture, where nothing can be written at once. So it may hold any
-        # number before the first replay, when the gradients mean nothing either.
+        # This is allocated under capture, so it cannot be initialized. It holds garbage until the
+        # first replay, but so do the gradients.
         self._last = torch.empty((), dtype=torch.int64, device=device)
         self._restorers: list[Callable[[], Callable[[int], None] | None]] = []
-        # Whether the gradients may be other than the last captured change left them.
+        # Whether the gradients may differ from what the last captured change left.
         self.may_have_changed = False
         # Whether a second graph reads them, which sees no change made outside the graphs.
         self.is_read_by_graph = False
@@ -38,7 +38,7 @@ class Replays:
         self._last.fill_(number)
 
     def catch_up(self) -> None:
-        """Waits for the GPU."""
+        """If a replay has run, resets the gradients to what it left. This waits for the GPU."""
         if number := int(self._last):
             with torch.inference_mode():
                 self._last.zero_()

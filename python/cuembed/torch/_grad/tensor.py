@@ -20,9 +20,9 @@ class QueuedGrad(Memoryless):
     """
 
     _queue: Queue
-    # A view takes these rows, or all, and then applies each of the steps.
-    _window: range | None = None
-    _steps: tuple[View, ...] = ()
+    # A view is these rows of the gradient, or all, with each of the view operations applied.
+    _row_range: range | None = None
+    _views: tuple[View, ...] = ()
     _dispatch: ClassVar[Callable[[Any, Any, dict[str, Any]], Any]]
 
     @staticmethod
@@ -55,13 +55,13 @@ class QueuedGrad(Memoryless):
         return self._viewed(block), lambda: queue.write(replaced(value, layout, rows, block))
 
     def _rows(self) -> Tensor | None:
-        if (window := self._window) is None:
+        if (rows := self._row_range) is None:
             return None
-        return torch.arange(len(window), device=self.device) * window.step + window.start
+        return torch.arange(len(rows), device=self.device) * rows.step + rows.start
 
     def _viewed(self, block: Tensor) -> Tensor:
-        for step in self._steps:
-            block = step(block)
+        for view in self._views:
+            block = view(block)
         return block
 
     @property
@@ -70,21 +70,21 @@ class QueuedGrad(Memoryless):
 
     @data.setter
     def data(self, values: Tensor) -> None:
-        """As in `module.to()`."""
+        """`module.to()` sets this, to move or convert a gradient."""
         if not isinstance(values, QueuedGrad):
             if values.dim() != 2 or values.layout != torch.strided:
                 raise TypeError("the data of a table's gradient must be a dense matrix")
             layout = Layout(values.shape, values.dtype, values.device)
             values = holding(layout, Dense(values.detach().to(layout.stored_type()).contiguous()))
         Tensor.data.__set__(self, values)
-        self._queue, self._window, self._steps = values._queue, values._window, values._steps
+        self._queue, self._row_range, self._views = values._queue, values._row_range, values._views
 
     def to_dense(self, dtype: torch.dtype | None = None, **_: Any) -> Tensor:
-        """A copy."""
+        """Always a copy, even of a gradient that is dense."""
         dense = self._read(dtype or self.dtype)
         return dense.clone() if isinstance(self._queue.read(), Dense) else dense
 
-    # PyTorch would refuse these, or find no memory.
+    # PyTorch's own versions of these need the tensor to have memory.
     def tolist(self) -> Any:
         return self.to_dense().tolist()
 
@@ -114,7 +114,7 @@ class QueuedGrad(Memoryless):
 
 def is_queued(given: object) -> bool:
     """Whether it is a whole queued gradient, and no view of one."""
-    return isinstance(given, QueuedGrad) and given._window is None and not given._steps
+    return isinstance(given, QueuedGrad) and given._row_range is None and not given._views
 
 
 def holding(layout: Layout, value: Value) -> QueuedGrad:

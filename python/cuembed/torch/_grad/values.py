@@ -1,7 +1,8 @@
 """The forms of a queued gradient. Each means the summed gradient of the named rows, in float32.
 
-A float64 table's is in float64. Only the numbers of a `Dense` are ever changed in place, so the
-other forms can be shared and remembered.
+A row is *named* once a lookup or an edit has reached it, and a step updates only the named rows.
+A float64 table's gradient is in float64. Only a `Dense` is ever changed in place, so the other
+forms can be shared.
 """
 
 from typing import Any, NamedTuple, TypeAlias
@@ -16,7 +17,7 @@ from .._lookup.gradients import Gradients, is_capturing, wide_type
 
 
 class Layout(NamedTuple):
-    """That of the dense gradient."""
+    """The shape, type and device of the dense gradient."""
 
     shape: torch.Size
     dtype: torch.dtype
@@ -27,23 +28,23 @@ class Layout(NamedTuple):
 
 
 class Rows(NamedTuple):
-    """Values by row. A slot whose row is -1 is unused."""
+    """A row of `values` for each number in `rows`. One whose number is -1 is unused."""
 
     rows: Tensor
     values: Tensor
     # Not 0 if they were made from a bad batch, so that an update by them changes nothing.
     faulty: Tensor | None
-    # Whether no row comes twice, and unused slots hold what the rows that are not named do.
+    # Whether no row comes twice, and unused rows of `values` hold the `Sum.rest`.
     is_summed: bool = True
 
     def stored(self, num_rows: int) -> SparseGrad:
-        """For `apply`, which adds up rows that repeat and needs no count."""
-        mark = self.rows.new_zeros((), dtype=torch.int32) if self.faulty is None else self.faulty
-        return SparseGrad(self.rows, self.values, None, mark, num_rows, True)
+        """As an optimizer's `apply` takes it, which adds up repeated rows and needs no count."""
+        flag = self.rows.new_zeros((), dtype=torch.int32) if self.faulty is None else self.faulty
+        return SparseGrad(self.rows, self.values, None, flag, num_rows, True)
 
 
 class Term(NamedTuple):
-    """What one lookup adds to the table at this place of its set."""
+    """The gradient that one lookup gives to one of its tables."""
 
     gradients: Gradients
     table_index: int
@@ -51,12 +52,13 @@ class Term(NamedTuple):
 
 class Sum(NamedTuple):
     addends: tuple[Term | Rows, ...] = ()
-    # What every element of the other rows holds. Unless it is 0, there is one summed part.
+    # The value of every element in the rows that are not named. If it is not 0, there is only one
+    # addend, a summed `Rows`.
     rest: Any = 0
 
 
 class Dense(NamedTuple):
-    """Its named rows are those in `named`, and those that are not all zeros."""
+    """The whole gradient. Its named rows are those in `named`, and those that are not all zeros."""
 
     values: Tensor
     named: Tensor | None = None
@@ -66,10 +68,10 @@ class Dense(NamedTuple):
 Value: TypeAlias = Sum | Dense
 
 
-def rows_of(part: Term | Rows) -> Rows:
-    if isinstance(part, Rows):
-        return part
-    grad = part.gradients.sums()[part.table_index]
+def rows_of(addend: Term | Rows) -> Rows:
+    if isinstance(addend, Rows):
+        return addend
+    grad = addend.gradients.sums()[addend.table_index]
     return Rows(grad.rows, grad.values, grad._faulty)
 
 
@@ -80,20 +82,20 @@ def from_sparse(grad: Tensor, layout: Layout) -> Rows:
     return Rows(grad._indices()[0].clone(), values, None, is_summed=False)
 
 
-def any_faulty(marks: list[Tensor | None]) -> Tensor | None:
-    given = [mark for mark in marks if mark is not None]
+def any_faulty(flags: list[Tensor | None]) -> Tensor | None:
+    given = [flag for flag in flags if flag is not None]
     return torch.stack(given).amax() if len(given) > 1 else next(iter(given), None)
 
 
 def joined(value: Sum, layout: Layout) -> Rows:
-    parts = list(map(rows_of, value.addends))
-    if len(parts) == 1:
-        return parts[0]
-    if not parts:
+    addends = list(map(rows_of, value.addends))
+    if len(addends) == 1:
+        return addends[0]
+    if not addends:
         values = torch.empty(0, layout.shape[1], dtype=layout.stored_type(), device=layout.device)
         return Rows(values.new_empty(0, dtype=torch.int64), values, None)
-    rows, values, marks, _ = zip(*parts, strict=True)
-    return Rows(torch.cat(rows), torch.cat(values), any_faulty(list(marks)), is_summed=False)
+    rows, values, flags, _ = zip(*addends, strict=True)
+    return Rows(torch.cat(rows), torch.cat(values), any_faulty(list(flags)), is_summed=False)
 
 
 def summed(value: Sum, layout: Layout) -> Rows:
@@ -108,7 +110,7 @@ def summed(value: Sum, layout: Layout) -> Rows:
 
 
 def stored(value: Value, layout: Layout) -> SparseGrad:
-    """What `apply` takes."""
+    """The gradient as an optimizer's `apply` takes it."""
     if isinstance(value, Sum) and value.rest == 0:
         return joined(value, layout).stored(layout.shape[0])
     values, named, faulty = as_dense(value, layout)
@@ -127,52 +129,52 @@ def as_dense(value: Value, layout: Layout) -> Dense:
     )
 
 
-def added(value: Value, part: Term | Rows, layout: Layout) -> Value:
+def added(value: Value, addend: Term | Rows, layout: Layout) -> Value:
     if isinstance(value, Sum) and value.rest == 0:
-        return Sum((*value.addends, part))
+        return Sum((*value.addends, addend))
     values, named, faulty = as_dense(value, layout)
-    own = rows_of(part)
+    own = rows_of(addend)
     backward(own.values, transpose_rows(own.rows, len(values)), out=values, accumulate=True)
     mask = _mask(own.rows, len(values))
     return Dense(values, mask if named is None else mask | named, any_faulty([faulty, own.faulty]))
 
 
-def take(value: Value, layout: Layout, window: Tensor | None, dtype: torch.dtype) -> Tensor:
-    """The rows in `window`, which ascend, or all. Those of a `Dense` may be its own memory."""
+def take(value: Value, layout: Layout, selected: Tensor | None, dtype: torch.dtype) -> Tensor:
+    """The `selected` rows, which must ascend, or all. For a `Dense` it may not be a copy."""
     if isinstance(value, Dense):
-        return (value.values if window is None else value.values[window]).to(dtype)
+        return (value.values if selected is None else value.values[selected]).to(dtype)
     own = summed(value, layout)
-    if window is None:
+    if selected is None:
         return spread(own.rows, own.values.to(dtype), layout.shape[0], value.rest)
-    return spread(_slots(own.rows, window), own.values, len(window), value.rest).to(dtype)
+    return spread(_positions(own.rows, selected), own.values, len(selected), value.rest).to(dtype)
 
 
-def replaced(value: Value, layout: Layout, window: Tensor, block: Tensor) -> Value:
-    """With `block` in the rows of `window`. A row of zeros stays named or not, as it was."""
+def replaced(value: Value, layout: Layout, selected: Tensor, block: Tensor) -> Value:
+    """The value with `block` in the `selected` rows. Writing zeros does not name a row."""
     if isinstance(value, Dense) or value.rest != 0 or not layout.dtype.is_floating_point:
         dense = as_dense(value, layout)
-        dense.values[window] = block
+        dense.values[selected] = block
         return dense
     own = summed(value, layout)
-    slots = _slots(own.rows, window)
-    is_named = _mask(slots, len(window)) | block.any(1)
-    outside = own._replace(rows=own.rows.where(slots < 0, -1), is_summed=False)
-    return Sum((outside, Rows(window.where(is_named, -1), block, None, is_summed=False)))
+    positions = _positions(own.rows, selected)
+    is_named = _mask(positions, len(selected)) | block.any(1)
+    outside = own._replace(rows=own.rows.where(positions < 0, -1), is_summed=False)
+    return Sum((outside, Rows(selected.where(is_named, -1), block, None, is_summed=False)))
 
 
-def spread(slots: Tensor, values: Tensor, count: int, rest: Any) -> Tensor:
-    """`count` rows of `rest`, with `values` at `slots`."""
-    # A slot of -1 lands in one more row, which needs no wait for the GPU to leave it out.
+def spread(positions: Tensor, values: Tensor, count: int, rest: Any) -> Tensor:
+    """`count` rows of `rest`, with `values` at `positions`."""
+    # A position of -1 writes to a spare last row. Filtering such positions would wait for the GPU.
     result = values.new_full((count + 1, *values.shape[1:]), rest)
-    result[slots] = values
+    result[positions] = values
     return result[:count]
 
 
-def _mask(slots: Tensor, count: int) -> Tensor:
-    return spread(slots, torch.ones_like(slots, dtype=torch.bool), count, False)
+def _mask(positions: Tensor, count: int) -> Tensor:
+    return spread(positions, torch.ones_like(positions, dtype=torch.bool), count, False)
 
 
-def _slots(rows: Tensor, window: Tensor) -> Tensor:
-    """The place of each row in the window, or -1."""
-    places = torch.searchsorted(window, rows)
-    return places.where(torch.nn.functional.pad(window, (0, 1), value=-2)[places] == rows, -1)
+def _positions(rows: Tensor, selected: Tensor) -> Tensor:
+    """The position of each row in `selected`, or -1."""
+    found = torch.searchsorted(selected, rows)
+    return found.where(torch.nn.functional.pad(selected, (0, 1), value=-2)[found] == rows, -1)

@@ -87,17 +87,17 @@ def _select(
     weights: Tensor | None,
 ) -> tuple[Tensor, Tensor, Tensor | None]:
     """Moves the wanted features to the front, in their order, without a wait for the GPU."""
-    places = {key: place for place, key in enumerate(keys)}
-    if missing := [key for key in wanted if key not in places]:
+    numbers = {key: number for number, key in enumerate(keys)}
+    if missing := [key for key in wanted if key not in numbers]:
         raise ValueError(f"{caller}: the batch has no feature {missing[0]!r}")
-    if len(places) != len(keys):
+    if len(numbers) != len(keys):
         raise ValueError(f"{caller}: the batch has a key twice")
     if weights is not None and weights.shape != indices.shape:
         raise ValueError(
             f"{caller}: the batch has {len(weights)} weights for {len(indices)} values"
         )
     batch, nnz = (offsets.shape[0] - 1) // len(keys), indices.shape[0]
-    cuts = torch.stack([offsets[places[key] * batch :][: batch + 1] for key in wanted]).long()
+    cuts = torch.stack([offsets[numbers[key] * batch :][: batch + 1] for key in wanted]).long()
     moved = offsets_of(cuts.diff(dim=1))
     if nnz == 0:
         return indices, moved, weights
@@ -106,6 +106,6 @@ def _select(
     feature = (torch.searchsorted(starts, positions, right=True) - 1).clamp(min=0)
     sources = positions + (cuts[:, 0] - starts)[feature]
     inside = sources.clamp(0, nnz - 1)
-    # Wild offsets lead to an index that the lookup reports.
+    # Bad offsets give the index -1, which the lookup then reports.
     picked = indices[inside].where(inside == sources, -1)
     return picked, moved, None if weights is None else weights[inside]

@@ -7,7 +7,7 @@ from torch import Tensor
 def renorm(table: Tensor, indices: Tensor, max_norm: float, norm_type: float) -> None:
     if len(table) == 0 or indices.numel() == 0:
         return
-    # PyTorch would wrap a bad index or trap on it. The lookup that follows reports it.
+    # PyTorch would wrap a bad index or trap on it, so a good one stands in. The lookup reports it.
     rows = indices.reshape(-1).long()
     is_good = (rows >= 0) & (rows < len(table))
     stand_in = rows.where(is_good, 0).max()

@@ -22,13 +22,13 @@ class Batch(NamedTuple):
 
 
 class Buckets(NamedTuple):
-    # [buckets, batch]
+    # The length of each bag, as [buckets, batch].
     lengths: Tensor
     # Where each bucket starts in `rows`, and the last one ends.
     cuts: Tensor
-    # Counted from the bucket's first row.
+    # The indices, bucket after bucket, each counted from its bucket's first row.
     rows: Tensor
-    # The place in the batch of each of `rows`; None if they have not moved.
+    # The position in the batch of each of `rows`; None if they have not moved.
     sources: Tensor | None
 
     def sizes(self, buckets: Tensor) -> Tensor:
@@ -38,10 +38,10 @@ class Buckets(NamedTuple):
         self, buckets: Tensor, total: int, weights: Tensor | None
     ) -> tuple[Tensor, Tensor, Tensor | None]:
         """The rows, bag lengths and weights of these buckets, which have `total` rows in all."""
-        places = spans(self.cuts[buckets], self.sizes(buckets), total)
+        positions = spans(self.cuts[buckets], self.sizes(buckets), total)
         if weights is not None:
-            weights = weights[places if self.sources is None else self.sources[places]]
-        return self.rows[places], self.lengths[buckets], weights
+            weights = weights[positions if self.sources is None else self.sources[positions]]
+        return self.rows[positions], self.lengths[buckets], weights
 
 
 def spans(starts: Tensor, sizes: Tensor, total: int) -> Tensor:
@@ -82,12 +82,12 @@ def _check_array(name: str, array: Tensor, device: torch.device, expected: str) 
 def sort_into_buckets(batch: Batch, routes: Routes, names: list[str]) -> Buckets:
     """Raises at once for a bad index or offset, so that none leaves its rank."""
     indices, offsets, _, size = batch
-    numbers = routes.numbers(indices.device)
+    tensors = routes.tensors(indices.device)
     bags = bag_ids(offsets, total=len(indices))
     if indices.is_cuda:
         synchronize(torch.cuda.current_stream(indices.device))
     features = bags // max(size, 1)
-    is_bad = (indices < 0) | (indices >= numbers.rows[features])
+    is_bad = (indices < 0) | (indices >= tensors.rows[features])
     if is_bad.any():
         position = int(is_bad.nonzero()[0])
         feature = int(features[position])
@@ -99,8 +99,8 @@ def sort_into_buckets(batch: Batch, routes: Routes, names: list[str]) -> Buckets
     if routes.buckets == len(names):
         lengths = offsets.diff().view(routes.buckets, size)
         return Buckets(lengths, offsets_of(lengths.sum(1)), indices, None)
-    bucket_rows = numbers.bucket_rows[features]
-    buckets = numbers.first_bucket[features] + indices // bucket_rows
+    bucket_rows = tensors.bucket_rows[features]
+    buckets = tensors.first_bucket[features] + indices // bucket_rows
     # The transpose is a stable sort, here on the few bits of a bucket's number.
     buckets, sources, _ = transpose(buckets, num_rows=routes.buckets, mode="concat").to_coo()
     new_bags = buckets * size + (bags - features * size)[sources]

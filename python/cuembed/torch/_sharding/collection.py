@@ -29,12 +29,12 @@ class ShardedEmbeddingBagCollection(BagCollection):
     averaged over the ranks, as `DistributedDataParallel` averages those of the dense layers, and
     go to an optimizer from `cuembed.torch.optim`.
 
-    `embedding_bags.<name>.weight` is this rank's part of a table, and may be empty. The state dict
+    `embedding_bags.<name>.weight` is this rank's shard of a table, and may be empty. The state dict
     has it as a `DTensor` of the whole, for `torch.distributed.checkpoint`.
 
     Args:
         tables: For each name, `(rows, width)` of a new table drawn from N(0, 1), or a tensor from
-            which each rank copies its part. A memory-mapped one is read only there.
+            which each rank copies its shard. A memory-mapped one is read only there.
         mode, features: As for `EmbeddingBagCollection`.
         placement, lookups, batch_size, memory: As for `ShardingPlan`, which `placement` may be.
         process_group: The ranks; by default all.
@@ -99,7 +99,7 @@ class ShardedEmbeddingBagCollection(BagCollection):
         remember(self)
         watch_for_ddp()
 
-    # The sizes of its exchanges depend on the data.
+    # It cannot be compiled, since the sizes of its exchanges depend on the data.
     @_private.disable_dynamo
     def forward(self, features: Any) -> KeyedEmbeddings:
         """Pools every feature's bags, which it takes as `EmbeddingBagCollection` does.
@@ -120,7 +120,7 @@ class ShardedEmbeddingBagCollection(BagCollection):
         """Checks all the tables before their own modules load any."""
         for name, bag in self.embedding_bags.items():
             if isinstance(given := state_dict.get(f"{prefix}embedding_bags.{name}.weight"), Tensor):
-                bag._shard.own_part(given)
+                bag._shard.own_shard(given)
         super()._load_from_state_dict(state_dict, prefix, *rest)
 
     def __getstate__(self) -> Any:

@@ -1,7 +1,7 @@
 """Keeps `DistributedDataParallel` away from sharded tables.
 
-Its constructor would overwrite every rank's parts with those of rank 0, and offers a submodule no
-way to say no. But it adopts the model first, and PyTorch has a hook for that.
+Its constructor would overwrite every rank's shards with those of rank 0, and a submodule cannot opt
+out. But it first registers the model as its submodule, and PyTorch has a hook for that.
 """
 
 from functools import cache

@@ -16,7 +16,7 @@ from .buckets import NAME, spans
 
 
 class Phase(IntEnum):
-    """The calls in which the ranks meet."""
+    """The kinds of call that have collectives."""
 
     FORWARD = 0
     BACKWARD = 1
@@ -44,10 +44,13 @@ class Header(NamedTuple):
     # Whether a replicated table has been written since the last pass, and a digest of them all.
     has_written: int = 0
     replicas: int = 0
+    # How many indices the receiving rank will get.
     indices: int = 0
 
 
 class Peers(Attachment):
+    """The ranks of a collection, and the collectives between them."""
+
     def __init__(self, group: Any) -> None:
         if not (dist.is_available() and dist.is_initialized()):
             raise RuntimeError(f"{NAME}: call torch.distributed.init_process_group first")
@@ -82,18 +85,19 @@ class Peers(Attachment):
         """An all-reduce, in place."""
         dist.all_reduce(own, group=self.group)
 
-    def meet(self, phase: Phase, batch_number: int) -> None:
+    def check_in_step(self, phase: Phase, batch_number: int) -> None:
         """Raises on all ranks unless they are in the same call."""
         header = Header(phase, self.collection, batch_number)
         self._exchange(torch.tensor(header, device=self.device).repeat(self.size, 1))
 
     def norms(self, own: Tensor) -> Tensor:
-        """Every rank's, in order."""
-        self.meet(Phase.CLIPPING, self.batches)
+        """Gathers the norm of every rank, in order."""
+        self.check_in_step(Phase.CLIPPING, self.batches)
         return self.swap(own.repeat(self.size), [1] * self.size, [1] * self.size)
 
     def any_overflow(self, found: Tensor) -> None:
-        self.meet(Phase.UNSCALING, self.batches)
+        """Sets `found` on all ranks if it is set on any."""
+        self.check_in_step(Phase.UNSCALING, self.batches)
         dist.all_reduce(found, dist.ReduceOp.MAX, self.group)
 
     def _exchange(self, sent: Tensor) -> tuple[list[int], list[Header]]:
@@ -109,7 +113,7 @@ class Peers(Attachment):
                 )
         return [row[-1] for row in rows[: self.size]], headers
 
-    def greet(
+    def begin_forward(
         self, own: Header, replicas: Tensor, counts: Tensor, error: Exception | None
     ) -> tuple[list[int], list[Header]]:
         """Tells each rank how many indices it gets. Raises on all ranks if one has an `error`.
@@ -165,14 +169,14 @@ class Arrived(NamedTuple):
 
     indices: Tensor
     offsets: Tensor
-    # The place of each index among those that were received.
+    # The position of each index among those that were received.
     order: Tensor
 
 
 def join_batches(indices: Tensor, lengths: Tensor, routes: int, batches: Sequence[int]) -> Arrived:
-    """What was received lies rank by rank, and a set of tables takes it feature by feature."""
-    parts = lengths.split([routes * batch for batch in batches])
-    joined = torch.cat([p.view(routes, b) for p, b in zip(parts, batches, strict=True)], dim=1)
+    """What was received lies rank by rank, and a table set takes it feature by feature."""
+    by_rank = lengths.split([routes * batch for batch in batches])
+    joined = torch.cat([p.view(routes, b) for p, b in zip(by_rank, batches, strict=True)], dim=1)
     offsets = offsets_of(joined)
     firsts = torch.arange(routes, device=offsets.device)[:, None] * joined.shape[1]
     sizes = offsets[firsts + offsets.new_tensor([0, *accumulate(batches)])].diff()

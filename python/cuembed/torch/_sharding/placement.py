@@ -13,9 +13,9 @@ class Placement:
     """Where a table lies.
 
     Args:
-        kind: `"table_wise"` puts it whole on one rank. `"row_wise"` gives every rank a run of its
-            rows, `"column_wise"` gives some ranks a run of its columns, and `"replicated"` gives
-            every rank all of it. Runs are cut as by `torch.chunk`.
+        kind: `"table_wise"` puts it whole on one rank. `"row_wise"` gives every rank a range of its
+            rows, `"column_wise"` gives some ranks a range of its columns, and `"replicated"` gives
+            every rank all of it. Ranges are cut as by `torch.chunk`.
         ranks: The one rank of a table-wise table, or those of a column-wise one, from its first
             column on. By default the planner chooses.
     """
@@ -44,22 +44,22 @@ class Table(NamedTuple):
     def cut_axis(self) -> int | None:
         return {"row_wise": 0, "column_wise": 1}.get(self.placement.kind)
 
-    def part_on(self, rank: int) -> tuple[range, range] | None:
-        """Its rows and columns there. The last ranks of a short table may have no rows."""
+    def shard_on(self, rank: int) -> tuple[range, range] | None:
+        """The rows and columns that the rank holds. A short table leaves the last ranks no rows."""
         ranks = self.placement.ranks
         if rank not in ranks:
             return None
-        part = [range(self.rows), range(self.width)]
+        shard = [range(self.rows), range(self.width)]
         if (axis := self.cut_axis()) is not None:
-            length = run_length(len(part[axis]), len(ranks))
-            part[axis] = part[axis][ranks.index(rank) * length :][:length]
-        return part[0], part[1]
+            length = shard_length(len(shard[axis]), len(ranks))
+            shard[axis] = shard[axis][ranks.index(rank) * length :][:length]
+        return shard[0], shard[1]
 
 
-def run_length(total: int, parts: int) -> int:
-    return max(1, -(-total // parts))
+def shard_length(total: int, count: int) -> int:
+    return max(1, -(-total // count))
 
 
-def filled_runs(total: int, parts: int) -> int:
-    """How many of `parts` runs are not empty."""
-    return -(-total // run_length(total, parts))
+def filled_shards(total: int, count: int) -> int:
+    """How many of `count` shards are not empty."""
+    return -(-total // shard_length(total, count))

@@ -13,7 +13,7 @@ from torch import Tensor
 from ..._rules import number
 from .._functional import check_mode
 from .._lookup.features import read_names, shape_of
-from .placement import Placement, Table, filled_runs
+from .placement import Placement, Table, filled_shards
 
 _NAME = "ShardingPlan"
 
@@ -94,10 +94,10 @@ class ShardingPlan(Mapping[str, Placement]):
         return "\n".join([*_aligned(tables), *_aligned(ranks_rows)])
 
     def _weigh(self, table: Table, rank: int | None = None) -> tuple[int, float]:
-        """The bytes that a rank holds of it and reads of it for a sample; by default all ranks'."""
+        """The table's bytes that a rank holds, and reads for a sample. By default, all ranks'."""
         rows, width, share = table.rows, table.width, 1.0
         if rank is not None:
-            rows, width = map(len, table.part_on(rank) or ((), ()))
+            rows, width = map(len, table.shard_on(rank) or ((), ()))
             if table.placement.kind == "replicated":
                 share = 1 / self._world_size
             elif table.rows:
@@ -106,7 +106,7 @@ class ShardingPlan(Mapping[str, Placement]):
         return rows * row_bytes, share * self._lookups[table.name] * row_bytes
 
     def _shares(self, size: float, read: float) -> tuple[float, float]:
-        """In units of what each rank would get if all were even."""
+        """Both figures, as fractions of one rank's even share of the totals."""
         all_size, all_read = self._totals
         return size * self._world_size / (all_size or 1), read * self._world_size / (all_read or 1)
 
@@ -120,19 +120,19 @@ class ShardingPlan(Mapping[str, Placement]):
         if table.rows <= bags:  # its whole gradient is less to send than its results
             return Placement("replicated")
         size, read = self._shares(*self._weigh(table))
-        # Every rank returns a sum for each bag, which must not be more than the rows it reads.
+        # Row-wise, every rank returns a sum for each bag, which pays only if bags are long.
         has_long_bags = self._lookups[table.name] >= self._world_size
         return _cut(table) if size > 1 or (read > 1 and has_long_bags) else Placement("table_wise")
 
     def _place(self, placements: Mapping[str, Placement]) -> None:
-        def turn(table: Table) -> tuple[bool, float]:
+        def priority(table: Table) -> tuple[bool, float]:
             placement = placements[table.name]
             is_free = placement.kind in ("table_wise", "column_wise") and not placement.ranks
             return is_free, -max(self._shares(*self._weigh(table)))
 
         self._loads = [(0, 0.0)] * self._world_size
         self._tables: dict[str, Table] = {}
-        for table in sorted(self._unplaced.values(), key=turn):
+        for table in sorted(self._unplaced.values(), key=priority):
             table = table._replace(placement=self._with_ranks(table, placements[table.name]))
             self._tables[table.name] = table
             for rank in table.placement.ranks:
@@ -148,7 +148,7 @@ class ShardingPlan(Mapping[str, Placement]):
             return placement
         shares, count = self._shares(*self._weigh(table)), 1
         if placement.kind == "column_wise":
-            count = filled_runs(table.width, min(max(2, math.ceil(max(shares))), len(everyone)))
+            count = filled_shards(table.width, min(max(2, math.ceil(max(shares))), len(everyone)))
 
         def load_after(rank: int) -> float:
             pairs = zip(self._shares(*self._loads[rank]), shares, strict=True)
@@ -157,10 +157,10 @@ class ShardingPlan(Mapping[str, Placement]):
         return Placement(placement.kind, sorted(sorted(everyone, key=load_after)[:count]))
 
     def _finest(self, table: Table) -> Placement:
-        parts = self._world_size
+        count = self._world_size
         if table.mode == "max":
-            parts = filled_runs(table.width, parts)
-        return Placement(_cut(table).kind, range(parts))
+            count = filled_shards(table.width, count)
+        return Placement(_cut(table).kind, range(count))
 
     def _next_to_cut(self, chosen: Mapping[str, Placement], limit: float) -> Table:
         sizes = self.bytes_by_rank()
@@ -190,10 +190,10 @@ def _check_placement(table: Table, placement: Placement, everyone: tuple[int, ..
         raise ValueError(f"{subject} on ranks {ranks}, expected all {len(everyone)} in order")
     if kind == "row_wise" and table.mode == "max":
         raise ValueError(f"{subject}, which mode 'max' does not allow; use column_wise")
-    if kind == "column_wise" and ranks and filled_runs(table.width, len(ranks)) < len(ranks):
+    if kind == "column_wise" and ranks and filled_shards(table.width, len(ranks)) < len(ranks):
         raise ValueError(
-            f"{subject} on {len(ranks)} ranks, but equal runs of its {table.width} columns fill "
-            f"only {filled_runs(table.width, len(ranks))}"
+            f"{subject} on {len(ranks)} ranks, but equal ranges of its {table.width} columns fill "
+            f"only {filled_shards(table.width, len(ranks))}"
         )
 
 

@@ -41,36 +41,36 @@ class Pooling:
     def __call__(self, features: Any) -> Tensor:
         table = self._bags[0].weight
         self._peers.device = table.device
-        numbers = self.routes.numbers(table.device)
+        tensors = self.routes.tensors(table.device)
         error, header = None, Header()
-        counts = torch.zeros_like(numbers.rank_starts[1:])
+        counts = torch.zeros_like(tensors.rank_starts[1:])
         digest = counts[0]
         try:
             batch = self._checked(features)
             buckets = sort_into_buckets(batch, self.routes, self.features)
-            counts = offsets_of(buckets.sizes(numbers.sent_buckets))[numbers.rank_starts].diff()
+            counts = offsets_of(buckets.sizes(tensors.sent_buckets))[tensors.rank_starts].diff()
             has_written, digest = self._copies.digest(self._replicas.parameters())
             header = self._header(batch)._replace(has_written=has_written)
         except Exception as caught:
             error = caught
-        sent, headers = self._peers.greet(header, digest, counts, error)
+        sent, headers = self._peers.begin_forward(header, digest, counts, error)
         self._copies.make_equal(self._replicas.parameters(), headers)
 
-        parts = []
+        blocks = []
         if any(self.routes.by_rank):
-            parts += self._from_owners(batch, buckets, sent, headers)
+            blocks += self._from_owners(batch, buckets, sent, headers)
         if self.routes.local:
-            parts.append(self._from_replicas(batch, buckets))
-        values = torch.cat([part.to(table.dtype) for part in parts], dim=1)
-        if numbers.order is not None:
-            values = values.index_select(1, numbers.order)
+            blocks.append(self._from_replicas(batch, buckets))
+        values = torch.cat([block.to(table.dtype) for block in blocks], dim=1)
+        if tensors.order is not None:
+            values = values.index_select(1, tensors.order)
         if values.requires_grad and self._peers.size > 1 and self._has_exchanges(headers):
             number = self._peers.batches
-            values.register_hook(lambda _: self._peers.meet(Phase.BACKWARD, number))
+            values.register_hook(lambda _: self._peers.check_in_step(Phase.BACKWARD, number))
         return values
 
     def _has_exchanges(self, headers: list[Header]) -> bool:
-        """Whether backward has any, in which every rank must then take part."""
+        """Whether backward has any collectives, which every rank must then join."""
         owners = self.shards.bags if any(self.routes.by_rank) else []
         if owners and any(header.weights_need_grad for header in headers):
             return True
@@ -86,7 +86,7 @@ class Pooling:
         if any(shard_of(bag.weight) is not bag._shard for bag in self._bags):
             raise RuntimeError(
                 f"{NAME}: a table's parameter has been replaced, as FSDP does, but only this "
-                "rank's part belongs there; leave the collection out of fully_shard with "
+                "rank's shard belongs there; leave the collection out of fully_shard with "
                 "ignored_params"
             )
         batch = read_own_batch(self.features, features, table.device)
@@ -107,7 +107,7 @@ class Pooling:
     def _from_owners(
         self, batch: Batch, buckets: Buckets, sent: list[int], headers: list[Header]
     ) -> list[Tensor]:
-        """The summed columns, and then the other columns of each rank."""
+        """The columns of the row-wise tables, and then the other columns from each rank."""
         peers, routes, dtype = self._peers, self.routes, self._bags[0].weight.dtype
         batches = [header.batch for header in headers]
         traffic = Traffic(
@@ -117,9 +117,9 @@ class Pooling:
             results_out=[size * routes.widths[peers.rank] for size in batches],
             results_in=[batch.size * width for width in routes.widths],
         )
-        numbers = routes.numbers(batch.indices.device)
+        tensors = routes.tensors(batch.indices.device)
         weights = _agreed_weights(batch, headers, wide_type(dtype))
-        rows, lengths, weights = buckets.take(numbers.sent_buckets, sum(sent), weights)
+        rows, lengths, weights = buckets.take(tensors.sent_buckets, sum(sent), weights)
         own_routes = len(routes.by_rank[peers.rank])
         arrived = join_batches(
             peers.swap(rows.to(routes.index_type), sent, traffic.indices_in),
@@ -131,7 +131,7 @@ class Pooling:
             own_routes,
             batches,
         )
-        # Parts of a sum travel unrounded.
+        # Partial sums are sent in float32 or wider, so that the total is rounded only once.
         wire = wide_type(dtype) if routes.summed else dtype
         steps = ShardSteps(self.shards, wire, peers if peers.size > 1 else None)
         options = self.shards, steps, traffic, arrived
@@ -144,11 +144,11 @@ class Pooling:
         ]
         summed = torch.stack([block[0] for block in blocks]).sum(0)
         if routes.has_summed_means:
-            summed = _divided(summed, batch, numbers.divisors, len(self.features))
+            summed = _divided(summed, batch, tensors.divisors, len(self.features))
         return [summed, *(block[1] for block in blocks)]
 
     def _from_replicas(self, batch: Batch, buckets: Buckets) -> Tensor:
-        own = self.routes.numbers(batch.indices.device).local_buckets
+        own = self.routes.tensors(batch.indices.device).local_buckets
         rows, lengths, weights = buckets.take(own, int(buckets.sizes(own).sum()), batch.weights)
         steps = ShardSteps(self._replicas, self._bags[0].weight.dtype, None)
         options = self._replicas, steps, self._peers, (rows, offsets_of(lengths))
@@ -156,7 +156,7 @@ class Pooling:
 
 
 def _agreed_weights(batch: Batch, headers: list[Header], dtype: torch.dtype) -> Tensor | None:
-    """If one rank sends weights, or wants their gradient back, all must take part."""
+    """If one rank sends weights, or wants their gradient back, all must join the exchange."""
     if not any(header.has_weights for header in headers):
         return None
     weights = torch.ones_like(batch.indices) if batch.weights is None else batch.weights

@@ -12,8 +12,8 @@ from torch import Tensor
 
 from .exchange import Header, Peers
 
-# Of a table that PyTorch has seen no write to, the digest covers about this many numbers. Those
-# show an initializer that went through `.data`, and cost an unchanged table little.
+# If a table's version counter has not moved, the digest samples about this many of its numbers.
+# That is cheap, and still catches an initializer that wrote through `.data`.
 _SAMPLED = 1 << 20
 
 
@@ -36,7 +36,7 @@ class Replicas:
         return has_written, (joined * torch.arange(1, len(joined) + 1, device=joined.device)).sum()
 
     def make_equal(self, tables: Sequence[Tensor], headers: Sequence[Header]) -> None:
-        """The lowest rank that has written to its copies has the right ones."""
+        """If the copies differ, broadcasts those of the lowest rank that has written to its own."""
         if len({(header.has_written, header.replicas) for header in headers}) > 1:
             source = next((rank for rank, own in enumerate(headers) if own.has_written), 0)
             for table in tables:

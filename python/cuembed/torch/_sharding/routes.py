@@ -1,6 +1,6 @@
 """What a plan fixes about every batch: where indices go, and where results land.
 
-A *bucket* holds a feature's indices for one run of rows: a row-wise table's features have one for
+A *bucket* holds a feature's indices for one range of rows: a row-wise table's features have one for
 each rank, and the others just one. A *route* takes a bucket to a rank that looks it up.
 """
 
@@ -11,30 +11,31 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .placement import Table, run_length
+from .placement import Table, shard_length
 
 
 class Route(NamedTuple):
     feature: int
     bucket: int
-    # Those of the collection's output.
+    # The columns of the collection's output that its results fill.
     columns: range
 
 
-class Numbers(NamedTuple):
-    """The parts of `Routes` that kernels read."""
+class RouteTensors(NamedTuple):
+    """The numbers of `Routes` that are needed on the device."""
 
-    # For each feature.
+    # For each feature: its table's rows, the rows of each of its buckets, and its first bucket.
     rows: Tensor
     bucket_rows: Tensor
     first_bucket: Tensor
     # The bucket of each route, rank after rank, and where each rank's routes start.
     sent_buckets: Tensor
     rank_starts: Tensor
+    # The buckets of the replicated tables, which stay on this rank.
     local_buckets: Tensor
     # For each of the summed columns: 0, or 1 + the feature whose mean it belongs to.
     divisors: Tensor
-    # The place of each output column among those that arrive; None if they arrive in order.
+    # The index of each output column among those that arrive; None if they arrive in order.
     order: Tensor | None
 
 
@@ -50,7 +51,7 @@ class Routes:
         summed = [f for f, kind in enumerate(kinds) if kind == "row_wise"]
         others = [f for f, kind in enumerate(kinds) if kind in ("table_wise", "column_wise")]
         replicated = [f for f, kind in enumerate(kinds) if kind == "replicated"]
-        # Every rank's results start with the same columns, which are to be summed.
+        # Every rank's results start with the partial sums of the row-wise tables' features.
         self.by_rank = [self._to(rank, summed + others) for rank in range(world_size)]
         self.summed = self._to(0, summed)
         self.local = self._to(0, replicated)
@@ -59,34 +60,34 @@ class Routes:
         self.has_summed_means = any(tables[f].mode == "mean" for f in summed)
         is_narrow = all(table.rows <= 2**31 for table in tables)
         self.index_type = torch.int32 if is_narrow else torch.int64
-        self._numbers: dict[torch.device, Numbers] = {}
+        self._tensors: dict[torch.device, RouteTensors] = {}
 
-    def numbers(self, device: torch.device) -> Numbers:
-        if device not in self._numbers:
+    def tensors(self, device: torch.device) -> RouteTensors:
+        if device not in self._tensors:
             # Autograd saves them, which it could not if they were made in inference mode.
             with torch.inference_mode(False):
-                self._numbers[device] = self._upload(device)
-        return self._numbers[device]
+                self._tensors[device] = self._upload(device)
+        return self._tensors[device]
 
     def _to(self, rank: int, features: Sequence[int]) -> list[Route]:
         routes = []
         for f in features:
-            if part := self.tables[f].part_on(rank):
+            if shard := self.tables[f].shard_on(rank):
                 first, bucket = self._first_columns[f], self._first_buckets[f]
-                columns = range(first + part[1].start, first + part[1].stop)
+                columns = range(first + shard[1].start, first + shard[1].stop)
                 routes.append(Route(f, bucket + (rank if self._counts[f] > 1 else 0), columns))
         return routes
 
-    def _upload(self, device: torch.device) -> Numbers:
+    def _upload(self, device: torch.device) -> RouteTensors:
         def upload(values: Sequence[int]) -> Tensor:
             return torch.tensor(values, dtype=torch.int64, device=device)
 
         rows = [table.rows for table in self.tables]
         unsummed = [route for routes in self.by_rank for route in routes[len(self.summed) :]]
         arriving = [c for route in self.summed + unsummed + self.local for c in route.columns]
-        return Numbers(
+        return RouteTensors(
             rows=upload(rows),
-            bucket_rows=upload(list(map(run_length, rows, self._counts))),
+            bucket_rows=upload(list(map(shard_length, rows, self._counts))),
             first_bucket=upload(self._first_buckets[:-1]),
             sent_buckets=upload([route.bucket for routes in self.by_rank for route in routes]),
             rank_starts=upload([0, *accumulate(map(len, self.by_rank))]),

@@ -1,4 +1,4 @@
-"""One rank's part of a table, and how checkpoints see it as part of the whole."""
+"""One rank's shard of a table, and how checkpoints see the whole table through it."""
 
 import importlib
 from collections.abc import Iterator, Mapping
@@ -16,32 +16,32 @@ from .placement import Table
 
 # New tables are drawn in blocks of about this many numbers.
 _BLOCK = 2**20
-# Those of `nn.EmbeddingBag`, which a user may expect to set.
+# Setting these options of `nn.EmbeddingBag` would have no effect, so it is refused.
 _SETTINGS = ("max_norm", "mode", "norm_type", "padding_idx", "scale_grad_by_freq", "sparse")
 
 
 class Shard(Attachment):
-    """The mark on a sharded collection's parameter, on every rank, even one that holds nothing."""
+    """What a rank holds of a table, maybe nothing. It is kept on the table's parameter."""
 
     def __init__(self, table: Table, peers: Peers) -> None:
         self.table = table
         self.peers = peers
-        part = table.part_on(peers.rank)
-        self.is_held = part is not None
-        self.rows, self.columns = part or (range(0), range(table.width))
+        held = table.shard_on(peers.rank)
+        self.is_held = held is not None
+        self.rows, self.columns = held or (range(0), range(table.width))
 
     def ranks(self) -> Peers | None:
-        """Those that hold the table between them, or None if this rank knows all of it."""
+        """The ranks that share the table, or None if every rank holds all of it."""
         is_whole = self.table.placement.kind == "replicated" or self.peers.size == 1
         return None if is_whole else self.peers
 
     def cut(self, whole: Tensor) -> Tensor:
         """This rank's view of the table, or of something with a number for each row."""
-        runs = self.rows, self.columns
-        return whole[tuple(slice(run.start, run.stop) for run in runs[: whole.dim()])]
+        ranges = self.rows, self.columns
+        return whole[tuple(slice(r.start, r.stop) for r in ranges[: whole.dim()])]
 
     def draw(self, target: Tensor, seeds: Iterator[int]) -> None:
-        """Fills it from N(0, 1), with numbers that do not depend on the placement."""
+        """Fills `target` from N(0, 1), with numbers that do not depend on the placement."""
         rows, width = self.table.rows, self.table.width
         block = max(1, _BLOCK // width)
         generator = torch.Generator(target.device)
@@ -58,8 +58,8 @@ class Shard(Attachment):
         # async_save fails on a DTensor whose memory starts within its storage.
         return _whole().of(alone(own) if own.storage_offset() else own, self.table, self.peers)
 
-    def own_part(self, given: Tensor) -> Tensor:
-        """This rank's part of a whole tensor, or of one from `as_whole`."""
+    def own_shard(self, given: Tensor) -> Tensor:
+        """This rank's shard of a whole tensor, or of one from `as_whole`."""
         whole_shape = (self.table.rows, self.table.width)[: given.dim()]
         if given.shape != whole_shape:
             raise ValueError(
@@ -73,13 +73,13 @@ class Shard(Attachment):
         return own if self.is_held else own.new_empty(0, self.table.width)
 
     def whole_state(self, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """In one order on all ranks, which gather its tensors one after another."""
+        """The state as `DTensor`s, sorted by name, since all ranks must gather in one order."""
         own = {**state, "step": torch.as_tensor(state.get("step", 0), device=self.peers.device)}
         return {name: self.as_whole(own[name]) for name in sorted(own)}
 
     def own_state(self, state: Mapping[str, Any]) -> dict[str, Tensor]:
         given = {name: value for name, value in state.items() if value is not None}
-        own = {name: self.own_part(torch.as_tensor(value)) for name, value in given.items()}
+        own = {name: self.own_shard(torch.as_tensor(value)) for name, value in given.items()}
         return own if self.is_held else {}
 
     def check_rule(self, rule: Rule) -> None:
@@ -91,7 +91,7 @@ class Shard(Attachment):
 
 
 def _whole() -> Any:
-    """It is slow to import, and only checkpoints need it."""
+    """Imports `whole.py` on demand: DTensor is slow to import, and only checkpoints need it."""
     return importlib.import_module(".whole", __package__)
 
 
@@ -117,7 +117,7 @@ class ShardedBag(nn.Module):
 
     def __getstate__(self) -> NoReturn:
         raise TypeError(
-            f"a {NAME} cannot be pickled or copied, as this rank holds only its own part; save "
+            f"a {NAME} cannot be pickled or copied, as this rank holds only its own shard; save "
             "it with torch.distributed.checkpoint.save, or gather the whole tables with "
             "get_model_state_dict and StateDictOptions(full_state_dict=True)"
         )
@@ -134,7 +134,7 @@ class ShardedBag(nn.Module):
     ) -> None:
         key = f"{prefix}weight"
         if isinstance(given := state_dict.get(key), Tensor):
-            state_dict[key] = self._shard.own_part(given)
+            state_dict[key] = self._shard.own_shard(given)
         # A view of a whole table must not take the parameter's place.
         copying = metadata | {"assign_to_params_buffers": False}
         super()._load_from_state_dict(state_dict, prefix, copying, *rest)

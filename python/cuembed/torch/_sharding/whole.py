@@ -1,4 +1,4 @@
-"""A rank's part as a `DTensor` of the whole table, which is what checkpoints take."""
+"""A rank's shard as a `DTensor` of the whole table, which is what checkpoints take."""
 
 from typing import Any, NoReturn
 
@@ -13,7 +13,7 @@ from .placement import Table
 
 
 class _Mesh(DeviceMesh):
-    """A checkpoint needs no group of a table's ranks, and making one involves all processes."""
+    """A mesh with no process group: checkpoints need none, and making one involves all ranks."""
 
     def get_group(self, mesh_dim: Any = None) -> NoReturn:
         raise RuntimeError(
@@ -34,8 +34,8 @@ class _Whole(DTensor):
         own, peers = self.to_local(), self._peers
         whole, ranks = own.new_empty(self.shape), self._table.placement.ranks
         for rank in ranks if self.placements[0].is_shard() else ranks[:1]:
-            runs = self._table.part_on(rank) or ()
-            block = whole[tuple(slice(run.start, run.stop) for run in runs[: whole.dim()])]
+            ranges = self._table.shard_on(rank) or ()
+            block = whole[tuple(slice(r.start, r.stop) for r in ranges[: whole.dim()])]
             if block.numel():
                 sent = own.contiguous() if rank == peers.rank else block.new_empty(block.shape)
                 dist.broadcast(sent, group=peers.group, group_src=rank)
@@ -44,6 +44,7 @@ class _Whole(DTensor):
         return DTensor.from_local(whole, mesh, [Replicate()])
 
     def _plain(self) -> DTensor:
+        """An ordinary `DTensor`, which can be pickled and copied."""
         own = self.to_local()
         # A rank that is not in the mesh has an empty tensor even in place of a single number.
         own = own.new_zeros(()) if own.dim() > self.dim() else own
@@ -81,7 +82,7 @@ def of(own: Tensor, table: Table, peers: Peers) -> DTensor:
 
 
 def check_is_own(given: DTensor, table: Table, peers: Peers) -> None:
-    """Refuses one whose local tensor is not this rank's part."""
+    """Refuses a `DTensor` whose local tensor is not this rank's shard."""
     mesh = _mesh(DeviceMesh, given.device, table.placement.ranks, peers)
     if not given.device_mesh.mesh.equal(mesh.mesh) or given.placements != _placements(
         table, given.dim()
@@ -95,7 +96,7 @@ def check_is_own(given: DTensor, table: Table, peers: Peers) -> None:
     is_copy = given.placements[0].is_replicate() and saved is not None
     if own is not None and not is_copy and (saved is None or list(saved) != list(own)):
         raise ValueError(
-            f"load_state_dict: got another rank's part of table {table.name!r}, as when one rank's "
-            "state dict is loaded on all; save with torch.distributed.checkpoint, or gather the "
-            "whole tables with get_model_state_dict and StateDictOptions(full_state_dict=True)"
+            f"load_state_dict: got another rank's shard of table {table.name!r}, as when one "
+            "rank's state dict is loaded on all; save with torch.distributed.checkpoint, or gather "
+            "the whole tables with get_model_state_dict and StateDictOptions(full_state_dict=True)"
         )

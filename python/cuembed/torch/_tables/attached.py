@@ -1,4 +1,4 @@
-"""What the package keeps on a parameter, for as long as that lives."""
+"""The base of the objects that this package keeps as attributes of a parameter."""
 
 from collections import OrderedDict
 from typing import Any
@@ -8,5 +8,5 @@ class Attachment:
     """Belongs to one tensor in one process, so it is not copied or pickled with the tensor."""
 
     def __reduce__(self) -> tuple[Any, ...]:
-        # Something empty that torch.load accepts by default.
+        # A copy gets an empty OrderedDict, which torch.load accepts even with `weights_only`.
         return OrderedDict, ()

@@ -19,7 +19,7 @@ _FACTORIES = (aten.new_empty, aten.new_empty_strided, aten.new_zeros, aten.new_o
 
 
 class CachedWeight(Memoryless):
-    """Has the cache's device and no memory. PyTorch's own operations run on the flushed table."""
+    """It has the cache's device and no memory. PyTorch's operations run on the flushed table."""
 
     _cached: CachedTable
 
@@ -31,7 +31,7 @@ class CachedWeight(Memoryless):
         return weight
 
     def _on_host(self) -> Tensor:
-        """The table, without a copy."""
+        """A view of the table in host memory."""
         return HostView.of(_host_tensor(self), self._cached)
 
     @property
@@ -80,7 +80,7 @@ class CachedWeight(Memoryless):
     ) -> Any:
         options = kwargs or {}
         if func.overloadpacket in _ALIASES:
-            # An alias shares its base's version, which a tensor of inference mode has none of.
+            # An alias shares its base's version counter, so both must have one, or neither.
             with torch.inference_mode(args[0].is_inference()):
                 return cls(args[0]._cached)
         if func.overloadpacket in _FACTORIES:
@@ -89,7 +89,7 @@ class CachedWeight(Memoryless):
         _check_runs_on_host(func, args, options)
         caches, writes = caches_of(tree_leaves((args, options))), func._schema.is_mutable
         for cache in caches:
-            # PyTorch itself writes through a view unseen, as in `weight[3] = 7`.
+            # A view counts as a write, since `weight[3] = 7` writes through one with no call here.
             cache._bound.settle(writes or func.is_view)
         for cache in caches_of(tree_leaves(options.get("out", args[0]))) if writes else ():
             cache._bound.count_write()
@@ -140,7 +140,7 @@ def as_weight(table: Any) -> Any:
 
 
 def table_of(weight: Tensor) -> Any:
-    """What cuembed's own calls take."""
+    """The weight as cuembed's calls take it: its `CachedTable`, or the tensor itself."""
     return weight._cached if type(weight) is CachedWeight else weight
 
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from ..._tables.cached import CachedTable
 from .. import _private
 
-# These hand the memory to something that may write it unseen, so the cache first lets go of it.
+# These expose the memory to writes that PyTorch does not count, so the cache is emptied first.
 _ESCAPES = {
     *("__array__", "__dlpack__", "_typed_storage", "data_ptr", "numpy", "storage"),
     "untyped_storage",
@@ -26,7 +26,7 @@ class HostView(Tensor):
 
     @staticmethod
     def of(tensor: Tensor, cache: CachedTable) -> Tensor:
-        # Only a tensor that was made outside inference mode counts its writes.
+        # Writes are detected by the version counter, which tensors of inference mode lack.
         with torch.inference_mode(False):
             layout = tensor.storage_offset(), tensor.shape, tensor.stride()
             own = torch.empty(0, dtype=tensor.dtype, device="cpu")
@@ -70,12 +70,12 @@ class HostView(Tensor):
     def __repr__(self) -> str:
         return repr(self._plain())
 
-    # It would hand out the memory without a call of `__torch_function__`.
+    # This protocol would export the memory without a call of `__torch_function__`.
     __dlpack_c_exchange_api__ = None
 
 
 def _watched(result: Any, views: list[HostView]) -> Any:
-    """A result that shares the memory of one of the views is such a view too."""
+    """Makes a `HostView` of any result that shares memory with one of `views`."""
     if type(result) in (list, tuple) and result and isinstance(result[0], Tensor):
         return type(result)(_watched(each, views) for each in result)
     if type(result) is not Tensor or result.layout != torch.strided or result.requires_grad:

@@ -1,4 +1,4 @@
-"""The base of the tensors that stand for memory which lies elsewhere."""
+"""The base of the tensor subclasses that have a shape and a device, but no memory of their own."""
 
 from typing import Any, NoReturn
 
@@ -8,14 +8,14 @@ from .. import _private
 
 
 class Memoryless(Tensor):
-    """Closes the ways by which PyTorch would hand out a null pointer as the tensor's memory."""
+    """Turns off the protocols through which PyTorch would export the tensor's null pointer."""
 
     __torch_function__ = _private.no_torch_function
     __dlpack_c_exchange_api__ = None
 
     @classmethod
     def _of(cls, *layout: Any, **options: Any) -> Any:
-        # A storage that claimed a size would crash whatever copies it.
+        # Copying a storage that has a size but no memory would crash.
         return _private.make_wrapper_subclass(cls, *layout, storage_size=0, **options)
 
     @property

@@ -1,4 +1,4 @@
-"""What follows a module's tables when `.to()` moves or converts them."""
+"""Makes table sets and optimizer state follow a table that `.to()` moves or converts."""
 
 from contextvars import ContextVar
 from typing import Any
@@ -12,10 +12,10 @@ _is_moving = ContextVar("is_moving", default=False)
 
 
 class TableModule(nn.Module):
-    """Sets and optimizers hold a table's memory, and must let go of it when the table moves."""
+    """Table sets and optimizers hold a table's memory, and must release it when that moves."""
 
     def _apply(self, fn: Any, recurse: bool = True) -> Any:
-        # A collection is whole again only when the last of its tables has moved.
+        # Only the outermost module acts, once all of a collection's tables have moved.
         if _is_moving.get():
             return super()._apply(fn, recurse)
         token = _is_moving.set(True)
@@ -27,7 +27,7 @@ class TableModule(nn.Module):
         forget_moved_sets(tables)
         by_optimizer: dict[Any, list[Tensor]] = {}
         for table in tables:
-            if (claim := fused_of(table)) and (optimizer := claim.optimizer()):
+            if (fused := fused_of(table)) and (optimizer := fused.optimizer()):
                 by_optimizer.setdefault(optimizer, []).append(table)
         for optimizer, own in by_optimizer.items():
             optimizer._prepare_state(own)

@@ -16,17 +16,20 @@ _layout = attrgetter("shape", "dtype")
 
 
 class Aliases:
-    """The memory that parameters have now. It does not keep the parameters themselves alive."""
+    """Detached views of parameters, which keep their memory alive but not the parameters."""
 
     def __init__(self, parameters: Sequence[Tensor]) -> None:
         self.tables = [parameter.detach() for parameter in parameters]
-        self._places = _places_of(parameters)
+        self._memory = _memory_of(parameters)
 
     def still_are(self, parameters: Sequence[Tensor]) -> bool:
-        return self._places == _places_of(parameters)
+        """Whether the parameters have the same addresses, shapes and types as the aliases."""
+        return self._memory == _memory_of(parameters)
 
 
 class BoundSet(Aliases):
+    """A `TableSet` over the memory of some parameters."""
+
     def __init__(self, parameters: Sequence[Tensor], features: Sequence[int], modes: str) -> None:
         super().__init__(parameters)
         each: Any = modes.split()
@@ -40,6 +43,7 @@ class _KnownSets(Attachment):
 
 
 def bind(parameters: Sequence[Tensor], features: Sequence[int], modes: str) -> BoundSet:
+    """The first parameter keeps the table set for later calls."""
     attributes = vars(parameters[0])
     if not isinstance(attributes.get("_cuembed_sets"), _KnownSets):
         attributes["_cuembed_sets"] = _KnownSets()
@@ -51,7 +55,7 @@ def bind(parameters: Sequence[Tensor], features: Sequence[int], modes: str) -> B
 
 
 def forget_moved_sets(parameters: Sequence[Tensor]) -> None:
-    """A set would keep alive the memory that its tables have left."""
+    """Drops the table sets whose tables have moved, which would keep the old memory alive."""
     for parameter in parameters:
         if isinstance(known := vars(parameter).get("_cuembed_sets"), _KnownSets):
             addresses = set(map(Tensor.data_ptr, parameters))
@@ -63,12 +67,12 @@ def forget_moved_sets(parameters: Sequence[Tensor]) -> None:
 
 
 class Collection(Protocol):
-    """A module that looks its tables up as a set."""
+    """A module that looks its tables up as a table set."""
 
     def _tables_by_name(self) -> dict[str, Tensor]: ...
 
     def _bound_set(self) -> tuple[BoundSet, list[Tensor]] | None:
-        """The set that a training lookup would use now, with its tables in their order."""
+        """The table set that a training lookup would use now, with its tables in their order."""
 
 
 _collections: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary()
@@ -80,7 +84,7 @@ def remember(collection: Collection) -> None:
 
 
 def collections_of(parameters: Container[Tensor]) -> list[Collection]:
-    """An optimizer is given only parameters, and finds here which are updated together."""
+    """The live collections that hold any of these. An optimizer is given only the parameters."""
     return [
         collection
         for collection in list(_collections.values())
@@ -88,9 +92,9 @@ def collections_of(parameters: Container[Tensor]) -> list[Collection]:
     ]
 
 
-def _places_of(parameters: Sequence[Tensor]) -> tuple[list[int], list[object]]:
+def _memory_of(parameters: Sequence[Tensor]) -> tuple[list[int], list[object]]:
     addresses = list(map(Tensor.data_ptr, parameters))
     if 0 in addresses:
-        # A cached table has no memory to tell it by.
+        # The weights of cached tables all have address 0, so they are told apart by their caches.
         addresses += map(id, caches_of(parameters))
     return addresses, list(map(_layout, parameters))
