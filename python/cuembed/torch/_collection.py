@@ -141,8 +141,6 @@ def _one_by_one(
             f"{_NAME}: the features' offsets begin at {cuts[:-1]} and end at {cuts[-1]}, expected "
             f"them to run from 0 to the {len(indices)} indices without falling"
         )
-    if weights is not None and weights.shape != indices.shape:
-        raise ValueError(f"{_NAME}: the batch has {len(weights)} weights for {len(indices)} values")
     sizes = [end - start for start, end in pairwise([*cuts, len(indices)])]
     factors = [None] * len(sizes) if weights is None else weights.split(sizes)
     results = []

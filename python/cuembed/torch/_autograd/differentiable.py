@@ -1,4 +1,4 @@
-"""What gives autograd to group select, the jagged conversions and GEMV.
+"""Autograd for group select, the jagged conversions and GEMV.
 
 Every gradient is one of these operations again, so it can be differentiated in turn.
 """

@@ -28,8 +28,9 @@ Fused = Sequence[tuple[int, Any]]
 
 
 class Steps:
-    """Makes a node's calls at once. A subclass in `operators.py` lets a compiler record them."""
+    """Makes a node's calls directly. A subclass in `operators.py` lets a compiler record them."""
 
+    # A sharded lookup sets the first, and a compiled one the second.
     ranks: Ranks | None = None
     anchor_grad: Tensor | None = None
 

@@ -141,7 +141,8 @@ def _queue(anchor: Tensor, keys: list[int], grad: Tensor, *arguments: Any) -> Te
 
 
 _DENSE_SCHEMA = f"(bool[] needed, {_BACKWARD}) -> Tensor[]"
-# A table set has operators of its own, because its first call allocates what later ones use.
+# A table set has operators of its own, which cannot be replayed: its first call allocates memory
+# that later calls use.
 _TABLE_LOOKUP = _define_lookup("lookup", has_ticket=False, can_be_replayed=True)
 _TABLE_DENSE = _define("dense_grad", _DENSE_SCHEMA, _dense, _dense_shapes, can_be_replayed=True)
 _SET_LOOKUP = _define_lookup("set_lookup", has_ticket=False)
@@ -178,9 +179,10 @@ class _RecordedSteps(Steps):
         self._num_rows = [table.shape[0] for table in tables]
         self._dense = _TABLE_DENSE if lookup.features is None else _SET_DENSE
         ctx.sums = [SparseSum.join(table, ctx) for table in tables] if lookup.sparse else []
-        is_for_inference = lookup.nan_if_bad or _private.is_exporting()
-        # A replay runs no Python code, so it could not hand a transpose over.
-        if True not in needed or is_for_inference or _private.compiles_cuda_graphs():
+        # An exported program keeps its plain lookup, and a training lookup never gives NaN.
+        is_plain = True not in needed or _private.is_exporting() or lookup.nan_if_bad
+        # A CUDA graph's replay runs no Python code, so it could not hand a transpose over.
+        if is_plain or _private.compiles_cuda_graphs():
             return record_lookup(tables, self._anchor, self._keys, lookup), None
         out, self._ticket = _LOOKUP_AND_TRANSPOSE(list(tables), self._anchor, self._keys, *lookup)
         return out, None

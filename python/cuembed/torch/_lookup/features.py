@@ -71,7 +71,12 @@ def _unpack(caller: str, features: Any) -> tuple[list[str], Tensor, Tensor, Tens
             "batch + 1 entries"
         )
     weights = features.weights_or_none() if hasattr(features, "weights_or_none") else None
-    return keys, features.values(), offsets, weights
+    indices = features.values()
+    if isinstance(weights, Tensor) and weights.shape != indices.shape:
+        raise ValueError(
+            f"{caller}: weights has shape {tuple(weights.shape)}, expected {tuple(indices.shape)}"
+        )
+    return keys, indices, offsets, weights
 
 
 def offsets_of(lengths: Tensor) -> Tensor:
@@ -92,10 +97,6 @@ def _select(
         raise ValueError(f"{caller}: the batch has no feature {missing[0]!r}")
     if len(numbers) != len(keys):
         raise ValueError(f"{caller}: the batch has a key twice")
-    if weights is not None and weights.shape != indices.shape:
-        raise ValueError(
-            f"{caller}: the batch has {len(weights)} weights for {len(indices)} values"
-        )
     batch, nnz = (offsets.shape[0] - 1) // len(keys), indices.shape[0]
     cuts = torch.stack([offsets[numbers[key] * batch :][: batch + 1] for key in wanted]).long()
     moved = offsets_of(cuts.diff(dim=1))

@@ -59,10 +59,6 @@ def read_own_batch(names: list[str], features: Any, device: torch.device) -> Bat
         _check_array("weights", weights, device, "floats")
     if indices.dim() != 1:
         raise ValueError(f"{NAME}: values has shape {tuple(indices.shape)}, expected one axis")
-    if weights is not None and weights.shape != indices.shape:
-        raise ValueError(
-            f"{NAME}: weights has shape {tuple(weights.shape)}, expected {tuple(indices.shape)}"
-        )
     used = slice(max(0, int(offsets[-1])) if is_partial else None)
     size = (len(offsets) - 1) // len(names)
     return Batch(
