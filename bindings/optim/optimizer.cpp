@@ -10,6 +10,46 @@
 namespace cuembed::python {
 namespace {
 
+/// (name, default, limit) for each hyperparameter of a rule.
+nb::list list_hyperparameters(const std::string& name) {
+  nb::list all;
+  Rule::named(name, {}).chosen.visit([&](auto rule) {
+    rule.hyperparameters([&](const char* key, double value, double limit = INFINITY) {
+      all.append(nb::make_tuple(key, value, limit));
+    });
+  });
+  return all;
+}
+
+nb::list list_state_arrays(const std::string& name, const std::vector<double>& numbers) {
+  nb::list all;
+  for (const StateArray& array : state_arrays(Rule::named(name, numbers))) {
+    all.append(nb::make_tuple(array.name, array.is_per_row, array.initial_value));
+  }
+  return all;
+}
+
+/// The floats of a state buffer and, for each table that is not cached, where its arrays start.
+/// `given` is a `Tables`, or the (rows, width) of a table with a buffer of its own.
+nb::tuple describe_layout(const std::string& name, const std::vector<double>& numbers,
+                          nb::handle given) {
+  const Rule rule = Rule::named(name, numbers);
+  const auto extent = [&](int axis) { return nb::cast<std::int64_t>(given[axis]); };
+  const detail::Tables tables = nb::isinstance<Tables>(given)
+                                    ? nb::cast<const Tables&>(given).description()
+                                    : detail::Tables::of_shape(extent(0), extent(1));
+  nb::list offsets;
+  for (int table = 0; table < tables.table_count(); ++table) {
+    if (tables.tables[table].cache != nullptr) continue;
+    nb::list own;
+    for (int array = 0; array < rule.shape.arrays(); ++array) {
+      own.append(state_offset(rule, tables, array, table));
+    }
+    offsets.append(own);
+  }
+  return nb::make_tuple(state_floats(rule, tables), offsets);
+}
+
 /// An optimizer as Python holds it.
 struct BoundOptimizer {
   /// Runs `operation(optimizer, tables)` after the updates that
@@ -47,7 +87,7 @@ struct BoundOptimizer {
   mutable std::optional<gpu::Mark> last_update;
 };
 
-/// `initialize(state, lr, step_count, seed)` writes the new arrays. `host_states` has the zeroed
+/// `initialize(state, lr, step_count, seed)` writes the new arrays. `host_states` has the initial
 /// state of each cached table.
 BoundOptimizer make_optimizer(nb::handle frameworks, nb::handle tables_object,
                               const std::string& name, const std::vector<double>& numbers,
@@ -81,13 +121,13 @@ BoundOptimizer make_optimizer(nb::handle frameworks, nb::handle tables_object,
   return made;
 }
 
-/// For the same rule with other numbers, which must need the same state.
+/// Changes the hyperparameters. The caller has checked that they need the same state arrays.
 void retune(BoundOptimizer& optimizer, const std::string& name,
             const std::vector<double>& numbers) {
   optimizer.rule = Rule::named(name, numbers);
 }
 
-/// Calls `write()` with the state's device and the stream made current.
+/// Calls `write()`, which changes the state, with its device and the stream made current.
 void write_state(nb::handle frameworks, const BoundOptimizer& optimizer,
                  const std::string& operation, nb::handle write, bool must_wait,
                  nb::handle stream) {
@@ -187,6 +227,9 @@ void call_apply(nb::handle frameworks, const BoundOptimizer& optimizer, const nb
 
 void bind_optimizer(nb::module_& module) {
   const nb::class_<BoundOptimizer> opaque(module, "Optimizer");
+  define(module, "hyperparameters", list_hyperparameters);
+  define(module, "state_arrays", list_state_arrays);
+  define(module, "state_layout", describe_layout);
   define(module, "optimizer", make_optimizer);
   define(module, "retune", retune);
   define(module, "write_state", write_state);

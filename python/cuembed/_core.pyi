@@ -1,4 +1,4 @@
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 # for each type of array, its adapter and its DLPack exchange capsule
@@ -151,18 +151,25 @@ def set_backward_compressed(
     stream: int | None,
     /,
 ) -> list[tuple[Any, Any, Any, Any]]: ...
+def hyperparameters(rule: str, /) -> list[tuple[str, float, float]]: ...
+def state_arrays(
+    rule: str, hyperparameters: Sequence[float], /
+) -> list[tuple[str, bool, float]]: ...
+def state_layout(
+    rule: str, hyperparameters: Sequence[float], tables: Tables | tuple[int, int], /
+) -> tuple[int, list[list[int]]]: ...
 def optimizer(
     frameworks: _Frameworks,
     tables: Tables,
     rule: str,
-    hyperparameters: list[float],
+    hyperparameters: Sequence[float],
     stochastic_rounding: bool,
     host_states: list[Any],
     initialize: Callable[[Any, Any, Any, Any], None],
     stream: int | None,
     /,
 ) -> Optimizer: ...
-def retune(optimizer: Optimizer, rule: str, hyperparameters: list[float], /) -> None: ...
+def retune(optimizer: Optimizer, rule: str, hyperparameters: Sequence[float], /) -> None: ...
 def write_state(
     frameworks: _Frameworks,
     optimizer: Optimizer,

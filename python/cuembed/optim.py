@@ -11,10 +11,11 @@
 from collections.abc import Sequence
 from typing import SupportsFloat, SupportsIndex
 
-from . import _optimizer, _rules, _types
-from ._optimizer import Optimizer
+from . import _types
+from ._optim import optimizer as _optimizer
+from ._optim.optimizer import Optimizer
 
-__all__ = ["SGD", "Adagrad", "Adam", "Optimizer", "RowwiseAdagrad"]
+__all__ = ["SGD", "Adagrad", "Adam", "Ftrl", "Optimizer", "RowwiseAdagrad", "RowwiseAdam"]
 
 
 class SGD(Optimizer):
@@ -38,14 +39,15 @@ class SGD(Optimizer):
         stochastic_rounding: bool = True,
         stream: _types.Stream | None = None,
     ) -> None:
-        rule = _rules.sgd(momentum, weight_decay)
-        super().__init__(rule, table, lr, seed, stochastic_rounding, stream)
+        super().__init__("SGD", locals())
 
 
 class Adagrad(Optimizer):
-    """`torch.optim.Adagrad`, which keeps `s` as `"<table>.sum"`.
+    """`torch.optim.Adagrad`, on the named rows.
 
-    s += g**2;  w -= lr * g / (sqrt(s) + eps)
+        g += weight_decay * w;  s += g**2;  w -= lr * g / (sqrt(s) + eps)
+
+    It keeps `s`, which starts at `initial_accumulator_value`, as `"<table>.sum"`.
     """
 
     __slots__ = ()
@@ -56,18 +58,21 @@ class Adagrad(Optimizer):
         lr: SupportsFloat,
         *,
         eps: float = 1e-10,
+        weight_decay: float = 0.0,
+        initial_accumulator_value: float = 0.0,
         seed: SupportsIndex = 0,
         stochastic_rounding: bool = True,
         stream: _types.Stream | None = None,
     ) -> None:
-        rule = _rules.adagrad(eps)
-        super().__init__(rule, table, lr, seed, stochastic_rounding, stream)
+        super().__init__("Adagrad", locals())
 
 
 class RowwiseAdagrad(Optimizer):
-    """FBGEMM's row-wise Adagrad, which keeps one `s` for each row as `"<table>.row_sum"`.
+    """FBGEMM's row-wise Adagrad, which has one `s` for each row.
 
-    s += mean(g**2);  w -= lr * g / (sqrt(s) + eps)
+        g += weight_decay * w;  s += mean(g**2);  w -= lr * g / (sqrt(s) + eps)
+
+    It keeps `s`, which starts at `initial_accumulator_value`, as `"<table>.row_sum"`.
     """
 
     __slots__ = ()
@@ -78,12 +83,13 @@ class RowwiseAdagrad(Optimizer):
         lr: SupportsFloat,
         *,
         eps: float = 1e-8,
+        weight_decay: float = 0.0,
+        initial_accumulator_value: float = 0.0,
         seed: SupportsIndex = 0,
         stochastic_rounding: bool = True,
         stream: _types.Stream | None = None,
     ) -> None:
-        rule = _rules.rowwise_adagrad(eps)
-        super().__init__(rule, table, lr, seed, stochastic_rounding, stream)
+        super().__init__("RowwiseAdagrad", locals())
 
 
 class Adam(Optimizer):
@@ -111,5 +117,58 @@ class Adam(Optimizer):
         stochastic_rounding: bool = True,
         stream: _types.Stream | None = None,
     ) -> None:
-        rule = _rules.adam(betas, eps, decoupled_decay)
-        super().__init__(rule, table, lr, seed, stochastic_rounding, stream)
+        super().__init__("Adam", locals())
+
+
+class RowwiseAdam(Optimizer):
+    """`Adam` with one `v` for each row, and so about half the state.
+
+        v += (1 - beta2) * (mean(g**2) - v)
+
+    It keeps `m` as `"<table>.exp_avg"` and `v` as `"<table>.row_exp_avg_sq"`.
+    """
+
+    __slots__ = ()
+
+    def __init__(
+        self,
+        table: _optimizer.Trainable,
+        lr: SupportsFloat,
+        *,
+        betas: Sequence[float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        decoupled_decay: float = 0.0,
+        seed: SupportsIndex = 0,
+        stochastic_rounding: bool = True,
+        stream: _types.Stream | None = None,
+    ) -> None:
+        super().__init__("RowwiseAdam", locals())
+
+
+class Ftrl(Optimizer):
+    """FTRL-Proximal, as Keras computes it at a learning rate power of -0.5.
+
+        z += g - (sqrt(n + g**2) - sqrt(n)) / lr * w;  n += g**2
+        w = (clip(z, -l1, l1) - z) / ((sqrt(n) + beta) / lr + 2 * l2)
+
+    It keeps `n`, which starts at `initial_accumulator_value`, as `"<table>.accumulator"`, and `z`
+    as `"<table>.linear"`. An update computes a row anew from these, so a new `lr` rescales the
+    row's weights. At an `lr` of 0, a step changes no row or state.
+    """
+
+    __slots__ = ()
+
+    def __init__(
+        self,
+        table: _optimizer.Trainable,
+        lr: SupportsFloat,
+        *,
+        l1: float = 0.0,
+        l2: float = 0.0,
+        beta: float = 0.0,
+        initial_accumulator_value: float = 0.1,
+        seed: SupportsIndex = 0,
+        stochastic_rounding: bool = True,
+        stream: _types.Stream | None = None,
+    ) -> None:
+        super().__init__("Ftrl", locals())

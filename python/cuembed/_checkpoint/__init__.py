@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from .._optimizer import Optimizer
+from .._optim.optimizer import Optimizer
 from .._runtime import synchronize
 from .._table_set import Tables
 from .contents import Contents

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from .._arguments import name_difference
 from .._frameworks.host import FLOAT_TYPES
-from .._optimizer import Optimizer
+from .._optim.optimizer import Optimizer
 from .._table_set import Tables, TableSet
 from .._tables.cached import CachedTable
 from .._tables.quantized import QuantizedTable

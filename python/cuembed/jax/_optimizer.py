@@ -1,15 +1,15 @@
-"""What the optimizers share."""
+"""The base class of the optimizers in `cuembed.jax.optim`, and their state."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Any, NamedTuple, SupportsFloat, SupportsIndex, TypeAlias
+from typing import Any, NamedTuple, SupportsFloat, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .._optimizer import _STATE_ALIGNMENT, checked_seed
-from .._rules import ROW_SUM, Rule, number
+from .. import _core
+from .._optim.rules import Rule, checked_seed, number
 from .._types import Array, ArrayLike
 from . import _calls
 from ._arguments import read_floats, read_table
@@ -38,10 +38,18 @@ class State(NamedTuple):
 
 
 def _moments_shape(rule: Rule, table: Array) -> tuple[int, ...] | None:
-    """As `state_floats` in optimizers.hpp lays them out."""
-    if rule.kinds == [ROW_SUM]:
-        return (table.shape[0],)
-    return (len(rule.kinds), table.size + -table.size % _STATE_ALIGNMENT) if rule.kinds else None
+    """The kernels take one flat buffer. If all its arrays are per element, each is a row of it."""
+    arrays, (floats, _) = rule.state_arrays(), _core.state_layout(*rule, table.shape)
+    if any(array.is_per_row for array in arrays):
+        return (floats,)
+    return (len(arrays), floats // len(arrays)) if arrays else None
+
+
+@partial(jax.jit, static_argnums=(1, 2), inline=True)
+def _repeat(values: Array, counts: tuple[int, ...], shape: tuple[int, ...]) -> Array:
+    """As `jnp.repeat`, which would first make an index for every element."""
+    pieces = [jnp.broadcast_to(values[i], count) for i, count in enumerate(counts)]
+    return jnp.concatenate(pieces).reshape(shape)
 
 
 class Optimizer:
@@ -60,20 +68,25 @@ class Optimizer:
 
     __slots__ = ("_is_stochastic", "_lr", "_rule", "_seed")
 
-    def __init__(self, rule: Rule, lr: Rate, seed: SupportsIndex, stochastic_rounding: bool, /):
-        self._rule = rule
-        self._lr = lr if callable(lr) else _read_rate(rule.name, lr)
-        self._seed = checked_seed(rule.name, seed)
-        self._is_stochastic = bool(stochastic_rounding)
+    def __init__(self, rule_name: str, arguments: Mapping[str, Any], /) -> None:
+        """`arguments` are those of the subclass's constructor, by name."""
+        self._rule, lr = Rule.from_options(rule_name, arguments), arguments["lr"]
+        self._lr = lr if callable(lr) else _read_rate(rule_name, lr)
+        self._seed = checked_seed(rule_name, arguments["seed"])
+        self._is_stochastic = bool(arguments["stochastic_rounding"])
 
     def init(self, table: Array) -> State:
         """The state before the first update of `table`."""
         table = read_table("init", table)
-        shape = _moments_shape(self._rule, table)
-        is_placed = not isinstance(table, jax.core.Tracer) and len(table.devices()) == 1
-        zeros = partial(jnp.zeros, device=table.device if is_placed else None)
-        moments = None if shape is None else zeros(shape, np.float32)
-        return State(*vary_alike([zeros(2, np.uint32), moments], [table]))
+        is_on_one_device = not isinstance(table, jax.core.Tracer) and len(table.devices()) == 1
+        put = partial(jnp.array, device=table.device if is_on_one_device else None)
+        moments = None
+        if shape := _moments_shape(self._rule, table):
+            floats, (starts,) = _core.state_layout(*self._rule, table.shape)
+            values = [array.initial_value for array in self._rule.state_arrays()]
+            counts = tuple(np.diff([*starts, floats]).tolist())
+            moments = _repeat(put(np.array(values, np.float32)), counts, shape)
+        return State(*vary_alike([put(np.zeros(2, np.uint32)), moments], [table]))
 
     def step(
         self, table: Array, state: State, grad_output: ArrayLike, t: Transposed
@@ -100,15 +113,16 @@ class Optimizer:
         # Converted here, a Python float keeps all its digits.
         rate = _words(np.float64(lr)) if isinstance(lr, float) else _float64_words(lr)
         seed = _words(np.int64(self._seed))
-        settings = (self._rule.name, tuple(self._rule.hyperparameters), self._is_stochastic)
-        table, state = _step(table, state, gradient, t, rate, seed, *settings)
+        table, state = _step(
+            table, state, gradient, t, rate, seed, *self._rule, self._is_stochastic
+        )
         return table, state
 
     def _check_state(self, table: Array, state: object) -> None:
         if not isinstance(state, State):
             raise TypeError(f"step: state has type {type(state).__name__}, expected that of init")
         shape = _moments_shape(self._rule, table)
-        found = [None if part is None else f"{part.dtype}{list(part.shape)}" for part in state]
+        found = [None if own is None else f"{own.dtype}{list(own.shape)}" for own in state]
         expected = ["uint32[2]", None if shape is None else f"float32{list(shape)}"]
         if found != expected:
             raise ValueError(
@@ -165,7 +179,7 @@ def _read_rate(rule: str, lr: Any) -> float | Array:
 
 
 def _words(value: np.generic) -> Array:
-    """The kernels read 64-bit numbers, which JAX has only if jax_enable_x64 is set."""
+    """A 64-bit number as two uint32, since JAX has 64-bit types only with jax_enable_x64."""
     return np.array([value]).view(np.uint32)
 
 

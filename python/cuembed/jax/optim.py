@@ -14,11 +14,10 @@
 from collections.abc import Sequence
 from typing import SupportsIndex
 
-from .. import _rules
 from . import _optimizer
 from ._optimizer import Optimizer, State
 
-__all__ = ["SGD", "Adagrad", "Adam", "Optimizer", "RowwiseAdagrad", "State"]
+__all__ = ["SGD", "Adagrad", "Adam", "Ftrl", "Optimizer", "RowwiseAdagrad", "RowwiseAdam", "State"]
 
 
 class SGD(Optimizer):
@@ -35,7 +34,7 @@ class SGD(Optimizer):
         seed: SupportsIndex = 0,
         stochastic_rounding: bool = True,
     ) -> None:
-        super().__init__(_rules.sgd(momentum, weight_decay), lr, seed, stochastic_rounding)
+        super().__init__("SGD", locals())
 
 
 class Adagrad(Optimizer):
@@ -48,10 +47,12 @@ class Adagrad(Optimizer):
         lr: _optimizer.Rate,
         *,
         eps: float = 1e-10,
+        weight_decay: float = 0.0,
+        initial_accumulator_value: float = 0.0,
         seed: SupportsIndex = 0,
         stochastic_rounding: bool = True,
     ) -> None:
-        super().__init__(_rules.adagrad(eps), lr, seed, stochastic_rounding)
+        super().__init__("Adagrad", locals())
 
 
 class RowwiseAdagrad(Optimizer):
@@ -64,10 +65,12 @@ class RowwiseAdagrad(Optimizer):
         lr: _optimizer.Rate,
         *,
         eps: float = 1e-8,
+        weight_decay: float = 0.0,
+        initial_accumulator_value: float = 0.0,
         seed: SupportsIndex = 0,
         stochastic_rounding: bool = True,
     ) -> None:
-        super().__init__(_rules.rowwise_adagrad(eps), lr, seed, stochastic_rounding)
+        super().__init__("RowwiseAdagrad", locals())
 
 
 class Adam(Optimizer):
@@ -85,4 +88,41 @@ class Adam(Optimizer):
         seed: SupportsIndex = 0,
         stochastic_rounding: bool = True,
     ) -> None:
-        super().__init__(_rules.adam(betas, eps, decoupled_decay), lr, seed, stochastic_rounding)
+        super().__init__("Adam", locals())
+
+
+class RowwiseAdam(Optimizer):
+    """The rule of `cuembed.optim.RowwiseAdam`."""
+
+    __slots__ = ()
+
+    def __init__(
+        self,
+        lr: _optimizer.Rate,
+        *,
+        betas: Sequence[float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        decoupled_decay: float = 0.0,
+        seed: SupportsIndex = 0,
+        stochastic_rounding: bool = True,
+    ) -> None:
+        super().__init__("RowwiseAdam", locals())
+
+
+class Ftrl(Optimizer):
+    """The rule of `cuembed.optim.Ftrl`."""
+
+    __slots__ = ()
+
+    def __init__(
+        self,
+        lr: _optimizer.Rate,
+        *,
+        l1: float = 0.0,
+        l2: float = 0.0,
+        beta: float = 0.0,
+        initial_accumulator_value: float = 0.1,
+        seed: SupportsIndex = 0,
+        stochastic_rounding: bool = True,
+    ) -> None:
+        super().__init__("Ftrl", locals())

@@ -14,17 +14,13 @@ from typing import Any
 
 from torch import Tensor
 
-from .. import _rules
 from ._fused.optimizer import FusedOptimizer as _FusedOptimizer
 
-__all__ = ["SGD", "Adagrad", "Adam", "RowwiseAdagrad"]
+__all__ = ["SGD", "Adagrad", "Adam", "Ftrl", "RowwiseAdagrad", "RowwiseAdam"]
 
 
 class SGD(_FusedOptimizer):
     """`torch.optim.SGD` on the named rows. Momentum and decay reach no other row."""
-
-    _lacks = ("dampening", "nesterov")
-    _optional_state = ("momentum_buffer",)
 
     def __init__(
         self,
@@ -36,18 +32,11 @@ class SGD(_FusedOptimizer):
         seed: int = 0,
         stochastic_rounding: bool = True,
     ) -> None:
-        rounding = {"seed": seed, "stochastic_rounding": stochastic_rounding}
-        own = {"lr": lr, "momentum": momentum, "weight_decay": weight_decay}
-        super().__init__(params, own | rounding)
-
-    def _rule(self, group: dict[str, Any]) -> _rules.Rule:
-        return _rules.sgd(group["momentum"], group["weight_decay"])
+        super().__init__(locals())
 
 
 class Adagrad(_FusedOptimizer):
-    """`torch.optim.Adagrad`."""
-
-    _lacks = ("lr_decay", "weight_decay")
+    """`torch.optim.Adagrad` on the named rows. Decay reaches no other row."""
 
     def __init__(
         self,
@@ -55,20 +44,16 @@ class Adagrad(_FusedOptimizer):
         lr: float | Tensor = 1e-2,
         *,
         eps: float = 1e-10,
+        weight_decay: float = 0.0,
+        initial_accumulator_value: float = 0.0,
         seed: int = 0,
         stochastic_rounding: bool = True,
     ) -> None:
-        rounding = {"seed": seed, "stochastic_rounding": stochastic_rounding}
-        super().__init__(params, {"lr": lr, "eps": eps} | rounding)
-
-    def _rule(self, group: dict[str, Any]) -> _rules.Rule:
-        return _rules.adagrad(group["eps"])
+        super().__init__(locals())
 
 
 class RowwiseAdagrad(_FusedOptimizer):
     """FBGEMM's row-wise Adagrad, with one number of state for each row."""
-
-    _lacks = ("lr_decay", "weight_decay")
 
     def __init__(
         self,
@@ -76,20 +61,16 @@ class RowwiseAdagrad(_FusedOptimizer):
         lr: float | Tensor = 1e-2,
         *,
         eps: float = 1e-8,
+        weight_decay: float = 0.0,
+        initial_accumulator_value: float = 0.0,
         seed: int = 0,
         stochastic_rounding: bool = True,
     ) -> None:
-        rounding = {"seed": seed, "stochastic_rounding": stochastic_rounding}
-        super().__init__(params, {"lr": lr, "eps": eps} | rounding)
-
-    def _rule(self, group: dict[str, Any]) -> _rules.Rule:
-        return _rules.rowwise_adagrad(group["eps"])
+        super().__init__(locals())
 
 
 class Adam(_FusedOptimizer):
     """`torch.optim.SparseAdam`, with the decoupled decay of AdamW on the named rows."""
-
-    _lacks = ("amsgrad", "weight_decay")
 
     def __init__(
         self,
@@ -102,9 +83,39 @@ class Adam(_FusedOptimizer):
         seed: int = 0,
         stochastic_rounding: bool = True,
     ) -> None:
-        rounding = {"seed": seed, "stochastic_rounding": stochastic_rounding}
-        own = {"lr": lr, "betas": betas, "eps": eps, "decoupled_decay": decoupled_decay}
-        super().__init__(params, own | rounding)
+        super().__init__(locals())
 
-    def _rule(self, group: dict[str, Any]) -> _rules.Rule:
-        return _rules.adam(group["betas"], group["eps"], group["decoupled_decay"])
+
+class RowwiseAdam(_FusedOptimizer):
+    """`Adam` with one second moment for each row."""
+
+    def __init__(
+        self,
+        params: Iterable[Any],
+        lr: float | Tensor = 1e-3,
+        *,
+        betas: Sequence[float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        decoupled_decay: float = 0.0,
+        seed: int = 0,
+        stochastic_rounding: bool = True,
+    ) -> None:
+        super().__init__(locals())
+
+
+class Ftrl(_FusedOptimizer):
+    """Keras's FTRL-Proximal. A new `lr` rescales each row at its next update."""
+
+    def __init__(
+        self,
+        params: Iterable[Any],
+        lr: float | Tensor = 1e-3,
+        *,
+        l1: float = 0.0,
+        l2: float = 0.0,
+        beta: float = 0.0,
+        initial_accumulator_value: float = 0.1,
+        seed: int = 0,
+        stochastic_rounding: bool = True,
+    ) -> None:
+        super().__init__(locals())

@@ -21,6 +21,8 @@ OPTIMIZERS = {
     "adagrad": optim.Adagrad,
     "rowwise": optim.RowwiseAdagrad,
     "adam": optim.Adam,
+    "rowwise_adam": optim.RowwiseAdam,
+    "ftrl": partial(optim.Ftrl, l1=0.1),
 }
 SHAPES = {"user": (20, 8), "item": (9, 5)}
 BAGS, HOTNESS = 6, 3
@@ -123,6 +125,7 @@ def test_without_an_optimizer_stored_state_is_ignored(backend, path):
     [
         ("adagrad", "adam", "lacks '__optimizer__.item.exp_avg'.* has '__optimizer__.item.sum'"),
         ("adagrad", "rowwise", "lacks '__optimizer__.item.row_sum'"),
+        ("adam", "rowwise_adam", "lacks '__optimizer__.item.row_exp_avg_sq'"),
         ("sgd", "momentum", "lacks '__optimizer__.item.momentum'"),
         ("momentum", "sgd", "has '__optimizer__.item.momentum'"),
         (None, "sgd", "no optimizer state"),

@@ -3,8 +3,9 @@
 import numpy as np
 import pytest
 from support.batches import counting_table
+from support.caches import cache_on, to_host
 from support.checks import assert_matches, assert_rows
-from support.rules import RULES, STATE_KINDS
+from support.rules import RULES, STATE
 from support.targets import type_name
 from support.updates import Training, make_optimizer
 
@@ -26,14 +27,25 @@ def test_the_first_state(mutable, rule, dtype):
     state = make_optimizer(rule, cuembed.TableSet(arrays, mode="sum"), 0.1, seed=9).state_dict()
     expected = {"step": np.array(0), "seed": np.array(9), "lr": np.array(0.1)}
     for name, table in arrays.items():
-        for kind in STATE_KINDS[rule]:
-            shape = table.shape[:1] if kind == "row_sum" else table.shape
-            expected[f"{name}.{kind}"] = np.zeros(shape, np.float32)
+        for array, value in STATE[rule].items():
+            shape = table.shape[:1] if array.startswith("row_") else table.shape
+            expected[f"{name}.{array}"] = np.full(shape, value, np.float32)
     assert {name: type_name(array) for name, array in state.items()} == {
         name: type_name(array) for name, array in expected.items()
     }
     for name, array in state.items():
         assert_matches(mutable.get(array), expected[name])
+
+
+@pytest.mark.parametrize("rule", ["ftrl", "rowwise_decay", "rowwise_adam"])
+def test_the_first_state_of_a_cached_table_between_plain_ones(backend, rule):
+    tables = {name: backend.put(np.ones((5, 3)), "float32") for name in "abc"}
+    tables["b"] = cache_on(backend, np.ones((7, 3), np.float32), 2)
+    state = make_optimizer(rule, cuembed.TableSet(tables, mode="sum")).state_dict()
+    for name, table in tables.items():
+        for array, value in STATE[rule].items():
+            shape = table.shape[:1] if array.startswith("row_") else table.shape
+            assert_matches(to_host(state[f"{name}.{array}"]), np.full(shape, value, np.float32))
 
 
 def test_the_state_is_a_view(mutable):

@@ -12,7 +12,7 @@ from support.batches import (
     skewed_rows,
 )
 from support.checks import assert_matches, assert_rows
-from support.rules import RULES
+from support.rules import ROW_RULES, RULES
 from support.sets import WIDTHS
 from support.targets import FLOATS
 from support.updates import Training, check_table_steps, make_optimizer, padded_rows
@@ -35,7 +35,7 @@ def test_widths(backend, width, dtype):
 def test_rows_of_about_32_loads(backend, width, dtype):
     rng = seeded(width)
     batch = random_batch(rng, "csr-sum-weighted", 60, bags=100)
-    check_table_steps(backend, ["rowwise"] * 2, make_table(rng, 70, width), batch, dtype)
+    check_table_steps(backend, [*ROW_RULES, "rowwise"], make_table(rng, 70, width), batch, dtype)
 
 
 @pytest.mark.parametrize(("width", "dtype"), [(3, "float64"), (16, "float16"), (132, "float32")])
@@ -71,7 +71,8 @@ def test_runs_that_span_many_blocks(backend, count, width, dtype, spread):
     }[spread]
     batch = make_batch(rng, "csr-sum", rng.multinomial(count, [1 / 200] * 200), indices)
     table = make_table(rng, rows, width)
-    check_table_steps(backend, ["sgd", "rowwise", "adam"], table, batch, dtype)
+    more = ["rowwise_decay", "rowwise_adam", "ftrl"] if spread == "skewed" else []
+    check_table_steps(backend, ["sgd", "rowwise", "adam", *more], table, batch, dtype)
 
 
 @pytest.mark.parametrize("width", [8, 132])
@@ -79,7 +80,7 @@ def test_runs_that_span_many_blocks(backend, count, width, dtype, spread):
 def test_hot_rows_in_the_other_modes(backend, variant, width):
     rng = seeded(variant)
     batch = random_batch(rng, variant, 40, bags=800)
-    check_table_steps(backend, ["rowwise", "adam"], make_table(rng, 44, width, variant), batch)
+    check_table_steps(backend, [*ROW_RULES, "adam"], make_table(rng, 44, width, variant), batch)
 
 
 @pytest.mark.parametrize("is_stochastic", [True, False])
@@ -89,7 +90,7 @@ def test_float32_gradients_for_16_bit_tables(backend, width, dtype, is_stochasti
     rng = seeded(width)
     table, batch = make_table(rng, 40, width), random_batch(rng, "csr-sum", 36)
     options = {"grad_dtype": "float32", "stochastic_rounding": is_stochastic}
-    check_table_steps(backend, ["sgd", "rowwise", "adam"], table, batch, dtype, **options)
+    check_table_steps(backend, ["sgd", *ROW_RULES, "adam"], table, batch, dtype, **options)
 
 
 def test_a_float32_gradient_is_not_narrowed_first(backend):
@@ -106,7 +107,7 @@ def test_row_strides_and_misaligned_starts(backend, width, start, gap, dtype):
     rng = seeded(width)
     table, batch = make_table(rng, 40, width), random_batch(rng, "csr-sum", 36)
     place = padded_rows(backend, start, gap)
-    check_table_steps(backend, ["sgd", "rowwise", "adam"], table, batch, dtype, place=place)
+    check_table_steps(backend, ["sgd", *ROW_RULES, "adam"], table, batch, dtype, place=place)
 
 
 @pytest.mark.parametrize("lengths", [[], [0, 0]], ids=["no_bags", "empty_bags"])
@@ -120,16 +121,45 @@ def test_every_framework_that_can_write(mutable):
     check_table_steps(mutable, RULES, make_table(rng, 40, 6), random_batch(rng, "csr-mean", 36))
 
 
-@pytest.mark.parametrize("rule", ["adagrad", "rowwise", "adam"])
+@pytest.mark.parametrize("rule", ["adagrad", "rowwise", "adam", "rowwise_adam"])
 def test_a_gradient_of_zero_makes_no_nan_without_eps(backend, rule):
     table = backend.put(counting_table())
-    options = {"decoupled_decay": 0} if rule == "adam" else {}
+    options = {"decoupled_decay": 0} if rule.endswith("adam") else {}
     t = cuembed.transpose(backend.put([[1, 4]]), num_rows=6, mode="sum")
     make_optimizer(rule, table, eps=0, **options).step(backend.put([[0] * 4], "float32"), t)
     assert_matches(backend.get(table), counting_table())
 
 
-@pytest.mark.parametrize("rule", ["rowwise", "adam"])
+def step_on_row_0(target, opt, gradient):
+    t = cuembed.transpose(target.put([[0]]), num_rows=1, mode="sum")
+    opt.step(target.put([gradient], "float32"), t)
+
+
+def test_ftrl_by_hand(backend):
+    table = backend.put([[1, 1, 0, 7]], "float32")
+    opt = cuembed.optim.Ftrl(table, 0.5, l1=1, l2=1, beta=2, initial_accumulator_value=9)
+    step_on_row_0(backend, opt, [4, -4, 4, 0])
+    # The root grows from 3 to 5, so z = g - 4 w, and the divisor is (5 + 2) / 0.5 + 2 = 16.
+    assert_matches(backend.get(opt.state_dict()["table.linear"]), np.array([[0, -8, 4, 0]]), 1e-5)
+    assert_matches(backend.get(table), np.array([[0, 7 / 16, -3 / 16, 0]]), 1e-6)
+    assert backend.get(table)[0, [0, 3]].tolist() == [0, 0]
+
+
+def test_ftrl_makes_no_nan_from_an_empty_accumulator(backend):
+    table = backend.put([[3, 3]], "float32")
+    step_on_row_0(backend, cuembed.optim.Ftrl(table, 0.5, initial_accumulator_value=0), [0, 2])
+    assert_matches(backend.get(table), np.array([[3, 2.5]]), 1e-5)
+
+
+def test_ftrl_only_counts_a_step_at_a_rate_of_zero(backend):
+    training = Training(backend, "ftrl", backend.put([[1, 2, 3]], "bfloat16"))
+    training.opt.lr = 0
+    before = training.read()
+    step_on_row_0(backend, training.opt, [4, -4, 0])
+    training.assert_holds(before | {"step": 1})
+
+
+@pytest.mark.parametrize("rule", ["rowwise", "adam", "rowwise_adam"])
 @pytest.mark.parametrize("width", [8, 132])
 def test_the_same_bits_on_every_run_and_thread_count(backend, set_threads, width, rule):
     rng = seeded(width)

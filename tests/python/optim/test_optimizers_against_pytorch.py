@@ -53,12 +53,18 @@ def test_sparse_steps(pytorch, name, mode, dtype):
     )
 
 
-def test_momentum_and_decay_when_every_row_is_named(pytorch):
-    options = {"momentum": 0.9, "weight_decay": 0.1}
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("SGD", {"momentum": 0.9, "weight_decay": 0.1}),
+        ("Adagrad", {"weight_decay": 0.1, "initial_accumulator_value": 0.3}),
+    ],
+)
+def test_momentum_and_decay_when_every_row_is_named(pytorch, name, options):
     run_both(
         pytorch,
-        lambda table: cuembed.optim.SGD(table, LR, **options),
-        lambda optim, parameters: optim.SGD(parameters, LR, **options),
+        lambda table: getattr(cuembed.optim, name)(table, LR, **options),
+        lambda optim, parameters: getattr(optim, name)(parameters, LR, **options),
         "sum",
         "float32",
         names_every_row=True,

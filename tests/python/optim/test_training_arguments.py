@@ -1,11 +1,15 @@
 """Optimizers and sets refuse wrong arguments by name, before anything runs."""
 
+import inspect
+
 import numpy as np
 import pytest
 from support.batches import counting_table
+from support.targets import require_module
 from support.updates import Training
 
 import cuembed
+from cuembed._optim.rules import Rule
 
 BAD_OPTIONS = [
     ("SGD", {"lr": -0.1}, ValueError),
@@ -21,6 +25,11 @@ BAD_OPTIONS = [
     ("Adam", {"betas": (0.9, -0.1)}, ValueError),
     ("Adam", {"betas": 0.9}, (TypeError, ValueError)),
     ("Adam", {"decoupled_decay": -1}, ValueError),
+    ("Adagrad", {"initial_accumulator_value": -1.0}, ValueError),
+    ("RowwiseAdagrad", {"weight_decay": None}, TypeError),
+    ("RowwiseAdam", {"betas": (0.9, 1.0)}, ValueError),
+    ("Ftrl", {"l1": -1.0}, ValueError),
+    ("Ftrl", {"beta": float("nan")}, ValueError),
 ]
 
 
@@ -28,6 +37,23 @@ BAD_OPTIONS = [
 def test_bad_hyperparameters(name, options, error):
     with pytest.raises(error, match=next(iter(options)).removesuffix("s")):
         getattr(cuembed.optim, name)(counting_table(), **{"lr": 0.1, **options})
+
+
+@pytest.mark.parametrize("framework", [None, "torch", "jax"])
+def test_each_class_has_the_options_and_defaults_of_its_rule(framework):
+    if framework:
+        require_module(framework)
+    optim = require_module(f"cuembed.{framework}.optim") if framework else cuembed.optim
+    for name in set(cuembed.optim.__all__) - {"Optimizer"}:
+        parameters = inspect.signature(getattr(optim, name)).parameters.values()
+        found = {p.name: p.default for p in parameters if p.kind is p.KEYWORD_ONLY}
+        found.pop("stream", None)
+        assert found == Rule(name).options() | {"seed": 0, "stochastic_rounding": True}
+
+
+def test_an_unknown_rule():
+    with pytest.raises(ValueError, match="no rule named Lion"):
+        Rule("Lion").state_arrays()
 
 
 def test_a_bad_new_rate_leaves_the_old_one(backend):

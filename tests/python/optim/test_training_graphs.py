@@ -12,7 +12,9 @@ import cuembed
 
 @pytest.mark.parametrize("lookups", [100, 50_000])
 @pytest.mark.parametrize(
-    ("rule", "call"), [("adam", "step"), ("rowwise", "step"), ("adam", "apply"), ("sgd", "dense")]
+    ("rule", "call"),
+    [(rule, "step") for rule in ("adam", "rowwise", "rowwise_adam")]
+    + [("adam", "apply"), ("ftrl", "apply"), ("sgd", "dense")],
 )
 @pytest.mark.parametrize("is_set", [False, True], ids=["table", "set"])
 def test_replays_equal_plain_steps(gpu, is_set, rule, call, lookups):

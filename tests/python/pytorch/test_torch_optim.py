@@ -114,7 +114,14 @@ def test_a_table_that_leaves_its_collection_keeps_its_state(pytorch):
 
 @pytest.mark.parametrize(
     "name, options",
-    [("SGD", {"momentum": 0.9, "weight_decay": 0.1}), ("RowwiseAdagrad", {}), ("Adam", {})],
+    [
+        ("SGD", {"momentum": 0.9, "weight_decay": 0.1}),
+        ("RowwiseAdagrad", {}),
+        ("Adam", {}),
+        ("RowwiseAdagrad", {"weight_decay": 0.1, "initial_accumulator_value": 0.3}),
+        ("RowwiseAdam", {"betas": (0.5, 0.7), "decoupled_decay": 0.1}),
+        ("Ftrl", {"l1": 0.1, "l2": 0.2, "beta": 0.3}),
+    ],
 )
 @pytest.mark.parametrize("mode", ["mean", "max"])
 def test_one_lookup_is_the_librarys_fused_step(pytorch, monkeypatch, name, options, mode):
@@ -320,6 +327,42 @@ def test_it_resumes_from_pytorchs_optimizer(pytorch, rule):
     assert_same_models(both)
 
 
+def test_it_takes_the_decay_and_the_first_sum_of_pytorchs_adagrad(pytorch):
+    ours, theirs = (nn.Parameter(torch.ones(3, 2, device=pytorch.device)) for _ in range(2))
+    fused = optim.Adagrad([ours])
+    reference = torch.optim.Adagrad([theirs], 0.5, weight_decay=0.7, initial_accumulator_value=3)
+    fused.load_state_dict(reference.state_dict())
+    for table, optimizer in ((ours, fused), (theirs, reference)):
+        table.grad = torch.full_like(table, 2)
+        optimizer.step()
+    assert_close(ours, theirs)
+    assert fused.param_groups[0]["initial_accumulator_value"] == 3
+
+
+def test_a_subclass_keeps_its_rule():
+    class Logged(optim.Ftrl):
+        pass
+
+    (state,) = Logged(Embedding(3, 2).parameters()).state.values()
+    assert list(state) == ["step", "accumulator", "linear"]
+
+
+@pytest.mark.parametrize("rule", [optim.Ftrl, optim.RowwiseAdam])
+def test_a_compiled_step(pytorch, rule):
+    def step(model, optimizer, inputs):
+        optimizer.zero_grad()
+        loss(model, inputs).backward()
+        optimizer.step()
+
+    torch.compiler.reset()
+    models = [twins(pytorch.device)[1] for _ in range(2)]
+    for model, run in zip(models, (step, torch.compile(step, backend="aot_eager")), strict=True):
+        optimizer = rule(model.tables(), 0.1)
+        for seed in range(2):
+            run(model, optimizer, batch(pytorch.device, seed))
+    assert_same_parameters(*models)
+
+
 def test_the_state_follows_a_moved_model(pytorch):
     moved, stays = (trainees("cpu")[0] for _ in range(2))
     for pair in (moved, stays):
@@ -383,6 +426,8 @@ def test_bad_arguments():
     nesterov = torch.optim.SGD(model.tables(), momentum=0.9, nesterov=True)
     with pytest.raises(ValueError, match="nesterov"):
         optim.SGD(model.tables()).load_state_dict(nesterov.state_dict())
+    with pytest.raises(ValueError, match=r"weight_decay is 0\.1, which it does not have"):
+        optim.Ftrl([{"params": model.tables(), "weight_decay": 0.1}])
     adagrad = torch.optim.Adagrad(model.tables())
     with pytest.raises(ValueError, match=r"expects {'row_sum'"):
         optim.RowwiseAdagrad(model.tables()).load_state_dict(adagrad.state_dict())

@@ -70,11 +70,82 @@ def test_state_follows_its_tables_name(pytorch, kind, order, route, tmp_path):
     assert_close(first[0].state_dict(), second[0].state_dict())
 
 
+def by_pickle(source, target, folder):
+    target[:] = pickle.loads(pickle.dumps(source))
+
+
+@pytest.mark.parametrize(
+    ("kind", "route"),
+    [*(("collection", route) for route in (*ROUTES, by_pickle)), ("cached", by_torch_save)],
+)
+@pytest.mark.parametrize("rule", ["Ftrl", "RowwiseAdam"])
+def test_other_rules_resume_with_the_same_bits(pytorch, rule, kind, route, tmp_path):
+    first, second = (list(build(pytorch.device, own, rule=rule)) for own in ("collection", kind))
+    train(*first, range(3))
+    route(first, second, tmp_path)
+    for pair in (first, second):
+        train(*pair, [3, 4])
+    assert_same_bits(first, second)
+
+
+@pytest.mark.parametrize("kind", ["collection", "named modules", "cached"])
+@pytest.mark.parametrize("lacking", [[1], [0, 1, 2]])
+def test_a_table_that_a_state_dict_lacks_starts_at_the_loaded_initial_value(pytorch, kind, lacking):
+    saved = build(pytorch.device, kind, rule="Ftrl", initial_accumulator_value=2)[1].state_dict()
+    for position in lacking:
+        del saved["state"][position]
+    model, optimizer = build(pytorch.device, kind, rule="Ftrl")
+    train(model, optimizer, [0])
+    optimizer.load_state_dict(saved)
+    states = optimizer.state_dict()["state"]
+    assert len(states) == 3
+    for state in states.values():
+        assert state["step"] == 0 and (state["accumulator"] == 2).all()
+        assert not state["linear"].any()
+
+
+@pytest.mark.parametrize("way", ["cleared", "moved", "thawed", "added"])
+def test_new_state_starts_at_the_initial_value(pytorch, way):
+    table = Embedding(3, 2, device="cpu" if way == "moved" else pytorch.device)
+    table.requires_grad_(way != "thawed")
+    first = Embedding(3, 2) if way == "added" else table
+    optimizer = optim.RowwiseAdagrad(first.parameters(), initial_accumulator_value=2)
+    if way == "cleared":
+        optimizer.state.clear()
+    elif way == "added":
+        optimizer.add_param_group({"params": table.weight})
+    table.to(pytorch.device, torch.float64).requires_grad_()
+    table(pytorch.put([1])).sum().backward()
+    optimizer.step()
+    assert optimizer.state[table.weight]["row_sum"].tolist() == [2, 3, 2]
+
+
+@pytest.mark.parametrize("route", ["state_dict", "dcp", "get_state_dict"])
+def test_an_adagrad_that_was_stored_before_it_had_a_decay_resumes(pytorch, route):
+    straight, resumed = (build(pytorch.device, "collection", rule="Adagrad") for _ in range(2))
+    train(*straight, range(5))
+    folder = DATA / "adagrad_1"
+    if route == "state_dict":
+        for each, state in zip(resumed, torch.load(folder / "state_dicts.pt"), strict=True):
+            each.load_state_dict(state)
+    elif route == "dcp":
+        dcp.load({"tables": resumed[0], "optimizer": resumed[1]}, checkpoint_id=folder / route)
+    else:
+        loaded = dict(zip("mo", get_state_dict(*resumed), strict=True))
+        dcp.load(loaded, checkpoint_id=folder / route)
+        set_state_dict(*resumed, model_state_dict=loaded["m"], optim_state_dict=loaded["o"])
+    train(*resumed, [3, 4])
+    assert_close(resumed[0].state_dict(), straight[0].state_dict())
+
+
 @pytest.mark.parametrize("route", ROUTES[:3])
 @pytest.mark.parametrize("is_frozen_at", ["save", "load"])
-def test_a_frozen_tables_state_is_neither_lost_nor_needed(pytorch, route, is_frozen_at, tmp_path):
+@pytest.mark.parametrize("rule", ["Adam", "Ftrl"])
+def test_a_frozen_tables_state_is_neither_lost_nor_needed(
+    pytorch, rule, route, is_frozen_at, tmp_path
+):
     frozen = {"save": (["b"], []), "load": ([], ["b"])}[is_frozen_at]
-    first, second = (build(pytorch.device, "collection", frozen=own) for own in frozen)
+    first, second = (build(pytorch.device, "collection", frozen=own, rule=rule) for own in frozen)
     train(*first, range(3))
     route(first, second, tmp_path)
     for pair in (first, second):

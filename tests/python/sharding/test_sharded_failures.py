@@ -99,8 +99,9 @@ def misuse(device):
         ours(batch)
     with pytest.raises(RuntimeError, match=r"no optimizer from cuembed\.torch\.optim"):
         loss_of(ours(batch)).backward()
-    with pytest.raises(ValueError, match="'users' is column_wise, but the rule needs whole rows"):
-        optim.RowwiseAdagrad(ours.parameters())
+    for rule in (optim.RowwiseAdagrad, optim.RowwiseAdam):
+        with pytest.raises(ValueError, match="'users' is column_wise, but the rule needs whole"):
+            rule(ours.parameters())
     assert_same_tables(ours, single(device))
 
 

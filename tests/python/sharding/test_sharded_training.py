@@ -46,12 +46,21 @@ def train_both(device, placement, rule="adam", weighted=False, mode=MODES, froze
 
 
 @pytest.mark.parametrize("weighted", [False, True])
-@pytest.mark.parametrize("rule", OPTIMIZERS)
+@pytest.mark.parametrize("rule", ["sgd", "adagrad", "rowwise", "adam"])
 @pytest.mark.parametrize("placement", PLACEMENTS)
 def test_it_trains_as_one_process(ranks, placement, rule, weighted):
     if rule == "rowwise" and placement in ("column_wise", "mixed"):
         placement = {"users": "table_wise", "films": "row_wise", "few": "replicated"}
     ranks.run(train_both, placement, rule, weighted)
+
+
+def test_state_that_does_not_start_at_zero(ranks):
+    ranks.run(train_both, "mixed", "ftrl")
+
+
+def test_state_for_both_elements_and_rows(ranks):
+    placement = {"users": "table_wise", "films": "row_wise", "few": "replicated"}
+    ranks.run(train_both, placement, "rowwise_adam")
 
 
 @pytest.mark.parametrize("placement", ["table_wise", "column_wise", "replicated"])

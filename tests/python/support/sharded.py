@@ -29,6 +29,8 @@ OPTIMIZERS = {
     "adagrad": partial(optim.Adagrad, lr=0.1, eps=1e-3),
     "rowwise": partial(optim.RowwiseAdagrad, lr=0.1, eps=1e-3),
     "adam": partial(optim.Adam, lr=0.05, eps=1e-3),
+    "rowwise_adam": partial(optim.RowwiseAdam, lr=0.05, eps=1e-3),
+    "ftrl": partial(optim.Ftrl, lr=0.1, l1=0.01),
 }
 
 

@@ -24,7 +24,7 @@ class Modules(nn.Module):
         return {name: self.embedding_bags[name](rows[i]) for i, name in enumerate(features.keys())}
 
 
-def build(device, kind, order="abc", frozen=()):
+def build(device, kind, order="abc", frozen=(), rule="Adam", **options):
     """`kind` may also be a placement."""
     tables = {
         name: (torch.arange(rows * width).view(rows, width) + ord(name)).sin()
@@ -46,7 +46,9 @@ def build(device, kind, order="abc", frozen=()):
     if kind == "a group each":
         bags = model.embedding_bags.items()
         tables = [{"params": [bag.weight], "lr": 0.1 * (ord(name) - 96)} for name, bag in bags]
-    return model, ct.optim.Adam(tables, 0.1, eps=0.01)
+    if rule == "Adam":
+        options.setdefault("eps", 0.01)
+    return model, getattr(ct.optim, rule)(tables, 0.1, **options)
 
 
 def train(model, optimizer, steps):

@@ -10,7 +10,7 @@ import cuembed
 from .batches import seeded, small_integers
 from .checks import Stages, assert_matches
 from .reference import Reference
-from .rules import RULES, STATE_KINDS, Bounded, updated
+from .rules import RULES, STATE, Bounded, updated
 from .sets import Model, SetReference, set_bags
 from .targets import numpy_type, type_name
 
@@ -70,12 +70,12 @@ class Training:
             return Bounded(before[key].reshape(len(before[key]), -1)[rows], 0.0, eps)
 
         g = Bounded(gradient.values, (gradient.terms + 3) * eps * gradient.scale, eps)
-        state = {kind: named(f"{name}.{kind}") for kind in STATE_KINDS[self.rule]}
+        state = {array: named(f"{name}.{array}") for array in STATE[self.rule]}
         w, state = updated(self.rule, named(name), g, state, before["lr"], before["step"] + 1)
         stored = ml_dtypes.finfo(numpy_type(dtype))
         w.error = w.error + float(stored.smallest_subnormal)
         w = w.rounded(float(stored.eps) / (1 if self.is_stochastic else 2))
-        return {name: w, **{f"{name}.{kind}": new for kind, new in state.items()}}
+        return {name: w, **{f"{name}.{array}": new for array, new in state.items()}}
 
 
 def summed_exactly(gradient):

@@ -1,6 +1,8 @@
 """The updates of `cuembed.jax.optim`. Their reference is `cuembed.optim` on NumPy arrays."""
 
+import pickle
 from functools import partial
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -80,7 +82,30 @@ def test_a_float64_table(jax_target, x64):
     assert_rows(jax_target, train(table, 0.1), [0, -0.1])
 
 
-@pytest.mark.parametrize("rule", ["sgd", "adam"])
+@pytest.mark.parametrize("name", ["SGD", "Adagrad", "RowwiseAdagrad", "Adam"])
+def test_a_pickle_from_the_first_release_goes_on(jax_target, name):
+    """It holds each optimizer, with its table and state after one step on rows 1 and 4."""
+    path = Path(__file__).parents[1] / "data" / "jax_pickles_1.pkl"
+    stored, *arrays = pickle.loads(path.read_bytes())[name]
+    optimizer = getattr(optim, name)(0.5, **({"momentum": 0.5} if name == "SGD" else {"eps": 0.5}))
+    table = jax_target.put(counting_table()[:, :3])
+    expected = table, optimizer.init(table)
+    for _ in range(2):
+        expected = step_on_ones(optimizer, *expected, [[1, 4]])
+    stored = pickle.loads(pickle.dumps(stored))
+    found = step_on_ones(stored, *jax.device_put(arrays, jax_target.device), [[1, 4]])
+    jax.tree.map(partial(np.testing.assert_allclose, rtol=1e-6), found, expected)
+
+
+@pytest.mark.parametrize("transform", [jax.jit, lambda function: function], ids=["jit", "eager"])
+def test_the_first_state(jax_target, transform):
+    table = jax_target.put(np.ones((3, 2)), "bfloat16")
+    state = transform(optim.Ftrl(1, initial_accumulator_value=2).init)(table)
+    assert state.moments.tolist() == [[2] * 8, [0] * 8] and state.moments.dtype == np.float32
+    assert state.moments.devices() == state.counter.devices() == table.devices()
+
+
+@pytest.mark.parametrize("rule", ["sgd", "adam", "rowwise_adam"])
 def test_a_donated_table_is_updated_in_place(jax_target, rule):
     optimizer = getattr(optim, RULES[rule][0])(0.5)
     table = jnp.ones((1 << 18, 32), device=jax_target.device)

@@ -2,8 +2,9 @@
 
 That call fills the state dict that it is given, key by key. It ignores what the dict lacks, such as
 the state of a table that is frozen now, and knows nothing of tables that were declared in another
-order. It offers no hook that sees the stored keys, so its default planner is wrapped. The wrapper
-changes only the state dicts of our optimizers.
+order. It also fails if the dict has an option that the checkpoint lacks. It offers no hook that
+sees the stored keys, so its default planner is wrapped. The wrapper changes only the state dicts of
+our optimizers.
 """
 
 import sys
@@ -16,9 +17,12 @@ import torch
 
 from .names import match, stored_names
 
+# The Adagrads' checkpoints from the first release lack these options.
+_LATER_OPTIONS = ("weight_decay", "initial_accumulator_value")
+
 
 def install() -> None:
-    """Before each state dict, since the module is slow to import and may never be used."""
+    """Wraps the planner if the program has imported it. Importing it here would be slow."""
     module = sys.modules.get("torch.distributed.checkpoint.default_planner")
     planner = getattr(module, "DefaultLoadPlanner", None)
     if planner is None or hasattr(planner, "_knows_cuembed"):
@@ -28,12 +32,22 @@ def install() -> None:
     @wraps(set_up)
     def set_up_planner(
         self: Any, state_dict: Any, metadata: Any = None, *args: Any, **kwargs: Any
-    ) -> Any:
+    ) -> None:
         if metadata is not None:
             _fit_optimizers(state_dict, "", metadata.state_dict_metadata)
-        return set_up(self, state_dict, metadata, *args, **kwargs)
+        set_up(self, state_dict, metadata, *args, **kwargs)
+        if metadata is not None:
+            _skip_later_options(self.state_dict, metadata.state_dict_metadata)
 
     planner.set_up_planner, planner._knows_cuembed = set_up_planner, True
+
+
+def _skip_later_options(wanted: MutableMapping[str, Any], stored: Mapping[str, Any]) -> None:
+    """`wanted` is the planner's flat copy of the state dict, so these options keep their values."""
+    for key in [key for key in wanted if key not in stored]:
+        group, _, option = key.rpartition(".")
+        if option in _LATER_OPTIONS and f"{group}.stochastic_rounding" in stored:
+            del wanted[key]
 
 
 def _fit_optimizers(given: Any, prefix: str, stored: Mapping[str, Any]) -> None:
@@ -62,7 +76,7 @@ def _is_ours(given: Mapping[str, Any]) -> bool:
 
 
 def _entries(stored: Mapping[str, Any], prefix: str) -> dict[str, dict[str, Any]]:
-    """What is stored as `<prefix><position>.<name>`."""
+    """Groups the stored keys of the form `<prefix><position>.<name>` by position."""
     entries: dict[str, dict[str, Any]] = defaultdict(dict)
     for key, description in stored.items():
         if key.startswith(prefix):

@@ -1,15 +1,14 @@
-"""What the fused optimizers share."""
+"""The base class of the optimizers in `cuembed.torch.optim`."""
 
 import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
-from ..._optimizer import checked_seed
-from ..._rules import Rule, number
+from ..._optim.rules import Rule, checked_seed, number
 from ..._runtime.interrupts import run_to_the_end
 from .. import _private
 from .._grad import QueuedGrad
@@ -19,27 +18,42 @@ from .._tables.fused import FusedParameter
 from .._tables.sets import BoundSet, collections_of
 from . import saved_state
 from .saved_state import Group
-from .updates import Settings, State, Updater, copy_state
+from .updates import Settings, State, Updater, copy_state, initial_state
 
-# The set that a parameter is updated in, if any, and its place there.
-Seat = tuple[BoundSet | None, int]
-Locator = Callable[[Tensor], Seat | None]
+# The table set that a parameter is updated in, or None if it is updated alone, and its index there.
+Membership = tuple[BoundSet | None, int]
+# Returns None for a parameter that is not to be updated.
+Locator = Callable[[Tensor], Membership | None]
 
 _TABLE_TYPES = (torch.nn.Parameter, Tensor, CachedWeight)
 
+# Options that change the results of PyTorch's optimizer of the same name, and that ours lacks.
+_PYTORCH_OPTIONS = {
+    "SGD": ("dampening", "nesterov"),
+    "Adagrad": ("lr_decay",),
+    "Adam": ("amsgrad",),
+}
+
 
 class FusedOptimizer(torch.optim.Optimizer):
-    # GradScaler then hands over its scale, and takes float16 tables.
-    _step_supports_amp_scaling = True
-    # Options of PyTorch's optimizer of the same rule that would give other results.
-    _lacks: ClassVar[tuple[str, ...]] = ()
-    # State that the rule has under some settings only. It is kept while they are others.
-    _optional_state: ClassVar[tuple[str, ...]] = ()
+    """A direct subclass runs the built-in rule that has the subclass's name."""
 
-    def __init__(self, params: Any, defaults: Group) -> None:
-        # The groups come one by one, but a collection's tables get their state together.
+    # With this, GradScaler leaves the unscaling to `step`, and accepts float16 tables.
+    _step_supports_amp_scaling = True
+    _rule_name: ClassVar[str]
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        if FusedOptimizer in cls.__bases__:
+            cls._rule_name = cls.__name__
+
+    def __init__(self, arguments: Mapping[str, Any], /) -> None:
+        """`arguments` are those of the subclass's constructor, by name."""
+        options = "lr", *Rule(self._rule_name).options(), "seed", "stochastic_rounding"
+        # The base class adds the groups one by one. State is made after the last, so that the
+        # tables of a collection can share one buffer.
         self._is_built = False
-        super().__init__(params, defaults)
+        super().__init__(arguments["params"], {option: arguments[option] for option in options})
         self._start()
         self._prepare_state()
 
@@ -51,7 +65,7 @@ class FusedOptimizer(torch.optim.Optimizer):
             FusedParameter(table, self)
 
     def _rule(self, group: Group) -> Rule:
-        raise NotImplementedError
+        return Rule.from_options(self._rule_name, group)
 
     def _tables(self) -> list[Tensor]:
         return [table for group in self.param_groups for table in group["params"]]
@@ -85,13 +99,13 @@ class FusedOptimizer(torch.optim.Optimizer):
             return loss
         divisor = getattr(self, "grad_scale", None)
         with self._lock, torch.no_grad():
-            # All that can be refused or run out of memory here comes before the first update.
+            # The list makes every check and allocation happen before the first table changes.
             for updater, settings, lr in list(self._updates(_by_gradient)):
                 updater.step(settings, lr, divisor)
         return loss
 
     def state_dict(self) -> dict[str, Any]:
-        """As in PyTorch, its tensors but the step counts are the live state.
+        """As in PyTorch, its tensors are the live state. Only the step counts are copies.
 
         Those of a sharded table are `DTensor`s, and those of a cached table are on the host. If the
         tables have names, it lists them under `"tables"`.
@@ -129,12 +143,16 @@ class FusedOptimizer(torch.optim.Optimizer):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         if "_updaters" not in vars(self):
+            # An earlier release's pickle lacks the options that have been added since.
+            for group in (self.defaults, *self.param_groups):
+                group.update(Rule(self._rule_name).options() | group)
             self._start()
 
     def _check_group(self, group: Group) -> Rule:
         name = type(self).__name__
-        for option in (*self._lacks, "maximize"):
-            if group.get(option):
+        lacking = _PYTORCH_OPTIONS.get(self._rule_name.removeprefix("Rowwise"), ())
+        for option in (*lacking, "weight_decay", "maximize"):
+            if group.get(option) and option not in Rule(self._rule_name).options():
                 raise ValueError(f"{name}: {option} is {group[option]!r}, which it does not have")
         self._rate(group)
         checked_seed(name, group["seed"])
@@ -166,7 +184,7 @@ class FusedOptimizer(torch.optim.Optimizer):
     def _prepare_state(
         self, tables: Iterable[Tensor] | None = None, with_frozen_shards: bool = False
     ) -> None:
-        """Gives state to those that train and lack it, and moves that of those that have moved."""
+        """Gives state to the trainable tables that lack it, and moves a moved table's state."""
 
         def needs_state(table: Tensor) -> bool:
             if type(table) not in _TABLE_TYPES or table.is_meta:
@@ -178,16 +196,16 @@ class FusedOptimizer(torch.optim.Optimizer):
 
         with self._lock:
             wanted = set(filter(needs_state, self._tables() if tables is None else tables))
-            seats: dict[Tensor, Seat] = dict.fromkeys(wanted, (None, 0))
+            found: dict[Tensor, Membership] = dict.fromkeys(wanted, (None, 0))
             for collection in collections_of(wanted):
-                # Tables that are no set yet, as with mixed types, get their state one by one.
+                # Tables that cannot form a table set yet get their state one by one.
                 with suppress(TypeError, ValueError):
-                    owner, members = collection._bound_set() or (None, [])
-                    seats |= {p: (owner, i) for i, p in enumerate(members) if p in wanted}
+                    table_set, members = collection._bound_set() or (None, [])
+                    found |= {p: (table_set, i) for i, p in enumerate(members) if p in wanted}
             for updater in set(map(self._updaters.get, wanted)):
                 if updater is not None and not updater.has_moved():
-                    seats |= {p: (updater.owner, i) for i, p in enumerate(updater.parameters)}
-            for _ in self._updates(seats.get):
+                    found |= {p: (updater.table_set, i) for i, p in enumerate(updater.parameters)}
+            for _ in self._updates(found.get):
                 pass
             for table in self._tables() if tables is None else tables:
                 if shard_of(table):
@@ -202,52 +220,53 @@ class FusedOptimizer(torch.optim.Optimizer):
         first = 0
         for group in self.param_groups:
             rule, lr = self._rule(group), self._rate(group)
-            for place, parameters, owner in list(self._units(group, locate)):
-                # Equal rows of different tables must not round alike.
-                seed = group["seed"] ^ (first + place)
+            for index, parameters, table_set in list(self._partition(group, locate)):
+                # Each update has its own seed, so that equal rows of two tables round differently.
+                seed = group["seed"] ^ (first + index)
                 settings = Settings(rule, seed, bool(group["stochastic_rounding"]))
-                yield self._updater(parameters, owner, settings), settings, lr
+                yield self._updater(parameters, table_set, settings), settings, lr
             first += len(group["params"])
 
-    def _units(
+    def _partition(
         self, group: Group, locate: Locator
     ) -> Iterator[tuple[int, list[Tensor], BoundSet | None]]:
-        """The parameters that are updated together, with the first one's place in the group."""
-        by_owner: dict[BoundSet, dict[int, tuple[int, Tensor]]] = {}
-        for place, parameter in enumerate(group["params"]):
-            if (seat := locate(parameter)) is None:
+        """Yields the parameters of each update, after the first one's index in the group."""
+        by_set: dict[BoundSet, dict[int, tuple[int, Tensor]]] = {}
+        for index, parameter in enumerate(group["params"]):
+            if (membership := locate(parameter)) is None:
                 continue
-            if seat[0] is None:
-                yield place, [parameter], None
+            table_set, table_index = membership
+            if table_set is None:
+                yield index, [parameter], None
             else:
-                by_owner.setdefault(seat[0], {})[seat[1]] = place, parameter
-        for owner, members in by_owner.items():
-            places, parameters = zip(*(members[i] for i in sorted(members)), strict=True)
-            if owner.still_are(parameters) and self._can_join(parameters):
-                yield places[0], list(parameters), owner
+                by_set.setdefault(table_set, {})[table_index] = index, parameter
+        for table_set, members in by_set.items():
+            indices, parameters = zip(*(members[i] for i in sorted(members)), strict=True)
+            if table_set.still_are(parameters) and self._can_join(parameters):
+                yield indices[0], list(parameters), table_set
             else:
-                yield from ((place, [parameter], None) for place, parameter in members.values())
+                yield from ((index, [parameter], None) for index, parameter in members.values())
 
     def _can_join(self, parameters: Sequence[Tensor]) -> bool:
-        """A set has one step count. Tables that have been updated apart stay apart."""
+        """A table set has one step count, so tables that were updated separately cannot join."""
         updaters = set(map(self._updaters.get, parameters))
-        if any(own is not None and own.owner is None and own.has_stepped for own in updaters):
+        if any(own is not None and own.table_set is None and own.has_stepped for own in updaters):
             return False
         if len(updaters) == 1 and None not in updaters:
             return True
         return len({int(self.state.get(p, {}).get("step", 0)) for p in parameters}) == 1
 
     def _updater(
-        self, parameters: list[Tensor], owner: BoundSet | None, settings: Settings
+        self, parameters: list[Tensor], table_set: BoundSet | None, settings: Settings
     ) -> Updater:
         known = self._updaters.get(parameters[0])
-        # An owner is known to hold the parameters still.
-        is_same = known and known.owner is owner and (owner is not None or not known.has_moved())
+        # `_partition` has already checked that a table set's parameters have not moved.
+        is_same = known and known.table_set is table_set and (table_set or not known.has_moved())
         if known and is_same and known.can_take(settings):
             return known
-        # State is written in every later mode, so it must not be made in inference mode.
+        # A tensor that is made in inference mode could not be written outside it.
         with torch.inference_mode(False), torch.no_grad():
-            updater = Updater(parameters, owner, settings)
+            updater = Updater(parameters, table_set, settings)
             for parameter, state in zip(parameters, updater.states, strict=True):
                 if earlier := self.state.get(parameter):
                     copy_state(state, earlier)
@@ -260,12 +279,15 @@ class FusedOptimizer(torch.optim.Optimizer):
         return updater
 
     def _dissolve(self, updater: Updater) -> None:
-        """Its tables keep their state, and get a new updater when they need one."""
+        """Drops an updater. Its tables keep their state, and get a new one when they need it."""
         for parameter in updater.parameters:
             self._updaters.pop(parameter, None)
 
     def _install(self, loaded: dict[Tensor, State], rates: list[Any]) -> None:
+        """Copies loaded state into the live tensors. A table that has none starts afresh."""
+        initial: dict[Tensor, State] = {}
         for group, rate in zip(self.param_groups, rates, strict=True):
+            initial |= dict.fromkeys(group["params"], initial_state(self._rule(group)))
             # A CUDA graph goes on reading the tensor that it was captured with.
             if isinstance(rate, Tensor) and group["lr"] is not rate:
                 group["lr"] = rate.fill_(float(group["lr"]))
@@ -277,18 +299,19 @@ class FusedOptimizer(torch.optim.Optimizer):
                 self._dissolve(updater)
                 continue
             for table, own, state in zip(updater.parameters, updater.states, states, strict=True):
-                copy_state(own, state)
+                copy_state(own, dict.fromkeys(own, 0) | initial[table] | state)
                 self.state[table] = state | own
             updater.has_stepped = False
         self._prepare_state()
-        # What no updater has taken must not be shared with the caller's dict either.
+        # State that no updater has copied is cloned, so that it is not shared with the caller.
         for table, given in loaded.items():
             for name, value in self.state[table].items():
                 if value is given.get(name):
                     self.state[table][name] = torch.as_tensor(value).clone()
 
 
-def _by_gradient(parameter: Tensor) -> Seat | None:
+def _by_gradient(parameter: Tensor) -> Membership | None:
+    """The `Locator` of a step, which updates the tables that have a gradient."""
     grad = parameter.grad
     if isinstance(grad, QueuedGrad):
         if grad._queue.table_set is not None:

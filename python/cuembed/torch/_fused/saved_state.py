@@ -12,19 +12,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..._rules import ROW_SUM, Rule
+from ..._optim.rules import Rule
 from .._sharding.shard import shard_of
 from .._tables.host_view import alone
 from .._tables.sets import collections_of
 from . import distributed_checkpoint
 from .names import Names, match, stored_names
-from .updates import State, state_name
+from .updates import State, state_arrays
 
 Group = dict[str, Any]
 
 
 def _parameter_names(groups: Sequence[Group]) -> Names:
-    """Those that `named_parameters()` has given."""
+    """The names that the optimizer has if it was given `named_parameters()`."""
     return [
         n for group in groups for n in group.get("param_names") or [None] * len(group["params"])
     ]
@@ -45,12 +45,14 @@ def _names(optimizer: Any) -> Names:
 
 
 def describe(optimizer: Any, saved: dict[str, Any]) -> None:
-    """Completes what the base class has made."""
+    """Adds the tables' names to the base class's state dict, and shows shards as whole tables."""
     distributed_checkpoint.install()
     names, tables = iter(_names(optimizer)), {}
     for group, keys in zip(optimizer.param_groups, saved["param_groups"], strict=True):
         for table, key in zip(group["params"], keys["params"], strict=True):
-            state = {name: _apart(name, own) for name, own in saved["state"].pop(key, {}).items()}
+            state = {
+                name: _unaliased(name, own) for name, own in saved["state"].pop(key, {}).items()
+            }
             shape = list(table.shape)
             if shard := shard_of(table):
                 empty = {
@@ -68,8 +70,8 @@ def describe(optimizer: Any, saved: dict[str, Any]) -> None:
         saved["tables"] = tables
 
 
-def _apart(name: str, own: Any) -> Any:
-    """Tables that are updated together have one step count, but no two may share a tensor here."""
+def _unaliased(name: str, own: Any) -> Any:
+    """A table set's state shares one buffer and one step count, but a state dict's must not."""
     if not isinstance(own, Tensor):
         return own
     return own.clone() if name == "step" else alone(own)
@@ -83,7 +85,7 @@ def read(optimizer: Any, given: Mapping[str, Any]) -> tuple[list[Group], dict[Te
     saved = [defaults | group for group in given["param_groups"]]
     keys = [(key, group) for group in saved for key in group["params"]]
     if len(saved) != len(own_groups) or len(keys) != len(tables):
-        # The base class says what is wrong.
+        # The base class raises the error for this mismatch.
         return saved, {}
     sources = iter(_sources(optimizer, given, [key for key, _ in keys]))
     groups, states = [], {}
@@ -118,14 +120,17 @@ def _sources(optimizer: Any, given: Mapping[str, Any], keys: list[Any]) -> Seque
 
 
 def _checked(optimizer: Any, table: Tensor, rule: Rule, state: Mapping[str, Any]) -> State:
-    found = {name: own.shape for name, own in state.items() if name != "step" and own is not None}
-    optional = optimizer._optional_state
+    found = {
+        key: tuple(own.shape) for key, own in state.items() if key != "step" and own is not None
+    }
+    # SGD has a buffer only once it has had a momentum, and keeps it while the momentum is 0.
+    optional = ["momentum_buffer"] if rule.name == "SGD" else []
     shapes = {name: shape for name, shape in _shapes(table, rule).items() if name not in optional}
-    shapes |= {name: table.shape for name in optional if name in found}
+    shapes |= {name: tuple(table.shape) for name in optional if name in found}
     if found != shapes:
         raise ValueError(
-            f"load_state_dict: a table's state is {_listed(found)}, but "
-            f"{type(optimizer).__name__} expects {_listed(_shapes(table, rule))}"
+            f"load_state_dict: a table's state is {found}, but "
+            f"{type(optimizer).__name__} expects {_shapes(table, rule)}"
         )
     return {name: state[name] for name in shapes} | {"step": int(state.get("step", 0))}
 
@@ -146,9 +151,5 @@ def _unshared(optimizer: Any, states: dict[Tensor, State]) -> dict[Tensor, State
     return states
 
 
-def _shapes(table: Tensor, rule: Rule) -> dict[str, torch.Size]:
-    return {state_name(kind): table.shape[: 1 if kind == ROW_SUM else 2] for kind in rule.kinds}
-
-
-def _listed(shapes: Mapping[str, Any]) -> dict[str, tuple[int, ...]]:
-    return {name: tuple(shape) for name, shape in shapes.items()}
+def _shapes(table: Tensor, rule: Rule) -> dict[str, tuple[int, ...]]:
+    return {name: array.shape_for(table.shape) for name, array in state_arrays(rule).items()}

@@ -1,4 +1,4 @@
-"""One of cuembed's optimizers on some parameters, with its state shown as PyTorch shows it."""
+"""Runs a `cuembed.optim` optimizer on parameters, and exposes its state as PyTorch's do."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -8,8 +8,8 @@ from torch import Tensor
 
 from ... import _core
 from ..._ops.sparse_grad import SparseGrad
-from ..._optimizer import Optimizer
-from ..._rules import Rule
+from ..._optim.optimizer import Optimizer
+from ..._optim.rules import Rule, StateArray
 from ..._tables.cached import CachedTable
 from .._grad import is_queued
 from .._grad.queue import Queue, read, read_without_sums, scale
@@ -24,12 +24,17 @@ State = dict[str, Any]
 _PYTORCH_NAMES = {"momentum": "momentum_buffer"}
 
 
-def state_name(kind: str) -> str:
-    return _PYTORCH_NAMES.get(kind, kind)
+def state_arrays(rule: Rule) -> dict[str, StateArray]:
+    """By the names that they have in a PyTorch optimizer's `state`."""
+    return {_PYTORCH_NAMES.get(array.name, array.name): array for array in rule.state_arrays()}
+
+
+def initial_state(rule: Rule) -> State:
+    return {name: array.initial_value for name, array in state_arrays(rule).items()}
 
 
 class Settings(NamedTuple):
-    """Those of a parameter group, for one update."""
+    """What one update takes from its parameter group, apart from the rate."""
 
     rule: Rule
     seed: int
@@ -37,24 +42,26 @@ class Settings(NamedTuple):
 
 
 class Updater:
-    """For one table, or for all those of a set."""
+    """Updates one table, or all the tables of a table set, and holds their state."""
 
     def __init__(
-        self, parameters: Sequence[Tensor], owner: BoundSet | None, settings: Settings
+        self, parameters: Sequence[Tensor], table_set: BoundSet | None, settings: Settings
     ) -> None:
         self.parameters = list(parameters)
-        self.owner = owner
+        self.table_set = table_set
         self.has_stepped = False
-        self._aliases = owner or Aliases(parameters)
+        self._aliases = table_set or Aliases(parameters)
         self._settings = rule, seed, stochastic_rounding = settings
-        tables = owner.set if owner else table_of(self._aliases.tables[0])
-        self._optimizer = Optimizer(rule, tables, 0, seed, stochastic_rounding, None)
-        # Those of a cached table may be NumPy's.
+        tables = table_set.set if table_set else table_of(self._aliases.tables[0])
+        rounding = {"seed": seed, "stochastic_rounding": stochastic_rounding}
+        arguments = {"table": tables, "lr": 0, "stream": None, **rounding, **rule.options()}
+        self._optimizer, self._arrays = Optimizer(rule.name, arguments), state_arrays(rule)
+        # A cached table's state may be in NumPy arrays.
         views = {key: torch.as_tensor(view) for key, view in self._optimizer._state.items()}
         self._lr, self._seed = views["lr"], views["seed"]
         self.states: list[State] = [
             {"step": views["step"]}
-            | {state_name(kind): _shown(views[f"{name}.{kind}"], table) for kind in rule.kinds}
+            | {key: _shown(views[f"{name}.{a.name}"], table) for key, a in self._arrays.items()}
             for name, table in self._optimizer._tables.items()
         ]
 
@@ -62,8 +69,9 @@ class Updater:
         return not self._aliases.still_are(self.parameters)
 
     def can_take(self, settings: Settings) -> bool:
-        own = self._settings
-        is_alike = own.rule.kinds == settings.rule.kinds
+        """Whether it can switch to these settings and keep its state arrays."""
+        own, rule = self._settings, settings.rule
+        is_alike = own.rule == rule or self._arrays.keys() == state_arrays(rule).keys()
         return is_alike and own.stochastic_rounding == settings.stochastic_rounding
 
     def is_shown_by(self, states: Mapping[Tensor, State]) -> bool:
@@ -78,10 +86,11 @@ class Updater:
     def step(self, settings: Settings, lr: Any, divisor: Tensor | None) -> None:
         """`divisor` is what `GradScaler` has multiplied the gradients by."""
         if settings != self._settings:
-            _core.retune(self._optimizer._bound, *settings.rule[:2])
+            _core.retune(self._optimizer._bound, *settings.rule)
             self._seed.fill_(settings.seed)
             self._settings = settings
-        # Every time: a CUDA graph may have written another, and must see a tensor's next value.
+        # The rate is written in every step. A graph's replay may have overwritten it, and a graph
+        # that is being captured must record the copy from a rate that is a tensor.
         self._lr.fill_(lr.reshape(()) if isinstance(lr, Tensor) else lr)
         self.has_stepped = True
         grads = [parameter.grad for parameter in self.parameters]
@@ -97,24 +106,26 @@ class Updater:
             stored(next(values), grad._queue.layout) if is_queued(grad) else _stored(grad, divisor)
             for grad in grads
         ]
-        self._optimizer.apply(each if self.owner else each[0])
+        self._optimizer.apply(each if self.table_set else each[0])
 
     def _only_lookup(self, queues: Sequence[Queue]) -> Gradients | None:
-        """The gradients of the one lookup that is all there is to apply, if there is one."""
+        """If the queues hold one lookup's gradients and nothing else, the step can be fused."""
         only = None
-        for place, value in enumerate(read_without_sums(queues)):
+        for index, value in enumerate(read_without_sums(queues)):
             if type(value) is not Sum or len(value.addends) != 1:
                 return None
             term = value.addends[0]
             if (
                 type(term) is not Term
-                or term.table_index != place
+                or term.table_index != index
                 or only not in (None, term.gradients)
             ):
                 return None
             only = term.gradients
         assert only is not None
-        is_fused = only.transposed.table_set is self.owner and only.transposed.unweighted is None
+        is_fused = (
+            only.transposed.table_set is self.table_set and only.transposed.unweighted is None
+        )
         return only if is_fused else None
 
 
@@ -133,8 +144,10 @@ def _stored(grad: Tensor, divisor: Tensor | None) -> SparseGrad | Tensor:
 
 
 def copy_state(target: State, source: Mapping[str, Any]) -> None:
-    """What `source` lacks starts from zero."""
+    """Copies tensors or numbers. What `source` lacks is left as it is."""
     with torch.no_grad():
         for name, own in target.items():
-            given = source.get(name)
-            own.copy_(torch.as_tensor(0 if given is None else given).to_dense())
+            if isinstance(given := source.get(name), int | float):
+                own.fill_(given)
+            elif given is not None:
+                own.copy_(torch.as_tensor(given).to_dense())

@@ -10,7 +10,7 @@ from typing import Any, SupportsIndex
 import torch
 from torch import Tensor
 
-from ..._rules import number
+from ..._optim.rules import number
 from .._functional import check_mode
 from .._lookup.features import read_names, shape_of
 from .placement import Placement, Table, filled_shards

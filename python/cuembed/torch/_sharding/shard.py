@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor, nn
 
-from ..._rules import ROW_SUM, Rule
+from ..._optim.rules import Rule
 from .._tables.attached import Attachment
 from .._tables.host_view import alone
 from .buckets import NAME
@@ -83,7 +83,7 @@ class Shard(Attachment):
         return own if self.is_held else {}
 
     def check_rule(self, rule: Rule) -> None:
-        if ROW_SUM in rule.kinds and self.table.cut_axis() == 1:
+        if self.table.cut_axis() == 1 and any(array.is_per_row for array in rule.state_arrays()):
             raise ValueError(
                 f"{rule.name}: table {self.table.name!r} is column_wise, but the rule needs whole "
                 "rows; use another placement or another optimizer"

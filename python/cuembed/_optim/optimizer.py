@@ -1,30 +1,26 @@
-"""What the optimizers share."""
+"""The base class of the optimizers in `cuembed.optim`."""
 
 from __future__ import annotations
 
 import math
-import operator
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
-from typing import Any, SupportsFloat, SupportsIndex, TypeAlias
+from typing import Any, SupportsFloat, TypeAlias
 
 import numpy as np
 
-from . import _core
-from ._arguments import dtype_name, name_difference, stream_handle
-from ._frameworks import FRAMEWORKS
-from ._ops.sparse_grad import SparseGrad
-from ._ops.transpose import Transposed, snapshot_of
-from ._rules import ROW_SUM, Rule, number
-from ._runtime.interrupts import run_to_the_end
-from ._table_set import TableSet
-from ._tables.cached import CachedTable, beside, bound_or_itself, caches_among, hand_back
-from ._types import Array, ArrayLike, PerTable, Stream, SupportsDLPack
+from .. import _core
+from .._arguments import dtype_name, name_difference, stream_handle
+from .._frameworks import FRAMEWORKS
+from .._ops.sparse_grad import SparseGrad
+from .._ops.transpose import Transposed, snapshot_of
+from .._runtime.interrupts import run_to_the_end
+from .._table_set import TableSet
+from .._tables.cached import CachedTable, beside, bound_or_itself, caches_among, hand_back
+from .._types import Array, ArrayLike, PerTable, Stream, SupportsDLPack
+from .rules import Rule, StateArray, checked_seed, number
 
 Trainable: TypeAlias = SupportsDLPack | CachedTable | TableSet
-
-# Each table's part of a kind of state starts at a multiple of this many floats.
-_STATE_ALIGNMENT = 4
 
 
 class Optimizer:
@@ -45,49 +41,43 @@ class Optimizer:
         stream: The CUDA stream to set the state up on; by default the framework's current one.
     """
 
-    __slots__ = ("_bound", "_lr", "_set", "_state", "_stochastic_rounding", "_tables")
+    __slots__ = ("_bound", "_lr", "_state", "_stochastic_rounding", "_table_set", "_tables")
 
-    def __init__(
-        self,
-        rule: Rule,
-        table: Trainable,
-        lr: SupportsFloat,
-        seed: SupportsIndex,
-        stochastic_rounding: bool,
-        stream: Stream | None,
-        /,
-    ) -> None:
-        self._lr = number(f"{rule.name}: lr", lr)
-        self._stochastic_rounding = bool(stochastic_rounding)
-        first_seed = checked_seed(rule.name, seed)
+    def __init__(self, rule_name: str, arguments: Mapping[str, Any], /) -> None:
+        """`arguments` are those of the subclass's constructor, by name."""
+        rule, table = Rule.from_options(rule_name, arguments), arguments["table"]
+        self._lr = number(f"{rule.name}: lr", arguments["lr"])
+        self._stochastic_rounding = bool(arguments["stochastic_rounding"])
+        first_seed = checked_seed(rule.name, arguments["seed"])
         if isinstance(table, Mapping | list | tuple):
             raise TypeError(
                 f"{rule.name}: table has type {type(table).__name__}, expected an array with "
                 "__dlpack__ or, for several tables, a cuembed.TableSet"
             )
-        self._set = table if isinstance(table, TableSet) else None
-        self._tables = self._set.tables if self._set else {"table": table}
+        self._table_set = table if isinstance(table, TableSet) else None
+        self._tables = self._table_set.tables if self._table_set else {"table": table}
         bound = (
-            self._set._bound
-            if self._set
+            self._table_set._bound
+            if self._table_set
             else _core.lone_table(FRAMEWORKS, rule.name, bound_or_itself(table))
         )
+        arrays = rule.state_arrays()
         shapes = dict(zip(self._tables, bound.shapes, strict=True))
         host_states = []
         views: dict[str, Array] = {}
         for name, own in self._tables.items():
             if isinstance(own, CachedTable):
+                size, offsets = _core.state_layout(*rule, own.shape)
                 # Pages of zeros take no memory until they are written.
-                size = sum(_part(own.shape, kind)[1] for kind in rule.kinds)
                 host_states.append(np.zeros(size, np.float32))
                 floats = beside(own.host_table, host_states[-1])
-                views.update(_state_views(floats, {name: shapes.pop(name)}, rule.kinds))
+                views |= _start_state(floats, arrays, {name: shapes.pop(name)}, offsets)
 
         def initialize(floats: Array, rate: Array, step: Array, key: Array) -> None:
             for array, value in ((floats, 0), (rate, self._lr), (step, 0), (key, first_seed)):
                 FRAMEWORKS.adapter_of(array).fill(array, value)
-            views.update(_state_views(floats, shapes, rule.kinds))
-            keys = [f"{name}.{kind}" for kind in rule.kinds for name in self._tables]
+            views.update(_start_state(floats, arrays, shapes, _core.state_layout(*rule, bound)[1]))
+            keys = [f"{name}.{array.name}" for array in arrays for name in self._tables]
             self._state = {"step": step, "seed": key, "lr": rate} | {k: views[k] for k in keys}
 
         self._bound = _core.optimizer(
@@ -98,7 +88,7 @@ class Optimizer:
             self._stochastic_rounding,
             host_states,
             initialize,
-            stream_handle(stream),
+            stream_handle(arguments["stream"]),
         )
 
     @property
@@ -155,7 +145,7 @@ class Optimizer:
                 count as not named. For a `TableSet`, one for each table, in a list or a dict.
             stream: The CUDA stream to work on; by default the framework's current one.
         """
-        grads = self._set._each("apply: grad", grad) if self._set else [grad]
+        grads = self._table_set._each("apply: grad", grad) if self._table_set else [grad]
         _core.apply(FRAMEWORKS, self._bound, list(map(_stored, grads)), stream_handle(stream))
 
     def state_dict(self) -> dict[str, Array]:
@@ -165,7 +155,7 @@ class Optimizer:
 
         Returns:
             `"step"` and `"seed"` (0-d int64), `"lr"` (0-d float64), and float32 arrays named
-            `"<table>.<kind>"`. A single table is named `"table"`.
+            `"<table>.<array>"`. A single table is named `"table"`.
         """
         for cache in caches_among(self._tables.values()):
             cache.flush()
@@ -197,43 +187,32 @@ class Optimizer:
             ]
             run_to_the_end([*copies, partial(setattr, self, "_lr", lr)])
 
-        # It waits, as the caller may free the sources at once.
         handle = stream_handle(stream)
         hand_back(caches_among(self._tables.values()))
+        # This waits, since the caller may free the sources as soon as it returns.
         _core.write_state(FRAMEWORKS, self._bound, "load_state_dict", write, True, handle)
 
     def __repr__(self) -> str:
         return f"<cuembed.optim.{type(self).__name__} with lr {self._lr}>"
 
 
-def checked_seed(rule: str, seed: object) -> int:
-    if isinstance(seed, bool) or not isinstance(seed, SupportsIndex):
-        raise TypeError(f"{rule}: seed has type {type(seed).__name__}, expected an integer")
-    value = operator.index(seed)
-    if not -(2**63) <= value < 2**63:
-        raise ValueError(f"{rule}: seed is {value}, which does not fit in int64")
-    return value
-
-
-def _state_views(
-    floats: Array, shapes: Mapping[str, tuple[int, int]], kinds: Sequence[str]
-) -> Iterator[tuple[str, Array]]:
-    """Cuts the state up as `state_floats` in optimizers.hpp lays it out."""
-    reshape = FRAMEWORKS.adapter_of(floats).namespace(floats).reshape
-    start = 0
-    for kind in kinds:
-        for name, table_shape in shapes.items():
-            shape, room = _part(table_shape, kind)
-            yield f"{name}.{kind}", reshape(floats[start : start + math.prod(shape)], shape)
-            start += room
-
-
-def _part(table_shape: tuple[int, int], kind: str) -> tuple[tuple[int, ...], int]:
-    """The shape of one kind of a table's state, and the floats that it takes."""
-    if kind == ROW_SUM:
-        return table_shape[:1], table_shape[0]
-    size = math.prod(table_shape)
-    return table_shape, size + -size % _STATE_ALIGNMENT
+def _start_state(
+    floats: Array,
+    arrays: Sequence[StateArray],
+    table_shapes: Mapping[str, tuple[int, int]],
+    offsets: Sequence[Sequence[int]],
+) -> dict[str, Array]:
+    """Cuts a buffer of zeros into each table's state arrays, and writes their initial values."""
+    adapter, views = FRAMEWORKS.adapter_of(floats), {}
+    reshape = adapter.namespace(floats).reshape
+    for (name, table_shape), starts in zip(table_shapes.items(), offsets, strict=True):
+        for array, start in zip(arrays, starts, strict=True):
+            shape = array.shape_for(table_shape)
+            view = reshape(floats[start : start + math.prod(shape)], shape)
+            if array.initial_value != 0:
+                adapter.fill(view, array.initial_value)
+            views[f"{name}.{array.name}"] = view
+    return views
 
 
 def _stored(grad: object) -> tuple[object, object, object, int | None]:
@@ -243,7 +222,7 @@ def _stored(grad: object) -> tuple[object, object, object, int | None]:
 
 
 def _source(key: str, given: Any, own: Array) -> Array:
-    """`given` as an array of NumPy or of the framework of `own`, whose shape and type it has."""
+    """Checks `given` against `own`, and returns it in NumPy or in the framework of `own`."""
     adapter = FRAMEWORKS[type(given)][0]
     if adapter is None:
         given = np.asarray(given)

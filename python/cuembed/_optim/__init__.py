@@ -1,0 +1,1 @@
+"""The optimizers: their rules, and the base class of `cuembed.optim`."""
