@@ -24,21 +24,22 @@ namespace cuembed {
 /// `table` is a `Matrix<T>`, a `CachedTable<T>` or a `QuantizedMatrix`, and `device` a `Cpu` or a
 /// `Cuda`. Writes all of `out`, which is `bags.output_rows(mode)` x the table's width, of any float
 /// type, and overlaps no input. A mean divides by the total of the weights. A bag that is empty, or
-/// whose weights add up to zero in a mean, gives zeros.
-template <class Device, class Table = QuantizedMatrix>
-void forward(const Device& device, const Table& table, const Bags& bags, Mode mode, OutMatrix out,
-             Sums sums = Sums::wide) {
-  detail::run_forward<detail::CompiledFor<Table>>(device, detail::Tables(table, mode), bags, out,
-                                                  sums, nullptr);
+/// whose weights add up to zero in a mean, gives zeros. `bags` is any kind of `Bags`; passed as its
+/// own type, it spares compiling the kernels of the other kinds.
+template <class Device, class Table = QuantizedMatrix, class AnyBags = Bags>
+void forward(const Device& device, const Table& table, const AnyBags& bags, Mode mode,
+             OutMatrix out, Sums sums = Sums::wide) {
+  detail::run_forward<detail::CompiledFor<Table, AnyBags>>(device, detail::Tables(table, mode),
+                                                           bags, out, sums, nullptr);
 }
 
 /// The training call: `forward` and `transpose` together, and the only way to a transpose for
 /// `Mode::max`. `storage` has `transposed_bytes(bags, mode, table.width)` bytes.
-template <class Device, class Table>
-Transposed forward_and_transpose(const Device& device, const Table& table, const Bags& bags,
+template <class Device, class Table, class AnyBags = Bags>
+Transposed forward_and_transpose(const Device& device, const Table& table, const AnyBags& bags,
                                  Mode mode, OutMatrix out, Buffer storage, Sums sums = Sums::wide) {
-  return detail::run_forward<detail::CompiledFor<Table>>(device, detail::Tables(table, mode), bags,
-                                                         out, sums, storage);
+  return detail::run_forward<detail::CompiledFor<Table, AnyBags>>(
+      device, detail::Tables(table, mode), bags, out, sums, storage);
 }
 
 /// The `Cuda::scratch` that `forward` needs; often 0. Reads only sizes and types, and needs no GPU.

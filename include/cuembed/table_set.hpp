@@ -99,7 +99,7 @@ class TableSet : public detail::Tables {
 namespace detail {
 
 template <class T>
-TableTraits<T, false, true, !std::is_same_v<T, Quantized>> traits_for(const TableSet<T>&);
+CallTraits<T, false, true, !std::is_same_v<T, Quantized>> traits_for(const TableSet<T>&);
 
 template <class Set>
 using IfSet = std::enable_if_t<std::is_base_of_v<Tables, Set>>;
@@ -115,10 +115,10 @@ inline SmallVector<CompressedGrad> without_rows(const std::vector<OutMatrix>& fu
 // In the calls below, `Set` is a `TableSet`.
 
 /// Writes all of `out`. A set with a feature of `Mode::max` takes no weights.
-template <class Device, class Set, class = detail::IfSet<Set>>
-void forward(const Device& device, const Set& tables, const Bags& bags, OutMatrix out,
+template <class Device, class Set, class AnyBags = Bags, class = detail::IfSet<Set>>
+void forward(const Device& device, const Set& tables, const AnyBags& bags, OutMatrix out,
              Sums sums = Sums::wide) {
-  detail::run_forward<detail::CompiledFor<Set>>(device, tables, bags, out, sums, nullptr);
+  detail::run_forward<detail::CompiledFor<Set, AnyBags>>(device, tables, bags, out, sums, nullptr);
 }
 
 /// The storage of a set's transpose, on either device.
@@ -127,10 +127,11 @@ inline std::size_t transposed_bytes(const detail::Tables& tables, const Bags& ba
 }
 
 /// The only way to a transpose if a feature has `Mode::max`.
-template <class Device, class Set, class = detail::IfSet<Set>>
-Transposed forward_and_transpose(const Device& device, const Set& tables, const Bags& bags,
+template <class Device, class Set, class AnyBags = Bags, class = detail::IfSet<Set>>
+Transposed forward_and_transpose(const Device& device, const Set& tables, const AnyBags& bags,
                                  OutMatrix out, Buffer storage, Sums sums = Sums::wide) {
-  return detail::run_forward<detail::CompiledFor<Set>>(device, tables, bags, out, sums, storage);
+  return detail::run_forward<detail::CompiledFor<Set, AnyBags>>(device, tables, bags, out, sums,
+                                                                storage);
 }
 
 /// The result serves only sets with the same shapes and features. Its rows are those of all the

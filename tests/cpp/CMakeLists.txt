@@ -40,6 +40,7 @@ set(tests
   optim/own_optimizer_test.cpp
   tables/quantized_test.cpp
   optim/rounding_test.cpp
+  optim/rules_test.cpp
   cuda/scratch_test.cpp
   tables/set_errors_test.cpp
   tables/table_set_test.cpp
@@ -47,7 +48,7 @@ set(tests
   base/vec_test.cpp
   ops/weights_grad_test.cpp)
 if(CUEMBED_WITH_CUDA)
-  list(APPEND tests cuda/graph_test.cpp)
+  list(APPEND tests cuda/graph_test.cpp tables/mixed_alignment_test.cpp)
 endif()
 # The tests' bodies do little work themselves, and optimizing them would double their compile time.
 set_source_files_properties(${tests} support/device_set.cpp PROPERTIES

@@ -31,9 +31,9 @@ TEST_P(Addresses, ReachPast32BitsFromAnInt32Index) {
     EXPECT_EQ(dot.read(), rows_of({3 * width}, 1));
   }
 
-  const Snapshot snapshot = backend.transpose(one_bag({rows - 1}), rows, Mode::sum);
+  const OwnedTransposed owned = backend.transpose(one_bag({rows - 1}), rows, Mode::sum);
   backend.run(backward_scratch_bytes(ones.view(), 1), [&](const auto& device) {
-    backward_accumulate(device, ones.as<float>(), snapshot.t, table);
+    backward_accumulate(device, ones.as<float>(), owned.t, table);
   });
   memory.read(last_row.data(), row_bytes, (rows - 1) * row_bytes);
   for (const float16 x : last_row) ASSERT_EQ(cast<float>(x), 4);

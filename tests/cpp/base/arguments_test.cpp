@@ -127,8 +127,8 @@ TEST_P(Arguments, TransposeChecksItsRowsStorageAndMode) {
 
 TEST_P(Arguments, BackwardChecksItsMatricesAgainstTheTranspose) {
   const Step s{backend};
-  const Snapshot snapshot = backend.transpose(csr_bags({1, 1, 4}, {0, 2, 3}), 6, Mode::sum);
-  const Transposed& t = snapshot.t;
+  const OwnedTransposed owned = backend.transpose(csr_bags({1, 1, 4}, {0, 2, 3}), 6, Mode::sum);
+  const Transposed& t = owned.t;
   EXPECT_TRUE(s.backward_refuses("grad_output is 6 x 4, expected 2 x 4", s.table, t, s.grad));
   EXPECT_TRUE(s.backward_refuses("out is 5 x 4, expected 6 x 4", s.out, t, {s.grad.data, 5, 4}));
   EXPECT_TRUE(s.backward_refuses("out overlaps grad_output", {s.grad.data, 2, 4}, t, s.grad));
@@ -139,9 +139,9 @@ TEST_P(Arguments, BackwardChecksItsMatricesAgainstTheTranspose) {
 }
 
 TEST_P(Arguments, Int32CannotHoldTheRowsOfAHugeTable) {
-  const Snapshot snapshot = backend.transpose(one_bag({1}), 3000000000, Mode::sum);
+  const OwnedTransposed owned = backend.transpose(one_bag({1}), 3000000000, Mode::sum);
   EXPECT_TRUE(backend.throws<std::invalid_argument>(
-      "rows is int32", [&] { backend.backward_compressed(rows_of({1}), snapshot, 1, {}, false); }));
+      "rows is int32", [&] { backend.backward_compressed(rows_of({1}), owned, 1, {}, false); }));
 }
 
 CUEMBED_TEST_SUITE(CpuArguments, Where::cpu);
@@ -186,8 +186,8 @@ CUEMBED_TEST_SUITE(GpuArguments, Where::gpu);
 
 TEST_P(GpuArguments, ATransposeFromTheCpuIsRefused) {
   const Step step{backend};
-  const Snapshot snapshot = Backend(Where::cpu).transpose(fixed_bags({1, 4}, 2), 6, Mode::sum);
-  EXPECT_TRUE(step.backward_refuses("t was made on the CPU", step.out, snapshot.t, step.grad));
+  const OwnedTransposed owned = Backend(Where::cpu).transpose(fixed_bags({1, 4}, 2), 6, Mode::sum);
+  EXPECT_TRUE(step.backward_refuses("t was made on the CPU", step.out, owned.t, step.grad));
 }
 
 TEST_P(GpuArguments, AnErrorRecordIsRequired) {

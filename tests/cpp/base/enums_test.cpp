@@ -50,6 +50,25 @@ TEST_P(UnknownEnum, Mode) {
   expect_refused("mode", [&] { weights_grad(Cpu{}, table, table, bags, bad_mode, out.data); });
 }
 
+TEST_P(UnknownEnum, ModeOfAFeature) {
+  expect_refused("mode", [&] { TableSet<double>(Cpu{}, {table}, {{0, bad_mode}}, storage); });
+}
+
+TEST_P(UnknownEnum, Sums) {
+  expect_refused("forward: sums", [&] {
+    forward(Cpu{}, table, bags, Mode::sum, out, static_cast<Sums>(GetParam()));
+  });
+}
+
+TEST_P(UnknownEnum, Quantization) {
+  const auto bad_format = static_cast<Quantization>(GetParam());
+  auto* const codes = reinterpret_cast<std::uint8_t*>(bytes.data());
+  const QuantizedMatrix packed{codes, bad_format, 2, 2};
+  expect_refused("format of table", [&] { forward(Cpu{}, packed, bags, Mode::sum, out); });
+  expect_refused("format of table", [&] { dequantize(Cpu{}, packed, out); });
+  expect_refused("format of packed", [&] { quantize(Cpu{}, table, bad_format, {codes, 2, 10}); });
+}
+
 TEST_P(UnknownEnum, Layout) {
   struct OwnBags : Bags {
     OwnBags(Layout layout, const int* data) : Bags(layout, data, 2, data, 2) {}
@@ -64,6 +83,11 @@ TEST_P(UnknownEnum, DTypeOfAMatrix) {
   expect_refused("DType of out", [&] { backward(Cpu{}, table, t, bad_out); });
   expect_refused("DType of grad_output",
                  [&] { weights_grad(Cpu{}, bad_input, table, bags, Mode::sum, out.data); });
+  expect_refused("DType of the matrix", [&] { backward_scratch_bytes(bad_input, 2); });
+  const double lr = 1;
+  std::int64_t steps = 0;
+  const Optimizer<Sgd> sgd{{}, nullptr, &lr, &steps};
+  expect_refused("DType of table", [&] { step(Cpu{}, sgd, bad_out, table, t); });
   expect_refused("DType of matrix", [&] { gemv_scratch_bytes(bad_input); });
   expect_refused("DType of input of member 0",
                  [&] { group_index_select(Cpu{}, {{bad_input, indices.data(), bad_out}}); });
@@ -76,6 +100,11 @@ TEST_P(UnknownEnum, DTypeOfAVector) {
   const InFloats bad_numbers{numbers.data(), bad_type};
   expect_refused("DType of vector", [&] { gemv(Cpu{}, table, bad_numbers, out.data); });
   expect_refused("DType of out", [&] { gemv(Cpu{}, table, table.data, {out.data, bad_type}); });
+  expect_refused("DType of out",
+                 [&] { weights_grad(Cpu{}, table, table, bags, Mode::sum, {out.data, bad_type}); });
+  const Transposed t = transpose(Cpu{}, bags, 2, Mode::sum, storage);
+  expect_refused("DType of weights",
+                 [&] { to_coo(Cpu{}, t, indices.data(), indices.data(), {out.data, bad_type}); });
   bags.weights = bad_numbers;
   expect_refused("DType of weights", [&] { forward(Cpu{}, table, bags, Mode::sum, out); });
 }

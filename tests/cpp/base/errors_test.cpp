@@ -84,23 +84,22 @@ TEST_P(Errors, ABadBagIdIsNamed) {
 }
 
 TEST_P(Errors, TooSmallACapacityIsReported) {
-  const Snapshot snapshot = backend.transpose(one_bag({4, 1, 3}), 6, Mode::sum);
+  const OwnedTransposed owned = backend.transpose(one_bag({4, 1, 3}), 6, Mode::sum);
   for (const std::int64_t capacity : {0, 2}) {
     EXPECT_TRUE(backend.throws<std::invalid_argument>(
-        "3 distinct rows, but its capacity is " + std::to_string(capacity), [&] {
-          EXPECT_TRUE(backend.backward_compressed(rows_of({1}), snapshot, capacity).faulty);
-        }));
+        "3 distinct rows, but its capacity is " + std::to_string(capacity),
+        [&] { EXPECT_TRUE(backend.backward_compressed(rows_of({1}), owned, capacity).faulty); }));
   }
 }
 
 TEST_P(RecordedErrors, ABadIndexCountsAsAbsentAndMarksWhatItMade) {
   const Batch batch = csr_bags({1, 6, 3}, {0, 2, 3});
-  const Snapshot snapshot = backend.forward_and_transpose(counting_table(), batch, Mode::mean);
+  const OwnedTransposed owned = backend.forward_and_transpose(counting_table(), batch, Mode::mean);
   EXPECT_THROW(backend.throw_if_pending(), std::out_of_range);
-  EXPECT_EQ(snapshot.output, rows_of({2, 4}));
-  EXPECT_NE(snapshot.summary().faulty, 0);
+  EXPECT_EQ(owned.output, rows_of({2, 4}));
+  EXPECT_NE(owned.summary().faulty, 0);
 
-  const Sparse sparse = backend.backward_compressed(rows_of({1, 1}), snapshot, 3);
+  const Sparse sparse = backend.backward_compressed(rows_of({1, 1}), owned, 3);
   EXPECT_EQ(sparse.rows, (Integers{1, 3, -1}));
   EXPECT_EQ(sparse.values, rows_of({1, 1, 0}));
   EXPECT_TRUE(sparse.faulty);

@@ -79,7 +79,7 @@ void expect_replays_equal_plain_runs(const Backend& backend, Bags::Layout layout
     bags.indices.write(batch.indices);
     bags.cuts.write(batch.cuts);
     step.replay();
-    const Snapshot plain = backend.forward_and_transpose(table, batch, mode);
+    const OwnedTransposed plain = backend.forward_and_transpose(table, batch, mode);
     const Sparse sparse = backend.backward_compressed(plain.output, plain, rows);
     EXPECT_EQ(out.read(), plain.output);
     EXPECT_EQ(full.read(), backend.backward(plain.output, plain));
@@ -129,13 +129,45 @@ std::size_t nodes_of_a_training_step(const Backend& backend, Bags::Layout layout
     optimizer.set_lr(lr);
     plain.set_lr(lr);
     training.replay();
-    const Snapshot snapshot = plain_set.forward_and_transpose(batch);
-    plain.step(snapshot.output, snapshot);
+    const OwnedTransposed owned = plain_set.forward_and_transpose(batch);
+    plain.step(owned.output, owned);
     EXPECT_EQ(optimizer.read(), plain.read());
   }
   EXPECT_EQ(optimizer.read().steps, 2);
   scratch.check_guards();
   return training.nodes();
+}
+
+/// Captures `apply` on dense gradients, checks a replay against a plain run, and returns its node
+/// count.
+std::size_t nodes_of_apply(const Backend& backend, int tables) {
+  Model model;
+  std::vector<Stored> stored;
+  std::vector<DeviceMatrix> values;
+  std::vector<StoredGrad> grads;
+  for (int i = 0; i < tables; ++i) {
+    model.tables.push_back(random_matrix(3000 / tables, 8 << (i % 3), {}, i));
+    model.features.push_back({i, Mode::sum});
+    stored.push_back({random_matrix(3000 / tables, 8 << (i % 3), {}, tables + i)});
+    grads.push_back({values.emplace_back(Where::gpu, stored.back().values).view()});
+  }
+  const DeviceSet set(backend, model);
+  const DeviceSet plain_set(backend, model);
+  const DeviceOptimizer optimizer(set, Adam{});
+  const DeviceOptimizer plain(plain_set, Adam{});
+  const Memory scratch = Memory::workspace(Where::gpu, apply_scratch_bytes(grads));
+  const Cuda gpu = backend.cuda(scratch.buffer());
+  const Captured update(gpu.stream,
+                        [&] { apply<float>(gpu, optimizer.with(Adam{}), set.as<float>(), grads); });
+  update.replay();
+  plain.apply(stored);
+  EXPECT_EQ(optimizer.read(), plain.read());
+  scratch.check_guards();
+  return update.nodes();
+}
+
+TEST_P(Graph, ApplyHasAsManyNodesFor300TablesAsFor3) {
+  EXPECT_EQ(nodes_of_apply(backend, 300), nodes_of_apply(backend, 3));
 }
 
 TEST_P(Graph, ATrainingStepFollowsTheRateAndHasAsManyNodesFor300TablesAsFor3) {

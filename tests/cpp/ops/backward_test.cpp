@@ -13,14 +13,14 @@ void expect_reference(const Backend& backend, const Dense& table, const Scenario
                       Format out) {
   SCOPED_TRACE(s.name + " of a " + name_of(in.dtype) + " gradient");
   const Dense grad_output = random_matrix(s.batch.output_rows(s.mode), table.width, in, 2);
-  const Snapshot snapshot = backend.forward_and_transpose(table, s.batch, s.mode);
+  const OwnedTransposed owned = backend.forward_and_transpose(table, s.batch, s.mode);
   const Expected expected = reference::backward(grad_output, table, s.batch, s.mode);
-  EXPECT_TRUE(matches(backend.backward(grad_output, snapshot, out), expected, in.dtype));
+  EXPECT_TRUE(matches(backend.backward(grad_output, owned, out), expected, in.dtype));
 
   const Integers rows = reference::distinct_rows(s.batch, table.rows);
   const auto count = static_cast<std::int64_t>(rows.size());
   const Sparse sparse =
-      backend.backward_compressed(grad_output, snapshot, count, out, s.batch.int64_indices);
+      backend.backward_compressed(grad_output, owned, count, out, s.batch.int64_indices);
   EXPECT_EQ(sparse.rows, rows);
   EXPECT_EQ(sparse.count, count);
   EXPECT_FALSE(sparse.faulty);
@@ -62,10 +62,10 @@ TEST_P(Backward, TakesHotRowsAndRowsNamedOnce) {
 
 TEST_P(Backward, LongRunsOfSmallIntegersAddUpExactly) {
   const Batch batch = random_batch(Bags::Layout::fixed, 6007, 5, 100);
-  const Snapshot snapshot = backend.transpose(batch, 100, Mode::sum);
+  const OwnedTransposed owned = backend.transpose(batch, 100, Mode::sum);
   for (const Dense& grad_output : small_integers(6007)) {
     const Dense table{100, grad_output.width};
-    EXPECT_EQ(backend.backward(grad_output, snapshot),
+    EXPECT_EQ(backend.backward(grad_output, owned),
               reference::backward(grad_output, table, batch, Mode::sum).exact);
   }
 }
@@ -82,22 +82,22 @@ TEST_P(Backward, TakesStridedAndMisalignedMatrices) {
 }
 
 TEST_P(Backward, AccumulatesIntoTheNamedRowsOnly) {
-  const Snapshot snapshot = backend.transpose(csr_bags({1, 1, 4}, {0, 2, 3}), 6, Mode::sum);
+  const OwnedTransposed owned = backend.transpose(csr_bags({1, 1, 4}, {0, 2, 3}), 6, Mode::sum);
   for (const DType dtype : all_dtypes) {
     const Dense start = rows_of({NAN, 2, 3, 4, 5, 6}, 4, {dtype});
-    EXPECT_EQ(backend.backward_accumulate(rows_of({10, 100}), snapshot, start),
+    EXPECT_EQ(backend.backward_accumulate(rows_of({10, 100}), owned, start),
               rows_of({NAN, 22, 3, 4, 105, 6}));
   }
 }
 
 TEST_P(Backward, SpareCapacityIsMarkedAndZeroed) {
-  const Snapshot snapshot = backend.transpose(fixed_bags({4, 1, 4, 4}, 2), 6, Mode::sum);
+  const OwnedTransposed owned = backend.transpose(fixed_bags({4, 1, 4, 4}, 2), 6, Mode::sum);
   for (const std::int64_t capacity : {3, 4, 5000}) {
     Integers rows{1, 4};
     Numbers values{1, 21};
     rows.resize(capacity, -1);
     values.resize(capacity, 0);
-    const Sparse sparse = backend.backward_compressed(rows_of({1, 10}), snapshot, capacity);
+    const Sparse sparse = backend.backward_compressed(rows_of({1, 10}), owned, capacity);
     EXPECT_EQ(sparse.rows, rows);
     EXPECT_EQ(sparse.values, rows_of(values));
     EXPECT_EQ(sparse.count, 2);
@@ -105,10 +105,10 @@ TEST_P(Backward, SpareCapacityIsMarkedAndZeroed) {
 }
 
 TEST_P(Backward, NoIndicesGiveAZeroGradient) {
-  const Snapshot snapshot = backend.transpose(csr_bags({}, {0, 0, 0}), 6, Mode::mean);
-  EXPECT_EQ(backend.backward(rows_of({1, 1}), snapshot), rows_of({0, 0, 0, 0, 0, 0}));
-  EXPECT_EQ(backend.backward_compressed(rows_of({1, 1}), snapshot, 0).count, 0);
-  const Sparse sparse = backend.backward_compressed(rows_of({1, 1}), snapshot, 2);
+  const OwnedTransposed owned = backend.transpose(csr_bags({}, {0, 0, 0}), 6, Mode::mean);
+  EXPECT_EQ(backend.backward(rows_of({1, 1}), owned), rows_of({0, 0, 0, 0, 0, 0}));
+  EXPECT_EQ(backend.backward_compressed(rows_of({1, 1}), owned, 0).count, 0);
+  const Sparse sparse = backend.backward_compressed(rows_of({1, 1}), owned, 2);
   EXPECT_EQ(sparse.rows, (Integers{-1, -1}));
   EXPECT_EQ(sparse.values, rows_of({0, 0}));
 }
@@ -131,9 +131,10 @@ TEST_P(Backward, IndicesOutsidePartialOffsetsGetNoGradient) {
 }
 
 TEST_P(Backward, SixteenBitSumsDoNotStall) {
-  const Snapshot snapshot = backend.transpose(fixed_bags(Integers(4096, 2), 4096), 3, Mode::sum);
+  const OwnedTransposed owned =
+      backend.transpose(fixed_bags(Integers(4096, 2), 4096), 3, Mode::sum);
   for (const DType dtype : {DType::float16, DType::bfloat16}) {
-    EXPECT_EQ(backend.backward(rows_of(Numbers(4096, 1), 4, {dtype}), snapshot, {dtype}),
+    EXPECT_EQ(backend.backward(rows_of(Numbers(4096, 1), 4, {dtype}), owned, {dtype}),
               rows_of({0, 0, 4096}));
   }
 }
@@ -144,20 +145,20 @@ TEST_P(Backward, TheFirstOfEqualsWinsALongBagsMax) {
   indices[50000] = 1;
   indices.back() = 2;
   for (const Batch& batch : {one_bag(indices), csr_bags(indices, {0, 100000})}) {
-    const Snapshot snapshot =
+    const OwnedTransposed owned =
         backend.forward_and_transpose(rows_of({1, NAN, 5, 5}), batch, Mode::max);
-    EXPECT_EQ(snapshot.output, rows_of({5}));
-    EXPECT_EQ(backend.backward(rows_of({1}), snapshot), rows_of({0, 0, 0, 1}));
+    EXPECT_EQ(owned.output, rows_of({5}));
+    EXPECT_EQ(backend.backward(rows_of({1}), owned), rows_of({0, 0, 0, 1}));
   }
 }
 
 TEST_P(Backward, AStrideOfZeroRepeatsOneRow) {
-  const Snapshot snapshot = backend.transpose(csr_bags({1, 1, 4}, {0, 2, 3}), 6, Mode::sum);
+  const OwnedTransposed owned = backend.transpose(csr_bags({1, 1, 4}, {0, 2, 3}), 6, Mode::sum);
   const DeviceMatrix one_row(backend.where, rows_of({1}));
   const Matrix<float> grad_output{one_row.as<float>().data, 2, 4, 0};
   const DeviceMatrix out(backend.where, 6, 4);
   backend.run(backward_scratch_bytes(grad_output, 3),
-              [&](const auto& device) { backward(device, grad_output, snapshot.t, out.view()); });
+              [&](const auto& device) { backward(device, grad_output, owned.t, out.view()); });
   EXPECT_EQ(out.read(), rows_of({0, 2, 0, 0, 1, 0}));
 }
 

@@ -15,9 +15,9 @@ std::vector<Dense> results_of(const Backend& backend) {
   for (const auto layout : {Bags::Layout::fixed, Bags::Layout::csr, Bags::Layout::coo}) {
     const Batch batch = randomly_weighted(random_batch(layout, 4000, 20, 2000));
     for (const Mode mode : {Mode::sum, Mode::mean}) {
-      const Snapshot snapshot = backend.forward_and_transpose(table, batch, mode);
-      results.push_back(snapshot.output);
-      results.push_back(backend.backward(grad_output, snapshot));
+      const OwnedTransposed owned = backend.forward_and_transpose(table, batch, mode);
+      results.push_back(owned.output);
+      results.push_back(backend.backward(grad_output, owned));
       results.push_back(backend.weights_grad(grad_output, table, batch, mode));
     }
   }

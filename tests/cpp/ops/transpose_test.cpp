@@ -9,18 +9,18 @@ namespace {
 
 CUEMBED_TEST_SUITE(Transpose, Where::cpu, Where::gpu);
 
-void expect_reference(const Backend& backend, const Snapshot& snapshot, const Batch& batch) {
-  const std::int64_t num_rows = snapshot.t.num_rows();
-  std::vector<Entry> entries = reference::entries(batch, snapshot.t.mode(), num_rows);
+void expect_reference(const Backend& backend, const OwnedTransposed& owned, const Batch& batch) {
+  const std::int64_t num_rows = owned.t.num_rows();
+  std::vector<Entry> entries = reference::entries(batch, owned.t.mode(), num_rows);
   std::stable_sort(entries.begin(), entries.end(),
                    [](const Entry& a, const Entry& b) { return a.row < b.row; });
-  const TransposeSummary summary = snapshot.summary();
+  const TransposeSummary summary = owned.summary();
   ASSERT_EQ(summary.entries, static_cast<int>(entries.size()));
   EXPECT_EQ(summary.distinct_rows,
             static_cast<int>(reference::distinct_rows(batch, num_rows).size()));
   EXPECT_EQ(summary.faulty, 0);
 
-  const Coo coo = backend.to_coo(snapshot);
+  const Coo coo = backend.to_coo(owned);
   for (std::size_t i = 0; i < entries.size(); ++i) {
     ASSERT_EQ(coo.rows[i], entries[i].row) << "entry " << i;
     ASSERT_EQ(coo.bag_ids[i], entries[i].bag) << "entry " << i;
@@ -30,21 +30,21 @@ void expect_reference(const Backend& backend, const Snapshot& snapshot, const Ba
 
 TEST_P(Transpose, IsSortedByRowAndStable) {
   const Batch batch = weighted(csr_bags({4, 1, 4, 4, 0}, {0, 3, 3, 5}), {10, 20, 30, 40, 50});
-  const Snapshot snapshot = backend.transpose(batch, 6, Mode::sum);
-  const Coo coo = backend.to_coo(snapshot);
+  const OwnedTransposed owned = backend.transpose(batch, 6, Mode::sum);
+  const Coo coo = backend.to_coo(owned);
   EXPECT_EQ(coo.rows, (Integers{0, 1, 4, 4, 4}));
   EXPECT_EQ(coo.bag_ids, (Integers{2, 0, 0, 0, 2}));
   EXPECT_EQ(coo.weights, (Numbers{50, 20, 10, 30, 40}));
-  EXPECT_EQ(snapshot.t.num_rows(), 6);
-  EXPECT_EQ(snapshot.t.output_rows(), 3);
-  EXPECT_EQ(snapshot.t.nnz(), 5);
+  EXPECT_EQ(owned.t.num_rows(), 6);
+  EXPECT_EQ(owned.t.output_rows(), 3);
+  EXPECT_EQ(owned.t.nnz(), 5);
 }
 
 TEST_P(Transpose, MatchesTheReferenceAloneAndFromForward) {
   const Dense table = random_matrix(700, 2);
   for (const Scenario& s : scenarios(523, 11, 700)) {
     SCOPED_TRACE(s.name);
-    const Snapshot both = backend.forward_and_transpose(table, s.batch, s.mode);
+    const OwnedTransposed both = backend.forward_and_transpose(table, s.batch, s.mode);
     EXPECT_EQ(both.output, backend.forward(table, s.batch, s.mode));
     expect_reference(backend, both, s.batch);
     if (s.mode != Mode::max) {
@@ -94,13 +94,13 @@ TEST_P(Transpose, KeepsWeightsOfEachTypeExactly) {
 
 TEST_P(Transpose, NeverRereadsItsInput) {
   DeviceBags bags(backend.where, csr_bags({5, 2, 3}, {0, 1, 3}));
-  Snapshot snapshot{Memory::workspace(backend.where, transposed_bytes(bags.view, Mode::mean))};
+  OwnedTransposed owned{Memory::workspace(backend.where, transposed_bytes(bags.view, Mode::mean))};
   backend.run(transpose_scratch_bytes(bags.view, Mode::mean), [&](const auto& device) {
-    snapshot.t = transpose(device, bags.view, 6, Mode::mean, snapshot.storage.buffer());
+    owned.t = transpose(device, bags.view, 6, Mode::mean, owned.storage.buffer());
   });
   bags.indices.write({0, 0, 0});
   bags.cuts.write({0, 3, 3});
-  EXPECT_EQ(backend.backward(rows_of({1, 4}), snapshot), rows_of({0, 0, 2, 2, 0, 1}));
+  EXPECT_EQ(backend.backward(rows_of({1, 4}), owned), rows_of({0, 0, 2, 2, 0, 1}));
 }
 
 // Each of the GPU's sort kernels on few blocks and keys, which compute-sanitizer gets through soon.

@@ -30,13 +30,13 @@ void expect_steps_match(const Backend& backend, Model model, const Batch& batch,
   for (int step = 0; step < 2; ++step) {
     const Trained before = optimizer.read();
     model.tables = before.tables;
-    const Snapshot snapshot =
+    const OwnedTransposed owned =
         model.tables.size() > 1
             ? set.forward_and_transpose(batch)
             : backend.forward_and_transpose(model.tables[0], batch, model.features[0].mode);
     const Dense grad_output = whole_numbers(model.output_rows(batch), model.output_width(),
                                             gradient_format(model, step), step);
-    optimizer.step(grad_output, snapshot);
+    optimizer.step(grad_output, owned);
     EXPECT_TRUE(is_update(optimizer.read(), before, rule, lr,
                           reference::backward(grad_output, model, batch)));
   }

@@ -20,10 +20,10 @@ void run_typed(const Backend& backend, std::size_t scratch_bytes, const DeviceMa
 }
 
 template <class F>
-void run_backward(const Backend& backend, const Dense& grad_output, const Snapshot& snapshot,
+void run_backward(const Backend& backend, const Dense& grad_output, const OwnedTransposed& owned,
                   const F& call) {
   const DeviceMatrix input(backend.where, grad_output);
-  run_typed(backend, backward_scratch_bytes(input.view(), snapshot.t.nnz()), input, call);
+  run_typed(backend, backward_scratch_bytes(input.view(), owned.t.nnz()), input, call);
 }
 
 }  // namespace
@@ -56,7 +56,7 @@ Backend::Backend(Where place, int cpu_threads)
       cpu_{cpu_threads},
       gpu_(place == Where::gpu ? std::make_shared<Gpu>() : nullptr) {}
 
-TransposeSummary Snapshot::summary() const {
+TransposeSummary OwnedTransposed::summary() const {
   TransposeSummary result{};
   storage.read(&result, sizeof(result),
                reinterpret_cast<const char*>(t.summary()) - storage.data());
@@ -75,12 +75,12 @@ Dense Backend::forward(const Dense& table, const Batch& batch, Mode mode, Format
   return output.read();
 }
 
-Snapshot Backend::forward_and_transpose(const Dense& table, const Batch& batch, Mode mode,
-                                        Format out) const {
+OwnedTransposed Backend::forward_and_transpose(const Dense& table, const Batch& batch, Mode mode,
+                                               Format out) const {
   const DeviceMatrix input(where, table);
   const DeviceBags bags(where, batch);
   const DeviceMatrix output(where, batch.output_rows(mode), table.width, out);
-  Snapshot result{Memory::workspace(where, transposed_bytes(bags.view, mode, table.width))};
+  OwnedTransposed result{Memory::workspace(where, transposed_bytes(bags.view, mode, table.width))};
   run_typed(*this, forward_and_transpose_scratch_bytes(input.view(), bags.view, mode), input,
             [&](const auto& device, auto typed) {
               result.t = cuembed::forward_and_transpose(device, typed, bags.view, mode,
@@ -91,9 +91,9 @@ Snapshot Backend::forward_and_transpose(const Dense& table, const Batch& batch, 
   return result;
 }
 
-Snapshot Backend::transpose(const Batch& batch, std::int64_t num_rows, Mode mode) const {
+OwnedTransposed Backend::transpose(const Batch& batch, std::int64_t num_rows, Mode mode) const {
   const DeviceBags bags(where, batch);
-  Snapshot result{Memory::workspace(where, transposed_bytes(bags.view, mode))};
+  OwnedTransposed result{Memory::workspace(where, transposed_bytes(bags.view, mode))};
   run(transpose_scratch_bytes(bags.view, mode), [&](const auto& device) {
     result.t = cuembed::transpose(device, bags.view, num_rows, mode, result.storage.buffer());
   });
@@ -101,35 +101,35 @@ Snapshot Backend::transpose(const Batch& batch, std::int64_t num_rows, Mode mode
   return result;
 }
 
-Coo Backend::to_coo(const Snapshot& snapshot) const {
-  const std::int64_t entries = snapshot.summary().entries;
+Coo Backend::to_coo(const OwnedTransposed& owned) const {
+  const std::int64_t entries = owned.summary().entries;
   const DeviceIntegers rows(where, entries, true);
   const DeviceIntegers bag_ids(where, entries, false);
   const DeviceMatrix weights(where, entries, 1, {DType::float64});
   run(0, [&](const auto& device) {
-    cuembed::to_coo(device, snapshot.t, rows.view(), bag_ids.view(), weights.floats());
+    cuembed::to_coo(device, owned.t, rows.view(), bag_ids.view(), weights.floats());
   });
   return {rows.read(), bag_ids.read(), weights.read().values};
 }
 
-Dense Backend::backward(const Dense& grad_output, const Snapshot& snapshot, Format out) const {
-  const DeviceMatrix output(where, snapshot.t.num_rows(), grad_output.width, out);
-  run_backward(*this, grad_output, snapshot, [&](const auto& device, auto typed) {
-    cuembed::backward(device, typed, snapshot.t, output.view());
+Dense Backend::backward(const Dense& grad_output, const OwnedTransposed& owned, Format out) const {
+  const DeviceMatrix output(where, owned.t.num_rows(), grad_output.width, out);
+  run_backward(*this, grad_output, owned, [&](const auto& device, auto typed) {
+    cuembed::backward(device, typed, owned.t, output.view());
   });
   return output.read();
 }
 
-Dense Backend::backward_accumulate(const Dense& grad_output, const Snapshot& snapshot,
+Dense Backend::backward_accumulate(const Dense& grad_output, const OwnedTransposed& owned,
                                    const Dense& start) const {
   const DeviceMatrix output(where, start);
-  run_backward(*this, grad_output, snapshot, [&](const auto& device, auto typed) {
-    cuembed::backward_accumulate(device, typed, snapshot.t, output.view());
+  run_backward(*this, grad_output, owned, [&](const auto& device, auto typed) {
+    cuembed::backward_accumulate(device, typed, owned.t, output.view());
   });
   return output.read();
 }
 
-Sparse Backend::backward_compressed(const Dense& grad_output, const Snapshot& snapshot,
+Sparse Backend::backward_compressed(const Dense& grad_output, const OwnedTransposed& owned,
                                     std::int64_t capacity, Format out, bool int64) const {
   const DeviceIntegers rows(where, capacity, int64);
   const DeviceMatrix values(where, capacity, grad_output.width, out);
@@ -137,8 +137,8 @@ Sparse Backend::backward_compressed(const Dense& grad_output, const Snapshot& sn
   const DeviceIntegers faulty(where, 1, false);
   const CompressedGrad grad{rows.view(), values.view(), count.view(),
                             static_cast<std::int32_t*>(faulty.view().data)};
-  run_backward(*this, grad_output, snapshot, [&](const auto& device, auto typed) {
-    cuembed::backward_compressed(device, typed, snapshot.t, grad);
+  run_backward(*this, grad_output, owned, [&](const auto& device, auto typed) {
+    cuembed::backward_compressed(device, typed, owned.t, grad);
   });
   return {rows.read(), values.read(), count.read()[0], faulty.read()[0] != 0};
 }

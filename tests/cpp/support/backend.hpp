@@ -13,7 +13,7 @@
 namespace cuembed::test {
 
 /// A transpose with its storage and, if forward made it, the output.
-struct Snapshot {
+struct OwnedTransposed {
   Memory storage;
   Transposed t = {};
   Dense output = {};
@@ -40,14 +40,14 @@ class Backend {
 
   Dense forward(const Dense& table, const Batch& batch, Mode mode, Format out = {},
                 Sums sums = Sums::wide) const;
-  Snapshot forward_and_transpose(const Dense& table, const Batch& batch, Mode mode,
-                                 Format out = {}) const;
-  Snapshot transpose(const Batch& batch, std::int64_t num_rows, Mode mode) const;
-  Coo to_coo(const Snapshot& snapshot) const;
-  Dense backward(const Dense& grad_output, const Snapshot& snapshot, Format out = {}) const;
-  Dense backward_accumulate(const Dense& grad_output, const Snapshot& snapshot,
+  OwnedTransposed forward_and_transpose(const Dense& table, const Batch& batch, Mode mode,
+                                        Format out = {}) const;
+  OwnedTransposed transpose(const Batch& batch, std::int64_t num_rows, Mode mode) const;
+  Coo to_coo(const OwnedTransposed& owned) const;
+  Dense backward(const Dense& grad_output, const OwnedTransposed& owned, Format out = {}) const;
+  Dense backward_accumulate(const Dense& grad_output, const OwnedTransposed& owned,
                             const Dense& start) const;
-  Sparse backward_compressed(const Dense& grad_output, const Snapshot& snapshot,
+  Sparse backward_compressed(const Dense& grad_output, const OwnedTransposed& owned,
                              std::int64_t capacity, Format out = {}, bool int64 = true) const;
   Dense weights_grad(const Dense& grad_output, const Dense& table, const Batch& batch, Mode mode,
                      DType out = DType::float32) const;

@@ -59,10 +59,10 @@ void DeviceSet::run_on_gradient(std::size_t scratch_bytes, InMatrix gradient, co
 }
 
 template <class F>
-void DeviceSet::run_backward(const Dense& grad_output, const Snapshot& snapshot,
+void DeviceSet::run_backward(const Dense& grad_output, const OwnedTransposed& owned,
                              const F& call) const {
   const DeviceMatrix input(backend_.where, grad_output);
-  run_on_gradient(backward_scratch_bytes(layout(), input.view(), snapshot.t.nnz()), input.view(),
+  run_on_gradient(backward_scratch_bytes(layout(), input.view(), owned.t.nnz()), input.view(),
                   call);
 }
 
@@ -109,10 +109,10 @@ Dense DeviceSet::forward(const Batch& batch) const {
   return output.read();
 }
 
-Snapshot DeviceSet::forward_and_transpose(const Batch& batch) const {
+OwnedTransposed DeviceSet::forward_and_transpose(const Batch& batch) const {
   const DeviceBags bags(backend_.where, batch);
   const DeviceMatrix output = output_for(bags.view);
-  Snapshot result{Memory::workspace(backend_.where, transposed_bytes(layout(), bags.view))};
+  OwnedTransposed result{Memory::workspace(backend_.where, transposed_bytes(layout(), bags.view))};
   run(forward_and_transpose_scratch_bytes(layout(), bags.view),
       [&](const auto& device, const auto& set) {
         result.t = cuembed::forward_and_transpose(device, set, bags.view, output.view(),
@@ -123,9 +123,9 @@ Snapshot DeviceSet::forward_and_transpose(const Batch& batch) const {
   return result;
 }
 
-Snapshot DeviceSet::transpose(const Batch& batch) const {
+OwnedTransposed DeviceSet::transpose(const Batch& batch) const {
   const DeviceBags bags(backend_.where, batch);
-  Snapshot result{Memory::workspace(backend_.where, transposed_bytes(layout(), bags.view))};
+  OwnedTransposed result{Memory::workspace(backend_.where, transposed_bytes(layout(), bags.view))};
   run(transpose_scratch_bytes(layout(), bags.view), [&](const auto& device, const auto& set) {
     result.t = cuembed::transpose(device, set, bags.view, result.storage.buffer());
   });
@@ -133,29 +133,30 @@ Snapshot DeviceSet::transpose(const Batch& batch) const {
   return result;
 }
 
-std::vector<Dense> DeviceSet::backward(const Dense& grad_output, const Snapshot& snapshot) const {
+std::vector<Dense> DeviceSet::backward(const Dense& grad_output,
+                                       const OwnedTransposed& owned) const {
   std::vector<DeviceMatrix> outputs;
   for (const OutMatrix& table : views_of(tables_)) {
     outputs.emplace_back(backend_.where, table.rows, table.width, format_);
   }
-  run_backward(grad_output, snapshot, [&](const auto& device, const auto& set, auto typed) {
-    cuembed::backward(device, set, typed, snapshot.t, views_of(outputs));
+  run_backward(grad_output, owned, [&](const auto& device, const auto& set, auto typed) {
+    cuembed::backward(device, set, typed, owned.t, views_of(outputs));
   });
   return read_all(outputs);
 }
 
 std::vector<Dense> DeviceSet::backward_accumulate(const Dense& grad_output,
-                                                  const Snapshot& snapshot,
+                                                  const OwnedTransposed& owned,
                                                   const std::vector<Dense>& start) const {
   const std::vector<DeviceMatrix> outputs = guarded(backend_.where, start);
-  run_backward(grad_output, snapshot, [&](const auto& device, const auto& set, auto typed) {
-    cuembed::backward_accumulate(device, set, typed, snapshot.t, views_of(outputs));
+  run_backward(grad_output, owned, [&](const auto& device, const auto& set, auto typed) {
+    cuembed::backward_accumulate(device, set, typed, owned.t, views_of(outputs));
   });
   return read_all(outputs);
 }
 
 std::vector<Sparse> DeviceSet::backward_compressed(const Dense& grad_output,
-                                                   const Snapshot& snapshot,
+                                                   const OwnedTransposed& owned,
                                                    const Integers& capacities) const {
   struct Outputs {
     DeviceIntegers rows;
@@ -175,8 +176,8 @@ std::vector<Sparse> DeviceSet::backward_compressed(const Dense& grad_output,
     grads.push_back({own.rows.view(), own.values.view(), own.count.view(),
                      static_cast<std::int32_t*>(own.faulty.view().data)});
   }
-  run_backward(grad_output, snapshot, [&](const auto& device, const auto& set, auto typed) {
-    cuembed::backward_compressed(device, set, typed, snapshot.t, grads);
+  run_backward(grad_output, owned, [&](const auto& device, const auto& set, auto typed) {
+    cuembed::backward_compressed(device, set, typed, owned.t, grads);
   });
   std::vector<Sparse> result;
   result.reserve(outputs.size());
@@ -207,15 +208,15 @@ void DeviceOptimizer::run(std::size_t scratch_bytes, InMatrix gradient, const F&
       });
 }
 
-void DeviceOptimizer::step(const Dense& grad_output, const Snapshot& snapshot) const {
+void DeviceOptimizer::step(const Dense& grad_output, const OwnedTransposed& owned) const {
   const DeviceMatrix input(set_.backend_.where, grad_output);
   const bool is_lone = set_.tables_.size() == 1;
   const OutMatrix table = set_.tables_[0].view();
-  run(is_lone ? step_scratch_bytes(table, input.view(), snapshot.t.nnz())
-              : step_scratch_bytes(set_.layout(), input.view(), snapshot.t.nnz()),
+  run(is_lone ? step_scratch_bytes(table, input.view(), owned.t.nnz())
+              : step_scratch_bytes(set_.layout(), input.view(), owned.t.nnz()),
       input.view(), [&](const auto& device, const auto& optimizer, const auto& set, auto typed) {
-        if (is_lone) return cuembed::step(device, optimizer, table, typed, snapshot.t);
-        cuembed::step(device, optimizer, set, typed, snapshot.t);
+        if (is_lone) return cuembed::step(device, optimizer, table, typed, owned.t);
+        cuembed::step(device, optimizer, set, typed, owned.t);
       });
 }
 

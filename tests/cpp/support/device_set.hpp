@@ -13,12 +13,12 @@ class DeviceSet {
   DeviceSet(const Backend& backend, const Model& model);
 
   Dense forward(const Batch& batch) const;
-  Snapshot forward_and_transpose(const Batch& batch) const;
-  Snapshot transpose(const Batch& batch) const;
-  std::vector<Dense> backward(const Dense& grad_output, const Snapshot& snapshot) const;
-  std::vector<Dense> backward_accumulate(const Dense& grad_output, const Snapshot& snapshot,
+  OwnedTransposed forward_and_transpose(const Batch& batch) const;
+  OwnedTransposed transpose(const Batch& batch) const;
+  std::vector<Dense> backward(const Dense& grad_output, const OwnedTransposed& owned) const;
+  std::vector<Dense> backward_accumulate(const Dense& grad_output, const OwnedTransposed& owned,
                                          const std::vector<Dense>& start) const;
-  std::vector<Sparse> backward_compressed(const Dense& grad_output, const Snapshot& snapshot,
+  std::vector<Sparse> backward_compressed(const Dense& grad_output, const OwnedTransposed& owned,
                                           const Integers& capacities) const;
 
   template <class T>
@@ -39,7 +39,7 @@ class DeviceSet {
   template <class F>
   void run_on_gradient(std::size_t scratch_bytes, InMatrix gradient, const F& call) const;
   template <class F>
-  void run_backward(const Dense& grad_output, const Snapshot& snapshot, const F& call) const;
+  void run_backward(const Dense& grad_output, const OwnedTransposed& owned, const F& call) const;
 
   const Backend& backend_;
   Format format_;
@@ -56,7 +56,7 @@ class DeviceOptimizer {
   DeviceOptimizer(const DeviceSet& set, const AnyRule& rule, std::optional<std::int64_t> seed = {});
 
   void set_lr(double lr) { lr_.write(rows_of({lr}, 1)); }
-  void step(const Dense& grad_output, const Snapshot& snapshot) const;
+  void step(const Dense& grad_output, const OwnedTransposed& owned) const;
   void apply(const std::vector<Stored>& gradients) const;
   Trained read() const;
 

@@ -40,10 +40,10 @@ class Cache {
     return out.read();
   }
 
-  Snapshot forward_and_transpose(const Batch& batch, Mode mode) const {
+  OwnedTransposed forward_and_transpose(const Batch& batch, Mode mode) const {
     const DeviceBags bags(backend_.where, batch);
     const DeviceMatrix out(backend_.where, batch.output_rows(mode), host.view().width);
-    Snapshot result{
+    OwnedTransposed result{
         Memory::workspace(backend_.where, transposed_bytes(bags.view, mode, host.view().width))};
     run(forward_and_transpose_scratch_bytes(cached_, bags.view, mode),
         [&](const auto& device, const auto& own) {
@@ -108,11 +108,11 @@ struct Schedule {
 
 template <class Rule>
 void step_on(const Backend& backend, const Cache& cache, const Optimizer<Rule>& optimizer,
-             const Snapshot& snapshot) {
-  const DeviceMatrix gradient(backend.where, snapshot.output);
-  cache.run(step_scratch_bytes(*cache, gradient.view(), snapshot.t.nnz()),
+             const OwnedTransposed& owned) {
+  const DeviceMatrix gradient(backend.where, owned.output);
+  cache.run(step_scratch_bytes(*cache, gradient.view(), owned.t.nnz()),
             [&](const auto& device, const auto& own) {
-              step(device, optimizer, own, gradient.as<float>(), snapshot.t);
+              step(device, optimizer, own, gradient.as<float>(), owned.t);
             });
 }
 
@@ -160,10 +160,10 @@ void expect_training_matches(const Backend& backend, const Rule& rule, std::int6
     return random_batch(Bags::Layout::fixed, 40, 4, rows, seed);
   };
   for (unsigned seed = 1; seed <= 5; ++seed) {
-    const Snapshot snapshot = cache.forward_and_transpose(batch(seed), Mode::mean);
+    const OwnedTransposed owned = cache.forward_and_transpose(batch(seed), Mode::mean);
     if (seed % 2 == 0) cache.prefetch(batch(seed + 1));
-    step_on(backend, cache, schedule.with(rule), snapshot);
-    expected.step(snapshot.output, snapshot);
+    step_on(backend, cache, schedule.with(rule), owned);
+    expected.step(owned.output, owned);
   }
   const Stored stored{random_matrix(3, width), Integers{7, 299, 7}};
   const DeviceMatrix values(backend.where, stored.values);
@@ -229,10 +229,10 @@ TEST_P(Cached, AChangeReachesTheTableOnFlushAndTheCacheOnInvalidate) {
 TEST_P(Cached, BadCallsAreRefusedAndTheNextWorks) {
   const Cache cache(backend, counting_table(), 2);
   EXPECT_TRUE(backend.throws<std::out_of_range>("6", [&] { cache.prefetch(one_bag({1, 6})); }));
-  const Snapshot snapshot = cache.forward_and_transpose(one_bag({1}), Mode::sum);
+  const OwnedTransposed owned = cache.forward_and_transpose(one_bag({1}), Mode::sum);
   const Schedule schedule(backend.where);
   EXPECT_TRUE(backend.throws<std::invalid_argument>(
-      "carry_state", [&] { step_on(backend, cache, schedule.with(adam), snapshot); }));
+      "carry_state", [&] { step_on(backend, cache, schedule.with(adam), owned); }));
   EXPECT_TRUE(backend.throws<std::invalid_argument>("the cache needs", [&] {
     cache.run(0, [&](const auto& device, const auto& own) {
       static_cast<void>(CachedTable<float>(device, own.table(), 2, Buffer{}));

@@ -1,7 +1,7 @@
 #include <cmath>
 
 #include "support/backend.hpp"
-#include "support/reference.hpp"
+#include "support/model.hpp"
 
 namespace cuembed::test {
 namespace {
@@ -84,16 +84,46 @@ TEST_P(Quantized, RefusesPackedRowsOfAnotherShapeOrPlace) {
   EXPECT_TRUE(refuses("packed is null", nullptr, 16, 16));
 }
 
-TEST_P(Quantized, ASetHasOneFormat) {
+TEST_P(Quantized, ASetMixesFormatsWithFloatTablesAndRefusesTraining) {
   const Packed first(backend, random_matrix(4, 8), Quantization::int8);
-  const Packed second(backend, random_matrix(4, 8), Quantization::fp8_e4m3);
-  const Memory storage(backend.where, table_set_bytes(2, 1));
-  EXPECT_TRUE(backend.throws<std::invalid_argument>("table 1 has another format", [&] {
-    backend.run(0, [&](const auto& device) {
-      const QuantizedTableSet set(device, {first.view, second.view}, {{0, Mode::sum}},
-                                  storage.buffer());
-    });
+  const Packed second(backend, random_matrix(6, 5), Quantization::fp8_e4m3);
+  const Model model{
+      {first.numbers(backend), second.numbers(backend), random_matrix(9, 16, {DType::float16})},
+      {{1, Mode::sum}, {2, Mode::mean}, {0, Mode::max}, {1, Mode::mean}}};
+  const DeviceMatrix plain(backend.where, model.tables[2]);
+  const Batch batch = random_batch(model, Bags::Layout::csr, 20, 3);
+  const DeviceBags bags(backend.where, batch);
+  const Memory storage(backend.where, table_set_bytes(3, 4));
+  std::optional<TableSet<void>> set;
+  backend.run(0, [&](const auto& device) {
+    set = TableSet<void>(device, {first.view, second.view, plain.as<float16>()}, model.features,
+                         storage.buffer());
+  });
+  const DeviceMatrix out(backend.where, 20, model.output_width());
+  backend.run(forward_scratch_bytes(*set, bags.view),
+              [&](const auto& device) { forward(device, *set, bags.view, out.view()); });
+  EXPECT_TRUE(matches(out.read(), reference::forward(model, batch), DType::float32));
+  EXPECT_TRUE(backend.throws<std::invalid_argument>("a quantized table has no gradient", [&] {
+    backend.run(0, [&](const auto& device) { transpose(device, *set, bags.view, {}); });
   }));
+}
+
+TEST_P(Quantized, ASetOfOnlyQuantizedTablesMayMixFormatsToo) {
+  const Packed first(backend, random_matrix(4, 8), Quantization::int4);
+  const Packed second(backend, random_matrix(6, 8), Quantization::fp8_e5m2);
+  const Model model{{first.numbers(backend), second.numbers(backend)},
+                    {{0, Mode::sum}, {1, Mode::sum}}};
+  const Batch batch = random_batch(model, Bags::Layout::fixed, 5, 3);
+  const DeviceBags bags(backend.where, batch);
+  const Memory storage(backend.where, table_set_bytes(2, 2));
+  std::optional<QuantizedTableSet> set;
+  backend.run(0, [&](const auto& device) {
+    set = QuantizedTableSet(device, {first.view, second.view}, model.features, storage.buffer());
+  });
+  const DeviceMatrix out(backend.where, 5, 16);
+  backend.run(forward_scratch_bytes(*set, bags.view),
+              [&](const auto& device) { forward(device, *set, bags.view, out.view()); });
+  EXPECT_TRUE(matches(out.read(), reference::forward(model, batch), DType::float32));
 }
 
 }  // namespace

@@ -91,9 +91,9 @@ TEST_P(SetErrors, OneBadStoredGradientStopsThemAll) {
 TEST_P(SetErrors, TooSmallACapacityIsReported) {
   const DeviceSet set(backend,
                       {{counting_table(), counting_table()}, {{0, Mode::sum}, {1, Mode::sum}}});
-  const Snapshot snapshot = set.transpose(fixed_bags({1, 1, 1, 4, 0, 3}, 2));
+  const OwnedTransposed owned = set.transpose(fixed_bags({1, 1, 1, 4, 0, 3}, 2));
   EXPECT_TRUE(backend.throws<std::invalid_argument>("3 distinct rows, but its capacity is 2", [&] {
-    EXPECT_TRUE(set.backward_compressed(rows_of({1}, 8), snapshot, {1, 2})[1].faulty);
+    EXPECT_TRUE(set.backward_compressed(rows_of({1}, 8), owned, {1, 2})[1].faulty);
   }));
 }
 
@@ -129,17 +129,17 @@ TEST_P(SetErrors, WhatDoesNotFitTheSetIsRefused) {
   EXPECT_REFUSED("only forward can make it", set.transpose(batch));
   EXPECT_REFUSED("takes no bag_ids", sequences.forward(coo_bags({1}, {0}, 1)));
 
-  const Snapshot snapshot = set.forward_and_transpose(batch);
+  const OwnedTransposed owned = set.forward_and_transpose(batch);
   const Dense grad_output = rows_of({1}, 8);
-  EXPECT_REFUSED("t was made for", swapped.backward(grad_output, snapshot));
-  EXPECT_REFUSED("t was made for", backend.backward(grad_output, snapshot));
+  EXPECT_REFUSED("t was made for", swapped.backward(grad_output, owned));
+  EXPECT_REFUSED("t was made for", backend.backward(grad_output, owned));
   EXPECT_REFUSED("t was made for",
                  set.backward(grad_output, backend.transpose(batch, 12, Mode::sum)));
-  EXPECT_REFUSED("grad_output is 1 x 4, expected 1 x 8", set.backward(rows_of({1}), snapshot));
+  EXPECT_REFUSED("grad_output is 1 x 4, expected 1 x 8", set.backward(rows_of({1}), owned));
   EXPECT_REFUSED("1 gradients for 2 tables",
-                 set.backward_accumulate(grad_output, snapshot, {tables[0]}));
+                 set.backward_accumulate(grad_output, owned, {tables[0]}));
   EXPECT_REFUSED("is 6 x 8, expected 6 x 4",
-                 set.backward_accumulate(grad_output, snapshot, {tables[0], counting_table(8)}));
+                 set.backward_accumulate(grad_output, owned, {tables[0], counting_table(8)}));
 }
 
 TEST_P(SetErrors, BadUpdatesAreRefused) {
@@ -155,12 +155,12 @@ TEST_P(SetErrors, BadUpdatesAreRefused) {
   EXPECT_REFUSED("gradient 1 has another type",
                  optimizer.apply({{counting_table()}, {counting_table(4, {DType::float16})}}));
 
-  const Snapshot snapshot = set.transpose(one_bag({1}));
+  const OwnedTransposed owned = set.transpose(one_bag({1}));
   const DeviceMatrix upstream(backend.where, rows_of({1}, 4, {DType::float64}));
   const Matrix<float> grad_output = upstream.as<float>();
   const auto step_with = [&](const Optimizer<Adagrad>& changed, auto gradient) {
     backend.run(step_scratch_bytes(set.as<float>(), gradient, 1), [&](const auto& device) {
-      step(device, changed, set.as<float>(), gradient, snapshot.t);
+      step(device, changed, set.as<float>(), gradient, owned.t);
     });
   };
   const Optimizer<Adagrad> good = optimizer.with(Adagrad{});

@@ -7,25 +7,24 @@ using Layout = Bags::Layout;
 
 CUEMBED_TEST_SUITE(Sets, Where::cpu, Where::gpu);
 
-std::vector<TableStart> table_starts(const Snapshot& snapshot, std::size_t tables) {
+std::vector<TableStart> table_starts(const OwnedTransposed& owned, std::size_t tables) {
   std::vector<TableStart> starts(tables + 1);
-  snapshot.storage.read(
-      starts.data(), starts.size() * sizeof(TableStart),
-      reinterpret_cast<const char*>(snapshot.t.table_starts()) - snapshot.storage.data());
+  owned.storage.read(starts.data(), starts.size() * sizeof(TableStart),
+                     reinterpret_cast<const char*>(owned.t.table_starts()) - owned.storage.data());
   return starts;
 }
 
 /// With room to spare in every other table, and none in the rest.
-void expect_compressed(const DeviceSet& set, const Dense& grad_output, const Snapshot& snapshot,
+void expect_compressed(const DeviceSet& set, const Dense& grad_output, const OwnedTransposed& owned,
                        const std::vector<TableGradient>& expected) {
-  const std::vector<TableStart> starts = table_starts(snapshot, expected.size());
+  const std::vector<TableStart> starts = table_starts(owned, expected.size());
   Integers capacities;
   for (std::size_t i = 0; i < expected.size(); ++i) {
     const auto count = static_cast<std::int64_t>(expected[i].rows.size());
     EXPECT_EQ(starts[i + 1].rows_before - starts[i].rows_before, count);
     capacities.push_back(count + (i % 2 == 0 ? 3 : 0));
   }
-  const std::vector<Sparse> sparse = set.backward_compressed(grad_output, snapshot, capacities);
+  const std::vector<Sparse> sparse = set.backward_compressed(grad_output, owned, capacities);
   for (std::size_t i = 0; i < expected.size(); ++i) {
     Integers rows = expected[i].rows;
     EXPECT_EQ(sparse[i].count, static_cast<std::int64_t>(rows.size()));
@@ -42,10 +41,10 @@ void expect_compressed(const DeviceSet& set, const Dense& grad_output, const Sna
 }
 
 void expect_gradients(const DeviceSet& set, const Model& model, const Dense& grad_output,
-                      const Snapshot& snapshot, std::vector<TableGradient> expected) {
-  expect_compressed(set, grad_output, snapshot, expected);
-  const std::vector<Dense> full = set.backward(grad_output, snapshot);
-  const std::vector<Dense> added = set.backward_accumulate(grad_output, snapshot, model.tables);
+                      const OwnedTransposed& owned, std::vector<TableGradient> expected) {
+  expect_compressed(set, grad_output, owned, expected);
+  const std::vector<Dense> full = set.backward(grad_output, owned);
+  const std::vector<Dense> added = set.backward_accumulate(grad_output, owned, model.tables);
   for (std::size_t i = 0; i < expected.size(); ++i) {
     Expected& sums = expected[i].sums;
     EXPECT_TRUE(matches(full[i], sums, grad_output.format.dtype)) << "table " << i;
@@ -64,14 +63,13 @@ void expect_every_call_matches(const Backend& backend, const Model& model, const
   const DeviceSet set(backend, model);
   const Expected output = reference::forward(model, batch);
   EXPECT_TRUE(matches(set.forward(batch), output, format.dtype));
-  const Snapshot snapshot = set.forward_and_transpose(batch);
-  EXPECT_TRUE(matches(snapshot.output, output, format.dtype));
+  const OwnedTransposed owned = set.forward_and_transpose(batch);
+  EXPECT_TRUE(matches(owned.output, output, format.dtype));
 
   const Dense grad_output = random_matrix(output.exact.rows, output.exact.width, format, 9);
-  expect_gradients(set, model, grad_output, snapshot,
-                   reference::backward(grad_output, model, batch));
+  expect_gradients(set, model, grad_output, owned, reference::backward(grad_output, model, batch));
   if (!model.has(Mode::max)) {
-    EXPECT_EQ(set.backward(grad_output, set.transpose(batch)), set.backward(grad_output, snapshot));
+    EXPECT_EQ(set.backward(grad_output, set.transpose(batch)), set.backward(grad_output, owned));
   }
 }
 

@@ -89,10 +89,17 @@ std::string join_text(const Pieces&... pieces) {
   return text.str();
 }
 
+/// It is out of line, and takes string literals as pointers, so that the many checks share a few
+/// copies of it. That keeps them quick to compile.
+template <class... Pieces>
+[[noreturn, gnu::cold, gnu::noinline]] void refuse(Operation operation, Pieces... pieces) {
+  throw std::invalid_argument(join_text(name_of(operation), ": ", pieces...));
+}
+
 /// Throws `std::invalid_argument`, with the pieces joined as its message, unless `holds`.
 template <class... Pieces>
 void require(bool holds, Operation operation, const Pieces&... pieces) {
-  if (!holds) throw std::invalid_argument(join_text(name_of(operation), ": ", pieces...));
+  if (!holds) refuse(operation, pieces...);
 }
 
 inline std::string describe(Operation operation, const Fault& fault) {

@@ -151,6 +151,9 @@ struct Lookups {
 // An enum may have been cast from any integer, and dispatch would take an unknown value for one of
 // the known ones.
 
+/// Bags for which the engine is not to compile its schedule for bags of one length.
+struct RaggedLookups : Lookups {};
+
 inline void check_mode(Operation operation, Mode mode) {
   require(mode <= Mode::concat, operation, "mode is ", static_cast<int>(mode),
           ", expected sum, mean, max or concat");

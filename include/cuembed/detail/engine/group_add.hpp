@@ -33,7 +33,7 @@ struct MemberRows : MatrixRows<T> {
 /// What the host knows of a group.
 struct AddLayout {
   std::vector<AddMember> members;
-  /// The batch, as yet without its keys.
+  /// All the members' indices as one batch. Its keys are filled in on the device.
   Lookups batch;
   PartsShape shape{};
 
@@ -127,7 +127,8 @@ struct MemberParts {
   CUEMBED_HD void done() const {}
 
  private:
-  /// The sort leaves each member's entries in the stretch of the batch where they were.
+  /// Each member has its own target, so the sort leaves its entries in the range of the batch where
+  /// they were.
   CUEMBED_HD TableStart start_at(std::int64_t position) const {
     const auto entry = static_cast<std::int32_t>(position);
     if (entry == transposed.nnz) return {entry, transposed.summary->distinct_rows};

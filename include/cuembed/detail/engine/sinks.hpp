@@ -1,7 +1,7 @@
-// What becomes of a reduced segment.
+// A sink says what becomes of a reduced segment.
 //
-// `write<Math>(segment, column, state)` is called exactly once for every N columns of every
-// segment. `access_width()` is as for a source.
+// The engine calls `write<Math>(segment, column, state)` exactly once for every N columns of every
+// segment. `access_width()` is the largest N that the sink's addresses are aligned for.
 #pragma once
 
 #include <cmath>
@@ -102,7 +102,8 @@ struct StoreMax {
   }
 };
 
-/// Stores the parts of a `SumAndTotal<double>` of width 1. `sums` is optional.
+/// Stores each bag's total weight and, unless `sums` is null, its weighted sum. The rows have width
+/// 1.
 struct StoreBagTotals {
   double* totals;
   double* sums;

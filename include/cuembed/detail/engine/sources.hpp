@@ -1,12 +1,14 @@
-// Where the gather-reduce engine reads its rows.
+// A source says where the gather-reduce engine reads its rows. It is a small struct that kernels
+// take by value.
 //
-// `locate` turns an entry into a small `Row` handle, once, and `load<N>` reads N columns of it.
-// `absent()` is the handle of no row, and loads as zeros without touching memory.
-// `read<N>` saves that test. It takes a located row, or a `stand_in` for an absent one, which
-// reads `zeros` as its columns from `first_column` on.
-// `access_width()` is the largest N that the source's addresses are aligned for on the GPU.
-// `address` is for prefetching. What is loaded is a `vec`, or has its own `widened` and
-// `weighted_sum`.
+//   locate(id, position)      makes a small `Row` handle, once for each entry
+//   stand_in(zeros, column)   makes the handle of an absent entry, which reads `zeros` as its
+//                             columns from `column` on
+//   read<N>(row, column)      returns N columns, as a `vec` or as a type with its own `widened` and
+//                             `weighted_sum`
+//   load<N>(row, column)      does the same, and also takes `absent()`, for which it gives zeros
+//   access_width()            is the largest N that the addresses are aligned for on the GPU
+//   address(row, column)      is what the CPU prefetches
 #pragma once
 
 #include <cstdint>
@@ -15,7 +17,7 @@
 
 namespace cuembed::detail {
 
-/// The largest N, a power of two up to 16, for which every row is whole, aligned `vec<T, N>`s.
+/// The largest N, a power of two up to 16, for which every row consists of aligned `vec<T, N>`s.
 inline int access_width(InMatrix m) {
   const auto size = static_cast<std::size_t>(size_of(m.dtype));
   const auto address = reinterpret_cast<std::uintptr_t>(m.data);
@@ -24,7 +26,7 @@ inline int access_width(InMatrix m) {
   return static_cast<int>(widest_access(bytes == 16 ? width : width | (bytes / size)));
 }
 
-/// N columns of a matrix whose type is known only at run time.
+/// Loads N columns of a matrix whose type is known only at run time.
 template <class As, int N, class Math, class Void>
 CUEMBED_HD vec<As, N> load_as(const UntypedMatrix<Void>& m, std::int64_t row, int column) {
   return with_dtype(m.dtype, [&](auto type) {
@@ -36,7 +38,7 @@ CUEMBED_HD vec<As, N> load_as(const UntypedMatrix<Void>& m, std::int64_t row, in
 template <class Source>
 inline constexpr bool is_quantized = false;
 
-/// The type of `Sums::table_type`.
+/// The type that sums run in under `Sums::table_type`.
 template <class Source>
 using NarrowSum = std::conditional_t<is_quantized<Source>, float, typename Source::Element>;
 
@@ -106,7 +108,7 @@ struct FeatureMap {
   }
 };
 
-/// The output gradient of each bag.
+/// The source of backward: an entry reads the output gradient of its bag.
 template <class T>
 struct GradientRows : MatrixRows<T> {
   FeatureMap map;
@@ -123,7 +125,8 @@ struct GradientRows : MatrixRows<T> {
   }
 };
 
-/// The same with maxima among the bags: there an entry sees only the columns that it won.
+/// The source of backward if some bags were pooled by max. An entry of such a bag gets the gradient
+/// of only the columns in which it was the maximum.
 template <class T>
 struct WonColumns {
   using Element = T;

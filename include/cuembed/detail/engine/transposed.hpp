@@ -59,7 +59,8 @@ struct alignas(8) RunWord {
   }
 };
 
-/// One table's stretch of a transpose. Negative counts stand for all that there are.
+/// The entries and runs of one table within a set's transpose. A negative count stands for those of
+/// the whole transpose, which only the device knows.
 struct TableRuns {
   std::uint32_t first_row = 0;
   std::int32_t first_entry = 0;
@@ -68,7 +69,8 @@ struct TableRuns {
   std::int32_t distinct_rows = -1;
 };
 
-/// The arrays of a transpose. Those with a number for each entry hold `summary->entries` of them.
+/// The arrays of a `Transposed`, as kernels see them. Those with a number for each entry hold
+/// `summary->entries` of them.
 struct TransposedView {
   TransposeSummary* summary = nullptr;
   std::uint32_t* rows = nullptr;
@@ -110,14 +112,14 @@ struct TransposedView {
   }
 };
 
-/// The forward that a transpose belongs to.
+/// What a transpose remembers of its forward, to size its arrays and to check later calls.
 struct TransposeShape {
   Mode mode = Mode::sum;
   bool has_means = false;
   std::int64_t output_rows = 0;
   /// The width of the winners, under max.
   std::int64_t winner_columns = 0;
-  /// Both are 0 but for a set.
+  /// These two are 0 for a lone table.
   int tables = 0;
   std::uint64_t fingerprint = 0;
 };
@@ -158,7 +160,7 @@ struct RunSegments {
   TransposedView transposed;
   bool compressed = false;
   CompressedGrad grad;
-  /// Rows and slots count from the start of this.
+  /// Rows and slots are numbered from the start of this table.
   TableRuns table = {};
 
   CUEMBED_HD std::int32_t entries() const {
@@ -182,8 +184,8 @@ struct TransposedAccess;
 
 }  // namespace detail
 
-/// A snapshot of a batch, for any number of backward calls. It points into the storage it was given
-/// and never rereads the bags.
+/// A batch sorted by table row, for any number of backward calls. It points into the storage that
+/// it was given, and never rereads the bags.
 class Transposed {
  public:
   std::int64_t num_rows() const { return num_rows_; }
@@ -193,9 +195,10 @@ class Transposed {
   std::int64_t nnz() const { return view_.nnz; }
   /// For a set, `Mode::max` if any feature has it, and otherwise the first one's.
   Mode mode() const { return shape_.mode; }
-  /// On the transpose's device; read it once that has run.
+  /// This points to the transpose's device, so read it only after the transpose has run.
   const TransposeSummary* summary() const { return view_.summary; }
-  /// Likewise. For a set, one for each table and one after the last; otherwise null.
+  /// For a set, this points to one for each table and one after the last, on the same device. For a
+  /// lone table it is null.
   const TableStart* table_starts() const { return view_.table_starts; }
 
  private:

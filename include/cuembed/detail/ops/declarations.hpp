@@ -13,7 +13,7 @@
 //   group_by_bag(lookups)                returns COO bags as CSR ones, with `order` set
 //   sort_by_row(lookups, transposed)     fills all of a transpose but its totals and winners
 //   may_overlap_sort(keys), overlap_sort_with_pooling(bytes)
-//   gather_reduce(segments, source, reducer, sink)   on `Lookups` or `RunSegments`
+//   gather_reduce(segments, source, reducer, sink)   on `Lookups`, `RaggedLookups` or `RunSegments`
 //   gather_reduce_parts(parts, shape, reducer)       see engine/parts.hpp
 //   upload(values, destination), zero_gradients(gradients, uploaded), zero_rows(out)
 //   copy_rows(job, out), reduce_rows(lookups, job)   see engine/row_jobs.hpp
@@ -45,17 +45,17 @@ namespace cuembed::detail {
 template <class Void>
 struct UntypedDense;
 
-/// The `TableTraits` of an argument's type.
+/// The `CallTraits` of an argument's type.
 template <class Argument>
 using TraitsOf = decltype(traits_for(std::declval<const Argument&>()));
 
 /// What a driver is instantiated for. The precompiled library has each once, for all tables.
 #if defined(CUEMBED_PRECOMPILED)
-template <class Argument>
+template <class Argument, class AnyBags = Bags>
 using CompiledFor = AnyTraits;
 #else
-template <class Argument>
-using CompiledFor = TraitsOf<Argument>;
+template <class Argument, class AnyBags = Bags>
+using CompiledFor = typename TraitsOf<Argument>::template WithBags<AnyBags>;
 #endif
 
 /// With a `Buffer` for `storage`, this also makes and returns the transpose. With `nullptr`, the

@@ -48,8 +48,8 @@ Transposed run_forward(const Device& device, const Tables& tables, const Bags& b
   constexpr bool transposes = std::is_same_v<Storage, Buffer>;
   check_tables(operation, tables, Ctx::on_gpu);
   const TableLookups lookups = make_lookups(operation, tables, bags);
-  require(sums <= Sums::table_type, operation, "sums has the unknown value ",
-          static_cast<int>(sums));
+  require(sums <= Sums::table_type, operation, "sums is ", static_cast<int>(sums),
+          ", expected wide or table_type");
   check_output(operation, "out", out, lookups.output_rows(), tables.output_columns);
   check_apart(operation, region("out", out), tables);
   check_apart(operation, region("out", out), lookups.all);
@@ -67,7 +67,8 @@ Transposed run_forward(const Device& device, const Tables& tables, const Bags& b
       resolve_lookups<Traits>(context, tables, lookups, ordered, Purpose::forward);
   const auto pool = [&](std::int32_t* winners) {
     pool_tables<Traits>(context, tables, {resolved, out, sums, winners});
-    if (bags.nan_if_bad || tables.has_quantized) fill_bad_bags(context, BadBags{lookups, out});
+    if (bags.nan_if_bad || tables.has_quantized)
+      fill_bad_bags(context, BadBags<Traits::may_be_set>{lookups, out});
   };
   if constexpr (transposes) {
     const TransposedView& view = TransposedAccess::view(operation, t, Ctx::on_gpu);

@@ -23,7 +23,7 @@ TableLookups checked_in_bag_order(Ctx& context, TableLookups lookups) {
     if (is_set) check_bags(context, lookups.all);
   }
   if (!is_set) check_entries(context, lookups.all);
-  lookups.all = in_bag_order(context, lookups.all);
+  if constexpr (Traits::may_be_coo) lookups.all = in_bag_order(context, lookups.all);
   if constexpr (!Ctx::on_gpu) {
     for (int f = 0; is_set && f < lookups.tables.feature_count; ++f) {
       check_indices(context, lookups.of(f));

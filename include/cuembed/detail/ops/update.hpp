@@ -25,6 +25,7 @@ template <class Rule>
 void check_update(Operation operation, const Update<Rule>& update, const Tables& tables,
                   DType gradient, const std::vector<Region>& inputs, bool on_gpu) {
   check_trainable(operation, tables);
+  check_tables(operation, tables, on_gpu);
   require(gradient == tables.dtype || (gradient == DType::float32 && size_of(tables.dtype) == 2),
           operation,
           tables.formats.size() > 1
@@ -39,7 +40,6 @@ void check_update(Operation operation, const Update<Rule>& update, const Tables&
   outputs.reserve(tables.tables.size() + 1);
   outputs.push_back(region("the state", OutFloats(update.state), floats));
   for (const TableInfo& table : tables.tables) {
-    check_table(operation, "table", table.matrix, on_gpu);
     check_rows_apart(operation, "table", table.matrix.rows, table.matrix.width,
                      table.matrix.stride);
     outputs.push_back(region("a table", table.matrix));
@@ -126,7 +126,7 @@ struct FillFloats {
   float* first;
   float value;
 
-  CUEMBED_HD void operator()(std::int64_t i, Team /*team*/, CacheCounts& /*counts*/) const {
+  CUEMBED_HD void operator()(std::int64_t i, ThreadGroup /*group*/, CacheCounts& /*counts*/) const {
     first[i] = value;
   }
 };

@@ -5,6 +5,7 @@
 
 namespace cuembed::detail {
 
+template <bool may_be_set>
 struct BadBags {
   TableLookups lookups;
   OutMatrix out;
@@ -14,13 +15,15 @@ struct BadBags {
   /// The block of `out` that holds the result of this entry's bag, if its index is bad. Otherwise
   /// it has no rows.
   CUEMBED_HD OutMatrix spoiled_by(std::int32_t position) const {
-    // A lone table's good indices, which is nearly all of them, need no look at the offsets.
-    if (!lookups.tables.is_set() && !bags().is_bad(bags().indices[position])) return {};
+    if (!may_be_set || !lookups.tables.is_set()) {
+      if (!bags().is_bad(bags().indices[position]) || !bags().covers(position)) return {};
+      return out.block(bags().bag_of(position), 0, 1, out.width);
+    }
     const Entry entry = lookups.entry(position, [](const Fault& /*reported by the forward*/) {});
     if (entry.row != bad_row) return {};
     const std::int64_t row = lookups.is_concat ? position : bags().bag_of(position) % lookups.batch;
-    const int column = entry.feature < 0 ? 0 : lookups.tables.features[entry.feature].column;
-    return out.block(row, column, 1, entry.table.matrix.width);
+    return out.block(row, lookups.tables.features[entry.feature].column, 1,
+                     entry.table.matrix.width);
   }
 };
 

@@ -56,28 +56,35 @@ auto with_rows(InMatrix matrix, StorageFormat format, const F& f) {
   return format.is_quantized ? f(as_quantized(matrix, format.quantization)) : f(matrix);
 }
 
-/// What the type of a call's argument says about its tables. The operations are written once for
-/// all tables, and use this only to leave out the kernels that the call cannot need.
+/// What the types of a call's arguments say about it. The operations are written once for all
+/// tables and bags, and use this only to leave out the kernels that the call cannot need.
 ///
-/// `T` is the element type, `Quantized`, or void if any format may occur.
-template <class T, bool lone, bool set, bool cached>
-struct TableTraits {
+/// `T` is the tables' element type, `Quantized`, or void if any format may occur.
+template <class T, bool lone, bool set, bool cached, class AnyBags = Bags>
+struct CallTraits {
   using Stored = Element<T>;
   static constexpr bool is_writable = !std::is_const_v<T> && !std::is_same_v<T, Quantized>;
   static constexpr bool may_be_lone = lone;
   static constexpr bool may_be_set = set;
   static constexpr bool may_be_cached = cached;
+  static constexpr bool may_be_fixed =
+      !std::is_base_of_v<CsrBags, AnyBags> && !std::is_base_of_v<CooBags, AnyBags>;
+  static constexpr bool may_be_coo =
+      !std::is_base_of_v<CsrBags, AnyBags> && !std::is_base_of_v<FixedBags, AnyBags>;
+
+  template <class Given>
+  using WithBags = CallTraits<T, lone, set, cached, Given>;
 };
 
-using AnyTraits = TableTraits<void, true, true, true>;
+using AnyTraits = CallTraits<void, true, true, true>;
 
 template <class T>
-TableTraits<T, true, false, false> traits_for(const Matrix<T>&);
+CallTraits<T, true, false, false> traits_for(const Matrix<T>&);
 template <class Void>
-TableTraits<Void, true, false, false> traits_for(const UntypedMatrix<Void>&);
-TableTraits<Quantized, true, false, false> traits_for(const QuantizedMatrix&);
+CallTraits<Void, true, false, false> traits_for(const UntypedMatrix<Void>&);
+CallTraits<Quantized, true, false, false> traits_for(const QuantizedMatrix&);
 template <class T>
-TableTraits<T, true, false, true> traits_for(const CachedTable<T>&);
+CallTraits<T, true, false, true> traits_for(const CachedTable<T>&);
 
 /// Calls `f(Type<Source>{})` with the source that reads `format`. It compiles `f` only for the
 /// sources that `Stored` allows.

@@ -37,7 +37,8 @@ auto read_columns(const WonColumns<T>& source, typename WonColumns<T>::Row row, 
 }
 
 /// Reduces a group of entries, a tile of columns at a time so that the sums stay in registers.
-/// Meanwhile it prefetches the same columns of the entries `ahead` places further on, if not 0.
+/// Meanwhile it prefetches the same columns of the entry that is `ahead` further on, unless that is
+/// 0.
 template <class Math, class Source, class Reducer>
 struct AddGroup {
   template <int N>
@@ -46,7 +47,8 @@ struct AddGroup {
   // Larger states than float sums would spill from a tile of many blocks.
   static constexpr int widest_tile = sizeof(State<8>) <= 48 ? Math::tile_blocks : 2;
   using Row = typename Source::Row;
-  // Only an inherited `read` has the same type.
+  // A source that inherits `read` from `MatrixRows` has plain rows, and only then are the types
+  // equal.
   static constexpr bool has_plain_rows =
       std::is_same_v<decltype(&Source::template read<8>),
                      decltype(&MatrixRows<typename Source::Element>::template read<8>)>;
@@ -59,11 +61,11 @@ struct AddGroup {
   PartialRows<Reducer> rows;
   int row_count;
   int ahead;
-  /// Otherwise the entries are added to what the rows hold.
+  /// If this is false, the entries are added to what the rows already hold.
   bool starts_rows;
 
   void operator()() const {
-    const AddGroup group = *this;  // which its stores cannot alias
+    const AddGroup group = *this;  // Stores cannot alias a local copy.
     const PartialRows<Reducer>& own = group.rows;
     if (own.width < 8) {
       return own.for_rest([&](int column, auto pick) {
@@ -129,18 +131,18 @@ struct AddGroup {
   void prefetch_tile(Row row, int column, const int (&offsets)[Blocks]) const {
     constexpr int blocks_a_line =
         std::max<int>(8 * tuning::cache_line / (N * Source::column_bits), 1);
-    const void* first = opaque(offset_address(source.address(row), result(column)));
+    const void* first = opaque(offset_address(source.address(row), byte_offset(column)));
     CUEMBED_CPU_UNROLL
-    for (int k = 0; k < Blocks; k += blocks_a_line) prefetch_line(first, result(offsets[k]));
-    prefetch_line(first, result(offsets[Blocks - 1]) + (N * Source::column_bits - 1) / 8);
+    for (int k = 0; k < Blocks; k += blocks_a_line) prefetch_line(first, byte_offset(offsets[k]));
+    prefetch_line(first, byte_offset(offsets[Blocks - 1]) + (N * Source::column_bits - 1) / 8);
     if constexpr (is_quantized<Source>) prefetch_line(row.tail, Source::tail_bytes - 1);
   }
 
-  static std::int64_t result(int column) {
+  static std::int64_t byte_offset(int column) {
     return std::int64_t{static_cast<std::uint32_t>(column)} * Source::column_bits / 8;
   }
 
-  /// A plain row is moved to the tile first, so that each block's place is a constant.
+  /// A plain row's pointer is moved to the tile first, so that each block's offset is a constant.
   static Row at_tile(Row row, [[maybe_unused]] int column) {
     if constexpr (has_plain_rows) return opaque(row + column);
     return row;

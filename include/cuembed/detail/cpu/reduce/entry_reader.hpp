@@ -36,12 +36,13 @@ struct Pace {
   }
 
   int group_entries;
-  /// Both are 0 for no prefetching.
+  /// How many entries ahead to prefetch whole rows, and to warm the TLB. Both are 0 for no
+  /// prefetching.
   int ahead = 0;
   int tlb_lead = 0;
 };
 
-/// Reads the entries of a chunk in order. They are decoded a stretch at a time, well ahead of their
+/// Reads the entries of a chunk in order. They are decoded a block at a time, well ahead of their
 /// use. An absent one reads `zeros`, so that the inner loops have no test.
 template <class Math, class Walk, class Source, class Reducer>
 class EntryReader {
@@ -53,9 +54,9 @@ class EntryReader {
         absent_(Source::stand_in(zeros, 0)),
         pace_(pace),
         end_(end),
-        window_begin_(begin) {}
+        buffer_begin_(begin) {}
 
-  std::int64_t next() const { return window_begin_ + used_; }
+  std::int64_t next() const { return buffer_begin_ + used_; }
 
   /// Reduces at most `Pace::group_entries` entries, cut as `AddGroup::ends` says.
   void reduce_group(const int* ends, int count, const PartialRows<Reducer>& rows,
@@ -64,7 +65,7 @@ class EntryReader {
       const int entries = ends[count - 1];
       decode(entries + std::max(pace_.ahead, pace_.tlb_lead));
       if (is_fresh_) prefetch_first_rows();
-      if (pace_.tlb_lead > 0) touch_until(used_ + entries + pace_.tlb_lead);
+      if (pace_.tlb_lead > 0) warm_tlb_until(used_ + entries + pace_.tlb_lead);
       const int first = std::exchange(used_, used_ + entries);
       Math::run(AddGroup<Math, Source, Reducer>{source_, located_ + first, tags_ + first, ends,
                                                 rows, count, pace_.ahead, starts_rows});
@@ -85,22 +86,22 @@ class EntryReader {
   using Row = typename Source::Row;
   using Tag = typename Reducer::Tag;
 
-  /// Makes sure of this many entries from the next on.
+  /// Decodes until this many entries from the next one on are ready.
   void decode(int wanted) {
-    while (decoded_ < used_ + wanted) decode_stretch();
+    while (decoded_ < used_ + wanted) decode_block();
   }
 
-  void decode_stretch() {
+  void decode_block() {
     if (decoded_ + tuning::decode_entries > tuning::buffered_entries) {
       std::copy(located_ + used_, located_ + decoded_, located_);
       std::copy(tags_ + used_, tags_ + decoded_, tags_);
-      window_begin_ += used_;
-      touched_ -= used_;
+      buffer_begin_ += used_;
+      warmed_ -= used_;
       decoded_ -= std::exchange(used_, 0);
     }
-    const std::int64_t first = window_begin_ + decoded_;
+    const std::int64_t first = buffer_begin_ + decoded_;
     if (first >= end_) {
-      // These are only ever prefetched.
+      // Entries past the chunk's end are only ever prefetched.
       std::fill_n(located_ + decoded_, tuning::burst, absent_);
       decoded_ += tuning::burst;
       return;
@@ -109,22 +110,22 @@ class EntryReader {
         static_cast<int>(std::min<std::int64_t>(end_ - first, tuning::decode_entries));
     walk_.template decode<Math>(
         source_, first,
-        Stretch<Source, Reducer>{located_ + decoded_, tags_ + decoded_, count, absent_});
+        DecodeBuffer<Source, Reducer>{located_ + decoded_, tags_ + decoded_, count, absent_});
     decoded_ += count;
   }
 
-  /// No earlier entry has asked for them.
+  /// A chunk's first rows have no earlier entry to prefetch them.
   void prefetch_first_rows() {
     const std::int64_t bytes = std::min(source_row_bytes(source_), tuning::row_lead_bytes);
     for (int i = 0; i < pace_.ahead; ++i) prefetch(source_.address(located_[i]), 0, bytes);
     is_fresh_ = false;
   }
 
-  void touch_until(int wanted) {
-    if (touched_ >= wanted) return;
-    const int stop = std::min(std::max(wanted, touched_ + tuning::burst), decoded_);
-    for (int i = touched_; i < stop; ++i) prefetch_line(source_.address(located_[i]));
-    touched_ = stop;
+  void warm_tlb_until(int wanted) {
+    if (warmed_ >= wanted) return;
+    const int stop = std::min(std::max(wanted, warmed_ + tuning::burst), decoded_);
+    for (int i = warmed_; i < stop; ++i) prefetch_line(source_.address(located_[i]));
+    warmed_ = stop;
   }
 
   const Walk& walk_;
@@ -132,10 +133,10 @@ class EntryReader {
   Row absent_;
   Pace pace_;
   std::int64_t end_;
-  std::int64_t window_begin_;
+  std::int64_t buffer_begin_;
   bool is_fresh_ = true;
   int used_ = 0;
-  int touched_ = 0;
+  int warmed_ = 0;
   int decoded_ = 0;
   alignas(tuning::cache_line) Row located_[tuning::buffered_entries];
   alignas(tuning::cache_line) Tag tags_[tuning::buffered_entries];

@@ -1,9 +1,9 @@
-// The gather-reduce engine.
+// The CPU's gather-reduce engine.
 //
 // The work is cut into chunks of about equal size, which threads take as they come free. A cut
-// moves back to the start of its segment unless that is longer than a chunk; the parts of such a
-// segment are joined afterwards, first to last. The cuts depend only on the input, and so do the
-// bits of the result.
+// moves back to the start of its segment unless that is longer than a chunk. The partial results of
+// such a segment are joined afterwards, first to last. The cuts depend only on the input, and so do
+// the bits of the result.
 #pragma once
 
 #include <algorithm>
@@ -16,7 +16,7 @@ namespace cuembed::detail::cpu {
 
 struct Chunks {
   struct Boundary : Cut {
-    /// How many earlier ones split a segment.
+    /// How many earlier cuts split a segment.
     std::int64_t splits_before;
   };
 
@@ -68,7 +68,7 @@ std::size_t scratch_bytes_of(std::int64_t steps, const Source& source, int threa
 /// The work of a gather-reduce, in bytes.
 template <class Walk, class Source>
 std::int64_t cost_of(const Walk& walk, const Source& source) {
-  // A cost past the bound makes no other choice, and one past 2^63 would wrap.
+  // A cost above this bound would change no choice, and one above 2^63 would wrap.
   return walk.steps() * std::min<std::int64_t>(row_cost(source_row_bytes(source)), 1 << 24);
 }
 
@@ -105,12 +105,13 @@ class GatherReduce {
  private:
   using Rows = PartialRows<Reducer>;
 
-  // A split has two rows: the part of the segment in the chunk before it, and, if the segment ends
-  // in the chunk after it, that part. Then comes a group of rows for each thread.
-  Rows part_before(std::int64_t cut) const {
+  // A cut that splits a segment has two carries: the partial result of the chunk before it and, if
+  // the segment ends in the chunk after it, that chunk's. After all the carries comes a group of
+  // rows for each thread.
+  Rows carry_before(std::int64_t cut) const {
     return rows_.from(2 * chunks_.cuts[cut].splits_before);
   }
-  Rows last_part(std::int64_t cut) const { return part_before(cut).from(1); }
+  Rows carry_after(std::int64_t cut) const { return carry_before(cut).from(1); }
   Rows own_rows(int thread) const { return rows_.from(2 * chunks_.splits + thread * group_rows_); }
 
   template <class Math>
@@ -121,18 +122,18 @@ class GatherReduce {
                                                     to.entry);
     std::int64_t segment = from.segment;
     if (from.splits_segment() && segment != to.segment) {
-      reader.reduce_until(walk_.end_of(segment++, from.entry), last_part(chunk));
+      reader.reduce_until(walk_.end_of(segment++, from.entry), carry_after(chunk));
     }
     while (segment < to.segment) {
       segment += reduce_whole<Math>(reader, segment, to.segment, own_rows(thread));
     }
-    if (to.splits_segment()) reader.reduce_until(to.entry, part_before(chunk + 1));
+    if (to.splits_segment()) reader.reduce_until(to.entry, carry_before(chunk + 1));
   }
 
   /// Reduces and writes a group of short segments, or one long one. Returns how many.
   template <class Math, class Reader>
   int reduce_whole(Reader& reader, std::int64_t first, std::int64_t last, const Rows& rows) const {
-    const Walk walk = walk_;  // which the stores below cannot alias
+    const Walk walk = walk_;  // Stores cannot alias a local copy.
     const std::int64_t most = std::min(group_rows_, last - first);
     const std::int64_t base = reader.next();
     int ends[tuning::max_group_rows];
@@ -143,14 +144,14 @@ class GatherReduce {
       end = walk.end_of(first + count, end);
       if (end - base > pace_.group_entries) break;
       ends[count] = static_cast<int>(end - base);
-      segments[count] = walk.claim(first + count, end);
+      segments[count] = walk.segment_number(first + count, end);
     }
     if (count > 0) {
       prefetch_targets(segments, count, sink_);
       reader.reduce_group(ends, count, rows);
     } else {
       reader.reduce_until(end, rows);
-      segments[count++] = walk.claim(first, end);
+      segments[count++] = walk.segment_number(first, end);
     }
     write_rows<Math>(rows, segments, count, sink_);
     return count;
@@ -163,11 +164,11 @@ class GatherReduce {
     if (!first.splits_segment()) return;
     const Cut previous = chunks_.cuts[cut - 1];
     if (previous.segment == first.segment && previous.splits_segment()) return;
-    const Rows row = part_before(cut);
-    while (chunks_.cuts[cut + 1].segment == first.segment) row.merge(part_before(++cut));
-    row.merge(last_part(cut));
+    const Rows row = carry_before(cut);
+    while (chunks_.cuts[cut + 1].segment == first.segment) row.merge(carry_before(++cut));
+    row.merge(carry_after(cut));
     const std::uint32_t segment =
-        walk_.claim(first.segment, walk_.end_of(first.segment, chunks_.cuts[cut].entry));
+        walk_.segment_number(first.segment, walk_.end_of(first.segment, chunks_.cuts[cut].entry));
     write_rows<Math>(row, &segment, 1, sink_);
   }
 

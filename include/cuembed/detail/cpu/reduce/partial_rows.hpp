@@ -1,4 +1,4 @@
-// The states of reductions over all the columns of some rows, and their way to a sink.
+// The running results of some segments, over all their columns, and how they reach a sink.
 #pragma once
 
 #include <algorithm>
@@ -55,8 +55,9 @@ auto copy_columns(const Wider& from, int first, State& to) -> decltype(void(to.b
         from.first_is_nan >> first};
 }
 
-/// A view of consecutive rows. Each is blocks of 8 columns, then a rest of 4, 2 and 1 as the width
-/// has them. The rest of a row of 8 or more is reduced in one more block, of the last 8 columns.
+/// A view of consecutive rows of running results. Each has blocks of 8 columns, and then a rest of
+/// 4, 2 and 1 columns as the width requires. In a row of 8 or more, the rest is first reduced as
+/// one more block, of the last 8 columns.
 template <class Reducer>
 struct PartialRows {
   template <int N>
@@ -160,12 +161,12 @@ void write_rows(const PartialRows<Reducer>& shared_rows, const std::uint32_t* se
   });
 }
 
-/// The same for an update, which reads what it writes and may need each whole row first.
+/// Hands rows to an update, which may need each whole row before it writes.
 template <class Math, class Reducer, class G, class Rule>
 void write_rows(const PartialRows<Reducer>& rows, const std::uint32_t* segments, int count,
                 const UpdateRows<G, Rule>& shared_sink) {
   Math::run([&] {
-    const UpdateRows<G, Rule> sink = shared_sink;  // which its stores cannot alias
+    const UpdateRows<G, Rule> sink = shared_sink;  // Stores cannot alias a local copy.
     for (int i = 0; i < count; ++i) {
       const PartialRows<Reducer> row = rows.from(i);
       const auto for_each_state = [&](const auto& f) {

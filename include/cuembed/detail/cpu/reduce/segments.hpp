@@ -1,8 +1,8 @@
 // Bags and runs as the gather-reduce engine walks them.
 //
-// A walk is `steps()` of work, and `cut(step)` is the place after that many. `end_of` says where
-// the segment that has reached an entry ends, `decode` fills in the rows and tags of a stretch of
-// entries, and `claim` gives the number under which a finished segment goes to the sink.
+// A walk has `steps()` steps of work, and `cut(step)` is its position after that many. `end_of`
+// says where a segment ends. `decode` fills in the rows and tags of consecutive entries.
+// `segment_number` gives the number under which a finished segment goes to the sink.
 #pragma once
 
 #include <algorithm>
@@ -16,7 +16,7 @@
 
 namespace cuembed::detail::cpu {
 
-/// A place in a walk: the next entry, the first unfinished segment, and where that one began.
+/// A position in a walk: the next entry, the first unfinished segment, and where that one began.
 struct Cut {
   std::int64_t entry;
   std::int64_t segment;
@@ -25,14 +25,15 @@ struct Cut {
   bool splits_segment() const { return entry != segment_begin; }
 };
 
-/// Otherwise, as in a maximum, it takes no weights.
+/// A reducer's tag is the entry's weight. The maximum takes no weights, and tags by position
+/// instead.
 template <class Reducer>
 inline constexpr bool is_tagged_by_weight =
     std::is_same_v<typename Reducer::Tag, typename Reducer::Weight>;
 
 /// Room for the rows and tags of consecutive entries, at most `tuning::decode_entries` of them.
 template <class Source, class Reducer>
-struct Stretch {
+struct DecodeBuffer {
   typename Source::Row* rows;
   typename Reducer::Tag* tags;
   int count;
@@ -45,14 +46,15 @@ struct Stretch {
   }
 };
 
-/// Asks for the stretch after the one at `first`. Some processors are slow to notice such a stream.
+/// Prefetches the block of entries after the one at `first`. Some processors are slow to notice
+/// such a stream.
 template <class T>
-void prefetch_next_stretch(const T* first) {
+void prefetch_next_block(const T* first) {
   prefetch(first, tuning::decode_entries * sizeof(T), tuning::decode_entries * sizeof(T));
 }
 
-/// The weights from `first` on, or at the positions that `order` lists from there, converted with
-/// the processor's own instructions. Without weights, ones.
+/// Converts the weights from `first` on, or those at the positions that `order` lists from there,
+/// with the processor's own instructions. Without weights it writes ones.
 template <class Math, class Weight>
 void read_weights(InFloats weights, const std::int32_t* order, std::int64_t first, int count,
                   Weight* converted) {
@@ -62,7 +64,7 @@ void read_weights(InFloats weights, const std::int32_t* order, std::int64_t firs
       const auto* given = static_cast<const typename decltype(type)::type*>(weights.data);
       int i = 0;
       if (order == nullptr) {
-        prefetch_next_stretch(given + first);
+        prefetch_next_block(given + first);
         for (; i + 8 <= count; i += 8) {
           store(converted + i, Math::template cast<Weight>(load<8>(given + first + i)));
         }
@@ -92,7 +94,8 @@ struct BagWalk {
   }
 
   template <class Math, class Source, class Reducer>
-  void decode(const Source& source, std::int64_t first, const Stretch<Source, Reducer> to) const {
+  void decode(const Source& source, std::int64_t first,
+              const DecodeBuffer<Source, Reducer> to) const {
     if constexpr (is_tagged_by_weight<Reducer>) {
       read_weights<Math>(lookups.weights, lookups.order, first, to.count, to.tags);
     } else {
@@ -104,7 +107,7 @@ struct BagWalk {
     for (int i = 0; i < absent_count; ++i) to.leave_out(absent[i]);
   }
 
-  static std::uint32_t claim(std::int64_t bag, std::int64_t /*end*/) {
+  static std::uint32_t segment_number(std::int64_t bag, std::int64_t /*end*/) {
     return static_cast<std::uint32_t>(bag);
   }
 
@@ -115,14 +118,14 @@ struct BagWalk {
 
   /// Finds the rows of the entries that are present, lists the others, and returns their count.
   /// Indices have been checked, but another thread may have changed one since. It takes copies,
-  /// which its stores cannot alias, and is compiled once for all reducers and instruction sets.
+  /// Stores cannot alias a local copy., and is compiled once for all reducers and instruction sets.
   template <class Source>
   CUEMBED_CPU_KERNEL static int locate(const Lookups bags, const Source source, std::int64_t first,
                                        int count, typename Source::Row* rows, int* absent) {
     int absent_count = 0;
     with_integers(bags.indices, [&](const auto* indices) {
       int i = 0;
-      if (bags.order == nullptr) prefetch_next_stretch(indices + first);
+      if (bags.order == nullptr) prefetch_next_block(indices + first);
       if (bags.order == nullptr && !bags.has_padding) {
         CUEMBED_CPU_UNROLL
         for (; i < count; ++i) {
@@ -131,7 +134,7 @@ struct BagWalk {
           rows[i] = source.locate(index, static_cast<std::int32_t>(first + i));
         }
       }
-      // No branch, since padding may lie anywhere.
+      // This loop has no branch, since padding may lie anywhere.
       const std::int64_t padding = bags.has_padding ? bags.padding : -1;
       for (; i < count; ++i) {
         const std::int32_t position = position_of(bags, first + i);
@@ -177,13 +180,13 @@ struct RunWalk {
   }
 
   template <class Math, class Source, class Reducer>
-  void decode(const Source source, std::int64_t first, const Stretch<Source, Reducer> to) const {
+  void decode(const Source source, std::int64_t first,
+              const DecodeBuffer<Source, Reducer> to) const {
     static_assert(is_tagged_by_weight<Reducer>, "runs are only ever summed");
-    const TransposedView transposed =
-        segments.transposed;  // which the stores below cannot alias, like `source` and `to`
+    const TransposedView transposed = segments.transposed;  // Stores cannot alias a local copy.
     const std::uint32_t* bags = transposed.bags + first;
-    prefetch_next_stretch(bags);
-    prefetch_next_stretch(transposed.rows + first);
+    prefetch_next_block(bags);
+    prefetch_next_block(transposed.rows + first);
     for (int i = 0; i < to.count; ++i) {
       to.rows[i] = source.locate(
           bags[i], transposed.positions != nullptr ? transposed.positions[first + i] : 0);
@@ -200,7 +203,7 @@ struct RunWalk {
     }
   }
 
-  std::uint32_t claim(std::int64_t run, std::int64_t end) const {
+  std::uint32_t segment_number(std::int64_t run, std::int64_t end) const {
     const std::uint32_t row = segments.transposed.rows[end - 1] - segments.table.first_row;
     if (!segments.compressed) return row;
     segments.grad.rows.set(run, row);

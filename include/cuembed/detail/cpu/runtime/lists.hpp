@@ -14,9 +14,9 @@ void run_list(CpuContext& context, ListSize size, Mapping mapping, const Job& jo
   const std::int64_t length =
       mapping == Mapping::thread_per_item ? tuning::task_indices : task_rows;
   context.run_ranges(size.get(), length, [&](std::int64_t begin, std::int64_t end) {
-    const Job local = job;  // which its stores cannot alias
+    const Job local = job;  // Stores cannot alias a local copy.
     CacheCounts counts;
-    for (std::int64_t i = begin; i < end; ++i) local(i, Team{}, counts);
+    for (std::int64_t i = begin; i < end; ++i) local(i, ThreadGroup{}, counts);
     counts.flush();
   });
 }

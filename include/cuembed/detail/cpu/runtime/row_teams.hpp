@@ -30,7 +30,7 @@ void run_row_teams(CpuContext& context, std::int64_t rows, std::int64_t width, c
     FaultKind kind = FaultKind::none;
     with_best_math([&](auto math) {
       math.run([&] {
-        const Job local = job;  // which its stores cannot alias
+        const Job local = job;  // Stores cannot alias a local copy.
         for (; row < end; ++row) {
           kind = local.template run<decltype(math)>(row, OneThread{});
           if (kind != FaultKind::none) return;

@@ -79,7 +79,7 @@ void score_rows(CpuContext& context, const Source& source, InFloats vector, OutF
   const auto reduce = [&](auto math, const OutMatrix& partial_sums, std::int64_t begin,
                           std::int64_t end) {
     using Math = decltype(math);
-    const auto local = job;  // which the stores below cannot alias
+    const auto local = job;  // Stores cannot alias a local copy.
     const OutMatrix items{partial_sums.data, partial_sums.dtype, splits * results, 1, 1};
     for (std::int64_t split = begin / results; split * results < end; ++split) {
       const int first = static_cast<int>(split) * gemv_split_columns;

@@ -16,12 +16,13 @@ struct ChunkQuad : Quad<Source, Reducer> {
   vec<std::uint32_t, quad_items> ends;
 };
 
-/// A warp's shared memory.
+/// The shared memory of one warp.
 template <class Staged, class State>
 struct ChunkMemory {
   union {
     Staged staged[round_items / quad_items];
-    /// After the last round: what follows the chunk's last segment end.
+    /// After the last round, this holds the partial result that follows the chunk's last segment
+    /// end.
     State tail[warp_lanes];
   };
   /// A group's first segment of a round may have begun in an earlier group, so it awaits the join.
@@ -35,7 +36,7 @@ struct ChunkMemory {
 
   __device__ static ChunkMemory& of(int warp) { return reduce_memory<ChunkMemory>()[warp]; }
 
-  /// The chunk's part of `head_segment`, for this lane's columns.
+  /// The chunk's partial result for `head_segment`, in this lane's columns.
   __device__ static State& own_head(LaneGroups groups) {
     auto* const heads = reinterpret_cast<State*>(&of(chunk_block_warps));
     return heads[warp_id() * groups.lanes() + groups.member()];
@@ -56,7 +57,8 @@ struct ChunkWalker {
   LaneColumns<N> columns;
   /// Whether a segment may have begun before the chunk and has not ended yet.
   bool awaits_head = true;
-  /// In the first group, the segment that earlier rounds left unfinished.
+  /// The running result. Between rounds, the first group's holds the segment that is still
+  /// unfinished.
   State state{};
 
   __device__ __forceinline__ void walk() {
@@ -127,8 +129,9 @@ struct ChunkWalker {
     }
   }
 
-  /// After an item has been added: if it ends a segment, calls `finish` and starts the next. The
-  /// group's first segment of the round is not finished, but becomes the `head`.
+  /// Call this after adding an item. If the item ends a segment, it calls `finish` and starts the
+  /// next. The group's first segment of the round may have begun earlier, so it is kept as the
+  /// `head` instead.
   template <class Finish>
   __device__ __forceinline__ void pass(std::uint32_t end, std::uint32_t& head,
                                        const Finish& finish) {
@@ -161,7 +164,7 @@ struct ChunkWalker {
     if (!__any_sync(all_lanes, names_any(ends))) return quad.add_to(state, loaded);
     auto tags = quad.tags;
     job.sink.use([&](const auto& to) {
-      // Other sinks than the bare store are long, so their code is here only once.
+      // Every sink but the fast store is long, so the loop is not unrolled around it.
       constexpr int unrolled =
           std::is_same_v<decltype(to), const typename Job::Sink&> ? 1 : quad_items;
 #pragma unroll unrolled
@@ -181,7 +184,7 @@ struct ChunkWalker {
   }
 
   __device__ __forceinline__ void write(std::uint32_t segment, const State& whole) const {
-    // With narrower loads, the registers that this takes cost more than it gains.
+    // With narrower loads, the registers that the fast update takes cost more than it gains.
     if constexpr (decltype(job.sink)::may_update && sizeof(Loaded) == 16 * quad_items) {
       if (job.sink.is_fast != 0 && !job.sink.sink.has_row_state()) {
         return FastUpdate<Job, 1>({segment}, columns.column)
@@ -195,7 +198,8 @@ struct ChunkWalker {
   __device__ __forceinline__ void join_groups(std::uint32_t head) {
     const LaneGroups groups = columns.groups;
     const bool closed = head != no_segment;
-    // Each group takes what is open before it; the first takes what is open after the last.
+    // Each group receives the unfinished segment of the groups before it. The first receives that
+    // of the last, to carry into the next round.
     const State open = from_lane(scan_groups(groups, state, closed), lane_id() - groups.lanes());
     state = zeros_if(groups.group() != 0, open);
     const unsigned closed_lanes = __ballot_sync(all_lanes, closed);
@@ -213,7 +217,8 @@ struct ChunkWalker {
     awaits_head = awaits_head && closed_lanes == 0;
   }
 
-  /// Finishes the segments that lie within the block, and leaves the rest in `blocks`.
+  /// Finishes the segments that lie within the block, and leaves the carries of the others in
+  /// `blocks` for the second launch.
   __device__ __forceinline__ void join_warps(const Carries<State>& blocks) const {
     Memory& memory = Memory::of(warp_id());
     __syncwarp();
@@ -264,8 +269,8 @@ __global__ void __launch_bounds__(chunk_threads,
   }
 }
 
-/// `lane_bits` is the most of any job. `finish_threads` is about how many threads the stream's
-/// `finish` can use.
+/// Launches the two kernels of this schedule. `lane_bits` is the largest of any job.
+/// `finish_threads` is about how many threads the item stream's `finish` can use.
 template <class Job>
 void launch_jobs(CudaContext& context, const ChunkJobs<Job>& jobs, std::int64_t blocks,
                  int lane_bits, bool joins_whole_slices, std::int64_t finish_threads) {
@@ -274,15 +279,15 @@ void launch_jobs(CudaContext& context, const ChunkJobs<Job>& jobs, std::int64_t 
           ChunkWalker<Job>::Memory::bytes(lane_bits)},
          jobs, context.overlap);
 
-  // One bag may cross all blocks. Narrower groups share it out further, and more warps cost little
-  // while all are resident at once.
+  // One bag may cross all the blocks. Narrower lane groups share its carries out further, and the
+  // extra warps cost little as long as all are resident at once.
   const int most_threads = context.tuning.finish_warps * warp_lanes;
   const bool spreads =
       std::is_same_v<typename Job::Items, BagItems> && blocks * join_threads <= most_threads;
   const int group_lanes = spreads ? (warp_lanes << lane_bits) / join_threads : join_lanes;
   const int join_bits = joins_whole_slices ? lane_bits : lane_bits_for(1 << lane_bits, group_lanes);
   const int warp_bits = lane_bits - join_bits;
-  // A block has one job, so only a lone job's joins can share blocks.
+  // A block works on one job, so several joins can share a block only if there is a single job.
   const int threads = jobs.count == 0 ? join_threads : warp_lanes << warp_bits;
   const std::int64_t all_threads = std::max(blocks * (warp_lanes << warp_bits),
                                             std::min<std::int64_t>(finish_threads, most_threads));

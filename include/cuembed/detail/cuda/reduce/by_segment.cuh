@@ -1,5 +1,5 @@
-// The gather-reduce engine's schedule for bags of one length: a lane group reduces a bag, or one of
-// a few equal parts of it. Nothing crosses warps, so it needs few registers and no second launch.
+// The gather-reduce engine's schedule for bags of one length. A lane group reduces a bag, or one of
+// a few equal splits of it. Nothing crosses warps, so it needs few registers and no second launch.
 #pragma once
 
 #include "cuembed/detail/cuda/reduce/staging.cuh"
@@ -17,7 +17,7 @@ struct BagWalker {
   LaneColumns<N> own;
   typename Reducer::template State<N> state{};
 
-  /// The groups' quads take turns, which spreads them over the banks.
+  /// The groups' quads are interleaved, which spreads them over the banks of shared memory.
   __device__ Staged* staged() const {
     return reduce_memory<Staged>() + warp_id() * plan.warp_quads + own.groups.group();
   }

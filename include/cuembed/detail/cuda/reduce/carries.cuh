@@ -1,5 +1,6 @@
-// Joins the parts of segments that cross lane groups, warps and blocks. The order of every merge
-// depends only on the input, so no floating-point atomic is needed and the bits never vary.
+// Joins the partial results of segments that cross lane groups, warps and blocks. The order of
+// every merge depends only on the input, so no floating-point atomic is needed and the bits never
+// vary.
 #pragma once
 
 #include "cuembed/detail/cuda/reduce/updates.cuh"
@@ -12,7 +13,7 @@ __device__ __forceinline__ State merged(State earlier, const State& later) {
   return earlier;
 }
 
-/// Word by word, since a branch makes the compiler copy whole states between registers.
+/// It selects word by word, since a branch makes the compiler copy whole states between registers.
 template <class State>
 __device__ __forceinline__ State zeros_if(bool clears, const State& state) {
   return map_words(state, [&](std::uint32_t word) { return clears ? 0U : word; });
@@ -34,8 +35,9 @@ __device__ __forceinline__ State scan_groups(LaneGroups groups, State tail, bool
   return tail;
 }
 
-/// The whole of the first `segment` that ends in chunk `end`, if there is one. The whole warp takes
-/// part, and every group gets the result for its `piece`.
+/// Returns the complete result of `segment`, the first that ends in chunk `end`, by merging the
+/// carries of the chunks that it crosses. The whole warp calls this, and every group gets the
+/// result for its `piece`.
 template <class State>
 __device__ __forceinline__ State first_segment(const Carries<State>& carries, int end,
                                                std::uint32_t segment, LaneGroups groups,

@@ -25,10 +25,10 @@ struct alignas(16) ChunkJob {
   SlicedGrid grid;
   Carries<State> carries = {};
   std::uint32_t first_block = 0;
-  /// For a pass that only sums squares: one number for each entry.
+  /// The pass that only sums squares keeps one number for each entry here.
   Wide<Element>* squares = nullptr;
 
-  /// This block's, once `ChunkJobs::fetch` has run.
+  /// Returns this block's job, once `ChunkJobs::fetch` has copied it to shared memory.
   __device__ static ChunkJob& own() {
     __shared__ uint4 words[sizeof(ChunkJob) / 16];
     return *reinterpret_cast<ChunkJob*>(words);
@@ -40,16 +40,17 @@ struct ChunkJobs {
   static constexpr bool updates = is_update<typename Job::Sink>;
 
   Job only;
-  /// Or, in device memory, `count` jobs and the block after each one's last.
+  /// A launch has either the `only` job, or `count` jobs in device memory. `block_ends` then has
+  /// the block after each job's last.
   Job* parts = nullptr;
   const std::uint32_t* block_ends = nullptr;
   int count = 0;
-  /// For an update that is the `only` job. The first launch begins it and leaves it in `parts`, so
-  /// that the second can count the step.
+  /// If the `only` job is an update, the first launch reads these and stores the job in `parts`.
+  /// The second launch takes it from there, and so can count the step without a race.
   StepInputs inputs = {};
 
-  /// For the first launch, with the whole block, in place of `Overlap::begin`. Returns whether the
-  /// block has work.
+  /// The whole block calls this at the start of the first launch, in place of `Overlap::begin`.
+  /// Returns whether the block has work.
   __device__ __forceinline__ bool fetch(Overlap overlap) const {
     if (count == 0) copy(&only, &Job::own());
     if (!overlap.begin()) return false;
@@ -66,7 +67,7 @@ struct ChunkJobs {
     return true;
   }
 
-  /// The same for the second launch, which it makes wait for the first.
+  /// Fetches the job in the second launch, and waits for the first launch to finish.
   __device__ __forceinline__ bool fetch_again() const {
     if (count > 0 || !updates) {
       // The first launch has already waited for the parts.

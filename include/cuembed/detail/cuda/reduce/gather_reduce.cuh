@@ -45,20 +45,23 @@ void reduce_by_chunk(CudaContext& context, const SlicedGrid& grid, const Items& 
                                    });
 }
 
-/// Over fixed or CSR bags.
+template <class Source, class Reducer, class Sink>
+void gather_reduce(CudaContext& context, const RaggedLookups& lookups, const Source& source,
+                   Reducer /*reducer*/, const Sink& sink) {
+  reduce_by_chunk<Reducer>(context, plan_bag_chunks(context.tuning, lookups, row_shape(source)),
+                           BagItems{lookups, context.report}, source, sink);
+}
+
+/// Fixed bags go by segment, unless they are too few and too long to fill the GPU that way.
 template <class Source, class Reducer, class Sink>
 void gather_reduce(CudaContext& context, const Lookups& lookups, const Source& source,
-                   Reducer /*reducer*/, const Sink& sink) {
-  const RowShape row = row_shape(source);
-  if (const auto plan = plan_by_segment(context.tuning, lookups, row)) {
-    return with_load_width<Reducer, Source>(std::min(source.access_width(), sink.access_width()),
-                                            [&](auto columns) {
-                                              launch_by_segment<decltype(columns)::value, Reducer>(
-                                                  context, *plan, lookups, source, sink);
-                                            });
-  }
-  reduce_by_chunk<Reducer>(context, plan_bag_chunks(context.tuning, lookups, row),
-                           BagItems{lookups, context.report}, source, sink);
+                   Reducer reducer, const Sink& sink) {
+  const auto plan = plan_by_segment(context.tuning, lookups, row_shape(source));
+  if (!plan) return gather_reduce(context, RaggedLookups{lookups}, source, reducer, sink);
+  const int access = std::min(source.access_width(), sink.access_width());
+  with_load_width<Reducer, Source>(access, [&](auto columns) {
+    launch_by_segment<decltype(columns)::value, Reducer>(context, *plan, lookups, source, sink);
+  });
 }
 
 /// Over `count` sorted entries. Their stream's `finish` clears at most `cleared_rows` rows.

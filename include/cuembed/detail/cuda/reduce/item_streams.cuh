@@ -28,7 +28,7 @@ struct LaneItems : LaneEntries<Weight, lane_items> {
   vec<std::uint32_t, lane_items> ends = vec<std::uint32_t, lane_items>::filled(no_segment);
 };
 
-/// This lane's part of `count` consecutive positions; -1 past them.
+/// Returns this lane's share of `count` consecutive positions, and -1 for those past them.
 __device__ inline LanePositions consecutive_positions(std::uint32_t first, int count) {
   LanePositions positions;
   CUEMBED_UNROLL
@@ -39,8 +39,8 @@ __device__ inline LanePositions consecutive_positions(std::uint32_t first, int c
   return positions;
 }
 
-/// Bags along the merge path: a bag's indices, then one more item that ends it. So an empty bag
-/// is work like any other. With bad offsets the items are meaningless, but all in range.
+/// Bags as a merge path: a bag's indices, and then one more item that ends it. An empty bag is thus
+/// work like any other. With bad offsets the items mean nothing, but all stay in range.
 struct BagItems {
   struct Cursor {
     std::int32_t first_offset;
@@ -98,7 +98,7 @@ struct BagItems {
     return max(lookups.begin_of(bag + 1) - first_offset, 0) + bag;
   }
 
-  /// A bit for each item of the round that ends a bag.
+  /// Returns a bit for each item of the round, which is set if the item ends a bag.
   __device__ __forceinline__ vec<std::uint32_t, lane_items> find_ends(const Cursor& cursor,
                                                                       std::uint32_t first,
                                                                       int count) const {
@@ -142,7 +142,7 @@ struct RunItems {
 
   RunSegments segments;
   Reporter report;
-  /// A segment's number is then its last entry.
+  /// With this, a segment's number is that of its last entry, and not its row or slot.
   bool numbers_by_entry = false;
 
   __device__ std::uint32_t size() const { return segments.entries(); }
@@ -198,7 +198,8 @@ struct RunItems {
  private:
   __device__ std::uint32_t claim_slot(std::uint32_t slot, std::uint32_t row,
                                       bool names_rows) const {
-    // Past the capacity nothing ends, so those entries pile up in a last carry that nobody reads.
+    // Past the gradient's capacity no segment ends, so those entries pile up in a last carry that
+    // nothing reads.
     if (slot >= segments.grad.values.rows) return no_segment;
     if (names_rows) segments.grad.rows.set(slot, row);
     return slot;

@@ -32,7 +32,8 @@ struct RowShape {
   int element_bytes;
   bool is_quantized = false;
 
-  /// Codes take half the planned bytes or less, and each slice reads the row's tail again.
+  /// Quantized rows get slices twice as wide, since their codes take half the planned bytes or
+  /// less, and each slice reads the row's scale and bias again.
   int slice_scale() const { return is_quantized ? 2 : 1; }
 
   /// The loads that an aligned row takes.
@@ -40,7 +41,8 @@ struct RowShape {
     return width / columns_per_lane(static_cast<int>(widest_access(width)), element_bytes);
   }
 
-  /// Forward takes a row of less than two slices whole, since its rest would cost a full slice.
+  /// Forward takes a row of less than two slices whole, since the remainder would cost as much as a
+  /// full slice.
   int forward_slice(int slice_bytes) const {
     const int two_slices = 2 * slice_bytes;
     return width * element_bytes < two_slices ? two_slices : slice_bytes;
@@ -58,14 +60,15 @@ struct RowShape {
 struct SlicedGrid {
   int lane_bits = 0;
   int blocks = 0;
-  /// One block takes all the slices in turn.
+  /// With this, one block takes all the slices in turn.
   bool is_serial = false;
 
   /// The loads that a row takes.
   int pieces = 0;
   Divisor slice_blocks = Divisor(1);
 
-  /// Comes last, since the width of a load depends on the addresses.
+  /// Call this last. The width of a load depends on the addresses, which the rest of a plan must
+  /// not.
   CUEMBED_HD void cut_row(std::int64_t row_pieces) {
     pieces = static_cast<int>(row_pieces);
     slice_blocks = Divisor(blocks);
@@ -83,25 +86,26 @@ inline SlicedGrid slice_rows(RowShape row, int slice_bytes) {
   return grid;
 }
 
-/// A bag is cut into `1 << part_bits` parts, for neighbouring lane groups, so a warp takes
-/// `1 << turn_bag_bits` bags at once. Long parts are staged in several rounds; short ones for
-/// several turns in one.
+/// A bag is cut into `1 << split_bits` splits for neighbouring lane groups, so a warp takes `1 <<
+/// turn_bag_bits` bags in one turn. A long split is staged in several rounds. For short ones, one
+/// round stages several turns.
 struct SegmentPlan {
   SlicedGrid grid;
   int split_bits = 0;
   int turn_bag_bits = 0;
-  /// A part's length, and the most of it that is staged at once, both rounded up to whole quads.
+  /// A split's length, and the most of it that is staged at once. Both are rounded up to whole
+  /// quads.
   int split_slots = 0;
   int round = 0;
   int turns = 1;
   int warp_quads = 0;
   int turn_multiplier = 0;
 
-  /// Divides a slot of a round by `part_slots`.
+  /// Divides a slot of a round by `split_slots`.
   CUEMBED_HD int turn_of(int slot) const { return (slot * turn_multiplier) >> 16; }
 };
 
-/// Empty unless the bags have one length, and are many enough to fill the GPU.
+/// Returns nothing unless the bags have one length, and are many enough to fill the GPU.
 inline std::optional<SegmentPlan> plan_by_segment(const Tuning& all_tuning, const Lookups& lookups,
                                                   RowShape row) {
   if (lookups.layout != Layout::fixed || lookups.nnz == 0) return {};
@@ -119,7 +123,7 @@ inline std::optional<SegmentPlan> plan_by_segment(const Tuning& all_tuning, cons
   while (split_length() / 2 >= tuning.min_loads &&
          (has_few_warps() || 1 << (grid.lane_bits + plan.split_bits) < tuning.min_bag_lanes)) {
     if (1 << plan.split_bits == grid.groups()) {
-      // Narrower slices make room for more parts.
+      // Narrower slices make room for more splits.
       if (1 << grid.lane_bits <= tuning.min_slice_lanes) break;
       --grid.lane_bits;
     }
@@ -159,8 +163,8 @@ inline SlicedGrid plan_chunks(const ChunkWork& work, std::int64_t items, RowShap
   const bool is_bound = work.multiprocessors == any_multiprocessors;
   const std::int64_t wave = std::int64_t{is_bound ? max_multiprocessors : work.multiprocessors} *
                             shape.resident_blocks * chunk_block_warps;
-  // Whole waves of warps: one, unless that makes the chunks long. A smaller GPU may lose less by
-  // rounding down to its waves, so the bound does not round.
+  // The plan has whole waves of warps: one, unless that makes the chunks long. The bound for sizing
+  // scratch does not round down, since a smaller GPU may lose less by its rounding.
   const std::int64_t wanted = loads / tuning.wave_loads;
   const std::int64_t whole = is_bound ? wanted : wanted / wave * wave;
   const std::int64_t warps =
@@ -176,7 +180,7 @@ inline SlicedGrid plan_bag_chunks(const Tuning& tuning, const Lookups& lookups, 
   return plan_chunks(chunks, std::int64_t{lookups.expected_nnz} + lookups.batch, row);
 }
 
-/// It has the most blocks, and so takes the most scratch, with no `source_rows`.
+/// With `source_rows` of 0 the plan has the most blocks, so scratch is sized for that.
 inline SlicedGrid plan_run_chunks(const Tuning& tuning, std::int64_t entries,
                                   std::int64_t source_rows, RowShape row) {
   ChunkWork chunks{tuning.backward, tuning.multiprocessors};

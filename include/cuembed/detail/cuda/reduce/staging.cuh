@@ -46,10 +46,11 @@ struct LaneColumns {
   /// The block's number among those of its slice.
   int block;
   int column;
-  /// False for lanes past the row's end. They read the slice's first columns and write nothing.
+  /// This is false for lanes past the row's end. They read the slice's first columns and write
+  /// nothing.
   bool active;
 
-  /// For the block that is number `index` in the grid.
+  /// `index` is the block's number among those of its job.
   __device__ LaneColumns(const SlicedGrid& grid, std::uint32_t index) : groups{grid.lane_bits} {
     const std::uint32_t first_slice = grid.slice_blocks.divide(index);
     block = static_cast<int>(index - first_slice * grid.slice_blocks.value());
@@ -65,7 +66,7 @@ struct LaneColumns {
   __device__ int first_column() const { return slice * groups.lanes() * N; }
 };
 
-/// What absent items read in place of a slice of a row, so that no load needs a test.
+/// Absent items read these zeros in place of a slice of a row, so that no load needs a test.
 __device__ inline const void* zero_slice() {
   static uint4 zeros[warp_lanes];
   return zeros;
@@ -75,7 +76,8 @@ __device__ inline const void* zero_slice() {
 template <class Source, int N>
 using RowPiece = decltype(std::declval<Source>().template read<N>({}, 0));
 
-/// The bytes of registers that it takes while in flight. Narrow codes bring their tail in parts.
+/// The bytes of registers that a piece takes while in flight. A quantized one also holds its row's
+/// scale and bias.
 template <class Source, int N>
 inline constexpr std::size_t piece_bytes = is_quantized<Source> ? 16 : sizeof(RowPiece<Source, N>);
 
@@ -101,7 +103,8 @@ struct Quad {
   __device__ __forceinline__ Loaded<N> load(const Source& source, int column) const {
     const auto handles = rows;
     Loaded<N> loaded;
-    // Hoisted, a 64-bit offset takes two instructions a load, where this takes one.
+    // If the compiler hoisted the column into a 64-bit offset, each load would take two
+    // instructions and not one.
     if constexpr (piece_bytes<Source, N> == 16) column = opaque(column);
     CUEMBED_UNROLL
     for (int i = 0; i < quad_items; ++i) loaded[i] = source.template read<N>(handles[i], column);
@@ -116,7 +119,7 @@ struct Quad {
   }
 };
 
-/// Stores a `Sum` as T.
+/// Stores a `Sum` as T, with none of the run-time choices of `StoreSum`.
 template <class T>
 struct FastStore {
   T* data;
@@ -133,8 +136,9 @@ struct FastStore {
   }
 };
 
-/// Most sinks store sums in the source's own type, or descend by them in a table of that type. That
-/// takes a few instructions, once the tests of type and stride have been made.
+/// Wraps a sink with a faster path for the two common cases: storing sums in the source's own type,
+/// and a `ScaledStep` on a table of that type. The tests of type and stride are made here, once,
+/// and not for each row.
 template <class T, class Sink>
 struct FastPathSink {
   static constexpr bool may_store = std::is_same_v<Sink, StoreSum>;
@@ -151,7 +155,7 @@ struct FastPathSink {
     }
   }
 
-  /// Calls `f` with the bare store if that will do, and otherwise with the sink.
+  /// Calls `f` with the fast store if that will do, and otherwise with the sink.
   template <class F>
   __device__ __forceinline__ void use(const F& f) const {
     if constexpr (may_store) {

@@ -1,5 +1,5 @@
-// How the by-chunk schedule applies an optimizer. An update reads what it writes, so its speed is
-// that of getting those reads under way early.
+// How the by-chunk schedule applies an optimizer. An update reads the rows that it writes, so it is
+// fast only if those reads start early.
 #pragma once
 
 #include "cuembed/detail/cuda/reduce/chunk_job.cuh"
@@ -76,9 +76,9 @@ __device__ __forceinline__ void prefetch_rows(const QuadRows& rows, int column) 
   });
 }
 
-/// The short cut for a rule that only descends, on a table of the gradient's type: it updates
-/// `count` rows together, and loads them while their gradients are still on the way. A row-wise
-/// rule needs the whole warp.
+/// The fast path of a `ScaledStep` on a table of the gradient's type. It updates `count` rows
+/// together, and loads them while their gradients are still on the way. If the rule has row state,
+/// the whole warp must call it.
 template <class Job, int count>
 class FastUpdate {
  public:
@@ -89,7 +89,8 @@ class FastUpdate {
 
   __device__ __forceinline__ FastUpdate(const Rows& rows, int column) : column_(column) {
     const bool has_row_state = sink().has_row_state();
-    // Rows must not push the gradient out of the cache, but a store to part of a sector needs it.
+    // The rows should not evict the gradient from the L2 cache. But a store to only some of a
+    // sector needs that sector to stay there.
     const Use use = Job::own().sink.fast.pitch % sector_bytes == 0 ? Use::once : Use::again;
     CUEMBED_UNROLL
     for (int i = 0; i < count; ++i) {
@@ -99,7 +100,7 @@ class FastUpdate {
     }
   }
 
-  /// `rows` are among those loaded.
+  /// Each of `rows` is the one that the constructor loaded, or `no_segment`.
   __device__ __forceinline__ void update(const Rows& rows, bool active,
                                          const vec<typename Job::State, count>& sums) {
     const SlicedGrid& grid = Job::own().grid;
@@ -149,7 +150,7 @@ class FastUpdate {
   vec<Real, count> row_states_;
 };
 
-/// Hands a finished segment to `sink`, which is the job's or its bare store.
+/// Hands a finished segment to `sink`, which is the job's sink or its fast store.
 template <class Job, class Sink>
 __device__ __forceinline__ void deliver(const Sink& sink, std::uint32_t segment, int column,
                                         bool active, const typename Job::State& whole) {

@@ -14,14 +14,14 @@ inline constexpr int list_threads = 1024;
 
 template <class Job>
 __global__ void __launch_bounds__(list_threads)
-    list_kernel(const __grid_constant__ Job job, ListSize size, int team_bits) {
+    list_kernel(const __grid_constant__ Job job, ListSize size, int group_bits) {
   await_earlier_kernels();
   const GridStride grid = grid_stride();
-  const Team team{static_cast<int>(grid.first) & ((1 << team_bits) - 1), 1 << team_bits};
+  const ThreadGroup group{static_cast<int>(grid.first) & ((1 << group_bits) - 1), 1 << group_bits};
   const std::int64_t count = size.get();
   CacheCounts counts;
-  for (std::int64_t i = grid.first >> team_bits; i < count; i += grid.step >> team_bits) {
-    job(i, team, counts);
+  for (std::int64_t i = grid.first >> group_bits; i < count; i += grid.step >> group_bits) {
+    job(i, group, counts);
   }
   counts.flush();
 }
@@ -32,11 +32,12 @@ void run_list(CudaContext& context, ListSize size, Mapping mapping, const Job& j
   constexpr int resident_threads = 2048;
   const bool is_few = mapping == Mapping::few_warps;
   const int threads = is_few ? list_threads : 256;
-  const int team_bits = mapping == Mapping::thread_per_item ? 0 : bit_width(warp_lanes - 1);
+  const int group_bits = mapping == Mapping::thread_per_item ? 0 : bit_width(warp_lanes - 1);
   const std::int64_t most_blocks =
       is_few ? few_blocks : context.tuning.multiprocessors * resident_threads / threads;
-  const auto blocks = ceil_div<std::int64_t>(size.most << team_bits, threads);
-  launch(context, list_kernel<Job>, {std::min(blocks, most_blocks), threads}, job, size, team_bits);
+  const auto blocks = ceil_div<std::int64_t>(size.most << group_bits, threads);
+  launch(context, list_kernel<Job>, {std::min(blocks, most_blocks), threads}, job, size,
+         group_bits);
 }
 
 /// A kernel that touched pageable memory would end the CUDA context.

@@ -65,9 +65,9 @@ GroupedBags take_grouped_bags(Memory& memory, const Lookups& lookups) {
 /// Unfinished segments at the two ends of each of several chunks, in `pieces` states each.
 template <class State>
 struct Carries {
-  /// The part of the first segment that ends in the chunk.
+  /// The chunk's partial result for the first segment that ends in it.
   State* heads;
-  /// What follows the last end in the chunk, or all of it if no segment ends there.
+  /// The partial result after the last end in the chunk, or of all of it if no segment ends there.
   State* tails;
   /// The segment of each head, or `no_segment`.
   std::uint32_t* segments;
@@ -81,8 +81,8 @@ Carries<State> take_carries(Memory& memory, const SlicedGrid& grid, int pieces) 
           memory.template take<std::uint32_t>(grid.blocks), pieces};
 }
 
-/// For the most blocks that `blocks_under(tuning)` gives on any device. States of single columns
-/// take the most room, so they bound every load width.
+/// Counts the carries for the most blocks that `blocks_under(tuning)` gives on any device. States
+/// of single columns take the most room, so they bound every load width.
 template <template <class> class Reducer, class BlocksUnder>
 void count_carries(Arena& arena, RowShape row, const BlocksUnder& blocks_under) {
   SlicedGrid grid;

@@ -1,4 +1,6 @@
-// A set-associative cache of a table's rows: where a row may lie, and which row gives way.
+// A set-associative cache of a table's rows. A row may lie in any slot of one bucket, which has up
+// to 32 of them, its ways. This file says which bucket that is, and which row gives way to a new
+// one.
 #pragma once
 
 #include <cstdint>
@@ -18,7 +20,8 @@ struct CacheStats {
   std::int64_t misses;
   /// The misses that found no slot.
   std::int64_t bypasses;
-  /// Rows: those that a prefetch read, those that lost their slot, and those written to the table.
+  /// These three count rows: those that a prefetch read, those that lost their slot, and those
+  /// written back to the table.
   std::int64_t prefetches;
   std::int64_t evictions;
   std::int64_t write_backs;
@@ -31,7 +34,8 @@ namespace cuembed::detail {
 inline constexpr std::uint32_t no_row = UINT32_MAX;
 inline constexpr int most_ways = 32;
 
-/// A slot's history, in one word, so that all who note the same use write the same value.
+/// A slot's use count, dirty bit and time of last use. They share one word, so that all the threads
+/// that note the same use write the same value, and need no atomic.
 struct SlotMark {
   static constexpr std::uint32_t most_uses = 63;
   static constexpr int time_shift = 7;
@@ -40,7 +44,8 @@ struct SlotMark {
 
   std::uint32_t word;
 
-  /// The batches that have named the row. A bucket's are halved when one has reached the most.
+  /// How many batches have named the row. When a count reaches the most, all in its bucket are
+  /// halved.
   CUEMBED_HD std::uint32_t uses() const { return word & most_uses; }
   CUEMBED_HD bool is_dirty() const { return (word & dirty_bit) != 0; }
   CUEMBED_HD std::uint32_t age(std::uint32_t now) const {
@@ -84,7 +89,7 @@ struct RowStore {
   StateView state = {};
 };
 
-/// Rows as numbers in a `CacheView::combined`.
+/// Turns a row of the slots, or of the table, into a row of `CacheView::combined`.
 struct CombinedRows {
   std::int64_t first = 0;
   std::int64_t step = 0;
@@ -92,7 +97,7 @@ struct CombinedRows {
   CUEMBED_HD std::int64_t operator[](std::uint32_t row) const { return first + row * step; }
 };
 
-/// A row's bucket, which row of that bucket it is, and the way that it prefers.
+/// A row's bucket, its number among the rows that map to that bucket, and the way that it prefers.
 struct RowHome {
   std::uint32_t bucket;
   std::uint32_t tag;
@@ -103,8 +108,9 @@ struct CacheView {
   RowStore cached;
   RowStore host;
   StateShape state;
-  /// A table with a row at every aligned address from one store to the other. The engines read
-  /// both through it, with an index of it for each entry, and so need no kernel for a cache.
+  /// One matrix that spans both the slots and the table, with a row starting at every aligned
+  /// address between them. Each entry gets an index into it, so the engines read hits and misses
+  /// alike and need no kernel for a cache.
   OutMatrix combined;
   CombinedRows cached_rows;
   CombinedRows host_rows;
@@ -118,8 +124,9 @@ struct CacheView {
 
   CUEMBED_HD std::uint32_t slot_count() const { return buckets * ways; }
 
-  /// Each stretch of `buckets` rows has one in every bucket, so a cache as large as its table holds
-  /// all of it. Each is turned by its own amount, so that no stride crowds a bucket.
+  /// Every `buckets` consecutive rows map one to each bucket, so a cache as large as its table
+  /// holds all of it. Each such range is rotated by its own amount, so that no stride of ids crowds
+  /// one bucket.
   CUEMBED_HD RowHome home_of(std::uint32_t row) const {
     const std::uint32_t tag = row / buckets;
     const std::uint32_t turned = row % buckets + turn_of(tag);
@@ -145,8 +152,9 @@ struct CacheView {
     return no_row;
   }
 
-  /// A bucket keeps the `ways` least of the distinct keys that it is given, in order, whatever the
-  /// threads' timing. Returns true for the first to ask in the bucket.
+  /// Asks a bucket for a slot. The bucket keeps the `ways` smallest of the distinct keys that it is
+  /// given, in order, whatever the threads' timing. Returns true for the first thread to ask that
+  /// bucket.
   CUEMBED_HD bool ask_for(std::uint32_t bucket, std::uint32_t key) const {
     bool is_first = false;
     for (std::uint32_t i = 0; i < ways && key != no_row; ++i) {
@@ -160,8 +168,8 @@ struct CacheView {
     return is_first;
   }
 
-  /// The slot for a new row, or `no_row`: an empty one, or else that of the row with the fewest
-  /// uses, and then the oldest. Rows up to the age of `in_use` stay.
+  /// Returns the slot for a new row, or `no_row`. That is an empty one, or else the one with the
+  /// fewest uses, and among those the oldest. Rows up to the age of `in_use` stay.
   CUEMBED_HD std::uint32_t victim(RowHome home, std::uint32_t now, std::uint32_t in_use) const {
     std::uint32_t best = no_row;
     std::uint32_t least_worth = UINT32_MAX;
@@ -197,8 +205,9 @@ struct CacheView {
     return count;
   }
 
-  /// A scan must not flush the cache, but new rows need a way in. So rows that came back keep half
-  /// of a bucket, and an eighth more each time their uses double, up to seven eighths.
+  /// A scan of rows that are used once must not flush the cache, but new rows need a way in. So
+  /// rows that were used again may keep half of a bucket, and an eighth more each time their uses
+  /// double, up to seven eighths.
   CUEMBED_HD bool is_protected(std::uint32_t bucket, std::uint32_t uses) const {
     return uses > 1 && 8 * count_with_uses(bucket, uses) <= ways * smaller(bit_width(uses) + 2, 7);
   }

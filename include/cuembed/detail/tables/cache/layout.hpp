@@ -14,7 +14,7 @@ inline std::intptr_t misalignment(InMatrix table) {
   return reinterpret_cast<std::intptr_t>(table.data) % size_of(table.dtype);
 }
 
-/// All of a cache but its combined.
+/// Lays out all of a cache but its combined view.
 inline Cache lay_out_cache(Arena& arena, InMatrix table, std::int64_t cache_rows) {
   constexpr Operation operation = Operation::cached_table;
   require(cache_rows >= 1, operation, "cache_rows is ", cache_rows, ", expected 1 or more");
@@ -37,7 +37,7 @@ inline Cache lay_out_cache(Arena& arena, InMatrix table, std::int64_t cache_rows
   // Only a table that was given as writable can have changed rows.
   view.host.rows = {const_cast<void*>(table.data), table.dtype, table.rows, table.width,
                     table.stride};
-  // The slots lie a whole number of elements from the table, so that one combined reaches both.
+  // The slots lie a whole number of elements from the table, so that one view can span both.
   const int size = size_of(table.dtype);
   char* const bytes = arena.take<char>((slots * table.width + 1) * size);
   view.cached.rows = {bytes != nullptr ? bytes + misalignment(table) : nullptr, table.dtype, slots,
@@ -45,7 +45,8 @@ inline Cache lay_out_cache(Arena& arena, InMatrix table, std::int64_t cache_rows
   return cache;
 }
 
-/// Its rows are as aligned as the table's, so that kernels load them alike.
+/// The view's rows are as aligned as the table's, so that kernels load them in the same way and
+/// give the same bits.
 inline void lay_out_combined_view(CacheView& view) {
   const OutMatrix table = view.host.rows;
   const std::int64_t size = size_of(table.dtype);

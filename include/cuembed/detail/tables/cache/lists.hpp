@@ -1,7 +1,7 @@
-// Work on a list whose length may be known only where it runs.
+// Work on a list whose length may be known only on the device.
 //
-// `run_list(context, list, crew, job)` calls `job(i, team, counts)` for each item, on each thread
-// of its team. On the CPU a team is always one thread.
+// `run_list(context, size, mapping, job)` calls `job(i, group, counts)` for each item, on each
+// thread of the item's group. On the CPU a group is always one thread.
 #pragma once
 
 #include <cstdint>
@@ -12,7 +12,7 @@ namespace cuembed::detail {
 
 struct ListSize {
   std::int64_t most;
-  /// Null stands for `most`.
+  /// The length, on the device. If this is null, the length is `most`.
   const std::uint32_t* count = nullptr;
 
   CUEMBED_HD std::int64_t get() const { return count != nullptr ? *count : most; }
@@ -37,12 +37,13 @@ enum class Mapping : std::uint8_t {
   few_warps,
 };
 
-struct Team {
+struct ThreadGroup {
   int member = 0;
   int size = 1;
 };
 
-/// One thread's counts. They reach a cache's totals when it turns to another cache, or ends.
+/// One thread's counts, which spare it an atomic for each item. They are added to a cache's totals
+/// when the thread turns to another cache, or ends.
 class CacheCounts {
  public:
   template <Counted kind>

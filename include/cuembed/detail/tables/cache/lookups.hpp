@@ -1,10 +1,9 @@
-// The passes that take a batch through the caches of its tables, each a job of
-// tables/cache/lists.hpp:
+// The passes that take a batch through the caches of its tables. Each is a job of lists.hpp.
 //
-//   FindRows       notes the use of the rows that are there; the others ask their set for a slot
-//   AdmitRows      one thread for each set that was asked gives the slots out
-//   MoveRows       writes the evicted rows back and fetches the new ones (cache_moves.hpp)
-//   FindNewRows    finds the entries that were missing again
+//   FindRows       notes the use of the rows that are cached; the others ask their bucket for a
+//   slot AdmitRows      gives the slots out, with one thread for each bucket that was asked
+//   MoveRows       writes the evicted rows back and fetches the new ones; see moves.hpp
+//   FindNewRows    looks again for the entries that were missing
 //
 // No outcome depends on the order of the threads, so both back ends hold the same rows.
 #pragma once
@@ -28,7 +27,8 @@ struct AskedBucket {
 struct CachePass {
   TableLookups lookups;
   Purpose purpose;
-  /// For each entry, its row in the cache's combined or in a table without one; -1 if it is absent.
+  /// For each entry, its row in the cache's combined view, or in its table if that has no cache. It
+  /// is -1 for an absent entry.
   std::int64_t* ids = nullptr;
   List<std::int32_t> missing;
   List<AskedBucket> asked;
@@ -38,8 +38,8 @@ struct CachePass {
     return cache.counters->clock + (purpose == Purpose::prefetch ? 1 : 0);
   }
 
-  /// Turns a tag into the key that asks for it, and back. It changes with each call, so that in a
-  /// crowded set no row always comes last.
+  /// XOR with this turns a tag into the key that asks for a slot, and back. It changes with each
+  /// call, so that in a crowded bucket no row always comes last.
   CUEMBED_HD std::uint32_t salt(const CacheView& cache) const {
     return scramble_word(now(cache)) >> 1;
   }
@@ -68,11 +68,12 @@ CachePass take_cache_pass(Memory& memory, const Tables& tables, const TableLooku
   return pass;
 }
 
-/// For each table.
+/// Runs for each table: it empties the lists and advances the caches' clocks.
 struct BeginPass {
   CachePass pass;
 
-  CUEMBED_HD void operator()(std::int64_t table, Team /*team*/, CacheCounts& /*counts*/) const {
+  CUEMBED_HD void operator()(std::int64_t table, ThreadGroup /*group*/,
+                             CacheCounts& /*counts*/) const {
     if (table == 0) *pass.missing.count = *pass.asked.count = *pass.moves.count = 0;
     const CacheView* cache = pass.lookups.tables.table(static_cast<int>(table)).cache;
     if (cache == nullptr || pass.purpose != Purpose::forward) return;
@@ -85,7 +86,7 @@ struct FindRows {
   CachePass pass;
   Report report;
 
-  CUEMBED_HD void operator()(std::int64_t i, Team /*team*/, CacheCounts& counts) const {
+  CUEMBED_HD void operator()(std::int64_t i, ThreadGroup /*group*/, CacheCounts& counts) const {
     const auto position = static_cast<std::int32_t>(i);
     const Entry entry = pass.lookups.entry(position, report);
     std::int64_t id = larger(entry.row, +absent_row);
@@ -122,7 +123,7 @@ struct FindRows {
 struct AdmitRows {
   CachePass pass;
 
-  CUEMBED_HD void operator()(std::int64_t i, Team /*team*/, CacheCounts& counts) const {
+  CUEMBED_HD void operator()(std::int64_t i, ThreadGroup /*group*/, CacheCounts& counts) const {
     const AskedBucket asked = pass.asked.items[i];
     const CacheView cache = *asked.cache;
     const bool is_forward = pass.purpose == Purpose::forward;
@@ -153,7 +154,7 @@ struct FindNewRows {
   CachePass pass;
   Report report;
 
-  CUEMBED_HD void operator()(std::int64_t i, Team /*team*/, CacheCounts& counts) const {
+  CUEMBED_HD void operator()(std::int64_t i, ThreadGroup /*group*/, CacheCounts& counts) const {
     const std::int32_t position = pass.missing.items[i];
     const Entry entry = pass.lookups.entry(position, report);
     if (entry.row < 0 || entry.table.cache == nullptr) return;

@@ -1,5 +1,5 @@
-// The jobs of tables/cache/lists.hpp that copy rows between a cache and its table, or keep its
-// books.
+// The jobs of lists.hpp that copy rows between a cache and its table, or that reset and read its
+// bookkeeping.
 #pragma once
 
 #include <cstring>
@@ -9,14 +9,14 @@
 
 namespace cuembed::detail {
 
-/// In pieces of `unit` bytes. A thread takes the same pieces of a slot whichever way they go, so a
-/// write-back and the fetch after it need no barrier.
+/// Copies in pieces of `unit` bytes. A thread takes the same pieces of a slot in either direction,
+/// so a write-back and the fetch after it need no barrier between them.
 CUEMBED_HD void copy_bytes(void* to, const void* from, std::int64_t bytes,
-                           [[maybe_unused]] std::int64_t unit, [[maybe_unused]] Team team) {
+                           [[maybe_unused]] std::int64_t unit, [[maybe_unused]] ThreadGroup group) {
 #if defined(__CUDA_ARCH__)
   const auto copy = [&](auto zero) {
     using Piece = decltype(zero);
-    for (std::int64_t i = team.member; i < bytes / std::int64_t{sizeof(Piece)}; i += team.size) {
+    for (std::int64_t i = group.member; i < bytes / std::int64_t{sizeof(Piece)}; i += group.size) {
       static_cast<Piece*>(to)[i] = static_cast<const Piece*>(from)[i];
     }
   };
@@ -32,17 +32,17 @@ struct StoredRow {
   std::uint32_t row;
 };
 
-CUEMBED_HD void copy_row(const CacheView& cache, StoredRow to, StoredRow from, Team team) {
+CUEMBED_HD void copy_row(const CacheView& cache, StoredRow to, StoredRow from, ThreadGroup group) {
   copy_bytes(row_address(to.store.rows, to.row), row_address(from.store.rows, from.row),
              row_bytes(cache.combined), cache.combined.stride * size_of(cache.combined.dtype),
-             team);
+             group);
   const std::int64_t width = cache.combined.width;
   for (int plane = 0; plane < cache.state.planes; ++plane) {
     copy_bytes(to.store.state.plane(plane) + to.row * width,
                from.store.state.plane(plane) + from.row * width, 4 * width, width % 4 == 0 ? 16 : 4,
-               team);
+               group);
   }
-  if (cache.state.has_row_state && team.member == 0) {
+  if (cache.state.has_row_state && group.member == 0) {
     to.store.state.rows[to.row] = from.store.state.rows[from.row];
   }
 }
@@ -51,38 +51,38 @@ CUEMBED_HD void copy_row(const CacheView& cache, StoredRow to, StoredRow from, T
 struct RowMove {
   const CacheView* cache;
   std::uint32_t slot;
-  /// `no_row` unless the old one has changed.
+  /// The row to write back, or `no_row` if the old one has not changed.
   std::uint32_t written_row;
 };
 
 struct MoveRows {
   const RowMove* moves;
 
-  CUEMBED_HD void operator()(std::int64_t i, Team team, CacheCounts& /*counts*/) const {
+  CUEMBED_HD void operator()(std::int64_t i, ThreadGroup group, CacheCounts& /*counts*/) const {
     const RowMove move = moves[i];
     const CacheView& cache = *move.cache;
     const StoredRow slot{cache.cached, move.slot};
-    if (move.written_row != no_row) copy_row(cache, {cache.host, move.written_row}, slot, team);
-    copy_row(cache, slot, {cache.host, cache.slots[move.slot].row}, team);
+    if (move.written_row != no_row) copy_row(cache, {cache.host, move.written_row}, slot, group);
+    copy_row(cache, slot, {cache.host, cache.slots[move.slot].row}, group);
   }
 };
 
-// These three are for each slot.
+// These three run for each slot.
 
 struct WriteBackSlot {
   CacheView cache;
 
-  CUEMBED_HD void operator()(std::int64_t i, Team team, CacheCounts& /*counts*/) const {
+  CUEMBED_HD void operator()(std::int64_t i, ThreadGroup group, CacheCounts& /*counts*/) const {
     const CacheSlot slot = cache.slots[i];
     if (!slot.mark.is_dirty()) return;
-    copy_row(cache, {cache.host, slot.row}, {cache.cached, static_cast<std::uint32_t>(i)}, team);
+    copy_row(cache, {cache.host, slot.row}, {cache.cached, static_cast<std::uint32_t>(i)}, group);
   }
 };
 
 struct MarkSlotClean {
   CacheView cache;
 
-  CUEMBED_HD void operator()(std::int64_t i, Team /*team*/, CacheCounts& counts) const {
+  CUEMBED_HD void operator()(std::int64_t i, ThreadGroup /*group*/, CacheCounts& counts) const {
     if (!cache.slots[i].mark.is_dirty()) return;
     cache.slots[i].mark.word &= ~SlotMark::dirty_bit;
     counts.add<Counted::written_back>(cache);
@@ -92,20 +92,21 @@ struct MarkSlotClean {
 struct EmptySlot {
   CacheView cache;
 
-  CUEMBED_HD void operator()(std::int64_t i, Team /*team*/, CacheCounts& /*counts*/) const {
+  CUEMBED_HD void operator()(std::int64_t i, ThreadGroup /*group*/, CacheCounts& /*counts*/) const {
     cache.slots[i] = {no_row, {0}};
     cache.wanted[i] = no_row;
   }
 };
 
-// These two are lists of one.
+// These two run once, as lists of one item.
 
 template <class T>
 struct SetValue {
   T* target;
   T value;
 
-  CUEMBED_HD void operator()(std::int64_t /*only*/, Team /*team*/, CacheCounts& /*counts*/) const {
+  CUEMBED_HD void operator()(std::int64_t /*only*/, ThreadGroup /*group*/,
+                             CacheCounts& /*counts*/) const {
     *target = value;
   }
 };
@@ -114,7 +115,8 @@ struct WriteStats {
   const CacheCounters* counters;
   CacheStats* stats;
 
-  CUEMBED_HD void operator()(std::int64_t /*only*/, Team /*team*/, CacheCounts& /*counts*/) const {
+  CUEMBED_HD void operator()(std::int64_t /*only*/, ThreadGroup /*group*/,
+                             CacheCounts& /*counts*/) const {
     *stats = counters->stats();
   }
 };

@@ -1,5 +1,5 @@
-// The pass before an update of cached tables, a job of tables/cache/lists.hpp. An update admits no
-// row: one that is not in the cache is changed where it lies.
+// The pass before an update of cached tables, which finds each run's target: its slot, or else its
+// row in the table. An update admits no row, so one that is not cached is changed where it lies.
 #pragma once
 
 #include "cuembed/detail/engine/transposed.hpp"
@@ -19,14 +19,14 @@ Targets take_targets(Memory& memory, std::int64_t nnz) {
   return {memory.template take<std::uint32_t>(nnz), memory.template take<std::uint32_t>(1)};
 }
 
-/// For each entry. Only the last of a run gets its target, since the engines read no other's.
+/// Runs for each entry. Only the last of a run gets its target, since the engines read no other's.
 struct FindTargets {
   TransposedView transposed;
   TablesView tables;
   int table_count;
   Targets targets;
 
-  CUEMBED_HD void operator()(std::int64_t i, Team /*team*/, CacheCounts& counts) const {
+  CUEMBED_HD void operator()(std::int64_t i, ThreadGroup /*group*/, CacheCounts& counts) const {
     const auto entry = static_cast<std::int32_t>(i);
     if (entry >= transposed.summary->entries) return;
     targets.of_entries[entry] = transposed.ends_run(entry) ? target(entry, counts) : 0;

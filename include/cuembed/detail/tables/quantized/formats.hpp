@@ -58,8 +58,8 @@ struct Format {
 };
 
 inline void check_format(Operation operation, const char* name, Quantization format) {
-  require(format <= Quantization::fp8_e5m2, operation, name, " has an unknown format, ",
-          static_cast<int>(format));
+  require(format <= Quantization::fp8_e5m2, operation, "the format of ", name, " is ",
+          static_cast<int>(format), ", expected int8, int4, fp8_e4m3 or fp8_e5m2");
 }
 
 /// Calls `f` with the `Format` that `format` names. A kernel's has been checked before its launch.
@@ -94,7 +94,8 @@ inline QuantizedMatrix as_quantized(const InMatrix& planned, Quantization format
           planned.stride};
 }
 
-/// As for a matrix: 8, 2 or 1 columns, whose codes and tail can be loaded whole on the GPU.
+/// The columns that one load may take on the GPU, 8, 2 or 1, such that their codes and the row's
+/// tail are aligned.
 inline int access_width(const QuantizedMatrix& m) {
   const bool is_int4 = m.format == Quantization::int4;
   const std::size_t bytes =

@@ -29,7 +29,7 @@ CUEMBED_HD void for_own_columns(const Team& team, int width, const F& f) {
   if (column < width) f(column, std::integral_constant<int, 1>{});
 }
 
-// On the GPU these two need only the alignment of T, and on the CPU none.
+// On the GPU these two functions need only the alignment of T, and on the CPU none.
 
 template <int N, class T>
 CUEMBED_HD vec<T, N> load_elements(const T* address) {

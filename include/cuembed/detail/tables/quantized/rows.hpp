@@ -43,7 +43,7 @@ struct Coded {
   std::uint32_t codes[code_words];
   std::uint32_t tail[Format::tail_bytes / 4];
 
-  /// The scale and the bias.
+  /// Returns the scale and the bias.
   template <class Math>
   CUEMBED_HD vec<float, 2> factors() const {
     return Math::template cast<float>(bit_cast<vec<typename Format::Factor, 2>>(tail));
@@ -105,11 +105,11 @@ CUEMBED_HD void load_bytes(const std::uint8_t* address, std::uint32_t (&words)[W
     CUEMBED_UNROLL
     for (int i = 0; i < Words; ++i) words[i] = whole[i];
   } else {
-    using Part = std::conditional_t<Piece == 2, std::uint16_t, std::uint8_t>;
+    using Word = std::conditional_t<Piece == 2, std::uint16_t, std::uint8_t>;
     CUEMBED_UNROLL
     for (int at = 0; at < Bytes; at += Piece) {
-      const std::uint32_t part = __ldg(reinterpret_cast<const Part*>(address + at));
-      words[at / 4] = at % 4 == 0 ? part : words[at / 4] | part << (at % 4 * 8);
+      const std::uint32_t word = __ldg(reinterpret_cast<const Word*>(address + at));
+      words[at / 4] = at % 4 == 0 ? word : words[at / 4] | word << (at % 4 * 8);
     }
   }
 #else
@@ -125,13 +125,13 @@ struct QuantizedRows {
   static constexpr int column_bits = Format::code_bits;
   static constexpr int tail_bytes = Format::tail_bytes;
 
-  /// With both addresses, an absent row can point at a few zeros.
+  /// The handle holds both addresses, so that an absent row can point both at a few zeros.
   struct alignas(16) Row {
     const std::uint8_t* codes;
     const std::uint8_t* tail;
   };
 
-  /// Its width counts columns.
+  /// This matrix's width counts columns, and its stride bytes.
   Matrix<const std::uint8_t> matrix;
 
   std::int64_t rows() const { return matrix.rows; }
