@@ -52,8 +52,7 @@ nb::tuple describe_layout(const std::string& name, const std::vector<double>& nu
 
 /// An optimizer as Python holds it.
 struct BoundOptimizer {
-  /// Runs `operation(optimizer, tables)` after the updates that
-  /// other threads and streams have begun.
+  /// Runs `operation(optimizer, tables)` after the updates that other threads and streams began.
   template <class Operation>
   void update(const Call& call, const Operation& operation) const {
     const WriteLock lock(tables->addresses());
@@ -167,18 +166,18 @@ void call_step(nb::handle frameworks, const BoundOptimizer& optimizer, nb::handl
 
 /// One table's gradient, from (values, rows, mark, row count). A dense one has only the first.
 struct Gradient {
-  Gradient(Call& call, const Tables::Table& table, nb::handle parts)
+  Gradient(Call& call, const Tables::Table& table, nb::handle given)
       : name("the gradient of " + table.label),
-        values(read_gradient(call, parts[0], name.c_str())) {
+        values(read_gradient(call, given[0], name.c_str())) {
     const Shape expected{table.matrix.rows, table.matrix.width};
-    if (nb::object(parts[1]).is_none()) {
+    if (nb::object(given[1]).is_none()) {
       check_shape(call, name.c_str(), values, expected);
       return;
     }
-    rows = read_integers(call, {parts[1], name.c_str()});
-    faulty = read_integers(call, {parts[2], name.c_str()});
+    rows = read_integers(call, {given[1], name.c_str()});
+    faulty = read_integers(call, {given[2], name.c_str()});
     call.require(faulty.type_name() == "int32" && faulty.size() == 1, name, " has lost its mark");
-    const Shape shape{nb::cast<std::int64_t>(parts[3]), values.extent(values.ndim() - 1)};
+    const Shape shape{nb::cast<std::int64_t>(given[3]), values.extent(values.ndim() - 1)};
     if (shape != expected) {
       call.fail(PyExc_ValueError, name, " has shape ", to_text(shape), ", expected ",
                 to_text(expected));

@@ -209,7 +209,7 @@ std::shared_ptr<CarriedState> BoundCache::make_state(Call& call, const Rule& rul
 }
 
 void BoundCache::carry(Call& call, const std::shared_ptr<CarriedState>& state) {
-  // A rule without state leaves another's alone, unless that optimizer is gone.
+  // An optimizer without state leaves another's state in the cache, unless that one was deleted.
   const bool is_orphan = state_.use_count() == 1 && !state_->is_in_graph && !call.is_capturing();
   if (state != state_ && (state || is_orphan)) {
     call.refuse_under_capture("a change of a cached table's optimizer", "waits for the GPU");

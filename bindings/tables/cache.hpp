@@ -72,7 +72,7 @@ class BoundCache {
   }
 
   void check_place(const Call& call) const;
-  /// `host` is zeros on the CPU.
+  /// `host` is the table's initial state, in host memory. Returns null if the rule keeps none.
   std::shared_ptr<CarriedState> make_state(Call& call, const Rule& rule, Array host) const;
   /// Makes `state`, which is null for a rule without any, the one that travels with the rows.
   void carry(Call& call, const std::shared_ptr<CarriedState>& state);

@@ -37,7 +37,7 @@ class BlockArray(ABC):
         self._integer = f"int{8 * self.itemsize}"
 
     def blocks(self) -> Iterator[Block]:
-        """In row-major order. Each is whole rows, or a part of one."""
+        """In row-major order. A block is some whole rows, or a piece of one row."""
         if self.nbytes == 0:
             return
         rows, width = (*self.shape, 1, 1)[:2]
@@ -57,12 +57,12 @@ class BlockArray(ABC):
         return room.view(self._integer)[: math.prod(shape)].reshape(shape)
 
     def start_of(self, block: Block) -> int:
-        """The bytes that come before it in a file."""
+        """The block's offset in bytes from the start of the stored array."""
         width = (*self.shape, 1, 1)[1]
         return int(block[0].start * width + block[1].start) * self.itemsize
 
     def settle_caches(self, will_write: bool) -> None:
-        """It may be the array that a cache stands before, or a part of one."""
+        """Flushes each cache whose host table overlaps this array; for a write, empties it too."""
         if self.nbytes > 0:
             spans = [step * (extent - 1) for step, extent in self._axes()]
             first = self.address() + sum(span for span in spans if span < 0)
@@ -95,7 +95,7 @@ class BlockArray(ABC):
         return None
 
     def wait(self) -> None:
-        """For all work on the array's device."""
+        """Waits for all work on the array's device."""
         return
 
     def is_capturing(self) -> bool:
@@ -141,7 +141,7 @@ class _TorchArray(BlockArray):
         self._torch.from_numpy(buffer).copy_(self._bits()[block])
 
     def write(self, block: Block, buffer: Buffer) -> None:
-        # The one mode that may write to every tensor: parameters, and those made in this mode.
+        # Only inference mode may write both to parameters and to tensors that were made in it.
         with self._torch.inference_mode():
             self._bits()[block].copy_(self._torch.from_numpy(buffer))
         FRAMEWORKS.adapter_of(self.array).mark_written(self.array)
@@ -187,9 +187,9 @@ class _JaxArray(BlockArray):
     def read(self, block: Block, buffer: Buffer) -> None:
         from jax import lax
 
-        # Unlike indexing, this never gives the array itself, which would keep its host copy.
-        part = lax.dynamic_slice(self.array, [axis.start for axis in block], buffer.shape)
-        buffer[...] = np.asarray(part).view(self._integer)
+        # Indexing could return the array itself, which would then keep a copy on the host.
+        piece = lax.dynamic_slice(self.array, [axis.start for axis in block], buffer.shape)
+        buffer[...] = np.asarray(piece).view(self._integer)
 
     def write(self, block: Block, buffer: Buffer) -> None:
         raise ValueError(self.why_read_only())

@@ -14,7 +14,7 @@ from .format import Reader
 from .header import METADATA
 
 _STATE_PREFIX = "__optimizer__."
-# Stored for the record. As a hyperparameter it is never loaded.
+# The rate is stored for the record. Like the other hyperparameters, it is never loaded.
 _RATE = _STATE_PREFIX + "lr"
 
 
@@ -125,7 +125,7 @@ def _table(name: object, table: Array) -> BlockArray:
 
 
 def _state(optimizer: Optimizer, tables: Mapping[str, BlockArray]) -> dict[str, BlockArray]:
-    """By the file's keys. A table's state goes by the name that the table has in this call."""
+    """The state under the file's keys, which use the names that the tables have in this call."""
     if not isinstance(optimizer, Optimizer):
         raise TypeError(
             f"optimizer has type {type(optimizer).__module__}.{type(optimizer).__name__}, "
@@ -145,6 +145,8 @@ def _state(optimizer: Optimizer, tables: Mapping[str, BlockArray]) -> dict[str, 
         renamed[own_name] = own_name if is_same else names[identity]
     state = {}
     for key, array in optimizer._state.items():
-        own_name, dot, kind = key.rpartition(".")
-        state[_STATE_PREFIX + (renamed[own_name] + dot if dot else "") + kind] = block_array(array)
+        own_name, dot, suffix = key.rpartition(".")
+        state[_STATE_PREFIX + (renamed[own_name] + dot if dot else "") + suffix] = block_array(
+            array
+        )
     return state

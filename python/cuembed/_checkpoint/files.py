@@ -27,7 +27,7 @@ def reading(path: str) -> BufferedReader:
 
 @contextmanager
 def replacing(path: str) -> Iterator[BufferedWriter]:
-    """A new file, which takes the place of `path` when the block ends without an error."""
+    """A new file, which replaces `path` when the block ends without an error."""
     earlier = _earlier_file(path)
     folder_path, name = os.path.split(os.path.realpath(path))
     partial = f".cuembed-{os.urandom(8).hex()}.partial"
@@ -80,7 +80,7 @@ def _earlier_file(path: str) -> os.stat_result | None:
 def _create(name: str, folder: int, mode: int) -> int:
     """Leaves the file nameless where it can, so that a killed process leaves nothing behind."""
     if hasattr(os, "O_TMPFILE") and os.path.isdir(_OPEN_FILES):
-        # NFS, for one, has no such files. Any other failure comes again below.
+        # NFS, for one, has no such files. Any other failure is raised by the open below.
         with suppress(OSError):
             return os.open(os.curdir, os.O_WRONLY | os.O_TMPFILE, mode, dir_fd=folder)
     return os.open(name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode, dir_fd=folder)
@@ -92,7 +92,7 @@ def _remove(name: str, folder: int) -> None:
 
 
 def _copy_access(earlier: os.stat_result, descriptor: int) -> None:
-    """Each part as far as the user's rights and the file system allow."""
+    """Copies the group, mode and owner, each if the user's rights and the file system allow."""
     with suppress(OSError):
         os.fchown(descriptor, -1, earlier.st_gid)
     with suppress(OSError):

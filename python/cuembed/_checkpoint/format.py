@@ -28,7 +28,7 @@ def write(
     file.seek(len(header.encode(_metadata(checksums, packings), entries)))
     room = new_room()
     for key in entries:
-        # Through a buffer even on the host, so that the checksum is of the very bytes written.
+        # Host arrays go through the buffer too, so that the checksum is of the bytes written.
         for block in arrays[key].blocks():
             buffer = arrays[key].buffer_for(block, room)
             arrays[key].read(block, buffer)
@@ -67,7 +67,7 @@ class Reader:
         return self._metadata.get(_PACKING_PREFIX + key)
 
     def verify(self, arrays: Mapping[str, BlockArray]) -> None:
-        """Reads all that `copy_to` will, but for other programs' arrays, which have no checksum."""
+        """Checks the arrays' checksums. Arrays that another program stored have none."""
         for key, array in self._in_file_order(arrays):
             if (expected := self._metadata.get(_CHECKSUM_PREFIX + key)) is None:
                 continue
@@ -81,7 +81,7 @@ class Reader:
                 )
 
     def copy_to(self, arrays: Mapping[str, BlockArray]) -> None:
-        """Once begun it finishes, so that an interrupt leaves no table part old and part new."""
+        """Finishes even if it is interrupted, so that no table is left half loaded."""
 
         def copy(key: str, array: BlockArray, block: Block) -> None:
             array.write(block, self._read(key, array, block))

@@ -2,7 +2,7 @@
 
 The safetensors library cannot keep to a bound on memory. It writes only whole, contiguous host
 arrays, maps all of a file to open it, and to read a slice either keeps the mapped pages or reads
-the whole array. So the format is spoken here, and the tests hold it against the library.
+the whole array. So the format is implemented here, and the tests compare it with the library.
 """
 
 import json

@@ -215,7 +215,7 @@ class FusedOptimizer(torch.optim.Optimizer):
     def _updates(self, locate: Locator) -> Iterator[tuple[Updater, Settings, Any]]:
         """Each update of the parameters that `locate` finds, with its settings and its rate."""
         for updater in set(self._updaters.values()):
-            if not updater.is_shown_by(self.state):
+            if not updater.is_exposed_by(self.state):
                 self._dissolve(updater)
         first = 0
         for group in self.param_groups:

@@ -61,7 +61,7 @@ class Updater:
         self._lr, self._seed = views["lr"], views["seed"]
         self.states: list[State] = [
             {"step": views["step"]}
-            | {key: _shown(views[f"{name}.{a.name}"], table) for key, a in self._arrays.items()}
+            | {key: _exposed(views[f"{name}.{a.name}"], table) for key, a in self._arrays.items()}
             for name, table in self._optimizer._tables.items()
         ]
 
@@ -74,7 +74,7 @@ class Updater:
         is_alike = own.rule == rule or self._arrays.keys() == state_arrays(rule).keys()
         return is_alike and own.stochastic_rounding == settings.stochastic_rounding
 
-    def is_shown_by(self, states: Mapping[Tensor, State]) -> bool:
+    def is_exposed_by(self, states: Mapping[Tensor, State]) -> bool:
         """False once the user has cleared the optimizer's `state`, or put other tensors there."""
         for parameter, own in zip(self.parameters, self.states, strict=True):
             shown = states.get(parameter, {})
@@ -129,7 +129,7 @@ class Updater:
         return only if is_fused else None
 
 
-def _shown(view: Tensor, table: object) -> Tensor:
+def _exposed(view: Tensor, table: object) -> Tensor:
     return HostView.of(alone(view), table) if isinstance(table, CachedTable) else alone(view)
 
 
