@@ -9,12 +9,10 @@ NB_MODULE(_core, module) {
   nanobind::set_leak_warnings(false);
   bind_transpose(module);
   bind_cache(module);
+  bind_tables(module);
   bind_forward(module);
   bind_backward(module);
   bind_weights_grad(module);
-  bind_tables(module);
-  bind_set_forward(module);
-  bind_set_backward(module);
   bind_optimizer(module);
   bind_group_index(module);
   bind_jagged(module);

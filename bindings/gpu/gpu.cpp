@@ -18,24 +18,24 @@ namespace {
 using detail::join_text;
 using detail::cuda::check;
 
-struct Queue {
+struct StreamKey {
   int device;
   Stream stream;
   std::thread::id thread;  // only for the per-thread default stream, whose handle all threads share
 
-  Queue(int on_device, Stream handle)
+  StreamKey(int on_device, Stream handle)
       : device(on_device),
         stream(handle),
         thread(handle == cudaStreamPerThread ? std::this_thread::get_id() : std::thread::id()) {}
 
-  bool operator<(const Queue& other) const {
+  bool operator<(const StreamKey& other) const {
     return std::tie(device, stream, thread) < std::tie(other.device, other.stream, other.thread);
   }
 };
 
 /// Never destroyed: by then the CUDA runtime may be gone.
-std::map<Queue, CudaErrors>& records() {
-  static auto* all = new std::map<Queue, CudaErrors>;
+std::map<StreamKey, CudaErrors>& records() {
+  static auto* all = new std::map<StreamKey, CudaErrors>;
   return *all;
 }
 
@@ -139,22 +139,22 @@ void order(Stream before, Stream after) {
 }
 
 // The legacy stream is never destroyed, so its event can wait until another stream needs it.
-Mark::Mark(Stream stream)
+Event::Event(Stream stream)
     : stream_(stream), event_(stream != nullptr ? record_event(stream) : nullptr) {}
 
-void Mark::order_before(Stream other) const {
+void Event::order_before(Stream other) const {
   if (!event_) return order(stream_, other);
   if (other != stream_ || other == cudaStreamPerThread) {
     check(cudaStreamWaitEvent(other, event_.get()), "to order two streams");
   }
 }
 
-Stream stream_aside(int device) {
+Stream background_stream(int device) {
   static std::map<int, Stream> streams;
   Stream& stream = streams[device];
   if (stream != nullptr) return stream;
   const detail::cuda::RelaxedCapture relaxed;
-  // Its few blocks must not queue behind the thousands of the work that they are to run beside.
+  // A prefetch's few blocks must not queue behind the thousands of the kernels that it overlaps.
   int least = 0;
   int greatest = 0;
   check(cudaDeviceGetStreamPriorityRange(&least, &greatest), "to find the streams' priorities");
@@ -179,7 +179,7 @@ void keep_until_done(Stream stream, std::vector<nanobind::object>&& objects) {
 
 void release_finished() {
   if (kept().empty()) return;
-  // Dropping an object can let another thread in, so that waits until the list is in order.
+  // Dropping an object can let another thread in, so none is dropped until the loop is over.
   std::list<Kept> finished;
   const detail::cuda::RelaxedCapture relaxed;
   for (auto next = kept().begin(); next != kept().end();) {
@@ -223,8 +223,8 @@ void read(void* host, const void* device_memory, std::size_t bytes, Stream strea
 
 std::vector<int> devices_in_use() {
   std::vector<int> devices;
-  for (const auto& [queue, errors] : records()) {
-    if (devices.empty() || devices.back() != queue.device) devices.push_back(queue.device);
+  for (const auto& [key, errors] : records()) {
+    if (devices.empty() || devices.back() != key.device) devices.push_back(key.device);
   }
   return devices;
 }
@@ -247,9 +247,9 @@ void synchronize_all() {
     wait_for_device();
     release_finished();
   }
-  for (auto& [queue, errors] : records()) {
+  for (auto& [key, errors] : records()) {
     if (!errors.pending()) continue;
-    const DeviceGuard guard(queue.device);
+    const DeviceGuard guard(key.device);
     try {
       errors.throw_if_pending(nullptr);
     } catch (...) {

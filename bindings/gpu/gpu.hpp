@@ -1,5 +1,5 @@
 // All that the bindings ask of the CUDA runtime. gpu.cpp has it; no_gpu.cpp stands in for it in a
-// CPU-only build. Call these with the GIL held: it guards the records, and waits release it.
+// CPU-only build. Call these with the GIL held: it guards the error records, and waits release it.
 #pragma once
 
 #include <nanobind/nanobind.h>
@@ -42,7 +42,7 @@ class DeviceGuard {
 };
 
 bool is_capturing(Stream stream);
-/// The same outside a call, where the stream's device is not known.
+/// The same test for use outside a call, where the stream's device is not known.
 bool is_capturing_on_any_device(Stream stream);
 /// A number that no other capture has, or 0 if the stream is not being captured.
 std::uint64_t capture_id(Stream stream);
@@ -51,9 +51,9 @@ std::uint64_t capture_id(Stream stream);
 void order(Stream before, Stream after);
 
 /// A point in a stream that is not being captured. It stays valid when that stream is destroyed.
-class Mark {
+class Event {
  public:
-  explicit Mark(Stream stream);
+  explicit Event(Stream stream);
   void order_before(Stream other) const;
 
  private:
@@ -62,14 +62,15 @@ class Mark {
 };
 
 /// A stream of our own on the current device, for work that may run beside the caller's.
-Stream stream_aside(int device);
-/// These two raise no fault. The first may run while another stream is being captured.
+Stream background_stream(int device);
+/// These two waits raise no deferred error. The first may run while another stream is being
+/// captured.
 void wait_quietly(Stream stream);
 void wait_for_device();
 
 /// Every GPU can reach the host's bytes from `first` up to `end` while this lives.
 struct Pinned {
-  std::vector<std::shared_ptr<void>> stretches;
+  std::vector<std::shared_ptr<void>> ranges;
   /// From a byte's address on the host to its address on the current device. It is 0 on most.
   std::intptr_t shift = 0;
 
@@ -82,8 +83,8 @@ Pinned pin(std::intptr_t first, std::intptr_t end, bool is_read_only);
 void keep_until_done(Stream stream, std::vector<nanobind::object>&& objects);
 void release_finished();
 
-/// The record of a stream of the current device. It is made on first use and kept for good, as a
-/// captured graph may report to it at any time.
+/// The error record of a stream of the current device. It is made on first use and kept for good,
+/// as a captured graph may report to it at any time.
 ErrorRecord error_record(int device, Stream stream);
 
 /// Gives `ptx_notice_for` as a Python warning, the first time that it is called for a device.
@@ -98,7 +99,7 @@ void finish(int device, Stream stream);
 /// Copies to the host in stream order, and waits for it.
 void read(void* host, const void* device_memory, std::size_t bytes, Stream stream);
 
-/// The devices that have a record.
+/// The devices that have an error record.
 std::vector<int> devices_in_use();
 
 /// Waits for one stream, or for every device in use, and throws the first fault recorded there.

@@ -12,14 +12,14 @@ namespace {
 
 DeviceGuard::DeviceGuard(int /*device*/) { unavailable(); }
 DeviceGuard::~DeviceGuard() = default;
-Mark::Mark(Stream stream) : stream_(stream) { unavailable(); }
-void Mark::order_before(Stream other) const { order(stream_, other); }
+Event::Event(Stream stream) : stream_(stream) { unavailable(); }
+void Event::order_before(Stream other) const { order(stream_, other); }
 
 bool is_capturing(Stream /*stream*/) { unavailable(); }
 bool is_capturing_on_any_device(Stream /*stream*/) { unavailable(); }
 std::uint64_t capture_id(Stream /*stream*/) { unavailable(); }
 void order(Stream /*before*/, Stream /*after*/) { unavailable(); }
-Stream stream_aside(int /*device*/) { unavailable(); }
+Stream background_stream(int /*device*/) { unavailable(); }
 void wait_quietly(Stream /*stream*/) { unavailable(); }
 void wait_for_device() { unavailable(); }
 Pinned pin(std::intptr_t /*first*/, std::intptr_t /*end*/, bool /*is_read_only*/) { unavailable(); }

@@ -1,80 +1,148 @@
-#include "cuembed/backward.hpp"
-
-#include "ops/compressed.hpp"
+// Each function here takes a table set, or None for a lone table, and gives a result for each
+// table.
+#include "cuembed/table_set.hpp"
 #include "ops/operations.hpp"
-#include "ops/snapshot.hpp"
-#include "runtime/write_lock.hpp"
+#include "ops/transposed.hpp"
+#include "tables/tables.hpp"
 
 namespace cuembed::python {
 namespace {
 
+using detail::GradForm;
+using Grads = detail::SmallVector<CompressedGrad>;
+
 /// What the full and the compressed form share.
 struct Backward {
-  Backward(nb::handle frameworks, nb::handle grad_output, const Snapshot& snapshot, nb::handle out,
-           nb::handle out_dtype, nb::handle stream)
-      : call("backward", frameworks,
-             {{grad_output, "grad_output"}, {out, "out"}, {snapshot.storage.object(), "t"}},
-             stream),
-        t(snapshot),
+  Backward(nb::handle frameworks, nb::handle set_object, nb::handle grad_output,
+           const BoundTransposed& transposed, nb::handle first_out, nb::handle out_dtype,
+           nb::handle stream)
+      : set(bound_as<BoundTables>(set_object)),
+        t(transposed),
+        call(start_call(frameworks, {grad_output, "grad_output"}, first_out, stream)),
         gradient(read_gradient(call, grad_output)) {
-    t.check_made_for(call);
-    t.lend_to(call);
-    check_gradient_shape();
-    rows = gradient.matrix();
-    check_width(call, "grad_output", rows.width);
+    if (set != nullptr) {
+      check_trainable(call, set->description());
+      set->use_in(call);
+      t.check_made_for(call, set->description());
+    } else {
+      t.check_made_for_lone_table(call);
+    }
+    t.use_in(call);
+    if (set == nullptr) describe_lone_table();
+    t.check_gradient(call, gradient, tables().output_columns);
     // A list has no type of its own.
     const bool is_array = static_cast<bool>(call.framework_of({grad_output, "grad_output"}));
-    const DType source = is_array ? rows.dtype : t.table_type.value_or(DType::float32);
-    result_type = read_dtype(call, {out_dtype, "out_dtype"}).value_or(source);
+    const DType table_type = set != nullptr ? set->dtype() : t.table_type.value_or(DType::float32);
+    result_type = read_dtype(call, {out_dtype, "out_dtype"})
+                      .value_or(is_array ? gradient.matrix().dtype : table_type);
   }
 
-  void check_gradient_shape() const {
-    if (gradient.ndim() == 0 || gradient.extent(gradient.ndim() - 1) == 0) {
+  Call start_call(nb::handle frameworks, Argument input, nb::handle out, nb::handle stream) const {
+    if (set != nullptr) return set->start_call("backward", frameworks, input, stream);
+    return {"backward", frameworks, {input, {out, "out"}, {t.storage.object(), "t"}}, stream};
+  }
+
+  /// A lone table is not passed, so its shape comes from the transpose and the gradient.
+  void describe_lone_table() {
+    const std::int64_t width = gradient.ndim() > 0 ? gradient.extent(gradient.ndim() - 1) : 0;
+    if (width == 0) {
       call.fail(PyExc_ValueError, "grad_output has shape ", to_text(gradient.shape()),
                 ", expected ", to_text(t.leading_shape), " and then a width of 1 or more");
     }
-    t.check_gradient(call, gradient, t.width.value_or(gradient.extent(gradient.ndim() - 1)));
+    check_width(call, "grad_output", width);
+    lone = detail::Tables::of_shape(t.transposed.num_rows(), t.width.value_or(width));
   }
 
-  template <class Operation>
-  void run(const Operation& operation) {
-    call.run([&] { return backward_scratch_bytes(rows, t.transposed.nnz()); },
-             with_typed(rows, operation));
+  const detail::Tables& tables() const { return lone ? *lone : set->description(); }
+
+  void run(const Grads& grads, GradForm form) {
+    const InMatrix rows = gradient.matrix();
+    call.run([&] { return backward_scratch_bytes(tables(), rows, t.transposed.nnz()); },
+             with_typed(rows, [&](const auto& device, auto typed) {
+               std::optional<WriteLock> lock;
+               if (form == GradForm::accumulated) {
+                 AddressRange written;
+                 for (const CompressedGrad& grad : grads) written.include(grad.values);
+                 lock.emplace(written);
+               }
+               detail::run_backward<detail::AnyTraits>(device, tables(), typed, t.transposed, grads,
+                                                       form);
+             }));
   }
 
+  const BoundTables* set;
+  const BoundTransposed& t;
   Call call;
-  const Snapshot& t;
   Array gradient;
-  InMatrix rows;
+  std::optional<detail::Tables> lone;
   DType result_type;
 };
 
-nb::object call_backward(nb::handle frameworks, nb::handle grad_output, const Snapshot& t,
-                         nb::handle out_object, bool accumulate, nb::handle out_dtype,
-                         nb::handle stream) {
-  Backward pass(frameworks, grad_output, t, out_object, out_dtype, stream);
-  const Output out(pass.call, out_object, {t.transposed.num_rows(), pass.rows.width},
-                   pass.result_type);
-  pass.run([&](const auto& device, auto typed) {
-    if (!accumulate) return backward(device, typed, t.transposed, out.matrix());
-    const WriteLock lock(AddressRange().include(out.matrix()));
-    backward_accumulate(device, typed, t.transposed, out.matrix());
-  });
-  return out.written();
+nb::list call_backward(nb::handle frameworks, nb::handle set, nb::handle grad_output,
+                       const BoundTransposed& t, const nb::list& out_objects, bool accumulate,
+                       nb::handle out_dtype, nb::handle stream) {
+  Backward pass(frameworks, set, grad_output, t, out_objects[0], out_dtype, stream);
+  std::vector<Output> outs;
+  Grads grads;
+  for (const detail::TableInfo& table : pass.tables().tables) {
+    const std::size_t i = outs.size();
+    const std::string name = pass.lone ? "out" : "out for " + pass.set->all()[i].label;
+    outs.emplace_back(pass.call, out_objects[i], Shape{table.matrix.rows, table.matrix.width},
+                      pass.result_type, name.c_str());
+    grads.push_back({nullptr, outs[i].matrix()});
+  }
+  pass.run(grads, accumulate ? GradForm::accumulated : GradForm::full);
+  nb::list results;
+  for (const Output& out : outs) results.append(out.written());
+  return results;
 }
 
-nb::tuple call_backward_compressed(nb::handle frameworks, nb::handle grad_output, const Snapshot& t,
-                                   nb::handle capacity, nb::handle out_dtype, nb::handle stream) {
-  Backward pass(frameworks, grad_output, t, nb::none(), out_dtype, stream);
+/// The distinct rows of each table. On a GPU, one wait serves all the tables.
+detail::SmallVector<std::int64_t> read_counts(const Backward& pass) {
+  if (pass.lone) return {pass.t.summary(pass.call).distinct_rows};
+  std::vector<TableStart> starts(pass.tables().tables.size() + 1);
+  pass.call.read(starts.data(), pass.t.transposed.table_starts(),
+                 starts.size() * sizeof(TableStart));
+  detail::SmallVector<std::int64_t> counts;
+  for (std::size_t i = 1; i < starts.size(); ++i) {
+    counts.push_back(starts[i].rows_before - starts[i - 1].rows_before);
+  }
+  return counts;
+}
+
+/// Gives the first five arguments of each `SparseGrad`.
+nb::list call_backward_compressed(nb::handle frameworks, nb::handle set, nb::handle grad_output,
+                                  const BoundTransposed& t, const nb::list& capacities,
+                                  nb::handle out_dtype, nb::handle stream) {
+  Backward pass(frameworks, set, grad_output, t, nb::none(), out_dtype, stream);
   Call& call = pass.call;
-  Compressed result(call);
-  const std::optional<std::int64_t> given = read_capacity(call, capacity);
-  const CompressedGrad grad = result.allocate(call, given ? *given : t.summary(call).distinct_rows,
-                                              pass.rows.width, pass.result_type);
-  pass.run([&](const auto& device, auto typed) {
-    backward_compressed(device, typed, t.transposed, grad);
-  });
-  return result.parts();
+  struct Arrays {
+    Array rows, values, count, faulty;
+  };
+  std::vector<Arrays> arrays(pass.tables().tables.size());
+  // These need no count, so they are allocated before the wait for it.
+  for (Arrays& own : arrays) {
+    own.count = call.allocate({}, "index");
+    own.faulty = call.allocate({}, "int32");
+  }
+  detail::SmallVector<std::int64_t> counts;
+  Grads grads;
+  nb::list results;
+  for (auto& [rows, values, count, faulty] : arrays) {
+    const std::size_t i = grads.size();
+    const std::optional<std::int64_t> capacity = read_capacity(call, capacities[i]);
+    if (!capacity && counts.size() == 0) counts = read_counts(pass);
+    const std::int64_t size = capacity ? *capacity : counts[i];
+    const OutMatrix table = pass.tables().tables[i].matrix;
+    rows = call.allocate({size}, "index");
+    values = call.allocate({size, table.width}, name_of(pass.result_type));
+    grads.push_back({rows.integers(), values.matrix(), count.integers(),
+                     static_cast<std::int32_t*>(faulty.data())});
+    results.append(nb::make_tuple(rows.object(), values.object(), count.object(), faulty.object(),
+                                  table.rows));
+  }
+  pass.run(grads, GradForm::compressed);
+  return results;
 }
 
 }  // namespace

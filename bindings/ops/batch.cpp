@@ -22,14 +22,11 @@ BatchArguments::BatchArguments(const nb::tuple& all)
       partial{all[7], "partial"},
       nan_if_bad{all[8], "nan_if_bad"} {}
 
-Batch::Batch(Call& call, const BatchArguments& given)
-    : Batch(call, given, read_mode(call, given.mode.object), 0) {}
-
-Batch::Batch(Call& call, const BatchArguments& given, Mode mode, int features)
-    : mode_(mode),
-      features_(features),
+Batch::Batch(Call& call, const BatchArguments& given, const detail::Tables& tables)
+    : mode_(tables.mode()),
+      features_(tables.is_set() ? tables.feature_count() : 0),
       indices_(read_integers(call, given.indices)),
-      bags_(cut(call, given)) {
+      bags_(read_layout(call, given)) {
   check_batch_size(call, given);
   if (given.weights.is_given()) {
     call.require(mode_ != Mode::max, "mode max takes no weights");
@@ -42,7 +39,7 @@ Batch::Batch(Call& call, const BatchArguments& given, Mode mode, int features)
   // Python's OPEN_END is this object.
   bags_.starts_at_zero = given.partial.object.is(nb::handle(Py_Ellipsis));
   bags_.nan_if_bad = given.nan_if_bad.object.is(nb::handle(Py_True));
-  // Before a result of that size is allocated.
+  // The operation checks these too, but only after a result of that size has been allocated.
   call.require(bags_.nnz() <= INT32_MAX, "a call takes fewer than 2^31 indices, got ", bags_.nnz());
   call.require(bags_.batch() < INT32_MAX, "a call takes fewer than 2^31 - 1 bags, got ",
                bags_.batch());
@@ -66,7 +63,7 @@ void Batch::check_batch_size(const Call& call, const BatchArguments& given) cons
   }
 }
 
-Bags Batch::cut(Call& call, const BatchArguments& given) {
+Bags Batch::read_layout(Call& call, const BatchArguments& given) {
   const InIntegers indices = indices_.input_integers();
   const std::int64_t nnz = indices_.size();
   const bool is_csr = given.offsets.is_given();
@@ -89,30 +86,25 @@ Bags Batch::cut(Call& call, const BatchArguments& given) {
   call.require(mode_ != Mode::concat || (is_csr && features_ > 0),
                "mode concat pools nothing, so it takes no ", is_csr ? "offsets" : "bag_ids");
   require_one_axis(call, "indices", indices_, is_csr ? " with offsets" : " with bag_ids");
-  cuts_ = read_integers(call, is_csr ? given.offsets : given.bag_ids);
+  offsets_or_ids_ = read_integers(call, is_csr ? given.offsets : given.bag_ids);
   if (is_csr) {
-    require_one_axis(call, "offsets", cuts_, "");
-    call.require(cuts_.size() > 0, "offsets is empty, expected batch + 1 entries from 0");
-    return CsrBags(indices, nnz, cuts_.input_integers(), cuts_.size() - 1);
+    require_one_axis(call, "offsets", offsets_or_ids_, "");
+    call.require(offsets_or_ids_.size() > 0, "offsets is empty, expected batch + 1 entries from 0");
+    return CsrBags(indices, nnz, offsets_or_ids_.input_integers(), offsets_or_ids_.size() - 1);
   }
-  check_shape(call, "bag_ids", cuts_, {nnz});
+  check_shape(call, "bag_ids", offsets_or_ids_, {nnz});
   const std::optional<std::int64_t> size = read_integer(call, given.batch_size);
   if (!size) call.fail(PyExc_ValueError, "bag_ids needs batch_size, as the last bags may be empty");
   call.require(*size >= 0, "batch_size is ", *size, ", expected 0 or more");
   call.require(*size < INT32_MAX, "a call takes fewer than 2^31 - 1 bags, got ", *size);
-  return CooBags(indices, nnz, cuts_.input_integers(), *size * bags_per_sample());
-}
-
-void Batch::check_needs_no_winners(const Call& call) const {
-  call.require(mode_ != Mode::max,
-               "the transpose of mode max holds the winners, so only forward can make it: use "
-               "forward(..., return_transpose=True)");
+  return CooBags(indices, nnz, offsets_or_ids_.input_integers(), *size * bags_per_sample());
 }
 
 Shape Batch::leading_shape() const {
   const bool is_set = features_ > 0;
   if (is_set && mode_ == Mode::concat) return {bags_.nnz()};
-  if (cuts_ || (is_set && indices_.ndim() == 2)) return {bags_.batch() / bags_per_sample()};
+  if (offsets_or_ids_ || (is_set && indices_.ndim() == 2))
+    return {bags_.batch() / bags_per_sample()};
   Shape shape = indices_.shape();
   if (is_set) shape.erase(shape.begin());
   if (mode_ != Mode::concat) shape.pop_back();

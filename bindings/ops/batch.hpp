@@ -3,11 +3,12 @@
 
 #include <algorithm>
 
+#include "cuembed/detail/tables/tables.hpp"
 #include "runtime/arguments.hpp"
 
 namespace cuembed::python {
 
-/// They travel as one tuple, in this order.
+/// Python passes these as one tuple, in this order.
 struct BatchArguments {
   explicit BatchArguments(const nb::tuple& all);
 
@@ -17,9 +18,8 @@ struct BatchArguments {
 /// Imported and checked bags, with the arrays that they point into.
 class Batch {
  public:
-  Batch(Call& call, const BatchArguments& given);
-  /// For a set of tables, with a bag for each feature and sample. `given.mode` is not read.
-  Batch(Call& call, const BatchArguments& given, Mode mode, int features);
+  /// The mode comes from `tables`. A table set has a bag for each feature and sample.
+  Batch(Call& call, const BatchArguments& given, const detail::Tables& tables);
 
   const Bags& bags() const { return bags_; }
   Mode mode() const { return mode_; }
@@ -28,19 +28,17 @@ class Batch {
   /// The shape of the forward's output, without its last axis.
   Shape leading_shape() const;
   Shape output_shape(std::int64_t width) const;
-  /// For a transpose without a forward.
-  void check_needs_no_winners(const Call& call) const;
 
  private:
-  Bags cut(Call& call, const BatchArguments& given);
+  Bags read_layout(Call& call, const BatchArguments& given);
   void check_batch_size(const Call& call, const BatchArguments& given) const;
   std::int64_t bags_per_sample() const { return std::max(features_, 1); }
 
   Mode mode_;
-  /// 0 for a single table.
+  /// 0 for a lone table.
   int features_;
   Array indices_;
-  Array cuts_;
+  Array offsets_or_ids_;
   Array weights_;
   Bags bags_;
 };

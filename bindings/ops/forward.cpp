@@ -1,73 +1,58 @@
-#include "cuembed/forward.hpp"
-
+#include "cuembed/table_set.hpp"
 #include "ops/operations.hpp"
-#include "ops/snapshot.hpp"
-#include "tables/cache.hpp"
+#include "ops/transposed.hpp"
+#include "tables/call_tables.hpp"
 
 namespace cuembed::python {
 namespace {
 
-struct Options {
-  nb::handle out, out_dtype, sum_dtype;
-  bool return_transpose;
-};
+/// A type that was asked for must suit every table.
+Sums read_sums(const Call& call, nb::handle sum_dtype, const detail::Tables& tables) {
+  const std::optional<DType> asked = read_dtype(call, {sum_dtype, "sum_dtype"});
+  if (!asked) return Sums::wide;
+  for (const detail::FormatGroup& group : tables.formats) {
+    const DType own = group.format.dtype;
+    const DType wide = wide_type(own);
+    call.require(asked == wide || asked == own, "sum_dtype is ", name_of(*asked), ", but a ",
+                 group.format.is_quantized ? "quantized" : name_of(own), " table sums in ",
+                 name_of(wide), own == wide ? "" : " or in its own type");
+  }
+  return asked == wide_type(*asked) ? Sums::wide : Sums::table_type;
+}
 
-/// `source` is `table`, or its cache.
-template <class Source>
-nb::object look_up(Call& call, const Array& table, const Source& source,
-                   const BatchArguments& given, const Options& options) {
-  const InMatrix rows = table.matrix();
-  if (options.return_transpose) check_sortable(call, rows.rows);
-  const Batch batch(call, given);
-  const Sums sums = read_sums(call, options.sum_dtype, rows.dtype);
-  const DType result_type = read_dtype(call, {options.out_dtype, "out_dtype"}).value_or(rows.dtype);
-  const Output out(call, options.out, batch.output_shape(rows.width), result_type);
+nb::object call_forward(nb::handle frameworks, nb::handle tables_object,
+                        const nb::tuple& bags_tuple, nb::handle out_object, nb::handle out_dtype,
+                        nb::handle sum_dtype, bool return_transpose, nb::handle stream) {
+  const BatchArguments given(bags_tuple);
+  Call call = CallTables::start_call("forward", frameworks, tables_object, given.indices, stream);
+  const CallTables held(call, tables_object, given.mode.object);
+  const detail::Tables& tables = held.description();
+  if (return_transpose) check_transposable(call, tables);
+  const Batch batch(call, given, tables);
   const Bags& bags = batch.bags();
-  const Mode mode = batch.mode();
+  const Sums sums = read_sums(call, sum_dtype, tables);
+  const Output out(call, out_object, batch.output_shape(tables.output_columns),
+                   read_dtype(call, {out_dtype, "out_dtype"}).value_or(tables.dtype));
 
-  if (!options.return_transpose) {
-    run_on_table(
-        call, source, [&](const auto& typed) { return forward_scratch_bytes(typed, bags, mode); },
-        [&](const auto& device, const auto& typed) {
-          forward(device, typed, bags, mode, out.matrix(), sums);
-        });
+  if (!return_transpose) {
+    call.run([&] { return forward_scratch_bytes(tables, bags); },
+             [&](const auto& device) { forward(device, tables, bags, out.matrix(), sums); });
     return out.written();
   }
-  Snapshot t(call, batch, table);
-  run_on_table(
-      call, source,
-      [&](const auto& typed) { return forward_and_transpose_scratch_bytes(typed, bags, mode); },
-      [&](const auto& device, const auto& typed) {
-        t.transposed =
-            forward_and_transpose(device, typed, bags, mode, out.matrix(), t.storage.bytes(), sums);
-      });
+  BoundTransposed t(call, batch, tables);
+  t.width = tables.output_columns;
+  t.table_type = tables.dtype;
+  call.run([&] { return forward_and_transpose_scratch_bytes(tables, bags); },
+           [&](const auto& device) {
+             t.transposed =
+                 forward_and_transpose(device, tables, bags, out.matrix(), t.storage.bytes(), sums);
+           });
   t.mark_made(call);
   return nb::make_tuple(out.written(), nb::cast(std::move(t)));
 }
 
-nb::object call_forward(nb::handle frameworks, nb::handle table_object, const nb::tuple& bags_tuple,
-                        nb::handle out, nb::handle out_dtype, nb::handle sum_dtype,
-                        bool return_transpose, nb::handle stream) {
-  Call call("forward", frameworks, {{table_object, "table"}}, stream);
-  const Array table = read_table(call, table_object);
-  return look_up(call, table, PlainTable{table.matrix()}, BatchArguments(bags_tuple),
-                 {out, out_dtype, sum_dtype, return_transpose});
-}
-
-nb::object call_cached_forward(nb::handle frameworks, BoundCache& cache,
-                               const nb::tuple& bags_tuple, nb::handle out, nb::handle out_dtype,
-                               nb::handle sum_dtype, bool return_transpose, nb::handle stream) {
-  const BatchArguments given(bags_tuple);
-  Call call("forward", frameworks, {given.indices, cache.leader()}, stream);
-  const BoundCache::Lease lease(cache, call);
-  return look_up(call, cache.table(), cache, given, {out, out_dtype, sum_dtype, return_transpose});
-}
-
 }  // namespace
 
-void bind_forward(nb::module_& module) {
-  define(module, "forward", call_forward);
-  define(module, "cached_forward", call_cached_forward);
-}
+void bind_forward(nb::module_& module) { define(module, "forward", call_forward); }
 
 }  // namespace cuembed::python

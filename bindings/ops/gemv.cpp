@@ -2,17 +2,17 @@
 
 #include "ops/operations.hpp"
 #include "runtime/arguments.hpp"
-#include "tables/settle.hpp"
+#include "tables/table.hpp"
 
 namespace cuembed::python {
 namespace {
 
-/// A table, or else the transpose of one. It is never copied.
+/// Takes a matrix with contiguous rows or contiguous columns. It is never copied.
 Array read_matrix(Call& call, nb::handle object) {
   const Argument argument{object, "matrix"};
   if (const Framework& framework = call.framework_of(argument)) {
     Array array = call.import(argument, framework);
-    const bool is_readable = !call.place().on_gpu() || array.is_aligned();
+    const bool is_readable = !call.device().on_gpu() || array.is_aligned();
     if (array.ndim() == 2 && array.float_type() && is_readable && !array.is_copy()) {
       if (array.row_stride() || array.strides()[0] == 1 || array.extent(0) == 1) return array;
       call.fail(PyExc_ValueError, "matrix has shape ", to_text(array.shape()), " and strides ",
@@ -20,35 +20,50 @@ Array read_matrix(Call& call, nb::handle object) {
                 ", expected contiguous rows or columns; it is never copied");
     }
   }
-  // This says what is wrong with it.
+  // The matrix is unusable, and this raises the error that says why.
   return read_table(call, object, argument.name);
 }
 
 nb::object call_gemv(nb::handle frameworks, nb::handle matrix_object, nb::handle vector_object,
                      nb::handle out_object, nb::handle out_dtype, nb::handle stream) {
-  Call call("gemv", frameworks, {{matrix_object, "matrix"}}, stream);
+  Call call("gemv", frameworks, {primary_array({matrix_object, "matrix"})}, stream);
+  const auto multiply = [&](std::int64_t rows, std::int64_t width, DType dtype,
+                            const auto& scratch_bytes, const auto& product) {
+    const Array vector = read_gradient(call, vector_object, "vector");
+    check_shape(call, "vector", vector, {width});
+    const Output out(call, out_object, {rows},
+                     read_dtype(call, {out_dtype, "out_dtype"}).value_or(dtype));
+    const OutFloats scores{out.matrix().data, out.matrix().dtype};
+    call.run(scratch_bytes,
+             [&](const auto& device) { product(device, vector.input_floats(), scores); });
+    return out.written();
+  };
+  if (is_packed(matrix_object)) {
+    const Packed packed(call, nb::borrow<nb::tuple>(matrix_object), "matrix");
+    const QuantizedMatrix& rows = packed.matrix;
+    return multiply(
+        rows.rows, rows.width, DType::float32, [&] { return gemv_scratch_bytes(rows); },
+        [&](const auto& device, InFloats vector, OutFloats out) {
+          gemv(device, rows, vector, out);
+        });
+  }
   const Array matrix = read_matrix(call, matrix_object);
-  check_width(call, "matrix", matrix.extent(matrix.row_stride() ? 1 : 0));
-  const Array vector = read_gradient(call, vector_object, "vector");
-  check_shape(call, "vector", vector, {matrix.extent(1)});
-  InMatrix rows = matrix.matrix();
-  const DType result_type = read_dtype(call, {out_dtype, "out_dtype"}).value_or(rows.dtype);
-  const Output out(call, out_object, {matrix.extent(0)}, result_type);
-  const OutFloats scores{out.matrix().data, out.matrix().dtype};
-
   const bool is_transposed = !matrix.row_stride();
+  InMatrix rows = matrix.matrix();
   if (is_transposed) rows = {rows.data, rows.dtype, rows.width, rows.rows, matrix.strides()[1]};
-  settle_caches(call, rows, Access::read);
+  check_width(call, "matrix", rows.width);
+  sync_caches(call, rows, Access::read);
   if (call.is_on_side_stream()) call.keep_until_done(matrix);
-  call.run(
+  return multiply(
+      matrix.extent(0), matrix.extent(1), rows.dtype,
       [&] {
         return is_transposed ? gemv_transposed_scratch_bytes(rows) : gemv_scratch_bytes(rows);
       },
-      with_typed(rows, [&](const auto& device, auto typed) {
-        if (is_transposed) return gemv_transposed(device, typed, vector.input_floats(), scores);
-        gemv(device, typed, vector.input_floats(), scores);
-      }));
-  return out.written();
+      [&](const auto& device, InFloats vector, OutFloats out) {
+        with_typed(rows, [&](const auto& on, auto typed) {
+          is_transposed ? gemv_transposed(on, typed, vector, out) : gemv(on, typed, vector, out);
+        })(device);
+      });
 }
 
 }  // namespace

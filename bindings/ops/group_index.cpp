@@ -3,7 +3,7 @@
 #include "ops/operations.hpp"
 #include "runtime/arguments.hpp"
 #include "runtime/write_lock.hpp"
-#include "tables/settle.hpp"
+#include "tables/coherence.hpp"
 
 namespace cuembed::python {
 namespace {
@@ -12,7 +12,7 @@ std::string entry_name(const char* list, std::size_t i) {
   return list + ("[" + std::to_string(i) + "]");
 }
 
-/// The members' indices, of which there must be as many as `others` has `count`.
+/// Reads each member's indices. There must be `count` of them, as in the argument named `others`.
 std::vector<Array> read_indices(Call& call, const nb::list& given, const char* others,
                                 std::size_t count) {
   call.require(given.size() == count, "indices has ", given.size(), " entries, but ", others,
@@ -24,7 +24,7 @@ std::vector<Array> read_indices(Call& call, const nb::list& given, const char* o
     Array& indices = all.emplace_back(import_small(call, {object, name.c_str()}));
     if (!indices) indices = read_integers(call, {object, name.c_str()}, Array());
     nnz += indices.size();
-    // Before broadcast views are expanded, and results of that size allocated.
+    // This comes before broadcast views are expanded, and results of that size allocated.
     call.require(nnz <= INT32_MAX, "a call takes fewer than 2^31 indices, got ", nnz);
   }
   for (std::size_t i = 0; i < count; ++i) {
@@ -66,7 +66,7 @@ nb::list call_select(nb::handle frameworks, const nb::list& input_objects,
   return results;
 }
 
-/// Where the members' values differ in type, those of them all become the one that holds them all.
+/// If the members' values differ in type, all are converted to their common type.
 DType unify_types(Call& call, std::vector<Array>& values) {
   std::optional<DType> common;
   for (const Array& array : values) {
@@ -94,7 +94,7 @@ void call_add(nb::handle frameworks, const nb::list& target_objects, const nb::l
     const std::string name = entry_name("targets", targets.size());
     targets.push_back(read_table(call, object, name.c_str()));
     check_writable(call, name.c_str(), targets.back(), "use its .at[indices].add(values)");
-    settle_caches(call, targets.back().matrix(), Access::write);
+    sync_caches(call, targets.back().matrix(), Access::write);
     written.include(targets.back().matrix());
     all_rows += targets.back().extent(0);
   }

@@ -15,8 +15,6 @@ void bind_backward(nanobind::module_& module);
 void bind_weights_grad(nanobind::module_& module);
 void bind_cache(nanobind::module_& module);
 void bind_tables(nanobind::module_& module);
-void bind_set_forward(nanobind::module_& module);
-void bind_set_backward(nanobind::module_& module);
 void bind_optimizer(nanobind::module_& module);
 void bind_group_index(nanobind::module_& module);
 void bind_jagged(nanobind::module_& module);
@@ -40,22 +38,15 @@ void define(nanobind::module_& module, const char* name, Result (*function)(Para
   module.def(name, function, parameter(std::is_same<Parameters, nanobind::handle>())...);
 }
 
-/// Visits a plain table as a `BoundCache` does its own.
-struct PlainTable {
-  InMatrix matrix;
-
-  template <class F>
-  auto visit(const F& f) const {
-    return detail::with_dtype(
-        matrix.dtype, [&](auto type) { return f(matrix.as<typename decltype(type)::type>()); });
-  }
-};
+inline std::size_t no_scratch() { return 0; }
 
 /// Turns `operation(device, Matrix<const T>)` into the function of a device that `Call::run` takes.
 template <class Operation>
 auto with_typed(InMatrix matrix, const Operation& operation) {
   return [=](const auto& device) {
-    PlainTable{matrix}.visit([&](auto typed) { operation(device, typed); });
+    detail::with_dtype(matrix.dtype, [&](auto type) {
+      operation(device, matrix.as<typename decltype(type)::type>());
+    });
   };
 }
 

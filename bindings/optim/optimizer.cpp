@@ -3,7 +3,7 @@
 
 #include "cuembed/optimizers.hpp"
 #include "ops/operations.hpp"
-#include "ops/snapshot.hpp"
+#include "ops/transposed.hpp"
 #include "optim/rule.hpp"
 #include "tables/tables.hpp"
 
@@ -30,13 +30,13 @@ nb::list list_state_arrays(const std::string& name, const std::vector<double>& n
 }
 
 /// The floats of a state buffer and, for each table that is not cached, where its arrays start.
-/// `given` is a `Tables`, or the (rows, width) of a table with a buffer of its own.
+/// `given` is a `BoundTables`, or the (rows, width) of a table with a buffer of its own.
 nb::tuple describe_layout(const std::string& name, const std::vector<double>& numbers,
                           nb::handle given) {
   const Rule rule = Rule::named(name, numbers);
   const auto extent = [&](int axis) { return nb::cast<std::int64_t>(given[axis]); };
-  const detail::Tables tables = nb::isinstance<Tables>(given)
-                                    ? nb::cast<const Tables&>(given).description()
+  const detail::Tables tables = nb::isinstance<BoundTables>(given)
+                                    ? nb::cast<const BoundTables&>(given).description()
                                     : detail::Tables::of_shape(extent(0), extent(1));
   nb::list offsets;
   for (int table = 0; table < tables.table_count(); ++table) {
@@ -56,7 +56,7 @@ struct BoundOptimizer {
   template <class Operation>
   void update(const Call& call, const Operation& operation) const {
     const WriteLock lock(tables->addresses());
-    const bool is_queued = call.place().on_gpu() && !call.is_capturing();
+    const bool is_queued = call.device().on_gpu() && !call.is_capturing();
     if (is_queued && last_update) last_update->order_before(call.stream());
     operation(
         Optimizer<Rule>{rule, static_cast<float*>(state.data()),
@@ -64,26 +64,26 @@ struct BoundOptimizer {
                         static_cast<std::int64_t*>(step_count.data()),
                         is_stochastic ? static_cast<const std::int64_t*>(seed.data()) : nullptr},
         tables->description());
-    if (is_queued) last_update = gpu::Mark(call.stream());
+    if (is_queued) last_update = gpu::Event(call.stream());
   }
 
-  [[nodiscard]] std::vector<BoundCache::Lease> lend_to(Call& call) const {
-    tables->lend_to(call);
-    tables->settle_other_caches(call, Access::write);
-    resident.lend_to(call);
+  [[nodiscard]] std::vector<BoundCache::Lease> use_in(Call& call) const {
+    tables->use_in(call);
+    tables->sync_other_caches(call, Access::write);
+    persistent.use_in(call);
     auto leases = tables->lease_caches(call);
     for (const auto& [cache, own] : carried) cache->carry(call, own);
     return leases;
   }
 
   nb::object tables_object;
-  const Tables* tables = nullptr;
+  const BoundTables* tables = nullptr;
   Rule rule;
   bool is_stochastic = false;
   Array state, lr, step_count, seed;
-  Resident resident;
+  PersistentArrays persistent;
   std::vector<std::pair<BoundCache*, std::shared_ptr<CarriedState>>> carried;
-  mutable std::optional<gpu::Mark> last_update;
+  mutable std::optional<gpu::Event> last_update;
 };
 
 /// `initialize(state, lr, step_count, seed)` writes the new arrays. `host_states` has the initial
@@ -92,10 +92,10 @@ BoundOptimizer make_optimizer(nb::handle frameworks, nb::handle tables_object,
                               const std::string& name, const std::vector<double>& numbers,
                               bool is_stochastic, const nb::list& host_states,
                               nb::handle initialize, nb::handle stream) {
-  const auto& tables = nb::cast<const Tables&>(tables_object);
-  Call call(name.c_str(), frameworks, {tables.leader()}, stream);
-  Resident::refuse_under_capture(call);
-  tables.lend_to(call);
+  const auto& tables = nb::cast<const BoundTables&>(tables_object);
+  Call call(name.c_str(), frameworks, {tables.primary()}, stream);
+  PersistentArrays::refuse_under_capture(call);
+  tables.use_in(call);
   tables.check_updatable(call);
   BoundOptimizer made;
   made.tables_object = nb::borrow(tables_object);
@@ -109,14 +109,14 @@ BoundOptimizer make_optimizer(nb::handle frameworks, nb::handle tables_object,
   const nb::tuple arrays = nb::make_tuple(made.state.object(), made.lr.object(),
                                           made.step_count.object(), made.seed.object());
   initialize(*arrays);
-  made.resident = Resident(call, "the optimizer's state", arrays);
-  for (const Tables::Table& table : tables.all()) {
+  made.persistent = PersistentArrays(call, "the optimizer's state", arrays);
+  for (const BoundTables::Table& table : tables.all()) {
     if (table.cache == nullptr) continue;
     Array host(host_states[made.carried.size()], nullptr, std::nullopt);
     made.carried.emplace_back(table.cache,
                               table.cache->make_state(call, made.rule, std::move(host)));
   }
-  const auto leases = made.lend_to(call);
+  const auto leases = made.use_in(call);
   return made;
 }
 
@@ -132,20 +132,19 @@ void write_state(nb::handle frameworks, const BoundOptimizer& optimizer,
                  nb::handle stream) {
   Call call(operation.c_str(), frameworks, {{optimizer.lr.object(), "the optimizer"}}, stream);
   call.refuse_under_capture("the write", "would be repeated by every replay");
-  optimizer.resident.lend_to(call);
+  optimizer.persistent.use_in(call);
   write();
-  if (call.place().on_gpu()) call.finish();
+  if (call.device().on_gpu()) call.finish();
   if (must_wait) call.wait();
 }
 
 void call_step(nb::handle frameworks, const BoundOptimizer& optimizer, nb::handle grad_output,
-               const Snapshot& t, nb::handle stream) {
-  const Tables& tables = *optimizer.tables;
-  Call call("step", frameworks, {tables.guide({grad_output, "grad_output"}), tables.leader()},
-            stream);
-  const auto leases = optimizer.lend_to(call);
-  t.check_made_for(call, tables.layout());
-  t.lend_to(call);
+               const BoundTransposed& t, nb::handle stream) {
+  const BoundTables& tables = *optimizer.tables;
+  Call call = tables.start_call("step", frameworks, {grad_output, "grad_output"}, stream);
+  const auto leases = optimizer.use_in(call);
+  t.check_made_for(call, tables.description());
+  t.use_in(call);
   const std::int64_t width = tables.output_width();
   call.require(t.width.value_or(width) == width, "t was made for a width of ", t.width.value_or(0),
                ", but the table has ", width);
@@ -166,7 +165,7 @@ void call_step(nb::handle frameworks, const BoundOptimizer& optimizer, nb::handl
 
 /// One table's gradient, from (values, rows, mark, row count). A dense one has only the first.
 struct Gradient {
-  Gradient(Call& call, const Tables::Table& table, nb::handle given)
+  Gradient(Call& call, const BoundTables::Table& table, nb::handle given)
       : name("the gradient of " + table.label),
         values(read_gradient(call, given[0], name.c_str())) {
     const Shape expected{table.matrix.rows, table.matrix.width};
@@ -197,13 +196,13 @@ struct Gradient {
 
 void call_apply(nb::handle frameworks, const BoundOptimizer& optimizer, const nb::list& given,
                 nb::handle stream) {
-  const Tables& tables = *optimizer.tables;
+  const BoundTables& tables = *optimizer.tables;
   const nb::object first = given[0][0];
-  Call call("apply", frameworks, {tables.guide({first, "the gradient"}), tables.leader()}, stream);
-  const auto leases = optimizer.lend_to(call);
+  Call call = tables.start_call("apply", frameworks, {first, "the gradient"}, stream);
+  const auto leases = optimizer.use_in(call);
   std::vector<Gradient> gradients;
   DType dtype = tables.dtype();
-  for (const Tables::Table& table : tables.all()) {
+  for (const BoundTables::Table& table : tables.all()) {
     gradients.emplace_back(call, table, given[gradients.size()]);
     if (gradients.back().values.float_type() != tables.dtype()) dtype = wide_type(dtype);
   }

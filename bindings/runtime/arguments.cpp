@@ -2,7 +2,7 @@
 
 #include <string_view>
 
-#include "tables/settle.hpp"
+#include "tables/coherence.hpp"
 
 namespace cuembed::python {
 namespace {
@@ -16,7 +16,7 @@ constexpr const char* float_types = "float32, float16, bfloat16 or float64";
 
 std::string class_name(nb::handle object) { return nb::inst_name(object).c_str(); }
 
-/// An array of rows that is used where it lies.
+/// Imports an array of rows that the call uses in place, and so may not copy.
 Array read_in_place(Call& call, Argument argument, const Framework& framework,
                     bool is_packed = false) {
   const char* name = argument.name;
@@ -26,7 +26,7 @@ Array read_in_place(Call& call, Argument argument, const Framework& framework,
     refuse_type(call, name, array.type_name(), is_packed ? "uint8" : float_types);
   }
   call.require(!array.is_copy(), name, " was exported as a copy, but is only ever used in place");
-  call.require(array.is_aligned() || !call.place().on_gpu(), name,
+  call.require(array.is_aligned() || !call.device().on_gpu(), name,
                " is not aligned to the size of its elements");
   if (!array.row_stride()) {
     call.fail(PyExc_ValueError, name, " has shape ", to_text(array.shape()), " and strides ",
@@ -53,7 +53,7 @@ Array read_small(Call& call, Argument argument, Array array, Content content) {
     if (integers ? !array.holds_integers() : !array.holds_floats()) {
       refuse_type(call, argument.name, array.type_name(), integers ? "integers" : "floats");
     }
-    // Before a broadcast view of any size is expanded.
+    // This comes before the conversion, which would expand a broadcast view of any size.
     call.require(content == Content::rows || array.size() <= INT32_MAX, argument.name, " has ",
                  array.size(), " entries, but a call takes fewer than 2^31");
   }
@@ -105,15 +105,6 @@ Mode read_mode(const Call& call, nb::handle mode) {
   return modes[read_choice(call, {mode, "mode"}, {"sum", "mean", "max", "concat"})];
 }
 
-Sums read_sums(const Call& call, nb::handle sum_dtype, DType table) {
-  const DType wide = wide_type(table);
-  const DType asked = read_dtype(call, {sum_dtype, "sum_dtype"}).value_or(wide);
-  if (asked == wide) return Sums::wide;
-  call.require(asked == table, "sum_dtype is ", name_of(asked), ", but a ", name_of(table),
-               " table sums in ", name_of(wide), table == wide ? "" : " or in its own type");
-  return Sums::table_type;
-}
-
 std::optional<std::int64_t> read_capacity(const Call& call, nb::handle capacity) {
   const std::optional<std::int64_t> given = read_integer(call, {capacity, "capacity"});
   if (given) {
@@ -141,7 +132,7 @@ Array read_table(Call& call, nb::handle table, const char* name) {
               ", expected (rows, width) with a width of 1 or more");
   }
   check_width(call, name, array.extent(1));
-  settle_caches(call, array.matrix(), Access::read);
+  sync_caches(call, array.matrix(), Access::read);
   return array;
 }
 
@@ -204,7 +195,7 @@ Output::Output(Call& call, nb::handle out, const Shape& shape, DType dtype, cons
   array_ = read_in_place(call, argument, framework_);
   check_writable(call, name, array_, "leave it out for a new array");
   check_shape(call, name, array_, shape);
-  settle_caches(call, array_.matrix(), Access::write);
+  sync_caches(call, array_.matrix(), Access::write);
 }
 
 nb::object Output::written() const {

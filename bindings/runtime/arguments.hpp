@@ -14,11 +14,10 @@ std::optional<std::int64_t> read_integer(const Call& call, Argument argument);
 /// Empty for None. Takes the name of one of the four float types.
 std::optional<DType> read_dtype(const Call& call, Argument argument);
 
-/// The place of a string among four.
+/// The index of the argument, a string, among `names`.
 int read_choice(const Call& call, Argument argument, const std::array<const char*, 4>& names);
 Mode read_mode(const Call& call, nb::handle mode);
-Sums read_sums(const Call& call, nb::handle sum_dtype, DType table);
-/// Empty for None, which needs a wait for the count.
+/// Empty for None. The call must then wait for the count, so None is refused under capture.
 std::optional<std::int64_t> read_capacity(const Call& call, nb::handle capacity);
 
 inline DType wide_type(DType dtype) { return dtype == DType::float64 ? dtype : DType::float32; }
@@ -27,7 +26,7 @@ inline DType wide_type(DType dtype) { return dtype == DType::float64 ? dtype : D
 void check_width(const Call& call, const char* name, std::int64_t width);
 void check_sortable(const Call& call, std::int64_t rows);
 
-/// Never copied.
+/// These two never copy the array.
 Array read_table(Call& call, nb::handle table, const char* name = "table");
 Array read_packed_rows(Call& call, Argument argument);
 
@@ -44,7 +43,7 @@ Array as_type(Call& call, Array gradient, const char* name, DType dtype);
 
 void check_shape(const Call& call, const char* name, const Array& array, const Shape& expected);
 
-/// `advice` follows the refusal of a JAX array.
+/// `advice` ends the message if the array is of a framework of immutable arrays, such as JAX.
 void check_writable(const Call& call, const char* name, const Array& array, const char* advice);
 
 /// The caller's `out`, which is never copied, or a new array if that is None.

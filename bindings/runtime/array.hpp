@@ -18,21 +18,22 @@ namespace nb = nanobind;
 
 using Shape = std::vector<std::int64_t>;
 
-/// As Python prints a tuple.
+/// Formats a shape as Python prints a tuple.
 std::string to_text(const Shape& shape);
 nb::tuple to_tuple(const Shape& shape);
 const char* name_of(DType dtype);
 
 /// The CPU, or one CUDA device.
-struct Place {
+struct DeviceId {
   int gpu = -1;
 
   bool on_gpu() const { return gpu >= 0; }
-  bool operator!=(Place other) const { return gpu != other.gpu; }
+  bool operator!=(DeviceId other) const { return gpu != other.gpu; }
   std::string text() const { return on_gpu() ? "cuda:" + std::to_string(gpu) : "cpu"; }
 };
 
-/// The table behind a type's `__dlpack_c_exchange_api__`, or null if there is none that we can use.
+/// The functions behind a type's `__dlpack_c_exchange_api__`, or null if there is none that we can
+/// use.
 const dlpack::ExchangeApi* exchange_api(nb::handle capsule);
 
 dlpack::Device device_of(nb::handle object, const dlpack::ExchangeApi* api);
@@ -45,11 +46,11 @@ class Array {
   /// Through `api` if there is one. Otherwise `stream` is passed on to `__dlpack__`.
   Array(nb::handle object, const dlpack::ExchangeApi* api, std::optional<std::intptr_t> stream);
 
-  /// Much cheaper, but keeps nothing alive, and is valid only until Python code runs. Empty if
-  /// `api` has no such export.
+  /// A borrowed export is much cheaper, but keeps nothing alive, and is valid only until Python
+  /// code runs. Empty if `api` has no such export.
   static std::optional<Array> peek(nb::handle object, const dlpack::ExchangeApi* api);
 
-  /// As cheap, for an object that itself keeps its memory alive. `api` has a borrowing export.
+  /// A borrowed export that lasts, for an object that itself keeps its memory alive.
   static Array of_plain(nb::handle object, const dlpack::ExchangeApi& api);
 
   explicit operator bool() const { return object_.is_valid(); }
@@ -82,11 +83,12 @@ class Array {
   /// The step between rows, if each row is contiguous and the step is always the same.
   std::optional<std::int64_t> row_stride() const;
   Shape strides() const;
-  /// Whether it has the type of `earlier`, and the memory and shape of its `matrix()` of old.
+  /// Whether it has the type of `earlier`, and the memory and shape of `known`, which is what
+  /// `earlier.matrix()` gave when that was imported.
   bool is_same_view(const Array& earlier, const OutMatrix& known) const;
 
   void* data() const { return static_cast<char*>(tensor_.data) + tensor_.byte_offset; }
-  /// Of a contiguous array.
+  /// The array must be contiguous.
   Buffer bytes() const;
   // These views need an array whose type and layout have been checked.
   OutMatrix matrix() const;
@@ -111,7 +113,8 @@ class Array {
   std::unique_ptr<void, void (*)(void*)> owner_{nullptr, nullptr};
   dlpack::Tensor tensor_{};
   std::uint64_t flags_ = 0;
-  // A borrowed export's own last only until Python code runs.
+  // The shape and strides of a borrowed export last only until Python code runs, so they are
+  // copied.
   bool has_copied_axes_ = false;
   std::int64_t copied_shape_[most_copied_axes] = {};
   std::int64_t copied_strides_[most_copied_axes] = {};

@@ -48,43 +48,43 @@ int& cpu_threads() {
 
 Call::Call(const char* operation, nb::handle frameworks, std::initializer_list<Argument> candidates,
            nb::handle stream)
-    : operation_(operation), frameworks_(frameworks), leader_(*candidates.begin()) {
+    : operation_(operation), frameworks_(frameworks), primary_(*candidates.begin()) {
   for (const Argument& candidate : candidates) {
     if (!candidate.is_given()) continue;
     framework_ = framework_of(candidate);
     if (!framework_) continue;
-    leader_ = candidate;
+    primary_ = candidate;
     break;
   }
   if (!framework_) {
-    default_leader_ = frameworks.attr("default_array");
-    leader_.object = default_leader_;
-    framework_ = framework_of(leader_);
+    default_primary_ = frameworks.attr("default_array");
+    primary_.object = default_primary_;
+    framework_ = framework_of(primary_);
   }
-  place_ = locate(leader_, framework_);
-  if (!place_.on_gpu()) {
-    require(stream.is_none(), "a stream was given, but ", leader_.name, " is on the CPU");
+  device_ = locate(primary_, framework_);
+  if (!device_.on_gpu()) {
+    require(stream.is_none(), "a stream was given, but ", primary_.name, " is on the CPU");
     return;
   }
-  guard_.emplace(place_.gpu);
-  gpu::warn_of_ptx(place_.gpu);
+  guard_.emplace(device_.gpu);
+  gpu::warn_of_ptx(device_.gpu);
   select_stream(stream);
   if (is_capturing_) return;
   gpu::release_finished();
-  gpu::throw_earlier_fault(place_.gpu, stream_, operation_);
+  gpu::throw_earlier_fault(device_.gpu, stream_, operation_);
 }
 
 void Call::select_stream(nb::handle stream) {
-  leads_with_stream_ = framework_.has_current_stream();
-  const gpu::Stream current = framework_.current_stream(place_.gpu);
+  has_current_stream_ = framework_.has_current_stream();
+  const gpu::Stream current = framework_.current_stream(device_.gpu);
   stream_ = stream.is_none() ? current : to_stream(nb::cast<std::uintptr_t>(stream));
-  if (stream_ != current && leads_with_stream_) {
+  if (stream_ != current && has_current_stream_) {
     // A graph cannot depend on work outside it.
     if (!gpu::is_capturing(stream_) || gpu::is_capturing(current)) gpu::order(current, stream_);
-    framework_on_stream_.emplace(framework_.adapter.attr("on_stream")(stream, place_.gpu));
+    framework_on_stream_.emplace(framework_.adapter.attr("on_stream")(stream, device_.gpu));
   }
   is_capturing_ = gpu::is_capturing(stream_);
-  involve(leader_.name, framework_);
+  order_with(primary_.name, framework_);
 }
 
 void Call::raise(PyObject* type, const std::string& message) const {
@@ -92,7 +92,7 @@ void Call::raise(PyObject* type, const std::string& message) const {
   throw nb::python_error();
 }
 
-void Call::rename(const char* name, const nb::python_error& error) const {
+void Call::raise_with_name(const char* name, const nb::python_error& error) const {
   const nb::str message(error.value());
   for (PyObject* type : {PyExc_TypeError, PyExc_ValueError}) {
     if (error.matches(type)) fail(type, name, ": ", message.c_str());
@@ -115,7 +115,7 @@ const Framework& Call::framework_of(Argument argument) const {
   });
 }
 
-Place Call::to_place(const char* name, dlpack::Device device) const {
+DeviceId Call::to_device_id(const char* name, dlpack::Device device) const {
   if (device.type == dlpack::cpu || device.type == dlpack::cuda_host) return {};
   require(device.type != dlpack::rocm, name, " is on a ROCm device, expected the CPU or CUDA");
   require(device.type == dlpack::cuda || device.type == dlpack::cuda_managed, name,
@@ -124,12 +124,12 @@ Place Call::to_place(const char* name, dlpack::Device device) const {
   return {device.id};
 }
 
-Place Call::locate(Argument argument, const Framework& framework) {
+DeviceId Call::locate(Argument argument, const Framework& framework) {
   dlpack::Device device{};
   try {
-    if (framework.direct != nullptr && argument.object.is(leader_.object)) {
-      seen_leader_ = Array::of_plain(argument.object, *framework.api);
-      device = seen_leader_.device();
+    if (framework.direct != nullptr && argument.object.is(primary_.object)) {
+      exported_primary_ = Array::of_plain(argument.object, *framework.api);
+      device = exported_primary_.device();
     } else {
       device = device_of(argument.object, framework.api);
     }
@@ -138,38 +138,39 @@ Place Call::locate(Argument argument, const Framework& framework) {
     fail(PyExc_ValueError, argument.name,
          " is not a dense array on the CPU or one CUDA device: ", first_line(error));
   }
-  return to_place(argument.name, device);
+  return to_device_id(argument.name, device);
 }
 
-void Call::involve(const char* name, const Framework& framework) {
-  if (!place_.on_gpu()) return;
-  const bool is_guest = !framework.adapter.is(framework_.adapter);
-  if (is_guest ? !framework.has_current_stream() : !leads_with_stream_) {
+void Call::order_with(const char* name, const Framework& framework) {
+  if (!device_.on_gpu()) return;
+  const bool is_foreign = !framework.adapter.is(framework_.adapter);
+  if (is_foreign ? !framework.has_current_stream() : !has_current_stream_) {
     refuse_under_capture(name, "is of a framework with no current stream, so the call must wait");
     must_wait_ = true;
     // The exchange API, unlike __dlpack__, leaves the ordering to us.
-    if (framework.api != nullptr) gpu::order(framework.current_stream(place_.gpu), stream_);
-  } else if (is_guest) {
-    const gpu::Stream theirs = framework.current_stream(place_.gpu);
+    if (framework.api != nullptr) gpu::order(framework.current_stream(device_.gpu), stream_);
+  } else if (is_foreign) {
+    const gpu::Stream theirs = framework.current_stream(device_.gpu);
     if (theirs == stream_ || gpu::is_capturing(theirs) != is_capturing_) return;
     gpu::order(theirs, stream_);
-    guest_streams_.push_back(theirs);
+    foreign_streams_.push_back(theirs);
   }
 }
 
 Array Call::export_from(Argument argument, const Framework& framework, Origin origin) {
   if (framework.direct != nullptr) {
-    const bool is_seen = seen_leader_ && argument.object.is(leader_.object);
-    Array plain =
-        is_seen ? std::move(seen_leader_) : Array::of_plain(argument.object, *framework.api);
+    const bool is_exported = exported_primary_ && argument.object.is(primary_.object);
+    Array plain = is_exported ? std::move(exported_primary_)
+                              : Array::of_plain(argument.object, *framework.api);
     const auto needs_preparing = [&] { return framework.direct->needs_preparing(plain); };
     if (origin == Origin::allocated || !on_behalf_of(argument.name, needs_preparing)) return plain;
   }
   const nb::object prepared = on_behalf_of(
       argument.name, [&] { return framework.adapter.attr("prepare")(argument.object); });
-  // DLPack's -1 asks for no ordering, as `involve` has seen to it, and its 1 is the legacy stream.
+  // DLPack's -1 asks for no ordering, as `order_with` has seen to it, and its 1 is the legacy
+  // stream.
   std::optional<std::intptr_t> consumer;
-  if (place_.on_gpu() && framework.api == nullptr) {
+  if (device_.on_gpu() && framework.api == nullptr) {
     const auto own = static_cast<std::intptr_t>(stream_ != nullptr ? to_number(stream_) : 1);
     consumer = framework.has_current_stream() ? -1 : own;
   }
@@ -183,17 +184,17 @@ Array Call::export_from(Argument argument, const Framework& framework, Origin or
 }
 
 Array Call::import(Argument argument, const Framework& framework, Origin origin) {
-  const auto check_place = [&](Place place) {
-    if (place != place_) {
-      fail(PyExc_ValueError, argument.name, " is on device ", place.text(), ", but ", leader_.name,
-           " is on ", place_.text());
+  const auto check_device = [&](DeviceId found) {
+    if (found != device_) {
+      fail(PyExc_ValueError, argument.name, " is on device ", found.text(), ", but ", primary_.name,
+           " is on ", device_.text());
     }
   };
   // __dlpack__ takes a stream on some devices and refuses it on others.
-  if (framework.api == nullptr && !argument.object.is(leader_.object)) {
-    check_place(locate(argument, framework));
+  if (framework.api == nullptr && !argument.object.is(primary_.object)) {
+    check_device(locate(argument, framework));
   }
-  involve(argument.name, framework);
+  order_with(argument.name, framework);
   Array array;
   try {
     array = export_from(argument, framework, origin);
@@ -202,7 +203,7 @@ Array Call::import(Argument argument, const Framework& framework, Origin origin)
     if (origin == Origin::convertible && error.matches(PyExc_BufferError)) return {};
     fail(PyExc_ValueError, argument.name, " cannot be shared without a copy: ", first_line(error));
   }
-  if (framework.api != nullptr) check_place(to_place(argument.name, array.device()));
+  if (framework.api != nullptr) check_device(to_device_id(argument.name, array.device()));
   require(array.data() != nullptr || array.size() == 0, argument.name, " has no memory behind it");
   if (is_capturing_ && !framework.reserves_graph_memory()) hold(array.object());
   return array;
@@ -220,9 +221,10 @@ Array Call::convert(Argument argument, const Framework& framework, bool integers
     refuse_under_capture(argument.name, "needs a conversion on another framework's stream");
   }
   const nb::object converted = on_behalf_of(argument.name, [&] {
-    return framework ? framework.adapter.attr("convert")(argument.object, integers, place_.on_gpu())
-                     : framework_.adapter.attr("from_list")(leader_.object, argument.object,
-                                                            integers, place_.on_gpu());
+    return framework
+               ? framework.adapter.attr("convert")(argument.object, integers, device_.on_gpu())
+               : framework_.adapter.attr("from_list")(primary_.object, argument.object, integers,
+                                                      device_.on_gpu());
   });
   return import_made(converted, argument.name, Origin::given);
 }
@@ -240,17 +242,17 @@ Array Call::allocate(const Shape& shape, const char* element) {
   constexpr const char* name = "the result";
   const auto make = [&] {
     nb::object made;
-    if (framework_.direct != nullptr) made = framework_.direct->empty(shape, element, place_);
+    if (framework_.direct != nullptr) made = framework_.direct->empty(shape, element, device_);
     if (made.is_valid()) return made;
-    return framework_.adapter.attr("empty")(leader_.object, to_tuple(shape), element);
+    return framework_.adapter.attr("empty")(primary_.object, to_tuple(shape), element);
   };
   Array array = import_made(on_behalf_of(name, make), name, Origin::allocated);
-  // A framework of immutable arrays may flag them all, even this one, which nobody has seen yet.
+  // A framework of immutable arrays may flag even this one as read-only, though no one has seen it.
   const bool is_writable =
       !array.is_read_only() || !framework_of({array.object(), name}).is_mutable();
-  require(is_writable && !array.is_copy(), "the framework of ", leader_.name,
+  require(is_writable && !array.is_copy(), "the framework of ", primary_.name,
           " does not let its new arrays be written");
-  if (!place_.on_gpu()) detail::cpu::prefer_huge_pages(array.data(), array.bytes().bytes);
+  if (!device_.on_gpu()) detail::cpu::prefer_huge_pages(array.data(), array.bytes().bytes);
   return array;
 }
 
@@ -259,16 +261,16 @@ Array Call::allocate_bytes(std::size_t bytes) {
 }
 
 void Call::wait() const {
-  if (place_.on_gpu()) gpu::finish(place_.gpu, stream_);
+  if (device_.on_gpu()) gpu::finish(device_.gpu, stream_);
 }
 
 void Call::read(void* host, const void* source, std::size_t bytes) const {
-  if (!place_.on_gpu()) {
+  if (!device_.on_gpu()) {
     std::memcpy(host, source, bytes);
     return;
   }
   gpu::read(host, source, bytes, stream_);
-  gpu::throw_earlier_fault(place_.gpu, stream_, operation_);
+  gpu::throw_earlier_fault(device_.gpu, stream_, operation_);
 }
 
 void Call::keep_until_done(const Array& array) {
@@ -277,8 +279,8 @@ void Call::keep_until_done(const Array& array) {
 
 void Call::finish() {
   if (!kept_.empty()) gpu::keep_until_done(stream_, std::move(kept_));
-  for (const gpu::Stream guest : guest_streams_) gpu::order(stream_, guest);
-  if (must_wait_ || (!is_capturing_ && is_blocking())) gpu::finish(place_.gpu, stream_);
+  for (const gpu::Stream theirs : foreign_streams_) gpu::order(stream_, theirs);
+  if (must_wait_ || (!is_capturing_ && is_blocking())) gpu::finish(device_.gpu, stream_);
 }
 
 }  // namespace cuembed::python

@@ -25,34 +25,34 @@ int& cpu_threads();
 
 class Call {
  public:
-  /// The first array among `candidates` leads: it sets the framework and the device. If there is
-  /// none, NumPy does. `stream` is None or a handle.
+  /// The first array among `candidates` is the call's primary array: it sets the framework and the
+  /// device. If there is none, a NumPy array does. `stream` is None or a handle.
   Call(const char* operation, nb::handle frameworks, std::initializer_list<Argument> candidates,
        nb::handle stream);
 
   /// Throws `ValueError` unless `holds`.
-  template <class... Parts>
-  void require(bool holds, const Parts&... parts) const {
-    if (!holds) fail(PyExc_ValueError, parts...);
+  template <class... Pieces>
+  void require(bool holds, const Pieces&... pieces) const {
+    if (!holds) fail(PyExc_ValueError, pieces...);
   }
 
-  template <class... Parts>
-  [[noreturn]] void fail(PyObject* type, const Parts&... parts) const {
-    raise(type, detail::join_text(parts...));
+  template <class... Pieces>
+  [[noreturn]] void fail(PyObject* type, const Pieces&... pieces) const {
+    raise(type, detail::join_text(pieces...));
   }
 
-  /// Runs `action`, which calls into Python, and puts the argument's name before its complaints.
+  /// Runs `action`, which calls into Python, and puts the argument's name before its errors.
   template <class Action>
   decltype(auto) on_behalf_of(const char* name, const Action& action) const {
     try {
       return action();
     } catch (const nb::python_error& error) {
-      rename(name, error);
+      raise_with_name(name, error);
       throw;
     }
   }
 
-  Place place() const { return place_; }
+  DeviceId device() const { return device_; }
   gpu::Stream stream() const { return stream_; }
   bool is_capturing() const { return is_capturing_; }
   void refuse_under_capture(const char* subject, const char* reason) const;
@@ -77,8 +77,9 @@ class Call {
   Array allocate(const Shape& shape, const char* element);
   Array allocate_bytes(std::size_t bytes);
 
-  /// Orders the call after, and before, the work of the framework that holds one of its arrays.
-  void involve(const char* name, const Framework& framework);
+  /// Orders the call after the pending work of the framework of one of its arrays, and that
+  /// framework's later work after the call.
+  void order_with(const char* name, const Framework& framework);
 
   /// Whether the call is on another stream than the one its framework's arrays belong to.
   bool is_on_side_stream() const { return framework_on_stream_.has_value(); }
@@ -91,10 +92,10 @@ class Call {
   template <class Scratch, class Operation>
   void run(const Scratch& scratch_bytes, const Operation& operation) {
     if constexpr (gpu::is_built) {
-      if (place_.on_gpu()) {
+      if (device_.on_gpu()) {
         const std::size_t bytes = scratch_bytes();
         const Array scratch = bytes > 0 ? allocate_bytes(bytes) : Array();
-        launch(operation, Cuda{stream_, scratch.bytes(), gpu::error_record(place_.gpu, stream_)});
+        launch(operation, Cuda{stream_, scratch.bytes(), gpu::error_record(device_.gpu, stream_)});
         return finish();
       }
     }
@@ -119,9 +120,9 @@ class Call {
   }
 
   [[noreturn]] void raise(PyObject* type, const std::string& message) const;
-  void rename(const char* name, const nb::python_error& error) const;
-  Place to_place(const char* name, dlpack::Device device) const;
-  Place locate(Argument argument, const Framework& framework);
+  void raise_with_name(const char* name, const nb::python_error& error) const;
+  DeviceId to_device_id(const char* name, dlpack::Device device) const;
+  DeviceId locate(Argument argument, const Framework& framework);
   void select_stream(nb::handle stream);
   Array export_from(Argument argument, const Framework& framework, Origin origin);
   Array import(Argument argument, const Framework& framework, Origin origin);
@@ -129,31 +130,21 @@ class Call {
 
   const char* operation_;
   nb::handle frameworks_;
-  Argument leader_;
-  nb::object default_leader_;
-  /// A plain leader, from when its device was read until its import.
-  Array seen_leader_;
+  Argument primary_;
+  nb::object default_primary_;
+  /// The export that was made to find the primary array's device, kept to spare a second one.
+  Array exported_primary_;
   Framework framework_;
-  Place place_;
+  DeviceId device_;
   gpu::Stream stream_ = nullptr;
   bool is_capturing_ = false;
-  bool leads_with_stream_ = false;
+  bool has_current_stream_ = false;
   bool must_wait_ = false;
   /// The current streams of other frameworks whose arrays take part.
-  std::vector<gpu::Stream> guest_streams_;
+  std::vector<gpu::Stream> foreign_streams_;
   std::vector<nb::object> kept_;
   std::optional<gpu::DeviceGuard> guard_;
   std::optional<Entered> framework_on_stream_;
 };
-
-/// `Call::run`, with what `source.visit` gives as the last argument of both functions.
-template <class Source, class Scratch, class Operation>
-void run_on_table(Call& call, const Source& source, const Scratch& scratch_bytes,
-                  const Operation& operation) {
-  call.run([&] { return source.visit(scratch_bytes); },
-           [&](const auto& device) {
-             source.visit([&](const auto& typed) { operation(device, typed); });
-           });
-}
 
 }  // namespace cuembed::python

@@ -30,20 +30,20 @@ class DirectCalls {
   }
 
   /// A new array, or an invalid object if the adapter has to make it.
-  nb::object empty(const Shape& shape, const char* element, Place place) const {
+  nb::object empty(const Shape& shape, const char* element, DeviceId device) const {
     const auto dtype = nb::borrow(PyDict_GetItem(dtypes_.ptr(), key_for(element).ptr()));
     if (!dtype.is_valid()) return {};
     // PyTorch can take another device for the current one than CUDA does.
-    const bool has_choice = place.on_gpu() && gpu::device_count() > 1;
-    if (has_choice && nb::cast<int>(current_gpu_()) != place.gpu) return {};
+    const bool has_choice = device.on_gpu() && gpu::device_count() > 1;
+    if (has_choice && nb::cast<int>(current_gpu_()) != device.gpu) return {};
     Shape strides(shape.size(), 1);
     for (std::size_t axis = shape.size(); axis > 1; --axis) {
       const std::int64_t extent = std::max<std::int64_t>(shape[axis - 1], 1);
       if (strides[axis - 1] > INT64_MAX / extent) return {};
       strides[axis - 2] = strides[axis - 1] * extent;
     }
-    return (place.on_gpu() ? empty_on_gpu_ : empty_on_cpu_)(to_tuple(shape), to_tuple(strides),
-                                                            dtype);
+    return (device.on_gpu() ? empty_on_gpu_ : empty_on_cpu_)(to_tuple(shape), to_tuple(strides),
+                                                             dtype);
   }
 
  private:

@@ -26,10 +26,10 @@ inline gpu::Stream to_stream(std::uintptr_t number) {
 /// What is known of an object's type. It is false for lists and all else without `__dlpack__`.
 class Framework {
  public:
-  // What these point to is never freed.
+  // The three objects below are never freed.
   nb::handle adapter;
   const dlpack::ExchangeApi* api = nullptr;
-  /// Null but for the plain arrays of a framework that has them, and an `api` to borrow through.
+  /// Null unless the framework has direct calls for this type, and `api` has a borrowed export.
   const DirectCalls* direct = nullptr;
 
   /// `frameworks` maps a type to its adapter and its exchange capsule, each of which may be None.
@@ -45,12 +45,14 @@ class Framework {
 
   explicit operator bool() const { return adapter.is_valid(); }
 
-  /// Without one, nothing keeps the framework from reusing memory, so a call must wait.
+  /// Without a current stream, nothing keeps the framework from reusing memory, so a call must
+  /// wait.
   bool has_current_stream() const { return has_current_stream_; }
-  /// Otherwise it hands out what was freed during a capture, though each replay still writes there.
+  /// If false, the allocator reuses memory freed during a capture, though replays still write
+  /// there.
   bool reserves_graph_memory() const { return reserves_graph_memory_; }
   bool is_mutable() const { return is_mutable_; }
-  /// Only of a framework that is not mutable.
+  /// Only the frameworks of immutable arrays have a name, for error messages.
   std::string name() const { return nb::str(adapter.attr("name")).c_str(); }
   /// Whether an array can be given other memory while it is exported.
   bool swaps_memory() const { return swaps_memory_; }

@@ -13,8 +13,8 @@ namespace cuembed::python {
 namespace {
 
 /// Calls `action()` with the device and the stream of a call on `array` made current.
-nb::object call_beside(nb::handle frameworks, const std::string& operation, nb::handle array,
-                       nb::handle action, nb::handle stream) {
+nb::object run_on_device_of(nb::handle frameworks, const std::string& operation, nb::handle array,
+                            nb::handle action, nb::handle stream) {
   const Call call(operation.c_str(), frameworks, {{array, "the gradient"}}, stream);
   return action();
 }
@@ -31,7 +31,7 @@ void fail_at_exit() {
 }  // namespace
 
 void bind_runtime(nb::module_& module) {
-  define(module, "beside", call_beside);
+  define(module, "run_on_device_of", run_on_device_of);
   module.def("synchronize", [](std::uintptr_t stream) { gpu::synchronize(to_stream(stream)); });
   module.def("synchronize_all", gpu::synchronize_all);
   module.def("wait_for_device", [](int device) {

@@ -2,15 +2,13 @@
 #pragma once
 
 #include <algorithm>
-#include <atomic>
 #include <condition_variable>
 #include <cstdint>
-#include <memory>
 #include <mutex>
 #include <vector>
 
 #include "cuembed/detail/base/checks.hpp"
-#include "runtime/process.hpp"
+#include "cuembed/detail/cpu/runtime/process.hpp"
 
 namespace cuembed::python {
 
@@ -34,7 +32,8 @@ struct AddressRange {
 /// other lock. On a GPU it keeps the launches of two calls from being interleaved.
 class WriteLock {
  public:
-  explicit WriteLock(AddressRange range) : range_(range), all_(Held::shared()) {
+  explicit WriteLock(AddressRange range)
+      : range_(range), all_(detail::cpu::process_singleton<Held>()) {
     const auto is_in_the_way = [&](const WriteLock* other) {
       return other->range_.overlaps(range);
     };
@@ -57,19 +56,9 @@ class WriteLock {
 
  private:
   struct Held {
-    std::int64_t process = process_id();
     std::mutex mutex;
     std::condition_variable released;
     std::vector<const WriteLock*> locks;
-
-    /// A forked child lacks the threads that held its parent's locks, so it starts with none.
-    static Held& shared() {
-      static std::atomic<Held*> current{nullptr};
-      Held* known = current.load();
-      if (known != nullptr && known->process == process_id()) return *known;
-      auto fresh = std::make_unique<Held>();
-      return current.compare_exchange_strong(known, fresh.get()) ? *fresh.release() : *known;
-    }
   };
 
   AddressRange range_;

@@ -2,19 +2,20 @@
 
 #include <nanobind/stl/unique_ptr.h>
 
+#include "cuembed/detail/cpu/runtime/process.hpp"
 #include "ops/batch.hpp"
 #include "ops/operations.hpp"
-#include "runtime/process.hpp"
 
 namespace cuembed::python {
 namespace {
 
-std::size_t no_scratch() { return 0; }
+using detail::cpu::process_id;
 
-/// A killed process must not leave a mapped file with its cold rows trained and its hot rows not.
+/// A cache on the CPU flushes after this many updates, so that a killed process does not leave a
+/// mapped file with its cold rows trained and its hot rows not.
 constexpr std::int64_t most_unflushed_cpu_updates = 64;
 
-/// The thread that holds the lock may need the GIL.
+/// Releases the GIL while it waits, since the thread that holds the lock may need it.
 void wait_for(std::unique_lock<std::recursive_mutex>& lock) {
   if (lock) return;
   const nb::gil_scoped_release released;
@@ -22,7 +23,7 @@ void wait_for(std::unique_lock<std::recursive_mutex>& lock) {
 }
 
 gpu::Pinned pin(const Call& call, const detail::Region& memory, bool is_read_only) {
-  if (!call.place().on_gpu() || memory.rows == 0 || memory.bytes == 0) return {};
+  if (!call.device().on_gpu() || memory.rows == 0 || memory.bytes == 0) return {};
   try {
     return gpu::pin(memory.first, memory.end(), is_read_only);
   } catch (const CudaError& error) {
@@ -37,7 +38,7 @@ std::unique_ptr<BoundCache> make_cache(nb::handle frameworks, nb::handle table_o
                                        nb::handle stream) {
   const Argument given{table_object, "host_table"};
   Call on_host("CachedTable", frameworks, {given}, nb::none());
-  on_host.require(!on_host.place().on_gpu(), "host_table is on device ", on_host.place().text(),
+  on_host.require(!on_host.device().on_gpu(), "host_table is on device ", on_host.device().text(),
                   ", expected the CPU; a table on the GPU needs no cache");
   Array table = read_table(on_host, table_object, given.name);
   const auto rows = read_integer(on_host, {cache_rows, "cache_rows"});
@@ -49,24 +50,25 @@ std::unique_ptr<BoundCache> make_cache(nb::handle frameworks, nb::handle table_o
 void call_prefetch(nb::handle frameworks, BoundCache& cache, const nb::tuple& bags_tuple,
                    nb::handle stream) {
   const BatchArguments given(bags_tuple);
-  Call call("prefetch", frameworks, {given.indices, cache.leader()}, stream);
+  Call call("prefetch", frameworks, {given.indices, cache.primary()}, stream);
   BoundCache::Lease lease(cache, call);
-  const Batch batch(call, given);
+  const detail::Tables table(cache.description(), Mode::concat);
+  const Batch batch(call, given, table);
   cache.visit([&](const auto& cached) {
     const auto scratch_bytes = [&] { return prefetch_scratch_bytes(cached, batch.bags()); };
     if constexpr (gpu::is_built) {
-      if (call.place().on_gpu() && !cache.is_in_graph()) {
+      if (call.device().on_gpu() && !cache.is_in_graph()) {
         // The slots are given out on the caller's stream, which may then reuse the indices.
         const Array scratch = call.allocate_bytes(scratch_bytes());
         const Cuda device{call.stream(), scratch.bytes(),
-                          gpu::error_record(call.place().gpu, call.stream())};
-        const gpu::Stream aside = gpu::stream_aside(call.place().gpu);
-        detail::run_prefetch<Cuda>(device, detail::Tables(cached), batch.bags(), [&] {
-          gpu::order(device.stream, aside);
-          lease.continue_on(aside);
-          return Cuda{aside, {}, device.errors};
+                          gpu::error_record(call.device().gpu, call.stream())};
+        const gpu::Stream background = gpu::background_stream(call.device().gpu);
+        detail::run_prefetch<Cuda>(device, table, batch.bags(), [&] {
+          gpu::order(device.stream, background);
+          lease.continue_on(background);
+          return Cuda{background, {}, device.errors};
         });
-        gpu::keep_until_done(aside, {scratch.object()});
+        gpu::keep_until_done(background, {scratch.object()});
         return call.finish();
       }
     }
@@ -81,12 +83,14 @@ void run_and_wait(Call& call, BoundCache& cache, const Operation& operation) {
   const BoundCache::Lease lease(cache, call);
   // A graph may have been replayed on any stream.
   if (cache.is_in_graph()) gpu::wait_for_device();
-  run_on_table(call, cache, [](const auto& /*cached*/) { return no_scratch(); }, operation);
+  call.run(no_scratch, [&](const auto& device) {
+    cache.visit([&](const auto& cached) { operation(device, cached); });
+  });
   call.wait();
 }
 
 void call_flush(nb::handle frameworks, BoundCache& cache, nb::handle stream) {
-  Call call("flush", frameworks, {cache.leader()}, stream);
+  Call call("flush", frameworks, {cache.primary()}, stream);
   run_and_wait(call, cache, [&](const auto& device, const auto& cached) {
     flush(device, cached);
     cache.mark_clean();
@@ -94,7 +98,7 @@ void call_flush(nb::handle frameworks, BoundCache& cache, nb::handle stream) {
 }
 
 void call_invalidate(nb::handle frameworks, BoundCache& cache, nb::handle stream) {
-  Call call("invalidate", frameworks, {cache.leader()}, stream);
+  Call call("invalidate", frameworks, {cache.primary()}, stream);
   run_and_wait(call, cache, [&](const auto& device, const auto& cached) {
     invalidate(device, cached);
     cache.mark_clean();
@@ -102,13 +106,13 @@ void call_invalidate(nb::handle frameworks, BoundCache& cache, nb::handle stream
 }
 
 nb::tuple call_stats(nb::handle frameworks, BoundCache& cache, nb::handle stream) {
-  Call call("stats", frameworks, {cache.leader()}, stream);
-  const Array placed = call.allocate({sizeof(CacheStats) / sizeof(std::int64_t)}, "int64");
+  Call call("stats", frameworks, {cache.primary()}, stream);
+  const Array on_device = call.allocate({sizeof(CacheStats) / sizeof(std::int64_t)}, "int64");
   run_and_wait(call, cache, [&](const auto& device, const auto& cached) {
-    write_stats(device, cached, static_cast<CacheStats*>(placed.data()));
+    write_stats(device, cached, static_cast<CacheStats*>(on_device.data()));
   });
   CacheStats stats{};
-  call.read(&stats, placed.data(), sizeof(stats));
+  call.read(&stats, on_device.data(), sizeof(stats));
   return nb::make_tuple(stats.hits, stats.misses, stats.bypasses, stats.prefetches, stats.evictions,
                         stats.write_backs);
 }
@@ -119,11 +123,11 @@ BoundCache::BoundCache(Call& call, Array table, const Framework& framework, std:
     : table_(std::move(table)),
       matrix_(table_.matrix()),
       framework_(framework),
-      place_(call.place()),
+      device_(call.device()),
       process_(process_id()) {
-  Resident::refuse_under_capture(call);
+  PersistentArrays::refuse_under_capture(call);
   storage_ = call.allocate_bytes(cached_table_bytes(matrix_, cache_rows));
-  call.require(table_.is_aligned() || !place_.on_gpu(),
+  call.require(table_.is_aligned() || !device_.on_gpu(),
                "host_table is not aligned to the size of its elements, so a GPU cannot read it; "
                "pass a copy of it, or device=\"cpu\"");
   pinned_ = pin(call, memory(), table_.is_read_only());
@@ -136,30 +140,30 @@ BoundCache::BoundCache(Call& call, Array table, const Framework& framework, std:
           CachedTable<T>(device, reached.as<T>(), cache_rows, storage_.bytes()));
     });
   });
-  resident_ = Resident(call, "the cache", nb::make_tuple(storage_.object()));
+  persistent_ = PersistentArrays(call, "the cache", nb::make_tuple(storage_.object()));
   is_shared_ = remember_cache(*this);
 }
 
 BoundCache::Lease::Lease(BoundCache& cache, Call& call)
-    : cache_(cache), lock_(cache.turn_, std::defer_lock) {
-  cache.settle_others(Access::read);
+    : cache_(cache), lock_(cache.mutex_, std::defer_lock) {
+  cache.sync_other_caches(Access::read);
   const bool is_free = lock_.try_lock();
-  if (!call.place().on_gpu() && !cache.inherit(is_free)) {
+  if (!call.device().on_gpu() && !cache.adopt_after_fork(is_free)) {
     call.fail(PyExc_RuntimeError, "this process was forked while the table's cache ",
               is_free ? "had changes that were not flushed" : "was in use by another thread",
               "; flush() it and leave it idle for the fork");
   }
   wait_for(lock_);
   cache.may_hold_rows_ = true;
-  cache.check_place(call);
+  cache.check_device(call);
   call.require(cache.is_unmoved(),
                "the table behind a cache no longer has the memory, shape or type that it was given "
                "with, as after tensor.data = ... or share_memory_(); make the CachedTable again");
-  if (!call.place().on_gpu()) return;
-  cache.resident_.lend_to(call);
-  if (cache.state_) cache.state_->resident.lend_to(call);
+  if (!call.device().on_gpu()) return;
+  cache.persistent_.use_in(call);
+  if (cache.state_) cache.state_->persistent.use_in(call);
   if (call.is_capturing()) {
-    if (!cache.is_in_graph_) gpu::wait_quietly(gpu::stream_aside(call.place().gpu));
+    if (!cache.is_in_graph_) gpu::wait_quietly(gpu::background_stream(call.device().gpu));
     cache.is_in_graph_ = true;
     call.hold(nb::find(&cache));
     return;
@@ -170,20 +174,20 @@ BoundCache::Lease::Lease(BoundCache& cache, Call& call)
 
 BoundCache::Lease::~Lease() {
   try {
-    if (lock_ && stream_) cache_.last_use_ = gpu::Mark(*stream_);
+    if (lock_ && stream_) cache_.last_use_ = gpu::Event(*stream_);
   } catch (const CudaError&) {  // NOLINT(bugprone-empty-catch): the next call meets it again
   }
 }
 
-void BoundCache::check_place(const Call& call) const {
-  call.require(!(call.place() != place_), "the table's cache is on device ", place_.text(),
-               ", but the other arrays are on ", call.place().text());
+void BoundCache::check_device(const Call& call) const {
+  call.require(!(call.device() != device_), "the table's cache is on device ", device_.text(),
+               ", but the other arrays are on ", call.device().text());
 }
 
 // A forked child would wait for a thread that it does not have, or evict the rows as they were at
 // the fork over newer ones in a shared file.
-bool BoundCache::inherit(bool is_free) {
-  if (is_free && unflushed_updates_ == 0 && !place_.on_gpu()) process_ = process_id();
+bool BoundCache::adopt_after_fork(bool is_free) {
+  if (is_free && unflushed_updates_ == 0 && !device_.on_gpu()) process_ = process_id();
   return process_ == process_id();
 }
 
@@ -204,7 +208,7 @@ std::shared_ptr<CarriedState> BoundCache::make_state(Call& call, const Rule& rul
   state->pinned = pin(call, detail::region("the optimizer's state", host.bytes()), false);
   state->floats = static_cast<float*>(state->pinned.on_device(host.data()));
   state->host = std::move(host);
-  state->resident = Resident(call, "the cache", nb::make_tuple(state->storage.object()));
+  state->persistent = PersistentArrays(call, "the cache", nb::make_tuple(state->storage.object()));
   return state;
 }
 
@@ -235,13 +239,13 @@ void BoundCache::mark_written() {
   was_updated_ = true;
   count_write();
   ++unflushed_updates_;
-  if (!place_.on_gpu() && unflushed_updates_ >= most_unflushed_cpu_updates) settle(false);
+  if (!device_.on_gpu() && unflushed_updates_ >= most_unflushed_cpu_updates) sync_host(false);
   framework_.adapter.attr("mark_written")(table_.object());
 }
 
-void BoundCache::settle(bool empties) {
-  std::unique_lock<std::recursive_mutex> lock(turn_, std::try_to_lock);
-  if (!inherit(lock.owns_lock())) return;
+void BoundCache::sync_host(bool empties) {
+  std::unique_lock<std::recursive_mutex> lock(mutex_, std::try_to_lock);
+  if (!adopt_after_fork(lock.owns_lock())) return;
   wait_for(lock);
   if (is_in_graph_ || unflushed_updates_ > 0 || (empties && may_hold_rows_)) write_back(empties);
 }
@@ -256,15 +260,15 @@ void BoundCache::write_back(bool empties) {
       if (empties) invalidate(device, cached);
     });
   };
-  if (!place_.on_gpu()) {
+  if (!device_.on_gpu()) {
     run(Cpu{cpu_threads()});
   } else if constexpr (gpu::is_built) {
-    const gpu::DeviceGuard guard(place_.gpu);
-    const gpu::Stream aside = gpu::stream_aside(place_.gpu);
+    const gpu::DeviceGuard guard(device_.gpu);
+    const gpu::Stream background = gpu::background_stream(device_.gpu);
     if (is_in_graph_) gpu::wait_for_device();
-    if (last_use_) last_use_->order_before(aside);
-    run(Cuda{aside, {}, gpu::error_record(place_.gpu, aside)});
-    gpu::wait_quietly(aside);
+    if (last_use_) last_use_->order_before(background);
+    run(Cuda{background, {}, gpu::error_record(device_.gpu, background)});
+    gpu::wait_quietly(background);
   }
   mark_clean();
   if (empties) may_hold_rows_ = false;
@@ -273,16 +277,16 @@ void BoundCache::write_back(bool empties) {
 void bind_cache(nb::module_& module) {
   nb::class_<BoundCache>(module, "Cache")
       .def("close", &BoundCache::close)
-      .def("settle", &BoundCache::settle)
+      .def("sync_host", &BoundCache::sync_host)
       .def("count_write", &BoundCache::count_write)
       .def_prop_ro("version", &BoundCache::version)
       .def_prop_ro("slots", [](const BoundCache& cache) {
         return cache.visit([](const auto& cached) { return cached.slots(); });
       });
   define(module, "cache", make_cache);
-  module.def("settle_caches", [](std::intptr_t first, std::intptr_t end, bool will_write) {
-    settle_caches({"", first, 1, end - first, end - first},
-                  will_write ? Access::write : Access::read);
+  module.def("sync_caches", [](std::intptr_t first, std::intptr_t end, bool will_write) {
+    sync_caches({"", first, 1, end - first, end - first},
+                will_write ? Access::write : Access::read);
   });
   define(module, "prefetch", call_prefetch);
   define(module, "flush", call_flush);

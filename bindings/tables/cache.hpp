@@ -8,8 +8,8 @@
 #include "cuembed/cached_table.hpp"
 #include "optim/rule.hpp"
 #include "runtime/arguments.hpp"
-#include "runtime/resident.hpp"
-#include "tables/settle.hpp"
+#include "runtime/persistent_arrays.hpp"
+#include "tables/coherence.hpp"
 
 namespace cuembed::python {
 
@@ -24,26 +24,27 @@ struct CarriedState {
   float* floats = nullptr;
   gpu::Pinned pinned;
   Array storage;
-  Resident resident;
+  PersistentArrays persistent;
   bool is_in_graph = false;
 };
 
 class BoundCache {
  public:
-  /// `call` is on the cache's device.
+  /// `call` must be on the cache's device.
   BoundCache(Call& call, Array table, const Framework& framework, std::int64_t cache_rows);
   ~BoundCache() { forget_cache(*this); }
   BoundCache(const BoundCache&) = delete;
   BoundCache& operator=(const BoundCache&) = delete;
 
-  /// Gives a call the cache to itself, against other threads and streams, while it lives.
+  /// While it lives, a call has the cache to itself: other threads wait, and later calls on other
+  /// streams are ordered after this one.
   class Lease {
    public:
     Lease(BoundCache& cache, Call& call);
     ~Lease();
     Lease(Lease&&) = default;
 
-    /// The cache's work goes on, on that stream.
+    /// Makes the cache's next user wait for `stream`, and not for the call's own.
     void continue_on(gpu::Stream stream) { stream_ = stream; }
 
    private:
@@ -56,9 +57,9 @@ class BoundCache {
   detail::Region memory() const { return detail::region("host_table", matrix_); }
   /// Counts the writes to the table, as a tensor's version does.
   std::int64_t version() const { return version_; }
-  /// What leads a call that has no other array.
-  Argument leader() const { return {storage_.object(), "the cache"}; }
-  /// Whether it has ever been captured. Replays are not ordered after work that is left aside.
+  /// The array that gives a call on the cache its device.
+  Argument primary() const { return {storage_.object(), "the cache"}; }
+  /// Whether it has ever been captured. Replays are not ordered after the background stream.
   bool is_in_graph() const { return is_in_graph_; }
 
   /// Calls `f` with the `CachedTable<T>`.
@@ -71,12 +72,12 @@ class BoundCache {
     return visit([](const auto& cached) { return detail::Table(cached); });
   }
 
-  void check_place(const Call& call) const;
+  void check_device(const Call& call) const;
   /// `host` is the table's initial state, in host memory. Returns null if the rule keeps none.
   std::shared_ptr<CarriedState> make_state(Call& call, const Rule& rule, Array host) const;
   /// Makes `state`, which is null for a rule without any, the one that travels with the rows.
   void carry(Call& call, const std::shared_ptr<CarriedState>& state);
-  /// After an update.
+  /// Call this after an update.
   void mark_written();
   void count_write() { ++version_; }
   void mark_clean() { unflushed_updates_ = 0; }
@@ -84,10 +85,10 @@ class BoundCache {
 
   /// Writes back what has changed and, with `empties`, forgets all rows. It waits, on a stream of
   /// its own, and raises no earlier call's fault. It costs nothing if there is nothing to do.
-  void settle(bool empties);
-  /// For the other caches before the same memory.
-  void settle_others(Access access) const {
-    if (is_shared_) settle_caches(memory(), access, this);
+  void sync_host(bool empties);
+  /// Calls `sync_caches` for the other caches over the same host memory.
+  void sync_other_caches(Access access) const {
+    if (is_shared_) sync_caches(memory(), access, this);
   }
   /// Writes back what has changed, and waits for all its work.
   void close();
@@ -95,25 +96,25 @@ class BoundCache {
  private:
   bool is_unmoved() const;
   /// Whether this process may use the cache, which is not so in every forked child.
-  bool inherit(bool is_free);
+  bool adopt_after_fork(bool is_free);
   void write_back(bool empties);
 
   Array table_;
   OutMatrix matrix_;
   Framework framework_;
-  Place place_;
+  DeviceId device_;
   gpu::Pinned pinned_;
   Array storage_;
-  Resident resident_;
+  PersistentArrays persistent_;
   std::unique_ptr<AnyCachedTable> typed_;
   std::shared_ptr<CarriedState> state_;
-  std::recursive_mutex turn_;
-  std::optional<gpu::Mark> last_use_;
+  std::recursive_mutex mutex_;
+  std::optional<gpu::Event> last_use_;
   bool is_in_graph_ = false;
   bool is_shared_ = false;
   bool may_hold_rows_ = false;
   bool was_updated_ = false;
-  /// A graph's replays do not count.
+  /// Replays of a graph are not counted here, so a captured cache always counts as changed.
   std::int64_t unflushed_updates_ = 0;
   std::int64_t version_ = 0;
   std::int64_t process_;

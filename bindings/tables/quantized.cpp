@@ -2,7 +2,6 @@
 
 #include <array>
 
-#include "ops/batch.hpp"
 #include "ops/operations.hpp"
 
 namespace cuembed::python {
@@ -13,8 +12,6 @@ constexpr std::array<const char*, 4> format_names{"int8", "int4", "fp8_e4m3", "f
 Quantization read_format(const Call& call, nb::handle format) {
   return static_cast<Quantization>(read_choice(call, {format, "format"}, format_names));
 }
-
-std::size_t no_scratch() { return 0; }
 
 /// The most columns that a packed row of this many bytes holds.
 std::int64_t columns_in(Quantization format, std::int64_t bytes) {
@@ -52,47 +49,13 @@ nb::tuple call_quantize(nb::handle frameworks, nb::handle table_object, nb::hand
   return nb::make_tuple(packed.object(), rows.width);
 }
 
-DType result_type(const Call& call, nb::handle out_dtype) {
-  return read_dtype(call, {out_dtype, "out_dtype"}).value_or(DType::float32);
-}
-
 nb::object call_dequantize(nb::handle frameworks, const nb::tuple& described, nb::handle out_object,
                            nb::handle out_dtype, nb::handle stream) {
   Call call("dequantize", frameworks, {{described[0], "table"}}, stream);
   const Packed table(call, described, "table");
   const Output out(call, out_object, {table.matrix.rows, table.matrix.width},
-                   result_type(call, out_dtype));
+                   read_dtype(call, {out_dtype, "out_dtype"}).value_or(DType::float32));
   call.run(no_scratch, [&](const auto& device) { dequantize(device, table.matrix, out.matrix()); });
-  return out.written();
-}
-
-nb::object call_forward(nb::handle frameworks, const nb::tuple& described,
-                        const nb::tuple& bags_tuple, nb::handle out_object, nb::handle out_dtype,
-                        nb::handle sum_dtype, bool return_transpose, nb::handle stream) {
-  Call call("forward", frameworks, {{described[0], "table"}}, stream);
-  if (return_transpose) refuse_training(call);
-  const Packed table(call, described, "table");
-  const Batch batch(call, BatchArguments(bags_tuple));
-  check_quantized_sums(call, sum_dtype);
-  const Output out(call, out_object, batch.output_shape(table.matrix.width),
-                   result_type(call, out_dtype));
-  call.run([&] { return forward_scratch_bytes(table.matrix, batch.bags(), batch.mode()); },
-           [&](const auto& device) {
-             forward(device, table.matrix, batch.bags(), batch.mode(), out.matrix());
-           });
-  return out.written();
-}
-
-nb::object call_gemv(nb::handle frameworks, const nb::tuple& described, nb::handle vector_object,
-                     nb::handle out_object, nb::handle out_dtype, nb::handle stream) {
-  Call call("gemv", frameworks, {{described[0], "matrix"}}, stream);
-  const Packed table(call, described, "matrix");
-  const Array vector = read_gradient(call, vector_object, "vector");
-  check_shape(call, "vector", vector, {table.matrix.width});
-  const Output out(call, out_object, {table.matrix.rows}, result_type(call, out_dtype));
-  const OutFloats scores{out.matrix().data, out.matrix().dtype};
-  call.run([&] { return gemv_scratch_bytes(table.matrix); },
-           [&](const auto& device) { gemv(device, table.matrix, vector.input_floats(), scores); });
   return out.written();
 }
 
@@ -117,16 +80,11 @@ Packed::Packed(Call& call, const nb::tuple& described, const char* name)
             array.matrix().stride};
 }
 
-void check_quantized_sums(const Call& call, nb::handle sum_dtype) {
-  const DType asked = read_dtype(call, {sum_dtype, "sum_dtype"}).value_or(DType::float32);
-  call.require(asked == DType::float32, "sum_dtype is ", name_of(asked),
-               ", but a quantized table sums in float32");
-}
-
-void refuse_training(const Call& call) {
-  call.fail(PyExc_TypeError,
-            "a quantized table is only for forward, and has no gradient or update; ",
-            "train its dequantize(), and quantize that again");
+void check_trainable(const Call& call, const detail::Tables& tables) {
+  if (!tables.has_quantized) return;
+  call.fail(PyExc_TypeError, tables.is_set() ? "a set with a quantized table" : "a quantized table",
+            " is only for forward, and has no gradient or update; ",
+            "train the table's dequantize(), and quantize that again");
 }
 
 void bind_quantized(nb::module_& module) {
@@ -134,8 +92,6 @@ void bind_quantized(nb::module_& module) {
   define(module, "packed_row_bytes", call_row_bytes);
   define(module, "quantize", call_quantize);
   define(module, "dequantize", call_dequantize);
-  define(module, "quantized_forward", call_forward);
-  define(module, "quantized_gemv", call_gemv);
 }
 
 }  // namespace cuembed::python

@@ -6,6 +6,12 @@
 
 namespace cuembed::python {
 
+/// Whether a table argument is the tuple that `Packed` takes, and not a caller's tuple of rows.
+inline bool is_packed(nb::handle table) {
+  return PyTuple_CheckExact(table.ptr()) && PyTuple_Size(table.ptr()) == 3 &&
+         nb::isinstance<nb::str>(PyTuple_GetItem(table.ptr(), 1));
+}
+
 struct Packed {
   /// `described` holds the array of bytes, the format's name, and the width or None.
   Packed(Call& call, const nb::tuple& described, const char* name);
@@ -15,7 +21,7 @@ struct Packed {
   QuantizedMatrix matrix;
 };
 
-void check_quantized_sums(const Call& call, nb::handle sum_dtype);
-[[noreturn]] void refuse_training(const Call& call);
+/// Refuses tables of which any is quantized.
+void check_trainable(const Call& call, const detail::Tables& tables);
 
 }  // namespace cuembed::python

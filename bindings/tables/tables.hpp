@@ -6,60 +6,55 @@
 #include <string>
 #include <vector>
 
-#include "ops/batch.hpp"
-#include "runtime/resident.hpp"
+#include "runtime/persistent_arrays.hpp"
 #include "runtime/write_lock.hpp"
-#include "tables/cache.hpp"
-#include "tables/quantized.hpp"
+#include "tables/table.hpp"
 
 namespace cuembed::python {
 
-class Tables {
+class BoundTables {
  public:
   struct Table {
     /// How errors name it.
     std::string label;
+    /// The caller's array or, for a cached table, the owner of `cache`.
     nb::object object;
+    /// Empty for a cached table.
     Array array;
-    /// As it was when it was imported. Of a quantized table, only where its bytes lie.
+    /// The caller's array as it was when it was imported. For a quantized table, that is bytes.
     OutMatrix matrix;
-    /// With one, `object` holds it and `array` is empty.
     BoundCache* cache = nullptr;
   };
 
   /// A lone table.
-  Tables(Call& call, nb::handle table);
-  /// `labelled` holds (label, table) pairs, and `features` (table number, mode) pairs. Quantized
-  /// tables come as a `Packed` takes them.
-  Tables(Call& call, const nb::list& labelled, const nb::list& features, bool are_quantized);
+  BoundTables(Call& call, nb::handle table);
+  /// `labelled` holds (label, table) pairs, and `features` (table index, mode) pairs.
+  BoundTables(Call& call, const nb::list& labelled, const nb::list& features);
 
   // Not copyable, which nanobind cannot tell from a vector.
-  Tables(Tables&&) = default;
+  BoundTables(BoundTables&&) = default;
 
   const std::vector<Table>& all() const { return tables_; }
-  AddressRange addresses() const { return addresses_; }
-  DType dtype() const { return tables_[0].matrix.dtype; }
   const detail::Tables& description() const { return *description_; }
-  /// Null for a lone table.
-  const detail::Tables* layout() const { return description_->is_set() ? &*description_ : nullptr; }
-  bool quantized() const { return description_->has_quantized; }
+  AddressRange addresses() const { return addresses_; }
+  DType dtype() const { return description_->dtype; }
   std::int64_t output_width() const { return description_->output_columns; }
 
-  /// What leads a call on these tables.
-  Argument leader() const { return leader_of(tables_[0].object, tables_[0].label.c_str()); }
-  /// A cache is of no framework, so with one, an array that the call is `given` leads before that.
-  Argument guide(Argument given) const { return caches_.empty() ? leader() : given; }
-  static Argument leader_of(nb::handle table, const char* label);
+  /// The array that gives a call on these tables its device and framework.
+  Argument primary() const { return primary_array({tables_[0].object, tables_[0].label.c_str()}); }
+  /// A cached table belongs to no framework, so with one, results follow the call's `input`.
+  Call start_call(const char* operation, nb::handle frameworks, Argument input,
+                  nb::handle stream) const {
+    return {operation, frameworks, {caches_.empty() ? primary() : input, primary()}, stream};
+  }
 
-  /// Checks that they are still what was imported, and makes them part of `call`.
-  void lend_to(Call& call) const;
-  /// For the caches that stand before these tables' memory, but are not theirs.
-  void settle_other_caches(const Call& call, Access access) const;
-  /// For a call that reads or writes the tables themselves.
+  /// Checks that the tables are still what was imported, and orders `call` with their frameworks.
+  void use_in(Call& call) const;
+  /// Calls `sync_caches` for the caches over these tables' memory that are not their own.
+  void sync_other_caches(const Call& call, Access access) const;
+  /// A call needs these if it reads or writes the tables' rows.
   [[nodiscard]] std::vector<BoundCache::Lease> lease_caches(Call& call) const;
-  Batch read_batch(Call& call, const nb::tuple& bags) const;
 
-  void check_trainable(const Call& call) const;
   void check_updatable(const Call& call) const;
   void mark_written() const;
 
@@ -71,12 +66,8 @@ class Tables {
     std::vector<std::size_t> members;
   };
 
-  /// Takes an array, or a `BoundCache`.
-  void add(Call& call, const std::string& label, nb::handle object);
-  void add(Call& call, const std::string& label, nb::handle object, Array array);
-  void add(const Call& call, Table table);
-  void place(Call& call, const std::vector<Feature>& features,
-             const std::vector<QuantizedMatrix>& packed);
+  detail::Table add(Call& call, const std::string& label, nb::handle given);
+  void add_to_group(const Framework& framework, nb::handle object);
   static void check_unmoved(Call& call, const Table& table, const Framework& framework);
 
   std::vector<Table> tables_;
@@ -85,7 +76,7 @@ class Tables {
   /// In an order that all sets share, so that no two wait for each other.
   std::set<BoundCache*> caches_;
   std::optional<detail::Tables> description_;
-  Resident storage_;
+  PersistentArrays storage_;
 };
 
 }  // namespace cuembed::python

@@ -47,12 +47,12 @@ struct Forward {
     const Bags bags = read_bags(frame, problem);
     const OutMatrix out = frame.result().matrix();
     const Buffer storage = transposes ? frame.result().bytes() : Buffer{};
-    const auto look_up = [&](const Bags& own, bool are_mended) {
+    const auto look_up = [&](const Bags& own, bool are_sanitized) {
       with_typed(table, [&](const Device& on, auto typed) {
         if (!transposes) return forward(on, typed, own, problem.mode, out);
         store_transpose<Device>(storage, [&] {
           const Transposed t = forward_and_transpose(on, typed, own, problem.mode, out, storage);
-          if (!are_mended) return;
+          if (!are_sanitized) return;
           detail::TransposedAccess::view(detail::Operation::forward, t, false).summary->faulty = 1;
         });
       })(device);
@@ -93,11 +93,12 @@ struct WeightsGrad {
     const InMatrix table = frame.operand().matrix();
     const Bags bags = read_bags(frame, problem);
     const OutFloats out = frame.result().floats();
-    run_or_defer<Device>(defers(frame), bags, table.rows, [&](const Bags& own, bool /*mended*/) {
-      with_typed(table, [&](const Device& on, auto typed) {
-        weights_grad(on, gradient, typed, own, problem.mode, out);
-      })(device);
-    });
+    run_or_defer<Device>(defers(frame), bags, table.rows,
+                         [&](const Bags& own, bool /*are_sanitized*/) {
+                           with_typed(table, [&](const Device& on, auto typed) {
+                             weights_grad(on, gradient, typed, own, problem.mode, out);
+                           })(device);
+                         });
   }
 };
 

@@ -50,10 +50,10 @@ class DeferredError {
   std::exception_ptr first_;
 };
 
-/// Bags with their bad entries absent, as the GPU takes them and the CPU does not.
-class GoodBags {
+/// A copy of some bags with their bad entries made absent. The GPU treats them so by itself.
+class SanitizedBags {
  public:
-  GoodBags(const Bags& given, std::int64_t num_rows) : bags_(given) {
+  SanitizedBags(const Bags& given, std::int64_t num_rows) : bags_(given) {
     const detail::Lookups lookups =
         detail::make_lookups(detail::Operation::forward, given, Mode::sum, num_rows);
     for (std::int32_t i = 0; i < lookups.nnz; ++i) {
@@ -80,8 +80,8 @@ class GoodBags {
   Bags bags_;
 };
 
-/// Calls `run(bags, are_mended)`. If the CPU refuses the bags and the program `defers` its errors,
-/// it calls it again without the bad entries.
+/// Calls `run(bags, are_sanitized)`. If the CPU refuses the bags and the program `defers` its
+/// errors, it calls it again without the bad entries.
 template <class Device, class Run>
 void run_or_defer(bool defers, const Bags& bags, std::int64_t num_rows, const Run& run) {
   if (!defers || !std::is_same_v<Device, Cpu>) return run(bags, false);
@@ -89,7 +89,7 @@ void run_or_defer(bool defers, const Bags& bags, std::int64_t num_rows, const Ru
     run(bags, false);
   } catch (const std::logic_error&) {
     // An error that was not about the entries comes again here, and fails the program.
-    run(GoodBags(bags, num_rows).get(), true);
+    run(SanitizedBags(bags, num_rows).get(), true);
     DeferredError::catch_from([] { throw; });
   }
 }

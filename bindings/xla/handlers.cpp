@@ -23,8 +23,8 @@ void set_ffi_version(int major, int minor) {
   claimed_minor_version = minor;
 }
 
-/// It claims no traits. Were XLA to replay the launches from a CUDA graph, no handler would run to
-/// raise an earlier lookup's fault.
+/// The answer claims no traits: if XLA replayed the launches from a CUDA graph, no handler would
+/// run to raise an earlier lookup's fault.
 bool answers_metadata_query(const abi::CallFrame& call) {
   const abi::Extension* extension = call.head.extension;
   if (extension == nullptr || extension->kind != abi::ExtensionKind::metadata) return false;
@@ -50,7 +50,7 @@ abi::Error* execute(const abi::CallFrame& call) {
     abi::GetStreamArguments query{{sizeof(query)}, call.context, nullptr};
     if (abi::Error* error = call.api->get_stream(&query)) return error;
     const auto stream = static_cast<gpu::Stream>(query.stream);
-    // Only a lookup looks for one, as it comes before its program has updated anything.
+    // Only a lookup raises an earlier fault, since it runs before its program has updated anything.
     if (Operation::is_lookup && defers(frame)) {
       DeferredError::catch_from([&] { throw_earlier_fault(stream, ""); });
     } else if (Operation::is_lookup) {

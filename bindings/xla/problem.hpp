@@ -33,7 +33,7 @@ struct Problem {
     return made;
   }
 
-  /// For the functions that read only sizes and types.
+  /// Bags without data, for the functions that read only sizes and types.
   Bags outline() const {
     static constexpr std::int64_t never_read = 0;
     return bags(&never_read, &never_read,
@@ -41,7 +41,7 @@ struct Problem {
   }
 
   Mode mode;
-  /// Has no data.
+  /// Only the shape and the type: its data is null.
   InMatrix table;
   std::int64_t nnz;
   std::int64_t batch;

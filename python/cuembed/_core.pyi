@@ -15,7 +15,7 @@ cuda_version: int
 cuda_architectures: str
 how_to_build_cuda: str
 
-class Snapshot:
+class Transposed:
     @property
     def num_rows(self) -> int: ...
 
@@ -31,12 +31,12 @@ class Cache:
     @property
     def version(self) -> int: ...
     def count_write(self) -> None: ...
-    def settle(self, empties: bool, /) -> None: ...
+    def sync_host(self, empties: bool, /) -> None: ...
     def close(self) -> None: ...
 
 def forward(
     frameworks: _Frameworks,
-    table: object,
+    table_or_set: object,
     batch: _Batch,
     out: object,
     out_dtype: str | None,
@@ -46,28 +46,32 @@ def forward(
     /,
 ) -> Any: ...
 def transpose(
-    frameworks: _Frameworks, batch: _Batch, num_rows: object, stream: int | None, /
-) -> Snapshot: ...
-def to_coo(frameworks: _Frameworks, t: Snapshot, stream: int | None, /) -> tuple[Any, Any, Any]: ...
+    frameworks: _Frameworks, set_or_num_rows: object, batch: _Batch, stream: int | None, /
+) -> Transposed: ...
+def to_coo(
+    frameworks: _Frameworks, t: Transposed, stream: int | None, /
+) -> tuple[Any, Any, Any]: ...
 def backward(
     frameworks: _Frameworks,
+    table_set: Tables | None,
     grad_output: object,
-    t: Snapshot,
-    out: object,
+    t: Transposed,
+    outs: list[Any],
     accumulate: bool,
     out_dtype: str | None,
     stream: int | None,
     /,
-) -> Any: ...
+) -> list[Any]: ...
 def backward_compressed(
     frameworks: _Frameworks,
+    table_set: Tables | None,
     grad_output: object,
-    t: Snapshot,
-    capacity: object,
+    t: Transposed,
+    capacities: list[Any],
     out_dtype: str | None,
     stream: int | None,
     /,
-) -> tuple[Any, Any, Any, Any]: ...
+) -> list[tuple[Any, Any, Any, Any, int]]: ...
 def weights_grad(
     frameworks: _Frameworks,
     grad_output: object,
@@ -84,20 +88,6 @@ def cache(
     stream: int | None,
     /,
 ) -> Cache: ...
-def cached_forward(
-    frameworks: _Frameworks,
-    cache: Cache,
-    batch: _Batch,
-    out: object,
-    out_dtype: str | None,
-    sum_dtype: str | None,
-    return_transpose: bool,
-    stream: int | None,
-    /,
-) -> Any: ...
-def cached_weights_grad(
-    frameworks: _Frameworks, grad_output: object, cache: Cache, batch: _Batch, stream: int | None, /
-) -> Any: ...
 def prefetch(
     frameworks: _Frameworks, cache: Cache, batch: _Batch, stream: int | None, /
 ) -> None: ...
@@ -106,51 +96,15 @@ def invalidate(frameworks: _Frameworks, cache: Cache, stream: int | None, /) -> 
 def cache_stats(
     frameworks: _Frameworks, cache: Cache, stream: int | None, /
 ) -> tuple[int, ...]: ...
-def settle_caches(first: int, end: int, will_write: bool, /) -> None: ...
+def sync_caches(first: int, end: int, will_write: bool, /) -> None: ...
 def lone_table(frameworks: _Frameworks, operation: str, table: object, /) -> Tables: ...
 def table_set(
     frameworks: _Frameworks,
     labelled_tables: list[tuple[str, object]],
     features: list[tuple[int, object]],
-    are_quantized: bool,
     stream: int | None,
     /,
 ) -> Tables: ...
-def set_forward(
-    frameworks: _Frameworks,
-    tables: Tables,
-    batch: _Batch,
-    out: object,
-    out_dtype: str | None,
-    sum_dtype: str | None,
-    return_transpose: bool,
-    stream: int | None,
-    /,
-) -> Any: ...
-def set_transpose(
-    frameworks: _Frameworks, tables: Tables, batch: _Batch, stream: int | None, /
-) -> Snapshot: ...
-def set_backward(
-    frameworks: _Frameworks,
-    tables: Tables,
-    grad_output: object,
-    t: Snapshot,
-    outs: list[Any],
-    accumulate: bool,
-    out_dtype: str | None,
-    stream: int | None,
-    /,
-) -> list[Any]: ...
-def set_backward_compressed(
-    frameworks: _Frameworks,
-    tables: Tables,
-    grad_output: object,
-    t: Snapshot,
-    capacities: list[Any],
-    out_dtype: str | None,
-    stream: int | None,
-    /,
-) -> list[tuple[Any, Any, Any, Any]]: ...
 def hyperparameters(rule: str, /) -> list[tuple[str, float, float]]: ...
 def state_arrays(
     rule: str, hyperparameters: Sequence[float], /
@@ -183,7 +137,7 @@ def step(
     frameworks: _Frameworks,
     optimizer: Optimizer,
     grad_output: object,
-    t: Snapshot,
+    t: Transposed,
     stream: int | None,
     /,
 ) -> None: ...
@@ -237,7 +191,7 @@ def gemv(
     stream: int | None,
     /,
 ) -> Any: ...
-def beside(
+def run_on_device_of(
     frameworks: _Frameworks,
     operation: str,
     array: object,
@@ -276,15 +230,3 @@ def dequantize(
     stream: int | None,
     /,
 ) -> Any: ...
-def quantized_gemv(
-    frameworks: _Frameworks,
-    matrix: _Packed,
-    vector: object,
-    out: object,
-    out_dtype: str | None,
-    stream: int | None,
-    /,
-) -> Any: ...
-
-# Its table is a `_Packed`.
-quantized_forward = forward

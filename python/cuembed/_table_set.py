@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Any, Literal, SupportsIndex, TypeAlias, overlo
 from . import _core
 from ._arguments import dtype_name, name_difference, stream_handle, wants_nan
 from ._frameworks import FRAMEWORKS
-from ._ops.backward import check_form
-from ._ops.sparse_grad import SparseGrad
-from ._ops.transpose import Transposed, snapshot_of
-from ._tables.cached import CachedTable, bound_or_itself
+from ._ops.backward import backward_each
+from ._ops.transpose import Transposed
+from ._tables.base import bound_or_itself
+from ._tables.cached import CachedTable
 from ._tables.quantized import QuantizedTable
 from ._types import Array, ArrayLike, DType, ForwardOptions, Mode, PerTable, Stream, SupportsDLPack
 
@@ -34,12 +34,14 @@ class TableSet:
     constructor waits once.
 
     Args:
-        tables: A list, or a `{name: table}` dict, of tables of one type on one device. A set of
-            `QuantizedTable`s has one format, gives float32 by default, and has only `forward`.
-            `CachedTable`s may stand among arrays; results then come in the indices' framework.
+        tables: A list, or a `{name: table}` dict, of tables on one device. They may differ in
+            type and kind. The set's type, which is the default of its output, is the tables' own
+            if they agree, and otherwise float32, or float64 if a table is. With a `QuantizedTable`,
+            which counts as float32, the set has only `forward`. With a `CachedTable`, results come
+            in the indices' framework.
         mode: One for all features, or one for each. `"concat"` is for all or none, and needs tables
             of one width.
-        features: The table of each feature, by its place or its name. By default one for each.
+        features: The table of each feature, by its index or its name. By default one for each.
         stream: The CUDA stream to work on; by default the framework's current one.
     """
 
@@ -47,7 +49,7 @@ class TableSet:
 
     def __init__(
         self,
-        tables: PerTable[SupportsDLPack | CachedTable] | PerTable[QuantizedTable],
+        tables: PerTable[_Table],
         *,
         mode: Mode | Sequence[Mode],
         features: Iterable[SupportsIndex | str] | None = None,
@@ -63,18 +65,13 @@ class TableSet:
                 f"{len(numbers)} features"
             )
         labelled = [
-            (f"table {name!r}" if self._has_names else f"table {name}", table)
+            (f"table {name!r}" if self._has_names else f"table {name}", bound_or_itself(table))
             for name, table in self._tables.items()
         ]
-        are_quantized = _are_quantized(labelled)
         self._bound = _core.table_set(
             FRAMEWORKS,
-            [
-                (label, table._described if are_quantized else bound_or_itself(table))
-                for label, table in labelled
-            ],
+            labelled,
             [(number, mode if modes is None else modes[i]) for i, number in enumerate(numbers)],
-            are_quantized,
             stream_handle(stream),
         )
 
@@ -130,7 +127,7 @@ class TableSet:
             `[nnz, width]` for `"concat"`. With `return_transpose`, that and the transpose.
         """
         nan = wants_nan(nan_if_bad)
-        result = _core.set_forward(
+        result = _core.forward(
             FRAMEWORKS,
             self._bound,
             (indices, offsets, None, weights, padding_idx, bag_ids, batch_size, partial, nan),
@@ -160,9 +157,7 @@ class TableSet:
         `forward(..., return_transpose=True)`.
         """
         batch = (indices, offsets, None, weights, padding_idx, bag_ids, batch_size, partial, False)
-        return Transposed(
-            _core.set_transpose(FRAMEWORKS, self._bound, batch, stream_handle(stream))
-        )
+        return Transposed(_core.transpose(FRAMEWORKS, self._bound, batch, stream_handle(stream)))
 
     def backward(
         self,
@@ -179,39 +174,20 @@ class TableSet:
         """The gradient of each table, summed over the features that share it.
 
         The keywords and the errors are those of `cuembed.backward`. `out` has an array for each
-        table, all of one type, as a list in order or a dict by name. So may `capacity`; one number
-        stands for each table. Compressed gradients without one wait once for all their counts.
+        table, of any float type, as a list in order or a dict by name. So may `capacity`; one
+        number stands for each table. Compressed gradients without one wait once for all counts.
 
         Returns:
             An array or a `SparseGrad` for each table: a dict if the set was made from one, and
             otherwise a list.
         """
-        snapshot = snapshot_of("backward", t)
-        check_form(compressed, capacity, out, accumulate)
-        dtype, handle = dtype_name(out_dtype), stream_handle(stream)
         count = len(self._tables)
-        if compressed:
-            is_each = isinstance(capacity, Mapping | Sequence)
-            slots = self._each("backward: capacity", capacity) if is_each else [capacity] * count
-            results = _core.set_backward_compressed(
-                FRAMEWORKS, self._bound, grad_output, snapshot, slots, dtype, handle
-            )
-            grads = [
-                SparseGrad(*parts, rows, capacity is not None)
-                for parts, (rows, _) in zip(results, self._bound.shapes, strict=True)
-            ]
-        else:
-            outs = [None] * count if out is None else self._each("backward: out", out)
-            grads = _core.set_backward(
-                FRAMEWORKS,
-                self._bound,
-                grad_output,
-                snapshot,
-                outs,
-                bool(accumulate),
-                dtype,
-                handle,
-            )
+        is_each = isinstance(capacity, Mapping | Sequence)
+        sizes = self._each("backward: capacity", capacity) if is_each else [capacity] * count
+        outs = [None] * count if out is None else self._each("backward: out", out)
+        grads = backward_each(
+            self._bound, grad_output, t, compressed, sizes, outs, accumulate, out_dtype, stream
+        )
         return dict(zip(self._tables, grads, strict=True)) if self._has_names else grads
 
     def __repr__(self) -> str:
@@ -244,20 +220,6 @@ _Table: TypeAlias = SupportsDLPack | CachedTable | QuantizedTable
 Tables: TypeAlias = _Table | PerTable[_Table] | TableSet
 
 
-def _are_quantized(labelled: list[tuple[str, Array]]) -> bool:
-    formats = [
-        table.format if isinstance(table, QuantizedTable) else "not quantized"
-        for _, table in labelled
-    ]
-    for (label, _), format in zip(labelled, formats, strict=True):
-        if format != formats[0]:
-            raise TypeError(
-                f"TableSet: {label} is {format}, but {labelled[0][0]} is {formats[0]}: the tables "
-                "of a set share one type"
-            )
-    return isinstance(labelled[0][1], QuantizedTable)
-
-
 def _by_name(tables: object) -> dict[str, Array]:
     if isinstance(tables, Mapping):
         named = dict(tables)
@@ -280,13 +242,13 @@ def _table_numbers(features: Iterable[SupportsIndex | str] | None, names: list[s
         return list(range(len(names)))
     if isinstance(features, str | Mapping | set) or not isinstance(features, Iterable):
         raise TypeError(f"TableSet: features has type {type(features).__name__}, expected a list")
-    places = {name: number for number, name in enumerate(names)}
+    by_name = {name: number for number, name in enumerate(names)}
     numbers: list[int] = []
     for table in features:
         subject = f"TableSet: feature {len(numbers)} names table {table!r}"
         if isinstance(table, bool) or not isinstance(table, str | SupportsIndex):
             raise TypeError(f"{subject}, expected an integer or a name")
-        number = places.get(table, -1) if isinstance(table, str) else operator.index(table)
+        number = by_name.get(table, -1) if isinstance(table, str) else operator.index(table)
         if not 0 <= number < len(names):
             raise ValueError(f"{subject}, which is not among the {len(names)} tables")
         numbers.append(number)

@@ -66,7 +66,7 @@ class BlockArray(ABC):
         if self.nbytes > 0:
             spans = [step * (extent - 1) for step, extent in self._axes()]
             first = self.address() + sum(span for span in spans if span < 0)
-            _core.settle_caches(first, first + sum(map(abs, spans)) + self.itemsize, will_write)
+            _core.sync_caches(first, first + sum(map(abs, spans)) + self.itemsize, will_write)
 
     @abstractmethod
     def read(self, block: Block, buffer: Buffer) -> None: ...

@@ -1,12 +1,13 @@
-from typing import Literal, SupportsIndex, overload
+from typing import Any, Literal, SupportsIndex, overload
 
 from .. import _core
 from .._arguments import dtype_name, stream_handle
 from .._frameworks import FRAMEWORKS
+from .._tables.base import WrappedTable
 from .._tables.cached import CachedTable
 from .._types import Array, ArrayLike, DType, Mode, Stream, SupportsDLPack
 from .sparse_grad import SparseGrad
-from .transpose import Transposed, snapshot_of
+from .transpose import Transposed, bound_transposed
 
 
 @overload
@@ -70,24 +71,45 @@ def backward(
         ValueError: There are more rows than `capacity`. On a GPU, `synchronize` or the next call on
             the stream raises it.
     """
-    snapshot = snapshot_of("backward", t)
-    check_form(compressed, capacity, out, accumulate)
-    dtype, handle = dtype_name(out_dtype), stream_handle(stream)
-    if compressed:
-        parts = _core.backward_compressed(
-            FRAMEWORKS, grad_output, snapshot, capacity, dtype, handle
-        )
-        return SparseGrad(*parts, t.num_rows, capacity is not None)
-    return _core.backward(FRAMEWORKS, grad_output, snapshot, out, bool(accumulate), dtype, handle)
+    grads = backward_each(
+        None, grad_output, t, compressed, [capacity], [out], accumulate, out_dtype, stream
+    )
+    return grads[0]
 
 
-def check_form(compressed: bool, capacity: object, out: object, accumulate: bool) -> None:
-    if compressed and (out is not None or accumulate):
+def backward_each(
+    table_set: _core.Tables | None,
+    grad_output: ArrayLike,
+    t: Transposed,
+    compressed: bool,
+    capacities: list[Any],
+    outs: list[Any],
+    accumulate: bool,
+    out_dtype: DType | None,
+    stream: Stream | None,
+) -> list[Any]:
+    """The gradient of each table of a table set or, if that is None, of a lone table.
+
+    `capacities` and `outs` have an entry for each table: all None, or none.
+    """
+    bound = bound_transposed("backward", t)
+    has_capacity, has_out = capacities[0] is not None, outs[0] is not None
+    if compressed and (has_out or accumulate):
         raise ValueError("backward: out and accumulate are not for a compressed gradient")
-    if capacity is not None and not compressed:
+    if has_capacity and not compressed:
         raise ValueError("backward: capacity needs compressed=True")
-    if accumulate and out is None:
+    if accumulate and not has_out:
         raise ValueError("backward: accumulate needs an out to add to")
+    dtype = None if out_dtype is None else dtype_name(out_dtype)
+    handle = None if stream is None else stream_handle(stream)
+    if not compressed:
+        return _core.backward(
+            FRAMEWORKS, table_set, grad_output, bound, outs, bool(accumulate), dtype, handle
+        )
+    results = _core.backward_compressed(
+        FRAMEWORKS, table_set, grad_output, bound, capacities, dtype, handle
+    )
+    return [SparseGrad(*fields, has_capacity) for fields in results]
 
 
 def weights_grad(
@@ -115,7 +137,5 @@ def weights_grad(
         It has the type of `weights` if that is an array, and else the table's.
     """
     batch = (indices, offsets, mode, weights, padding_idx, bag_ids, batch_size, partial, False)
-    handle = stream_handle(stream)
-    if isinstance(table, CachedTable):
-        return _core.cached_weights_grad(FRAMEWORKS, grad_output, table._bound, batch, handle)
-    return _core.weights_grad(FRAMEWORKS, grad_output, table, batch, handle)
+    rows = table._bound if isinstance(table, WrappedTable) else table
+    return _core.weights_grad(FRAMEWORKS, grad_output, rows, batch, stream_handle(stream))

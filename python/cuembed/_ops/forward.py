@@ -1,10 +1,11 @@
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, Literal, SupportsIndex, overload
+from typing import TYPE_CHECKING, Literal, SupportsIndex, overload
 
 from .. import _core
 from .._arguments import dtype_name, stream_handle, wants_nan
 from .._frameworks import FRAMEWORKS
+from .._tables.base import WrappedTable
 from .._tables.cached import CachedTable
 from .._tables.quantized import QuantizedTable
 from .._types import Array, ArrayLike, DType, ForwardOptions, Mode, Stream, SupportsDLPack
@@ -12,8 +13,6 @@ from .transpose import Transposed
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
-
-_WRAPPED = (QuantizedTable, CachedTable)
 
 
 @overload
@@ -100,19 +99,11 @@ def forward(
         IndexError, ValueError: An index, or an offset or bag id, is bad. On a GPU the entry counts
             as absent or gives NaN, and `synchronize` or the stream's next call raises the error.
     """
-    run: Any = _core.forward
-    rows: object = table
-    if isinstance(table, _WRAPPED):
-        run, rows = (
-            (_core.quantized_forward, table._described)
-            if isinstance(table, QuantizedTable)
-            else (_core.cached_forward, table._bound)
-        )
     nan = wants_nan(nan_if_bad)
-    # The tests for None save three calls, which a small lookup notices.
-    result = run(
+    # The tests are written out to save four Python calls, which a small lookup notices.
+    result = _core.forward(
         FRAMEWORKS,
-        rows,
+        table._bound if isinstance(table, WrappedTable) else table,
         (indices, offsets, mode, weights, padding_idx, bag_ids, batch_size, partial, nan),
         out,
         None if out_dtype is None else dtype_name(out_dtype),

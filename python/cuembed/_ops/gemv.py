@@ -31,6 +31,5 @@ def gemv(
         TypeError, ValueError: An argument has the wrong type, shape or device.
     """
     dtype, handle = dtype_name(out_dtype), stream_handle(stream)
-    if isinstance(matrix, QuantizedTable):
-        return _core.quantized_gemv(FRAMEWORKS, matrix._described, vector, out, dtype, handle)
-    return _core.gemv(FRAMEWORKS, matrix, vector, out, dtype, handle)
+    rows = matrix._bound if isinstance(matrix, QuantizedTable) else matrix
+    return _core.gemv(FRAMEWORKS, rows, vector, out, dtype, handle)

@@ -20,8 +20,8 @@ class SparseGrad:
     `a + b` adds two gradients of one table, and `a * scalar` scales one; the scalar may be a 0-d
     array. Both work on the framework's current stream.
 
-    With a `capacity`, the slots past `count` hold row -1 and zeros. As an index, -1 would name the
-    table's last row, so such a gradient is for an optimizer's `apply`, which skips those slots.
+    With a `capacity`, the rows past `count` are -1 and their values zero. As an index, -1 would
+    name the table's last row, so such a gradient is for an optimizer's `apply`, which skips them.
     """
 
     # The name in stored pickles, which `torch.load` compares with that of an allowed class.
@@ -72,7 +72,7 @@ class SparseGrad:
         """The full gradient, with zeros in the other rows."""
         handle = stream_handle(stream)
         t = self._sort(self._rows, handle)
-        return _core.backward(FRAMEWORKS, self._values, t, None, False, None, handle)
+        return _core.backward(FRAMEWORKS, None, self._values, t, [None], False, None, handle)[0]
 
     def norm(self, *, stream: Stream | None = None) -> Array:
         """The 2-norm of all values, as a 0-d float32 array (float64 for such values)."""
@@ -84,7 +84,7 @@ class SparseGrad:
             root = adapter.namespace(values).sqrt(adapter.namespace(values).sum(wide * wide))
             return adapter.astype(root, self._wide_type())
 
-        return _core.beside(FRAMEWORKS, "norm", values, compute, stream_handle(stream))
+        return _core.run_on_device_of(FRAMEWORKS, "norm", values, compute, stream_handle(stream))
 
     def __add__(self, other: SparseGrad) -> SparseGrad:
         """Waits once for the count, unless either gradient has a capacity; the sum then has one."""
@@ -93,16 +93,16 @@ class SparseGrad:
         adapter = FRAMEWORKS.adapter_of(self._values)
         if self.shape != other.shape:
             raise ValueError(f"cannot add gradients of shapes {self.shape} and {other.shape}")
-        if self._home() != other._home():
-            raise ValueError(f"cannot add gradients on {self._home()} and on {other._home()}")
+        if (here := self._location()) != (there := other._location()):
+            raise ValueError(f"cannot add gradients on {here} and on {there}")
         rows = adapter.concatenate(self._rows, other._rows)
         values = adapter.concatenate(self._values, other._values)
         has_capacity = self._has_capacity or other._has_capacity
         capacity = min(rows.shape[0], self._num_rows) if has_capacity else None
-        rows, values, count, faulty = _core.backward_compressed(
-            FRAMEWORKS, values, self._sort(rows, None), capacity, None, None
+        [(rows, values, count, faulty, _)] = _core.backward_compressed(
+            FRAMEWORKS, None, values, self._sort(rows, None), [capacity], None, None
         )
-        # NumPy makes a scalar of it, which is no array.
+        # On 0-d arrays NumPy's `|` gives a scalar, and `astype` makes that an array again.
         faulty = adapter.astype(faulty | self._faulty | other._faulty, "int32")
         return SparseGrad(rows, values, count, faulty, self._num_rows, has_capacity)
 
@@ -115,7 +115,7 @@ class SparseGrad:
         with np.errstate(invalid="ignore"):
             scaled = adapter.astype(self._values, self._wide_type()) * scalar
         if self._has_capacity:
-            # An infinite factor must not turn the zeros of unused slots into NaN.
+            # An infinite factor must not turn the zeros of unused rows into NaN.
             in_use = self._rows[:, None] != _UNUSED_ROW
             scaled = adapter.namespace(scaled).where(in_use, scaled, 0.0)
         values = adapter.astype(scaled, self._type())
@@ -129,11 +129,11 @@ class SparseGrad:
         size = "capacity" if self._has_capacity else "count"
         return f"<cuembed.SparseGrad of {self.shape}, {self._type()}, {size} {self._rows.shape[0]}>"
 
-    def _sort(self, rows: Array, stream: int | None) -> _core.Snapshot:
+    def _sort(self, rows: Array, stream: int | None) -> _core.Transposed:
         """A transpose under which `backward` adds each value to its row."""
         return transpose(
             rows, num_rows=self._num_rows, mode="concat", padding_idx=_UNUSED_ROW, stream=stream
-        )._snapshot
+        )._bound
 
     def _type(self) -> str:
         return str(dtype_name(self._values.dtype))
@@ -141,6 +141,6 @@ class SparseGrad:
     def _wide_type(self) -> str:
         return "float64" if self._type() == "float64" else "float32"
 
-    def _home(self) -> str:
+    def _location(self) -> str:
         framework = type(self._values).__module__.partition(".")[0]
         return f"{getattr(self._values, 'device', 'cpu')} ({framework})"

@@ -9,19 +9,19 @@ from .._types import Array, ArrayLike, Mode, Stream
 class Transposed:
     """A batch of bags sorted by table row, from `transpose` or `forward(return_transpose=True)`.
 
-    It is a snapshot that never rereads its inputs, for any number of `backward` calls and
-    optimizer steps. One from a `TableSet` serves only sets of the same shapes and features.
+    It never rereads its inputs, and serves any number of `backward` calls and optimizer
+    steps. One from a `TableSet` serves only sets of the same shapes and features.
     """
 
-    __slots__ = ("_snapshot",)
+    __slots__ = ("_bound",)
 
-    def __init__(self, snapshot: _core.Snapshot, /) -> None:
-        self._snapshot = snapshot
+    def __init__(self, bound: _core.Transposed, /) -> None:
+        self._bound = bound
 
     @property
     def num_rows(self) -> int:
         """The rows of the table, or of all the tables of a set."""
-        return self._snapshot.num_rows
+        return self._bound.num_rows
 
     def to_coo(self, *, stream: Stream | None = None) -> tuple[Array, Array, Array | None]:
         """Lists the entries, without the absent ones. On a GPU this waits for their count.
@@ -33,19 +33,19 @@ class Transposed:
             what `backward` multiplies by: for a mean, each over its bag's total. They are None for
             any other mode without weights.
         """
-        return _core.to_coo(FRAMEWORKS, self._snapshot, stream_handle(stream))
+        return _core.to_coo(FRAMEWORKS, self._bound, stream_handle(stream))
 
     def __repr__(self) -> str:
         return f"<cuembed.Transposed for a table of {self.num_rows} rows>"
 
 
-def snapshot_of(operation: str, t: object) -> _core.Snapshot:
+def bound_transposed(operation: str, t: object) -> _core.Transposed:
     if not isinstance(t, Transposed):
         raise TypeError(
             f"{operation}: t has type {type(t).__name__}, expected the result of cuembed.transpose "
             "or the second result of forward(..., return_transpose=True)"
         )
-    return t._snapshot
+    return t._bound
 
 
 def transpose(
@@ -70,4 +70,4 @@ def transpose(
         num_rows: The rows of the table, fewer than 2**32 - 1.
     """
     batch = (indices, offsets, mode, weights, padding_idx, bag_ids, batch_size, partial, False)
-    return Transposed(_core.transpose(FRAMEWORKS, batch, num_rows, stream_handle(stream)))
+    return Transposed(_core.transpose(FRAMEWORKS, num_rows, batch, stream_handle(stream)))

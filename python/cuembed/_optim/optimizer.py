@@ -13,10 +13,11 @@ from .. import _core
 from .._arguments import dtype_name, name_difference, stream_handle
 from .._frameworks import FRAMEWORKS
 from .._ops.sparse_grad import SparseGrad
-from .._ops.transpose import Transposed, snapshot_of
+from .._ops.transpose import Transposed, bound_transposed
 from .._runtime.interrupts import run_to_the_end
 from .._table_set import TableSet
-from .._tables.cached import CachedTable, beside, bound_or_itself, caches_among, hand_back
+from .._tables.base import bound_or_itself
+from .._tables.cached import CachedTable, caches_among, like_table, release_rows
 from .._types import Array, ArrayLike, PerTable, Stream, SupportsDLPack
 from .rules import Rule, StateArray, checked_seed, number
 
@@ -70,7 +71,7 @@ class Optimizer:
                 size, offsets = _core.state_layout(*rule, own.shape)
                 # Pages of zeros take no memory until they are written.
                 host_states.append(np.zeros(size, np.float32))
-                floats = beside(own.host_table, host_states[-1])
+                floats = like_table(own.host_table, host_states[-1])
                 views |= _start_state(floats, arrays, {name: shapes.pop(name)}, offsets)
 
         def initialize(floats: Array, rate: Array, step: Array, key: Array) -> None:
@@ -127,8 +128,8 @@ class Optimizer:
             t: The transpose of that forward's batch.
             stream: The CUDA stream to work on; by default the framework's current one.
         """
-        snapshot = snapshot_of("step", t)
-        _core.step(FRAMEWORKS, self._bound, grad_output, snapshot, stream_handle(stream))
+        transposed = bound_transposed("step", t)
+        _core.step(FRAMEWORKS, self._bound, grad_output, transposed, stream_handle(stream))
 
     def apply(
         self,
@@ -188,7 +189,7 @@ class Optimizer:
             run_to_the_end([*copies, partial(setattr, self, "_lr", lr)])
 
         handle = stream_handle(stream)
-        hand_back(caches_among(self._tables.values()))
+        release_rows(caches_among(self._tables.values()))
         # This waits, since the caller may free the sources as soon as it returns.
         _core.write_state(FRAMEWORKS, self._bound, "load_state_dict", write, True, handle)
 

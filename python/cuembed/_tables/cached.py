@@ -15,11 +15,12 @@ from .. import _core
 from .._arguments import stream_handle
 from .._frameworks import FRAMEWORKS, load_adapter
 from .._types import Array, ArrayLike, Stream, SupportsDLPack
+from .base import WrappedTable
 
 _STATS = ("hits", "misses", "bypasses", "prefetches", "evictions", "write_backs")
 
 
-class CachedTable:
+class CachedTable(WrappedTable):
     """A table in host memory, with its hot rows on the GPU.
 
     It stands for a table in `forward`, `weights_grad`, `TableSet`, the optimizers, `save`, `load`
@@ -50,7 +51,7 @@ class CachedTable:
     ) -> None:
         example, self._device = _array_on(device, host_table)
         self._table: Array = host_table if self._device == "cpu" else _aligned(host_table)
-        self._bound = _core.cache(
+        self._bound: _core.Cache = _core.cache(
             FRAMEWORKS, self._table, cache_rows, example, stream_handle(stream)
         )
         weakref.finalize(self, _close, self._bound, os.getpid())
@@ -131,17 +132,13 @@ def caches_among(tables: Iterable[object]) -> list[CachedTable]:
     return [table for table in tables if isinstance(table, CachedTable)]
 
 
-def hand_back(caches: Iterable[CachedTable]) -> None:
-    """Leaves the only copy of each row, and of its state, on the host, where it may be written."""
+def release_rows(caches: Iterable[CachedTable]) -> None:
+    """Flushes and empties the caches, so that their rows and state may be written on the host."""
     for cache in caches:
-        cache._bound.settle(True)
+        cache._bound.sync_host(True)
 
 
-def bound_or_itself(table: object) -> object:
-    return table._bound if isinstance(table, CachedTable) else table
-
-
-def beside(host_table: object, array: Array) -> Array:
+def like_table(host_table: object, array: Array) -> Array:
     """A NumPy array as it is, or as a tensor if the table is one."""
     torch = sys.modules.get("torch")
     return torch.from_numpy(array) if torch and isinstance(host_table, torch.Tensor) else array
@@ -181,7 +178,7 @@ def _array_on(device: object, host_table: object) -> tuple[Array, str]:
     if name is None:
         raise ValueError(f"CachedTable: device is {device!r}, expected 'cuda', 'cuda:N' or 'cpu'")
     if name[0] == "cpu":
-        return beside(host_table, np.empty(0)), "cpu"
+        return like_table(host_table, np.empty(0)), "cpu"
     if not _core.cuda_version:
         raise ValueError(f"CachedTable: device is {device!r}, but {_core.how_to_build_cuda}")
     try:

@@ -4,11 +4,12 @@ from .. import _core
 from .._arguments import dtype_name, stream_handle
 from .._frameworks import FRAMEWORKS
 from .._types import Array, DType, Stream, SupportsDLPack
+from .base import WrappedTable
 
 Quantization: TypeAlias = Literal["int8", "int4", "fp8_e4m3", "fp8_e5m2"]
 
 
-class QuantizedTable:
+class QuantizedTable(WrappedTable):
     """A table of 8 or 4 bits a number, for `forward`, `TableSet`, `gemv`, `save` and `load`.
 
     It has no gradient. `quantize` makes one from a float table; this constructor takes rows that
@@ -73,6 +74,10 @@ class QuantizedTable:
 
     def __repr__(self) -> str:
         return f"<cuembed.QuantizedTable of {self._shape[0]} x {self._shape[1]} {self.format}>"
+
+
+# Pickles know the slot as `_described`. A second name for it costs a lookup less than a property.
+QuantizedTable._bound = vars(QuantizedTable)["_described"]
 
 
 def quantize(

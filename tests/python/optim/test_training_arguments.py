@@ -136,7 +136,7 @@ BAD_SETS = [
     ({"tables": []}, ValueError, "tables"),
     ({"tables": [np.ones((6, 4)), None]}, TypeError, "table"),
     ({"tables": [np.ones((6, 4)), np.ones(6)]}, ValueError, r"\(6,\)"),
-    ({"tables": [np.ones((6, 4)), np.ones((6, 4), np.float32)]}, TypeError, "float32"),
+    ({"tables": [np.ones((6, 4)), np.ones((6, 4), np.int32)]}, TypeError, "table 1 has type int32"),
     ({"tables": [np.ones((6, 4)), np.ones((4, 6)).T]}, ValueError, "table"),
     ({"features": []}, ValueError, "features"),
     ({"features": [0, 2]}, ValueError, "feature"),

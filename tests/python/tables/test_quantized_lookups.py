@@ -197,11 +197,6 @@ def test_nothing_trains_a_quantized_table(backend):
 
 def test_bad_arguments(backend):
     small, _ = random_table(backend, seeded(), "int8", 6, 4)
-    other, _ = random_table(backend, seeded(), "int4", 6, 4)
-    with pytest.raises(TypeError, match="table 1 is int4, but table 0 is int8"):
-        cuembed.TableSet([small, other], mode="sum")
-    with pytest.raises(TypeError, match="table 'b' is int8, but table 'a' is not quantized"):
-        cuembed.TableSet({"a": small.dequantize(), "b": small}, mode="sum")
     tables = cuembed.TableSet([small], mode="sum")
     inside = small.data[5:].view(backend.xp.float16)[:, :4]
     for forward in (partial(cuembed.forward, small, mode="sum"), tables.forward):

@@ -90,7 +90,7 @@ class CachedWeight(Memoryless):
         caches, writes = caches_of(tree_leaves((args, options))), func._schema.is_mutable
         for cache in caches:
             # A view counts as a write, since `weight[3] = 7` writes through one with no call here.
-            cache._bound.settle(writes or func.is_view)
+            cache._bound.sync_host(writes or func.is_view)
         for cache in caches_of(tree_leaves(options.get("out", args[0]))) if writes else ():
             cache._bound.count_write()
         host_args, host_options = tree_map_only(cls, _host_tensor, (args, options))

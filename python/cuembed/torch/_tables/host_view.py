@@ -48,16 +48,16 @@ class HostView(Tensor):
         with _private.as_plain_tensors():
             versions = [view._version for view in views]
             for view in views:
-                view._cache._bound.settle(name in _ESCAPES)
+                view._cache._bound.sync_host(name in _ESCAPES)
             result = func(*args, **options)
             for view, version in zip(views, versions, strict=True):
                 if view._version != version:
-                    view._cache._bound.settle(True)
+                    view._cache._bound.sync_host(True)
                     view._cache._bound.count_write()
             return _watched(result, views)
 
     def _plain(self) -> Tensor:
-        self._cache._bound.settle(False)
+        self._cache._bound.sync_host(False)
         with _private.as_plain_tensors():
             return self.detach()
 

@@ -14,10 +14,7 @@
 #include <utility>
 #include <vector>
 
-#if !defined(_WIN32)
-#include <unistd.h>
-#endif
-
+#include "cuembed/detail/cpu/runtime/process.hpp"
 #include "cuembed/detail/cpu/tuning.hpp"
 
 namespace cuembed::detail::cpu {
@@ -30,15 +27,7 @@ class ThreadPool {
   /// below `threads` for each worker. It must not throw.
   using Task = void (*)(const void* closure, std::int64_t task, int thread);
 
-  /// The pool is never destroyed, so calls work during exit. A forked child has none of the
-  /// workers and may have inherited a held lock, so it abandons the pool and makes its own.
-  static ThreadPool& shared() {
-    static std::atomic<ThreadPool*> current{nullptr};
-    ThreadPool* pool = current.load();
-    if (pool != nullptr && pool->process_ == process_id()) return *pool;
-    auto fresh = std::make_unique<ThreadPool>();
-    return current.compare_exchange_strong(pool, fresh.get()) ? *fresh.release() : *pool;
-  }
+  static ThreadPool& shared() { return process_singleton<ThreadPool>(); }
 
   void run(int threads, std::int64_t tasks, Task task, const void* closure) {
     Job job{task, closure, tasks, threads};
@@ -65,14 +54,6 @@ class ThreadPool {
       for (std::int64_t i = next++; i < tasks; i = next++) task(closure, i, thread);
     }
   };
-
-  static std::int64_t process_id() {
-#if defined(_WIN32)
-    return 0;
-#else
-    return getpid();
-#endif
-  }
 
   /// All spinning workers reach for a new job at once. A mutex would put them to sleep in turn.
   class SpinLock {
@@ -201,7 +182,6 @@ class ThreadPool {
     }
   }
 
-  const std::int64_t process_ = process_id();
   SpinLock jobs_lock_;
   /// The jobs that still need workers.
   std::vector<Job*> queue_;

@@ -9,17 +9,20 @@
 
 namespace cuembed::python {
 
-struct Snapshot {
-  /// Allocates the storage. `table` is false if the call has none.
-  Snapshot(Call& call, const Batch& batch, const Array& table);
-  Snapshot(Call& call, const Batch& batch, const detail::Tables& tables);
+/// Refuses tables that have no transpose, before its storage is allocated.
+void check_transposable(const Call& call, const detail::Tables& tables);
 
-  /// Notes where in its stream the transpose is complete.
+struct BoundTransposed {
+  /// Allocates the storage, which the caller then fills.
+  BoundTransposed(Call& call, const Batch& batch, const detail::Tables& tables);
+
+  /// Records an event for the point in its stream at which the transpose is complete.
   void mark_made(const Call& call);
   /// Checks the device, and orders `call` after the one that made the transpose.
-  void lend_to(Call& call) const;
-  /// Refuses the transpose of a set, or with `tables`, that of anything but a set like it.
-  void check_made_for(const Call& call, const detail::Tables* tables = nullptr) const;
+  void use_in(Call& call) const;
+  /// Checks that the transpose is that of a lone table, or of a table set like `tables`.
+  void check_made_for(const Call& call, const detail::Tables& tables) const;
+  void check_made_for_lone_table(const Call& call) const;
   /// On a GPU this waits.
   TransposeSummary summary(const Call& call) const;
 
@@ -28,7 +31,7 @@ struct Snapshot {
 
   Transposed transposed;
   Array storage;
-  Place place;
+  DeviceId device;
   Shape leading_shape;
   /// Known if `forward` made the transpose.
   std::optional<std::int64_t> width;
@@ -38,7 +41,7 @@ struct Snapshot {
 
  private:
   gpu::Stream stream_;
-  std::optional<gpu::Mark> made_;
+  std::optional<gpu::Event> made_;
 };
 
 }  // namespace cuembed::python

@@ -1,4 +1,4 @@
-#include "tables/settle.hpp"
+#include "tables/coherence.hpp"
 
 #include <set>
 #include <utility>
@@ -17,15 +17,16 @@ std::set<BoundCache*>& live_caches() {
 
 }  // namespace
 
-void settle_caches(const detail::Region& memory, Access access, const BoundCache* own) {
-  // Settling lets other threads run, so the caches are first found, and kept alive.
+void sync_caches(const detail::Region& memory, Access access, const BoundCache* own) {
+  // A write-back lets other threads run, so the caches are first found, and kept alive.
   std::vector<std::pair<BoundCache*, nb::object>> found;
   for (BoundCache* cache : live_caches()) {
-    if (cache != own && overlap(cache->memory(), memory))
+    if (cache != own && overlap(cache->memory(), memory)) {
       found.emplace_back(cache, nb::find(cache));
+    }
   }
   for (const auto& [cache, alive] : found) {
-    cache->settle(access == Access::write);
+    cache->sync_host(access == Access::write);
     if (access == Access::write) cache->count_write();
   }
 }

@@ -1,0 +1,47 @@
+// One table argument. This is the one place that tells the kinds of table apart: an array, the
+// `BoundCache` of a CachedTable, or the tuple of a QuantizedTable.
+#pragma once
+
+#include "tables/cache.hpp"
+#include "tables/quantized.hpp"
+
+namespace cuembed::python {
+
+/// The C++ object behind `object`, or null if it is of another class. This costs one comparison,
+/// where `nb::isinstance` looks the class up each time.
+template <class T>
+T* bound_as(nb::handle object) {
+  static const nb::handle type = nb::type<T>();
+  return object.type().is(type) ? nb::inst_ptr<T>(object) : nullptr;
+}
+
+/// The array that has a table's device and framework, under the table's name.
+inline Argument primary_array(Argument table) {
+  if (const auto* cache = bound_as<BoundCache>(table.object)) {
+    return {cache->primary().object, table.name};
+  }
+  if (is_packed(table.object)) return {PyTuple_GetItem(table.object.ptr(), 0), table.name};
+  return table;
+}
+
+struct ImportedTable {
+  detail::Table description;
+  /// Keeps the rows alive. It is empty for a cached table, whose cache does that.
+  Array array;
+  BoundCache* cache = nullptr;
+};
+
+inline ImportedTable import_table(Call& call, Argument table) {
+  if (auto* cache = bound_as<BoundCache>(table.object)) {
+    cache->check_device(call);
+    return {cache->description(), {}, cache};
+  }
+  if (is_packed(table.object)) {
+    Packed packed(call, nb::borrow<nb::tuple>(table.object), table.name);
+    return {packed.matrix, std::move(packed.array)};
+  }
+  Array array = read_table(call, table.object, table.name);
+  return {array.matrix(), std::move(array)};
+}
+
+}  // namespace cuembed::python
