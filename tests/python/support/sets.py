@@ -110,12 +110,12 @@ class SetReference:
         return grads
 
 
-def check_set(target, model, batch, dtype="float32", place=None):
-    """Checks forward and every form of backward on one batch."""
+def check_set(target, model, batch, dtype="float32", place=None, tables=None):
+    """Checks forward and every form of backward on one batch. `dtype` is the set's type."""
     reference = SetReference(model, batch)
     gradient = small_integers(seeded(reference.shape), reference.shape, 4)
     expected_out, expected_grads = reference.forward(), reference.compressed_backward(gradient)
-    tables, bags = model.on(target, dtype, place), set_bags(target, model, batch)
+    tables, bags = tables or model.on(target, dtype, place), set_bags(target, model, batch)
     our_gradient = (place or target.put)(gradient, dtype)
     stage = Stages()
 
