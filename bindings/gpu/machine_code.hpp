@@ -19,7 +19,7 @@ inline std::string ptx_notice(const std::string& architectures, int capability, 
     // CMake's "native" and "all" do not say what they came to.
     if (!(std::istringstream(entry) >> built)) return {};
     if (built > capability) continue;
-    const auto has = [&](const char* part) { return entry.find(part) != std::string::npos; };
+    const auto has = [&](const char* suffix) { return entry.find(suffix) != std::string::npos; };
     // Machine code also runs on the later GPUs of its major version.
     if (!has("-virtual") && built / 10 == capability / 10) return {};
     has_ptx = has_ptx || !has("-real");

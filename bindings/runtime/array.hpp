@@ -32,8 +32,7 @@ struct DeviceId {
   std::string text() const { return on_gpu() ? "cuda:" + std::to_string(gpu) : "cpu"; }
 };
 
-/// The functions behind a type's `__dlpack_c_exchange_api__`, or null if there is none that we can
-/// use.
+/// The functions behind a type's `__dlpack_c_exchange_api__`, or null if we can use none.
 const dlpack::ExchangeApi* exchange_api(nb::handle capsule);
 
 dlpack::Device device_of(nb::handle object, const dlpack::ExchangeApi* api);
@@ -113,8 +112,7 @@ class Array {
   std::unique_ptr<void, void (*)(void*)> owner_{nullptr, nullptr};
   dlpack::Tensor tensor_{};
   std::uint64_t flags_ = 0;
-  // The shape and strides of a borrowed export last only until Python code runs, so they are
-  // copied.
+  // A borrowed export's shape and strides last only until Python code runs, so they are copied.
   bool has_copied_axes_ = false;
   std::int64_t copied_shape_[most_copied_axes] = {};
   std::int64_t copied_strides_[most_copied_axes] = {};

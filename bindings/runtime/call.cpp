@@ -167,8 +167,7 @@ Array Call::export_from(Argument argument, const Framework& framework, Origin or
   }
   const nb::object prepared = on_behalf_of(
       argument.name, [&] { return framework.adapter.attr("prepare")(argument.object); });
-  // DLPack's -1 asks for no ordering, as `order_with` has seen to it, and its 1 is the legacy
-  // stream.
+  // DLPack's -1 asks for no ordering, which `order_with` has done, and its 1 is the legacy stream.
   std::optional<std::intptr_t> consumer;
   if (device_.on_gpu() && framework.api == nullptr) {
     const auto own = static_cast<std::intptr_t>(stream_ != nullptr ? to_number(stream_) : 1);

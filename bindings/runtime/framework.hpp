@@ -45,11 +45,9 @@ class Framework {
 
   explicit operator bool() const { return adapter.is_valid(); }
 
-  /// Without a current stream, nothing keeps the framework from reusing memory, so a call must
-  /// wait.
+  /// Without a current stream the framework may reuse memory at once, so a call must wait.
   bool has_current_stream() const { return has_current_stream_; }
-  /// If false, the allocator reuses memory freed during a capture, though replays still write
-  /// there.
+  /// If false, the allocator reuses memory freed during a capture, which replays still write.
   bool reserves_graph_memory() const { return reserves_graph_memory_; }
   bool is_mutable() const { return is_mutable_; }
   /// Only the frameworks of immutable arrays have a name, for error messages.

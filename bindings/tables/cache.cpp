@@ -147,10 +147,10 @@ BoundCache::BoundCache(Call& call, Array table, const Framework& framework, std:
 BoundCache::Lease::Lease(BoundCache& cache, Call& call)
     : cache_(cache), lock_(cache.mutex_, std::defer_lock) {
   cache.sync_other_caches(Access::read);
-  const bool is_free = lock_.try_lock();
-  if (!call.device().on_gpu() && !cache.adopt_after_fork(is_free)) {
+  const bool is_idle = lock_.try_lock();
+  if (!call.device().on_gpu() && !cache.adopt_after_fork(is_idle)) {
     call.fail(PyExc_RuntimeError, "this process was forked while the table's cache ",
-              is_free ? "had changes that were not flushed" : "was in use by another thread",
+              is_idle ? "had changes that were not flushed" : "was in use by another thread",
               "; flush() it and leave it idle for the fork");
   }
   wait_for(lock_);
@@ -186,8 +186,8 @@ void BoundCache::check_device(const Call& call) const {
 
 // A forked child would wait for a thread that it does not have, or evict the rows as they were at
 // the fork over newer ones in a shared file.
-bool BoundCache::adopt_after_fork(bool is_free) {
-  if (is_free && unflushed_updates_ == 0 && !device_.on_gpu()) process_ = process_id();
+bool BoundCache::adopt_after_fork(bool is_idle) {
+  if (is_idle && unflushed_updates_ == 0 && !device_.on_gpu()) process_ = process_id();
   return process_ == process_id();
 }
 

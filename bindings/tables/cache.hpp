@@ -96,7 +96,7 @@ class BoundCache {
  private:
   bool is_unmoved() const;
   /// Whether this process may use the cache, which is not so in every forked child.
-  bool adopt_after_fork(bool is_free);
+  bool adopt_after_fork(bool is_idle);
   void write_back(bool empties);
 
   Array table_;

@@ -1,5 +1,5 @@
-// One table argument. This is the one place that tells the kinds of table apart: an array, the
-// `BoundCache` of a CachedTable, or the tuple of a QuantizedTable.
+// One table argument of any kind: an array, the `BoundCache` of a CachedTable, or the tuple of a
+// QuantizedTable. A new kind of table starts here.
 #pragma once
 
 #include "tables/cache.hpp"

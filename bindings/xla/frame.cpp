@@ -11,9 +11,9 @@ namespace {
 
 /// Python has checked the arguments, so these fail only for a program that another release of
 /// cuembed traced.
-template <class... Parts>
-[[noreturn]] void malformed(const Parts&... parts) {
-  throw std::runtime_error(detail::join_text("cuembed.jax: the custom call ", parts...));
+template <class... Pieces>
+[[noreturn]] void malformed(const Pieces&... pieces) {
+  throw std::runtime_error(detail::join_text("cuembed.jax: the custom call ", pieces...));
 }
 
 std::int64_t product(const std::int64_t* extents, std::int64_t count) {

@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
-# Null, the legacy stream and the per-thread stream. Any other handle is an address.
+# Handles 0 to 2 name the null, legacy and per-thread streams. Any other handle is an address.
 _LAST_NAMED_STREAM = 2
 _FIRST_ADDRESS = 4096
 _MOST_NAMES_SHOWN = 8
 
-# As `partial`, it lets offsets end before the last index but not start after the first, which is
-# PyTorch's rule.
+# Passed as `partial`, this lets offsets end before the last index but not start after the first,
+# which is PyTorch's rule.
 OPEN_END: Any = ...
 
 
@@ -54,9 +54,9 @@ def stream_handle(stream: Any) -> int | None:
 
 
 def name_difference(found: Collection[str], wanted: Collection[str]) -> str:
-    """For an error's message. Empty if they hold the same names."""
-    parts = {"it lacks": set(wanted) - set(found), "it has": set(found) - set(wanted)}
-    return ", and ".join(f"{words} {_listing(names)}" for words, names in parts.items() if names)
+    """Says, for an error's message, how two lists of names differ. Empty if they do not."""
+    sides = {"it lacks": set(wanted) - set(found), "it has": set(found) - set(wanted)}
+    return ", and ".join(f"{words} {_listing(names)}" for words, names in sides.items() if names)
 
 
 def _listing(names: Collection[str]) -> str:

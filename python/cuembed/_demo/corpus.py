@@ -21,7 +21,7 @@ def read_docstrings() -> tuple[list[str], list[str], NDArray[np.int64]]:
     packages = [name for name in PACKAGES if (root / name / "__init__.py").is_file()]
     if len(packages) < 2:
         raise SystemExit(f"The demo reads the standard library's sources, but {root} has none.")
-    # A docstring that stood twice could be both trained on and held out.
+    # A docstring that occurred twice could be both trained on and held out.
     labels: dict[str, int] = {}
     for label, name in enumerate(packages):
         for path in sorted((root / name).rglob("*.py")):

@@ -9,7 +9,7 @@ import numpy as np
 
 from .base import Adapter
 
-# A framework's module, which is also the name of its adapter's, and its class of arrays.
+# Each framework's module and its class of arrays. The adapter's module here has the same name.
 _ARRAY_CLASSES = {
     "numpy": "ndarray",
     "torch": "Tensor",
@@ -53,7 +53,7 @@ def _adapter_name(kind: type) -> str | None:
 class Frameworks(dict[type, tuple[Adapter | None, object]]):
     """Maps a type to its adapter and its DLPack exchange capsule. Lists have neither."""
 
-    # Leads a call that was given only lists.
+    # A call that was given only lists takes its framework and device from this array.
     default_array = np.empty(0)
 
     def __missing__(self, kind: type) -> tuple[Adapter | None, object]:
@@ -68,7 +68,7 @@ class Frameworks(dict[type, tuple[Adapter | None, object]]):
         return adapter
 
     def adapters(self) -> set[Adapter]:
-        """Those whose arrays have been seen."""
+        """The adapters of the frameworks whose arrays have been seen."""
         return {adapter for adapter, _ in list(self.values()) if adapter is not None}
 
 

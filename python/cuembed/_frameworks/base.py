@@ -30,17 +30,20 @@ class DirectCalls(NamedTuple):
     empty_on_cpu: StridedEmpty
     empty_on_gpu: StridedEmpty
     current_gpu: Callable[[], int]
-    # By name. Any other type is left to `empty`.
+    # The framework's types by name. Any other type is left to `empty`.
     dtypes: dict[str, Any]
 
 
 class Adapter(ABC):
-    """`like` is always an array of this framework on the call's device, which is made current."""
+    """One array library. bindings/runtime/framework.hpp reads its flags, and describes them.
+
+    `like` is always an array of this framework on the call's device, which is made current.
+    """
 
     has_current_stream = False
     reserves_graph_memory = False
-    # If not, a caller's arrays are never written, whatever their capsules say, and those from
-    # `empty` always are. An error then calls the framework by its `name`.
+    # If this is false, a caller's arrays are never written, whatever their capsules say, though
+    # those from `empty` are. The error for such an `out` calls the framework by its `name`.
     is_mutable = True
     name = ""
     swaps_memory = False
@@ -80,7 +83,7 @@ class Adapter(ABC):
         return array
 
     def direct_calls(self, kind: type) -> DirectCalls | None:
-        """For a type of arrays that keep their own memory alive and override nothing."""
+        """None unless arrays of this type keep their own memory alive and override nothing."""
         return None
 
     def check_untracked(self, arrays: Sequence[Array]) -> None:
@@ -91,7 +94,7 @@ class Adapter(ABC):
         return
 
     def fill(self, array: Array, value: float) -> None:
-        """In stream order, without a wait."""
+        """Sets every element, in stream order and without a wait."""
         array[...] = value
 
     def to_numpy(self, array: Array) -> Array:

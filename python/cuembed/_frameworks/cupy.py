@@ -35,7 +35,7 @@ class CuPyAdapter(Adapter):
     def convert(self, array: Array, integers: bool, on_gpu: bool) -> Array:
         copy = array.astype(np.int64 if integers else array.dtype, order="C")
         if array.dtype == np.uint64:
-            # What wrapped must stay out of range, and not become a padding_idx of -1.
+            # A uint64 that wrapped must stay out of range, and not become a padding_idx of -1.
             return cupy.where(copy < 0, np.iinfo(np.int64).max, copy)
         return copy
 

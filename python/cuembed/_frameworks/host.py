@@ -1,4 +1,4 @@
-"""Lists and odd NumPy arrays, as arrays that the kernels can read."""
+"""Converts lists, and NumPy arrays of any type or layout, to arrays that the kernels can read."""
 
 from typing import Any
 

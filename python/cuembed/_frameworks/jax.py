@@ -43,7 +43,7 @@ class JaxAdapter(Adapter):
         return array.astype(_dtype_for(dtype))
 
     def convert(self, array: Array, integers: bool, on_gpu: bool) -> Array:
-        # Through the host, as JAX may have no int64 and would wrap. Its calls wait in any case.
+        # This converts on the host, as JAX may have no int64 and would wrap. Its calls wait anyway.
         return self.from_list(array, np.asarray(array), integers, on_gpu)
 
     def upload(self, like: Array, host: Array) -> Array:

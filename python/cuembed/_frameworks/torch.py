@@ -59,7 +59,7 @@ class TorchAdapter(Adapter):
             return to_host(array.resolve_neg().numpy(), integers)
         copy = _copy(array, torch.int64)
         if array.dtype == torch.uint64:
-            # What wrapped must stay out of range, and not become a padding_idx of -1.
+            # A uint64 that wrapped must stay out of range, and not become a padding_idx of -1.
             copy.masked_fill_(copy < 0, torch.iinfo(torch.int64).max)
         return copy
 

@@ -8,7 +8,7 @@ from .._arguments import stream_handle
 from .._frameworks import FRAMEWORKS
 from .._types import Stream
 
-# A framework that runs our calls on threads of its own adds here what waits for those.
+# A framework that runs our calls on threads of its own registers here a function to wait for them.
 WAITS_FOR_PROGRAMS: dict[str, Callable[[], None]] = {}
 
 

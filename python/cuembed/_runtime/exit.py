@@ -8,7 +8,7 @@ from contextlib import suppress
 from .. import _core
 from . import may_have_deferred_errors, synchronize
 
-# Below that of everything that `multiprocessing` itself does when a worker ends.
+# An exit priority below all of `multiprocessing`'s own, so that the report comes last.
 _LAST = -1000
 
 
@@ -17,7 +17,7 @@ def _report() -> bool:
     found = False
     while True:
         try:
-            # A CUDA context that has failed tells its framework so itself.
+            # A failed CUDA context is for its framework to report.
             with suppress(RuntimeError):
                 synchronize()
             return found
@@ -49,7 +49,7 @@ def _watch_worker(*_: object) -> None:
 
 
 def _after_fork() -> None:
-    # A child can use neither CUDA nor JAX if its parent has, and the parent's errors are not its.
+    # A child can use neither CUDA nor JAX if its parent has, nor should it report its errors.
     if may_have_deferred_errors():
         atexit.unregister(_at_exit)
     elif util := sys.modules.get("multiprocessing.util"):

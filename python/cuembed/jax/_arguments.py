@@ -36,7 +36,7 @@ class Bags(NamedTuple):
 
 
 class Problem(NamedTuple):
-    """What bindings/xla/problem.hpp reads."""
+    """The shapes and types of a lookup, as bindings/xla/problem.hpp reads them."""
 
     mode: int
     table_type: int
@@ -139,7 +139,7 @@ def _shape_problem(bags: Bags, options: Options) -> str | None:
 
 
 def _from_host(operation: str, name: str, given: Any, integers: bool) -> Array:
-    """JAX itself would wrap an integer that int32 cannot hold."""
+    """Refuses an integer that JAX's type cannot hold, where JAX itself would wrap it."""
     if any(isinstance(item, jax.core.Tracer) for item in jax.tree.leaves(given)):
         return jnp.asarray(given)
     try:
@@ -170,7 +170,7 @@ def _signed(array: Array) -> Array:
 
 
 def _read_padding(given: Any, index_type: Any) -> int | None:
-    """As the kernels see it among signed indices. None if no index can equal it."""
+    """The padding index as the kernels see it among signed indices, or None if none equals it."""
     if given is None:
         return None
     if isinstance(given, bool | jax.core.Tracer) or not isinstance(given, SupportsIndex):

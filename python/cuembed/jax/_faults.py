@@ -25,7 +25,7 @@ _DONATION_MARKS = ("tf.aliasing_output", "jax.buffer_donor")
 
 
 def program_donates() -> Array:
-    """A constant of the program. It is known only when the outermost `jit` is lowered."""
+    """Whether the program is donated an array, which is known once the outermost `jit` lowers."""
     return _DONATES.bind()
 
 
@@ -35,7 +35,7 @@ def _lower(context: Any) -> list[Any]:
         for function in context.module_context.module.body.operations
         if "sym_name" in function.attributes and function.attributes["sym_name"].value == "main"
     ]
-    # In doubt, the table is kept.
+    # If `main` is not found, assume donation: deferring the error cannot lose the table.
     donates = not marks or any(mark in marks[0] for mark in _DONATION_MARKS)
     return [mlir.ir_constant(np.array(donates))]
 
@@ -65,7 +65,7 @@ def _wait_for_programs() -> None:
 
 @atexit.register
 def _wait_for_the_last_time() -> None:
-    """It runs before JAX shuts down. Asking afterwards would start its back ends again."""
+    """Waits before JAX shuts down, since a later wait would start its back ends again."""
     if WAITS_FOR_PROGRAMS.get("jax") and os.getpid() == _process:
         _wait_for_programs()
         WAITS_FOR_PROGRAMS["jax"] = lambda: None

@@ -18,7 +18,7 @@ _CALLS = _core.xla_calls()
 
 
 def _installed_version() -> list[int]:
-    """Of the FFI. jaxlib states it only in its header."""
+    """The version of XLA's FFI, which jaxlib states only in its header."""
     header = Path(jax.ffi.include_dir(), "xla/ffi/api/c_api.h").read_text(encoding="utf-8")
     defined = dict(re.findall(r"#define XLA_FFI_API_(MAJOR|MINOR) +(\d+)", header))
     return [int(defined["MAJOR"]), int(defined["MINOR"])]
@@ -51,7 +51,7 @@ def call(
     numbers = problem._asdict()
     given = [operand for operand in operands if operand is not None]
     refuse_split([*given, *updated])
-    # XLA lends memory only to results.
+    # XLA gives a call no scratch memory, so the scratch is its first result.
     scratch_bytes = _CALLS[name][2](numbers, float_code(given[0].dtype))
     shapes = [jax.ShapeDtypeStruct((scratch_bytes,), np.uint8), *results]
     custom_call = jax.ffi.ffi_call(

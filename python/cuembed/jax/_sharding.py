@@ -9,7 +9,7 @@ from .._types import Array
 
 
 def refuse_split(arrays: Sequence[Array]) -> None:
-    """XLA would gather them, which whoever names shardings explicitly does not expect."""
+    """XLA would silently gather a split array, which a user of explicit sharding does not want."""
     for kind in map(jax.typeof, arrays):
         if any(axis is not None for axis in kind.sharding.spec):
             raise ValueError(
@@ -21,7 +21,7 @@ def refuse_split(arrays: Sequence[Array]) -> None:
 def _axes(array: Array) -> frozenset[Any]:
     """Under `shard_map`, the mesh axes along which its values differ."""
     kind = jax.typeof(array)
-    # JAX 0.10 moved them.
+    # JAX 0.10 moved this attribute.
     return frozenset(kind.manual_axis_type.varying if jax.__version_info__ >= (0, 10) else kind.vma)
 
 
