@@ -34,7 +34,7 @@ struct Backward {
     const bool is_array = static_cast<bool>(call.framework_of({grad_output, "grad_output"}));
     const DType table_type = set != nullptr ? set->dtype() : t.table_type.value_or(DType::float32);
     result_type = read_dtype(call, {out_dtype, "out_dtype"})
-                      .value_or(is_array ? gradient.matrix().dtype : table_type);
+                      .value_or(is_array ? gradient.floats().dtype : table_type);
   }
 
   Call start_call(nb::handle frameworks, Argument input, nb::handle out, nb::handle stream) const {
@@ -78,11 +78,12 @@ struct Backward {
   DType result_type;
 };
 
-nb::list call_backward(nb::handle frameworks, nb::handle set, nb::handle grad_output,
-                       const BoundTransposed& t, const nb::list& out_objects, bool accumulate,
-                       nb::handle out_dtype, nb::handle stream) {
+nb::tuple call_backward(nb::handle frameworks, nb::handle set, nb::handle grad_output,
+                        const BoundTransposed& t, const nb::tuple& out_objects, bool accumulate,
+                        nb::handle out_dtype, nb::handle stream) {
   Backward pass(frameworks, set, grad_output, t, out_objects[0], out_dtype, stream);
   std::vector<Output> outs;
+  outs.reserve(pass.tables().tables.size());
   Grads grads;
   for (const detail::TableInfo& table : pass.tables().tables) {
     const std::size_t i = outs.size();
@@ -92,9 +93,7 @@ nb::list call_backward(nb::handle frameworks, nb::handle set, nb::handle grad_ou
     grads.push_back({nullptr, outs[i].matrix()});
   }
   pass.run(grads, accumulate ? GradForm::accumulated : GradForm::full);
-  nb::list results;
-  for (const Output& out : outs) results.append(out.written());
-  return results;
+  return tuple_of(outs, [](const Output& out) { return out.written(); });
 }
 
 /// The distinct rows of each table. On a GPU, one wait serves all the tables.
@@ -111,13 +110,14 @@ detail::SmallVector<std::int64_t> read_counts(const Backward& pass) {
 }
 
 /// Gives the first five arguments of each `SparseGrad`.
-nb::list call_backward_compressed(nb::handle frameworks, nb::handle set, nb::handle grad_output,
-                                  const BoundTransposed& t, const nb::list& capacities,
-                                  nb::handle out_dtype, nb::handle stream) {
+nb::tuple call_backward_compressed(nb::handle frameworks, nb::handle set, nb::handle grad_output,
+                                   const BoundTransposed& t, const nb::tuple& capacities,
+                                   nb::handle out_dtype, nb::handle stream) {
   Backward pass(frameworks, set, grad_output, t, nb::none(), out_dtype, stream);
   Call& call = pass.call;
   struct Arrays {
     Array rows, values, count, faulty;
+    std::int64_t num_rows = 0;
   };
   std::vector<Arrays> arrays(pass.tables().tables.size());
   // These need no count, so they are allocated before the wait for it.
@@ -127,8 +127,7 @@ nb::list call_backward_compressed(nb::handle frameworks, nb::handle set, nb::han
   }
   detail::SmallVector<std::int64_t> counts;
   Grads grads;
-  nb::list results;
-  for (auto& [rows, values, count, faulty] : arrays) {
+  for (auto& [rows, values, count, faulty, num_rows] : arrays) {
     const std::size_t i = grads.size();
     const std::optional<std::int64_t> capacity = read_capacity(call, capacities[i]);
     if (!capacity && counts.size() == 0) counts = read_counts(pass);
@@ -138,11 +137,13 @@ nb::list call_backward_compressed(nb::handle frameworks, nb::handle set, nb::han
     values = call.allocate({size, table.width}, name_of(pass.result_type));
     grads.push_back({rows.integers(), values.matrix(), count.integers(),
                      static_cast<std::int32_t*>(faulty.data())});
-    results.append(nb::make_tuple(rows.object(), values.object(), count.object(), faulty.object(),
-                                  table.rows));
+    num_rows = table.rows;
   }
   pass.run(grads, GradForm::compressed);
-  return results;
+  return tuple_of(arrays, [](const Arrays& own) {
+    return nb::make_tuple(own.rows.object(), own.values.object(), own.count.object(),
+                          own.faulty.object(), own.num_rows);
+  });
 }
 
 }  // namespace

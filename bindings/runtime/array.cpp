@@ -44,13 +44,7 @@ std::string to_text(const Shape& shape) {
 }
 
 nb::tuple to_tuple(const Shape& shape) {
-  auto tuple = nb::steal<nb::tuple>(PyTuple_New(static_cast<Py_ssize_t>(shape.size())));
-  if (!tuple.is_valid()) throw nb::python_error();
-  Py_ssize_t axis = 0;
-  for (const std::int64_t extent : shape) {
-    PyTuple_SetItem(tuple.ptr(), axis++, nb::int_(extent).release().ptr());
-  }
-  return tuple;
+  return tuple_of(shape, [](std::int64_t extent) { return nb::int_(extent); });
 }
 
 const char* name_of(DType dtype) {

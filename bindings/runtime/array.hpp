@@ -18,6 +18,16 @@ namespace nb = nanobind;
 
 using Shape = std::vector<std::int64_t>;
 
+/// The tuple of `convert(item)` for each item.
+template <class T, class Convert>
+nb::tuple tuple_of(const std::vector<T>& items, const Convert& convert) {
+  auto tuple = nb::steal<nb::tuple>(PyTuple_New(static_cast<Py_ssize_t>(items.size())));
+  if (!tuple.is_valid()) throw nb::python_error();
+  Py_ssize_t index = 0;
+  for (const T& item : items) PyTuple_SetItem(tuple.ptr(), index++, convert(item).release().ptr());
+  return tuple;
+}
+
 /// Formats a shape as Python prints a tuple.
 std::string to_text(const Shape& shape);
 nb::tuple to_tuple(const Shape& shape);

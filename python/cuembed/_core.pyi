@@ -56,22 +56,22 @@ def backward(
     table_set: Tables | None,
     grad_output: object,
     t: Transposed,
-    outs: list[Any],
+    outs: tuple[Any, ...],
     accumulate: bool,
     out_dtype: str | None,
     stream: int | None,
     /,
-) -> list[Any]: ...
+) -> tuple[Any, ...]: ...
 def backward_compressed(
     frameworks: _Frameworks,
     table_set: Tables | None,
     grad_output: object,
     t: Transposed,
-    capacities: list[Any],
+    capacities: tuple[Any, ...],
     out_dtype: str | None,
     stream: int | None,
     /,
-) -> list[tuple[Any, Any, Any, Any, int]]: ...
+) -> tuple[tuple[Any, Any, Any, Any, int], ...]: ...
 def weights_grad(
     frameworks: _Frameworks,
     grad_output: object,

@@ -183,12 +183,12 @@ class TableSet:
         """
         count = len(self._tables)
         is_each = isinstance(capacity, Mapping | Sequence)
-        sizes = self._each("backward: capacity", capacity) if is_each else [capacity] * count
-        outs = [None] * count if out is None else self._each("backward: out", out)
+        sizes = tuple(self._each("backward: capacity", capacity) if is_each else [capacity] * count)
+        outs = (None,) * count if out is None else tuple(self._each("backward: out", out))
         grads = backward_each(
             self._bound, grad_output, t, compressed, sizes, outs, accumulate, out_dtype, stream
         )
-        return dict(zip(self._tables, grads, strict=True)) if self._has_names else grads
+        return dict(zip(self._tables, grads, strict=True)) if self._has_names else list(grads)
 
     def __repr__(self) -> str:
         return f"<cuembed.TableSet of {len(self._tables)} tables>"

@@ -1,3 +1,4 @@
+from collections.abc import Sequence
 from typing import Any, Literal, SupportsIndex, overload
 
 from .. import _core
@@ -72,7 +73,7 @@ def backward(
             the stream raises it.
     """
     grads = backward_each(
-        None, grad_output, t, compressed, [capacity], [out], accumulate, out_dtype, stream
+        None, grad_output, t, compressed, (capacity,), (out,), accumulate, out_dtype, stream
     )
     return grads[0]
 
@@ -82,12 +83,12 @@ def backward_each(
     grad_output: ArrayLike,
     t: Transposed,
     compressed: bool,
-    capacities: list[Any],
-    outs: list[Any],
+    capacities: tuple[Any, ...],
+    outs: tuple[Any, ...],
     accumulate: bool,
     out_dtype: DType | None,
     stream: Stream | None,
-) -> list[Any]:
+) -> Sequence[Any]:
     """The gradient of each table of a table set or, if that is None, of a lone table.
 
     `capacities` and `outs` have an entry for each table: all None, or none.
@@ -109,7 +110,10 @@ def backward_each(
     results = _core.backward_compressed(
         FRAMEWORKS, table_set, grad_output, bound, capacities, dtype, handle
     )
-    return [SparseGrad(*fields, has_capacity) for fields in results]
+    grads = []
+    for fields in results:  # a comprehension would add a Python call
+        grads.append(SparseGrad(*fields, has_capacity))
+    return grads
 
 
 def weights_grad(

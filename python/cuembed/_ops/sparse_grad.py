@@ -72,7 +72,7 @@ class SparseGrad:
         """The full gradient, with zeros in the other rows."""
         handle = stream_handle(stream)
         t = self._sort(self._rows, handle)
-        return _core.backward(FRAMEWORKS, None, self._values, t, [None], False, None, handle)[0]
+        return _core.backward(FRAMEWORKS, None, self._values, t, (None,), False, None, handle)[0]
 
     def norm(self, *, stream: Stream | None = None) -> Array:
         """The 2-norm of all values, as a 0-d float32 array (float64 for such values)."""
@@ -100,7 +100,7 @@ class SparseGrad:
         has_capacity = self._has_capacity or other._has_capacity
         capacity = min(rows.shape[0], self._num_rows) if has_capacity else None
         [(rows, values, count, faulty, _)] = _core.backward_compressed(
-            FRAMEWORKS, None, values, self._sort(rows, None), [capacity], None, None
+            FRAMEWORKS, None, values, self._sort(rows, None), (capacity,), None, None
         )
         # On 0-d arrays NumPy's `|` gives a scalar, and `astype` makes that an array again.
         faulty = adapter.astype(faulty | self._faulty | other._faulty, "int32")
