@@ -48,7 +48,8 @@ class EmbeddingBagCollection(BagCollection):
         features: The table of each feature, in the order of the output. By default each table is a
             feature of its own name.
         sparse: Gives sparse gradients.
-        device, dtype: Those of the new tables. All tables share them.
+        device, dtype: Those of the new tables. All tables share the device. If their types differ,
+            the result is float32, or float64 if a table is.
     """
 
     def __init__(

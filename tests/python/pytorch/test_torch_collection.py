@@ -18,7 +18,7 @@ from support.torch_models import (
 from torch.testing import assert_close
 
 import cuembed
-from cuembed.torch import EmbeddingBagCollection, KeyedBags
+from cuembed.torch import EmbeddingBagCollection, KeyedBags, optim
 
 MIXED = {"users": "mean", "films": "max", "tags": "sum"}
 
@@ -53,6 +53,46 @@ def test_keys_in_any_order_with_learned_weights(pytorch, keys, nnz):
     outputs = ours(features).values(), Separate(ours)(features)
     assert_close(*outputs)
     assert_close(*(torch.autograd.grad(out.square().sum(), weights) for out in outputs))
+
+
+@pytest.mark.parametrize("is_compiled", [False, True])
+@pytest.mark.parametrize("kind", ["dense", "sparse", "frozen", "fused", "edited"])
+@pytest.mark.parametrize("last", [torch.bfloat16, torch.float32, torch.float64], ids=str)
+def test_tables_of_different_types(pytorch, last, kind, is_compiled):
+    """All numbers are small integers, which every type holds exactly."""
+    ours = collection(pytorch.device, sparse=kind == "sparse")
+    with torch.no_grad():
+        for table in ours.parameters():
+            table.round_()
+    theirs, bags = Separate(ours), ours.embedding_bags
+    bags["users"].half(), bags["films"].bfloat16(), bags["tags"].to(last)
+    for model in (ours, theirs):
+        model.embedding_bags["users"].requires_grad_(kind != "frozen")
+    fuses = kind in ("fused", "edited")
+    optimizer = (optim.SGD if fuses else torch.optim.SGD)(ours.parameters(), 1)
+    weights = torch.arange(50.0, device=pytorch.device).remainder(3).requires_grad_()
+    features = keyed_bags(pytorch.device, weights=weights)
+    torch.compiler.reset()
+    run = torch.compile(ours, backend="aot_eager", fullgraph=True) if is_compiled else ours
+
+    found, expected = run(features).values(), theirs(features)
+    assert torch.equal(found, expected)
+    assert found.dtype == torch.promote_types(last, torch.float32)
+    expected.sum().backward()
+    of_weights, weights.grad = weights.grad, None
+    found.sum().backward()
+    assert torch.equal(weights.grad, of_weights)
+    for own, other in zip(ours.parameters(), theirs.parameters(), strict=True):
+        if own.requires_grad:
+            assert own.grad.dtype == own.dtype and own.grad.is_sparse == (kind == "sparse")
+            assert torch.equal(own.grad.to_dense(), other.grad)
+    if kind == "edited":
+        assert bags["users"].weight.grad.sum().dtype == torch.float32
+        for model in (ours, theirs):
+            model.embedding_bags["films"].weight.grad.clamp_(max=1)
+    optimizer.step()
+    torch.optim.SGD(theirs.parameters(), 1).step()
+    assert_close(ours.state_dict(), theirs.state_dict(), rtol=0, atol=0, check_dtype=False)
 
 
 def test_the_result_by_name():

@@ -9,6 +9,7 @@ copy of one, or runs a second time.
 """
 
 from collections.abc import Sequence
+from functools import reduce
 from typing import Any, NamedTuple
 
 import torch
@@ -76,7 +77,8 @@ def _empty_output(tables: list[Tensor], lookup: Lookup) -> Tensor:
         leading = indices.shape if lookup.mode == "concat" else indices.shape[:-1]
     else:
         leading = ((offsets.shape[0] - 1) // len(features),)
-    return tables[0].new_empty((*leading, sum(tables[i].shape[1] for i in features)))
+    dtype = reduce(torch.promote_types, {table.dtype for table in tables})
+    return tables[0].new_empty((*leading, sum(tables[i].shape[1] for i in features)), dtype=dtype)
 
 
 def _new_ticket(transposed: object = None) -> Tensor:

@@ -1,6 +1,6 @@
 """A lookup, its transpose and its weights' gradient, as calls of cuembed on real tensors.
 
-Only this folder tells a lone table from a table set: a lone table's calls take fewer launches.
+The bindings take a lone table or a table set in the same call, so these go to them directly.
 """
 
 from collections.abc import Sequence
@@ -9,10 +9,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..._arguments import OPEN_END
+from ... import _core
+from ..._arguments import OPEN_END, dtype_name
+from ..._frameworks import FRAMEWORKS
 from ..._ops.backward import weights_grad
-from ..._ops.forward import forward
 from ..._ops.transpose import Transposed, transpose
+from ..._tables.base import bound_or_itself
 from .._tables.cached import table_of
 from .._tables.sets import BoundSet, bind
 
@@ -58,33 +60,19 @@ def look_up(
     with_transpose: bool = False,
     out_dtype: torch.dtype | None = None,
 ) -> tuple[Tensor, TransposedLookup | None]:
-    indices, offsets, weights, mode, padding_idx, by_freq, _, features, partial, nan_if_bad = lookup
-    skipped_row = None if mode == "concat" else padding_idx
-    # One call makes both results, unless the transpose has other entries than the lookup.
-    at_once = with_transpose and not by_freq and skipped_row is padding_idx
-    # With None, inference mode decides.
-    nan = False if at_once else nan_if_bad or None
+    indices, offsets, weights, mode, padding_idx, by_freq, _, features, partial, nan = lookup
     table_set = None if features is None else bind(tables, features, mode)
-    if table_set is None:
-        result = forward(
-            table_of(tables[0]),
-            indices,
-            offsets,
-            mode=mode,
-            weights=weights,
-            padding_idx=skipped_row,
-            partial=partial and OPEN_END,
-            nan_if_bad=nan,
-            out_dtype=out_dtype,
-            return_transpose=at_once,
-        )
-    else:
-        options: Any = {"weights": weights, "partial": partial, "out_dtype": out_dtype}
-        own = table_set.set
-        result = own.forward(indices, offsets, nan_if_bad=nan, return_transpose=at_once, **options)
+    source = table_set.bound if table_set else bound_or_itself(table_of(tables[0]))
+    skipped = None if mode == "concat" else padding_idx
+    # One call makes both results, unless the transpose has other entries than the lookup.
+    at_once = with_transpose and not by_freq and skipped is padding_idx
+    nan = not at_once and (nan or torch.is_inference_mode_enabled())
+    batch = indices, offsets, mode, weights, skipped, None, None, partial and OPEN_END, nan
+    dtype = out_dtype and dtype_name(out_dtype)
+    result = _core.forward(FRAMEWORKS, source, batch, None, dtype, None, at_once, None)
     if at_once:
         out, t = result
-        return out, TransposedLookup(t, indices.numel(), weights is not None, table_set)
+        return out, TransposedLookup(Transposed(t), indices.numel(), weights is not None, table_set)
     return result, transpose_lookup(tables, tables[0].shape[0], lookup) if with_transpose else None
 
 
@@ -93,17 +81,16 @@ def transpose_lookup(tables: Sequence[Tensor], num_rows: int, lookup: Lookup) ->
     indices, offsets, weights, mode, padding_idx, by_freq, _, features, partial, _ = lookup
     if "max" in mode:
         return look_up(tables, lookup, with_transpose=True)[1]
-    table_set = unweighted = None
-    if features is None:
-        partial = partial and OPEN_END
-        given: Any = {"num_rows": num_rows, "padding_idx": padding_idx, "partial": partial}
-        t = transpose(indices, offsets, mode=mode, weights=weights, **given)
-        if by_freq:
-            is_plain = weights is None and mode != "mean"
-            unweighted = t if is_plain else transpose(indices, offsets, mode="sum", **given)
-    else:
-        table_set = bind(tables, features, mode)
-        t = table_set.set.transpose(indices, offsets, weights=weights, partial=partial)
+    table_set = None if features is None else bind(tables, features, mode)
+    source, options = table_set.bound if table_set else num_rows, (partial and OPEN_END, False)
+
+    def sort(mode: str, weights: Tensor | None) -> Transposed:
+        batch = indices, offsets, mode, weights, padding_idx, None, None, *options
+        return Transposed(_core.transpose(FRAMEWORKS, source, batch, None))
+
+    t, unweighted = sort(mode, weights), None
+    if by_freq:
+        unweighted = t if weights is None and mode != "mean" else sort("sum", None)
     return TransposedLookup(t, indices.numel(), weights is not None, table_set, unweighted)
 
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ... import _core
-from ..._ops.backward import backward
+from ..._ops.backward import backward, backward_each
 from ..._ops.sparse_grad import SparseGrad
 from ..._ops.transpose import Transposed
 from .calls import TransposedLookup
@@ -88,11 +88,15 @@ class Gradients:
         capture, known = capture_of(self.grad_output.device), self._sums
         if known is not None and known[0] == capture:
             return known[1]
-        nnz, unweighted = self.transposed.nnz, self.transposed.unweighted
+        _, nnz, _, table_set, unweighted = self.transposed
         capacities = [min(nnz, rows) for rows in self.transposed.num_rows()] if capture else None
         # The sums are kept, and may later be used where tensors of inference mode are refused.
         with torch.inference_mode(False), torch.no_grad():
             grads = self._backward(True, capacities, wide_type(self.grad_output.dtype))
+            if table_set and self.grad_output.dtype is torch.float64:
+                # One float64 table makes the output float64, but not the other tables' gradients.
+                for grad, table in zip(grads, table_set.tables, strict=True):
+                    grad._values = grad.values.to(wide_type(table.dtype))
             if unweighted is not None:
                 values = grads[0].values
                 ones = values.new_ones(*self.grad_output.shape[:-1], 1)
@@ -112,7 +116,8 @@ class Gradients:
         self, compressed: bool = False, capacities: Any = None, dtype: torch.dtype | None = None
     ) -> list[Any]:
         t, _, _, table_set, _ = self.transposed
-        run: Any = table_set.set.backward if table_set else backward
-        capacity = capacities[0] if capacities and not table_set else capacities
-        grads = run(self.grad_output, t, compressed=compressed, capacity=capacity, out_dtype=dtype)
-        return grads if table_set else [grads]
+        bound = table_set.bound if table_set else None
+        unset = [None] * len(table_set.tables) if table_set else [None]
+        return backward_each(
+            bound, self.grad_output, t, compressed, capacities or unset, unset, False, dtype, None
+        )

@@ -34,6 +34,7 @@ class BoundSet(Aliases):
         super().__init__(parameters)
         each: Any = modes.split()
         self.set = TableSet(list(map(table_of, self.tables)), mode=each, features=features)
+        self.bound = self.set._bound
         self.num_rows = [table.shape[0] for table in self.tables]
 
 
