@@ -143,7 +143,7 @@ def test_one_lookup_is_the_librarys_fused_step(pytorch, monkeypatch, name, optio
 
 def test_a_collection_stores_no_gradient(monkeypatch):
     both = collections("cpu")
-    for stores_a_gradient in ("set_backward", "set_backward_compressed", "apply"):
+    for stores_a_gradient in ("backward", "backward_compressed", "apply"):
         monkeypatch.delattr(cuembed._core, stores_a_gradient)
     for model, optimizer in both:
         scaler = torch.amp.GradScaler("cpu")
