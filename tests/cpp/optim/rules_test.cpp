@@ -25,12 +25,12 @@ TEST_P(Rules, StateOfBothKindsLiesPlanesFirstAndTableAfterTable) {
 }
 
 TEST_P(Rules, FtrlStartsFromItsResetStateAndZeroesSmallWeights) {
-  const auto table = DeviceMatrix::guarded(backend.where, rows_of({1, 1, 1, 1}, 2));
+  const auto table = DeviceMatrix::guarded(backend.where, Dense{2, 2, {1, 1, 1, 1}});
   const Ftrl rule{/*l1=*/2, /*l2=*/0.25, /*beta=*/0.5, /*initial_accumulator_value=*/9};
   const DeviceMatrix state(backend.where, 1, state_floats(rule, table.view()));
   const DeviceMatrix lr(backend.where, rows_of({1}, 1, {DType::float64}));
   const DeviceIntegers steps(backend.where, Integers{0}, true);
-  const DeviceMatrix gradient(backend.where, rows_of({0, 0, 4, -4}, 2));
+  const DeviceMatrix gradient(backend.where, Dense{2, 2, {0, 0, 4, -4}});
   const Optimizer<Ftrl> optimizer{rule, state.as<float>().data, lr.as<double>().data,
                                   static_cast<std::int64_t*>(steps.view().data)};
   const StoredGrad dense{gradient.view()};
