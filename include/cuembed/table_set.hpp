@@ -96,6 +96,10 @@ class TableSet : public detail::Tables {
   }
 };
 
+template <class Device, class T>
+TableSet(const Device&, const std::vector<Matrix<T>>&, const std::vector<Feature>&, Buffer)
+    -> TableSet<T>;
+
 namespace detail {
 
 template <class T>

@@ -50,17 +50,17 @@ void pool_features(Ctx& context, const Tables& tables, const FormatGroup& group,
 }
 
 /// The host knows the size of a lone table's work, which allows leaner plans.
-template <class Source, class Traits, class Ctx, class Reducer, class Sink>
-void pool_lone_table(Ctx& context, const Pooling& pooling, Reducer reducer, const Sink& sink) {
-  const std::conditional_t<Traits::may_be_fixed, Lookups, RaggedLookups> bags{pooling.lookups.all};
-  const InMatrix table = pooling.lookups.tables.lone_table.matrix;
-  if constexpr (Traits::may_be_fixed) {
+template <class Source, bool may_be_fixed, class Ctx, class Reducer, class Sink>
+void pool_lone_table(Ctx& context, const Lookups& ordered, InMatrix table, Reducer reducer,
+                     const Sink& sink) {
+  const std::conditional_t<may_be_fixed, Lookups, RaggedLookups> bags{ordered};
+  if constexpr (may_be_fixed) {
     const bool is_fixed = bags.layout == Layout::fixed;
-    if (is_fixed && bags.nnz == 0) return zero_rows(context, pooling.out);
+    if (is_fixed && bags.nnz == 0) return zero_rows(context, sink.out);
     if constexpr (!is_quantized<Source> && !std::is_same_v<Sink, StoreMax>) {
       const bool only_copies =
-          is_fixed && bags.hotness == 1 && !bags.weights && pooling.out.dtype == table.dtype;
-      if (only_copies) return copy_rows(context, LookUpRows{bags, table}, pooling.out);
+          is_fixed && bags.hotness == 1 && !bags.weights && sink.out.dtype == table.dtype;
+      if (only_copies) return copy_rows(context, LookUpRows{bags, table}, sink.out);
     }
   }
   gather_reduce(context, bags, Source{table.as<typename Source::Stored>()}, reducer, sink);
@@ -78,7 +78,9 @@ void pool_group(Ctx& context, const Tables& tables, const FormatGroup& group,
         pool_features<Source>(context, tables, group, pooling, mode, reducer, sink);
     }
     if constexpr (Traits::may_be_lone) {
-      if (!tables.is_set()) pool_lone_table<Source, Traits>(context, pooling, reducer, sink);
+      if (tables.is_set()) return;
+      pool_lone_table<Source, Traits::may_be_fixed>(
+          context, pooling.lookups.all, pooling.lookups.tables.lone_table.matrix, reducer, sink);
     }
   };
   const auto add_up = [&](auto type) {

@@ -43,7 +43,12 @@ void forward(Matrix<const T> table, const Lookups& lookups, Mode mode, OutMatrix
   cuda::count_pooling(needed, lookups, mode, cuda::checked_row_shape(operation, table));
   const PooledScratch scratch(needed.bytes_needed(), stream);
   cuda::CudaContext context(stream, scratch.buffer(), {{}, operation});
-  add_up_rows<Acc>(context, lookups, MatrixRows<T>{table}, mode, out);
+  if (mode == Mode::mean) {
+    pool_lone_table<MatrixRows<T>, true>(context, lookups, table, SumAndTotal<Acc>{},
+                                         StoreMean{out});
+  } else {
+    pool_lone_table<MatrixRows<T>, true>(context, lookups, table, Sum<Acc>{}, StoreSum{out});
+  }
 }
 
 }  // namespace cuembed::detail::pointer_api
