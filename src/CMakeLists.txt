@@ -1,10 +1,27 @@
 # The operations, compiled once for the Python module, the tests and the benchmarks. Each back end
 # and element type has a file of its own, so that they compile in parallel.
 add_library(cuembed_precompiled STATIC)
+target_include_directories(cuembed_precompiled PRIVATE .)
+
+# Compiles `operations`.inc for `device` and `element`, as `file` in the build directory.
+function(cuembed_instantiate file device operations element)
+  configure_file(instantiate.cpp.in ${file} @ONLY)
+  target_sources(cuembed_precompiled PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/${file})
+endfunction()
+
+function(cuembed_add_back_end device suffix)
+  string(TOLOWER ${device} folder)
+  foreach(element float cuembed::float16 cuembed::bfloat16 double)
+    string(REPLACE "cuembed::" "" name ${element})
+    cuembed_instantiate(${folder}/${name}.${suffix} ${device} element_operations ${element})
+  endforeach()
+  foreach(operations quantized drivers group_add gemv copies)
+    cuembed_instantiate(${folder}/${operations}.${suffix} ${device} ${operations} void)
+  endforeach()
+endfunction()
+
 if(CUEMBED_WITH_CUDA)
-  target_sources(cuembed_precompiled PRIVATE
-    cuda/quantized.cu cuda/float32.cu cuda/float16.cu cuda/bfloat16.cu cuda/float64.cu
-    cuda/drivers.cu cuda/group_add.cu cuda/gemv.cu cuda/copies.cu)
+  cuembed_add_back_end(Cuda cu)
   target_include_directories(cuembed_precompiled SYSTEM PUBLIC
     "$<BUILD_INTERFACE:${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES}>")
   target_compile_options(cuembed_precompiled PRIVATE
@@ -13,9 +30,7 @@ if(CUEMBED_WITH_CUDA)
 else()
   set(architectures "")
 endif()
-target_sources(cuembed_precompiled PRIVATE
-  cpu/float32.cpp cpu/float16.cpp cpu/bfloat16.cpp cpu/float64.cpp cpu/drivers.cpp
-  cpu/group_add.cpp cpu/gemv.cpp cpu/copies.cpp cpu/quantized.cpp)
+cuembed_add_back_end(Cpu cpp)
 
 target_link_libraries(cuembed_precompiled PUBLIC cuembed::cuembed)
 target_compile_definitions(cuembed_precompiled PUBLIC

@@ -1,5 +1,0 @@
-#include "cuembed/detail/base/devices.hpp"
-
-using ThisDevice = cuembed::Cpu;
-
-#include "../copies.inc"
