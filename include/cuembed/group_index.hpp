@@ -1,7 +1,7 @@
 /// Selects rows from many matrices, or adds rows to them, each by its own indices.
 ///
-///     cuembed::group_index_select(device, {{users, user_ids, user_rows}, {items, item_ids,
-///     item_rows}});
+///     cuembed::group_index_select(device, {{users, user_ids, user_rows},
+///                                          {items, item_ids, item_rows}});
 ///
 /// The members of a group may differ in rows, width, alignment, index type and number of indices. A
 /// group has fewer than 2^31 indices in all. No output overlaps another, or any member's input.

@@ -10,8 +10,6 @@
 /// fastest if the width is a multiple of 8 and rows are aligned to 8 bytes (4 for int4).
 #pragma once
 
-#include <vector>
-
 #include "cuembed/detail/cuda/score/gemv_plan.hpp"
 #include "cuembed/detail/ops/declarations.hpp"
 #include "cuembed/table_set.hpp"

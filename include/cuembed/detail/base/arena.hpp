@@ -39,4 +39,11 @@ class Arena {
   std::size_t most_used_ = 0;
 };
 
+/// Checks that `storage` holds what `arena` has laid out in it for `user`.
+inline void check_storage(Operation operation, Buffer storage, const Arena& arena,
+                          const char* user) {
+  require(storage.data != nullptr && storage.bytes >= arena.bytes_needed(), operation,
+          "storage has ", storage.bytes, " bytes, but ", user, " needs ", arena.bytes_needed());
+}
+
 }  // namespace cuembed::detail

@@ -56,9 +56,7 @@ constexpr DType common_type(DType a, DType b) {
 }
 
 /// Calls `f(Type<T>{})` with the element type that `dtype` names.
-#if defined(__CUDACC__)
-#pragma nv_exec_check_disable
-#endif
+CUEMBED_CALLS_EITHER_SIDE
 template <class F>
 CUEMBED_HD auto with_dtype(DType dtype, const F& f) {
   if (dtype == DType::float32) return f(Type<float>{});

@@ -33,9 +33,7 @@ CUEMBED_HD constexpr T smaller(T a, T b) {
 
 /// A binary search for the last i below `count` for which `holds(i)`; `holds(0)` is assumed. It
 /// stays in range even if `holds` is not monotone.
-#if defined(__CUDACC__)
-#pragma nv_exec_check_disable
-#endif
+CUEMBED_CALLS_EITHER_SIDE
 template <class Integer, class Predicate>
 CUEMBED_HD Integer last_where(Integer count, const Predicate& holds) {
   Integer found = 0;
@@ -67,6 +65,11 @@ CUEMBED_HD Fault offset_fault(InIntegers offsets, std::int64_t i, std::int64_t b
   if (!partial && i == batch && value != nnz) return {FaultKind::offsets_end, value, i, nnz};
   return {};
 }
+
+/// In place of a row's number. The sort takes the first as padding. It finds the second bad too,
+/// and so marks the transpose as faulty.
+inline constexpr std::int64_t absent_row = -1;
+inline constexpr std::int64_t bad_row = -2;
 
 /// A batch's bags and their table's row count, in the form that kernels take by value.
 /// `Mode::concat` appears as fixed bags of one index each.
@@ -142,17 +145,33 @@ struct Lookups {
     return last_where(batch, [&](std::int32_t bag) { return offsets_or_ids[bag] <= position; });
   }
 
-  template <class Weight>
-  CUEMBED_HD Weight weight(std::int32_t position) const {
-    return weights ? weights.get<Weight>(position) : Weight{1};
+  /// The same bags with `rows` for indices, among which `absent_row` is the padding.
+  Lookups with_indices(InIntegers rows) const {
+    Lookups resolved = *this;
+    resolved.indices = rows;
+    resolved.padding = absent_row;
+    resolved.has_padding = true;
+    return resolved;
   }
 };
 
-// An enum may have been cast from any integer, and dispatch would take an unknown value for one of
-// the known ones.
-
 /// Bags for which the engine is not to compile its schedule for bags of one length.
 struct RaggedLookups : Lookups {};
+
+/// A plain lookup of `count` rows: fixed bags of one index each. `member` is its number in a group.
+CUEMBED_HD Lookups lookup_of_rows(InIntegers rows, std::int64_t count, std::int64_t num_rows,
+                                  int member = -1) {
+  Lookups lookups;
+  lookups.indices = rows;
+  lookups.num_rows = num_rows;
+  lookups.nnz = lookups.expected_nnz = lookups.batch = static_cast<std::int32_t>(count);
+  lookups.hotness = 1;
+  lookups.feature = member;
+  return lookups;
+}
+
+// An enum may have been cast from any integer, and dispatch would take an unknown value for one of
+// the known ones.
 
 inline void check_mode(Operation operation, Mode mode) {
   require(mode <= Mode::concat, operation, "mode is ", static_cast<int>(mode),

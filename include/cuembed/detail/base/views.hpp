@@ -128,6 +128,12 @@ struct UntypedIntegers {
   }
 };
 
+/// For descriptions that calls which read and calls which write share. Only a call that was given
+/// the matrix as writable writes to it.
+inline UntypedMatrix<void> as_writable(UntypedMatrix<const void> m) {
+  return {const_cast<void*>(m.data), m.dtype, m.rows, m.width, m.stride};
+}
+
 /// A caller's matrix, read-only and in our own element type.
 template <class T>
 Matrix<const Element<T>> as_input(Matrix<T> m) {

@@ -52,14 +52,12 @@ struct AddLayout {
           std::min({shape.access_limit, access_width(member.target), access_width(member.values)});
     }
     check_index_count(Operation::group_index_add, shape.items);
-    batch = member_lookups(-1, nullptr, shape.items, rows);
-    batch.padding = -1;
-    batch.has_padding = true;
+    batch = lookup_of_rows(nullptr, shape.items, rows);
   }
 };
 
-/// Writes each position's row among all the targets, or -1 for a bad index. A call takes several
-/// positions, `calls` apart, so that the reads of their indices are in flight together.
+/// Writes each position's row among all the targets, or `absent_row` for a bad index. A call takes
+/// several positions, `calls` apart, so that the reads of their indices are in flight together.
 template <class Report>
 struct WriteMemberKeys {
   static constexpr int positions_each = 4;
@@ -94,10 +92,10 @@ struct WriteMemberKeys {
 
   CUEMBED_HD std::int64_t key(int m, std::int64_t index, std::int64_t position) const {
     const AddMember& member = members[m];
-    const Lookups own = member_lookups(m, member.indices, member.values.rows, member.target.rows);
+    const Lookups own = lookup_of_rows(member.indices, member.values.rows, member.target.rows, m);
     const std::int64_t row = checked_row(
         own, index, static_cast<std::int32_t>(position - member.first_position), report);
-    return row < 0 ? -1 : member.first_row + row;
+    return row < 0 ? absent_row : member.first_row + row;
   }
 };
 

@@ -34,20 +34,8 @@ std::vector<IndexAdd<const Element<T>>> as_input(const std::vector<IndexAdd<T>>&
   return own;
 }
 
-/// A member's indices as a plain lookup.
-CUEMBED_HD Lookups member_lookups(int member, InIntegers indices, std::int64_t count,
-                                  std::int64_t num_rows) {
-  Lookups lookups;
-  lookups.indices = indices;
-  lookups.num_rows = num_rows;
-  lookups.nnz = lookups.expected_nnz = lookups.batch = static_cast<std::int32_t>(count);
-  lookups.hotness = 1;
-  lookups.feature = member;
-  return lookups;
-}
-
 CUEMBED_HD LookUpRows member_job(int member, const IndexSelect& select, bool nan_if_bad = false) {
-  return {member_lookups(member, select.indices, select.out.rows, select.input.rows), select.input,
+  return {lookup_of_rows(select.indices, select.out.rows, select.input.rows, member), select.input,
           nan_if_bad};
 }
 

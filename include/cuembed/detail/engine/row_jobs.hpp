@@ -37,13 +37,13 @@ CUEMBED_HD LikeVoid<Void, char>* row_address(const UntypedMatrix<Void>& m, std::
   return static_cast<LikeVoid<Void, char>*>(m.data) + row * (m.stride * size_of(m.dtype));
 }
 
-/// The row that a position names, or -1 if it is absent.
+/// The row that a position names, or `absent_row`.
 template <class Report>
 CUEMBED_HD std::int64_t checked_row(const Lookups& lookups, std::int64_t index,
                                     std::int32_t position, const Report& report) {
   if (lookups.is_present(index)) return index;
   if (lookups.is_bad(index)) report(lookups.index_fault(index, position));
-  return -1;
+  return absent_row;
 }
 
 /// Row copy: the table row of each index.

@@ -47,17 +47,12 @@ struct StreamedRows : MatrixRows<T> {
   }
 };
 
-template <class Source>
-struct ScoredRow {
-  typename Source::Row row;
-};
-
 /// Each row of a source, as in sources.hpp, times a vector of `Factor`s.
 template <class Source, class Factor>
 struct RowScores {
   using Element = typename Source::Element;
   using Acc = Wide<Element>;
-  using Operands = ScoredRow<Source>;
+  using Operands = typename Source::Row;
 
   Source source;
   /// Holds the columns from `first_column` on.
@@ -68,12 +63,12 @@ struct RowScores {
       : source(rows), vector(factors), first_column(first) {}
 
   template <int N>
-  CUEMBED_HD auto load(Operands operands, int column) const {
-    return source.template read<N>(operands.row, column);
+  CUEMBED_HD auto load(Operands row, int column) const {
+    return source.template read<N>(row, column);
   }
 
   template <class Math, int N>
-  CUEMBED_HD vec<Acc, N> factors(Operands /*operands*/, int column) const {
+  CUEMBED_HD vec<Acc, N> factors(Operands /*row*/, int column) const {
     return Math::template cast<Acc>(cuembed::load<N>(vector + (column - first_column)));
   }
 };

@@ -6,7 +6,7 @@
 //                             columns from `column` on
 //   read<N>(row, column)      returns N columns, as a `vec` or as a type with its own `widened` and
 //                             `weighted_sum`
-//   load<N>(row, column)      does the same, and also takes `absent()`, for which it gives zeros
+//   rows(), width()           give its shape, and `row_bytes()` the size of a row
 //   access_width()            is the largest N that the addresses are aligned for on the GPU
 //   address(row, column)      is what the CPU prefetches
 #pragma once
@@ -54,12 +54,14 @@ struct MatrixRows {
 
   std::int64_t rows() const { return matrix.rows; }
   CUEMBED_HD int width() const { return static_cast<int>(matrix.width); }
+  std::int64_t row_bytes() const { return matrix.width * std::int64_t{sizeof(T)}; }
   int access_width() const { return detail::access_width(matrix); }
 
   CUEMBED_HD Row locate(std::int64_t id, std::int32_t /*position*/) const { return matrix.row(id); }
   CUEMBED_HD static Row absent() { return nullptr; }
   CUEMBED_HD static Row address(Row row, int column = 0) { return row + column; }
 
+  /// As `read`, but it also takes `absent()`, for which it gives zeros.
   template <int N>
   CUEMBED_HD vec<T, N> load(Row row, int column) const {
     if (row == absent()) return {};
@@ -142,6 +144,7 @@ struct WonColumns {
 
   std::int64_t rows() const { return gradient.rows(); }
   CUEMBED_HD int width() const { return gradient.width(); }
+  std::int64_t row_bytes() const { return gradient.row_bytes(); }
   int access_width() const { return gradient.access_width(); }
 
   CUEMBED_HD WonColumns with_width(std::int64_t width) const {
@@ -151,11 +154,11 @@ struct WonColumns {
   CUEMBED_HD Row locate(std::int64_t bag, std::int32_t position) const {
     return {static_cast<std::int32_t>(bag), position};
   }
-  CUEMBED_HD static Row absent() { return {-1, -1}; }
+  CUEMBED_HD static Row stand_in(const void* /*zeros*/, int /*first_column*/) { return {-1, -1}; }
   const void* address(Row row) const { return row.bag < 0 ? nullptr : gradient.locate(row.bag, 0); }
 
   template <int N>
-  CUEMBED_HD vec<T, N> load(Row row, int column) const {
+  CUEMBED_HD vec<T, N> read(Row row, int column) const {
     if (row.bag < 0) return {};
     const FeatureMap::Result result = gradient.map.find(row.bag);
     vec<T, N> values = load_input<N>(gradient.matrix.row(result.row) + result.column + column);
@@ -165,13 +168,6 @@ struct WonColumns {
     CUEMBED_UNROLL
     for (int i = 0; i < N; ++i) values[i] = won_by[i] == row.position ? values[i] : T{};
     return values;
-  }
-
-  CUEMBED_HD static Row stand_in(const void* /*zeros*/, int /*first_column*/) { return absent(); }
-
-  template <int N>
-  CUEMBED_HD vec<T, N> read(Row row, int column) const {
-    return load<N>(row, column);
   }
 };
 

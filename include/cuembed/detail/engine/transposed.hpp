@@ -220,9 +220,7 @@ struct TransposedAccess {
     Arena arena(storage.data);
     Transposed t;
     t.view_ = lay_out_transposed(arena, lookups, shape);
-    require(storage.data != nullptr && storage.bytes >= arena.bytes_needed(), operation,
-            "storage has ", storage.bytes, " bytes, but the transpose needs ",
-            arena.bytes_needed());
+    check_storage(operation, storage, arena, "the transpose");
     t.num_rows_ = lookups.num_rows;
     t.shape_ = shape;
     t.storage_ = storage;

@@ -22,8 +22,7 @@ std::shared_ptr<Cache> run_make_cache(const Device& device, InMatrix table, std:
   check_table(operation, "the table", table, Context<Device>::on_gpu);
   Arena arena(storage.data);
   auto cache = std::make_shared<Cache>(lay_out_cache(arena, table, cache_rows));
-  require(storage.data != nullptr && storage.bytes >= arena.bytes_needed(), operation,
-          "storage has ", storage.bytes, " bytes, but the cache needs ", arena.bytes_needed());
+  check_storage(operation, storage, arena, "the cache");
   check_apart(operation, region("storage", storage), region("the table", table));
   cache->on_gpu = Context<Device>::on_gpu;
   cache->storage = storage;
@@ -32,8 +31,8 @@ std::shared_ptr<Cache> run_make_cache(const Device& device, InMatrix table, std:
   Context<Device> context(device, operation);
   check_reachable(context, region("the table", table));
   const CacheView& view = cache->view;
-  run_list(context, {1}, Mapping::thread_per_item, SetValue<CacheView>{cache->on_device, view});
-  run_list(context, {1}, Mapping::thread_per_item, SetValue<CacheCounters>{view.counters, {}});
+  for_each(context, 1, SetValue<CacheView>{cache->on_device, view});
+  for_each(context, 1, SetValue<CacheCounters>{view.counters, {}});
   run_list(context, {view.slot_count()}, Mapping::thread_per_item, EmptySlot{view});
   return cache;
 }
@@ -60,14 +59,11 @@ void run_carry_state(const Device& device, Cache& cache, StateShape shape, float
   CacheView view = cache.view;
   const StateLayout in_table = state_layout(shape, view.host.rows);
   const Region host = region("the state", OutFloats(state), in_table.floats());
-  require(host.bytes == 0 || (state != nullptr && host.first % 16 == 0), operation,
-          "the state is null or not aligned to 16 bytes");
+  check_state(operation, "the state", state, in_table.floats());
   const StateLayout in_slots = state_layout(shape, view.cached.rows);
   Arena arena(storage.data);
   float* const cached_state = arena.take<float>(in_slots.floats());
-  require(shape.arrays() == 0 || (storage.data != nullptr && storage.bytes >= arena.bytes_needed()),
-          operation, "storage has ", storage.bytes, " bytes, but the cached state needs ",
-          arena.bytes_needed());
+  if (shape.arrays() > 0) check_storage(operation, storage, arena, "the cached state");
   check_all_apart(operation, {host, region("storage", storage), region("the table", view.host.rows),
                               region("the cache", cache.storage)});
   check_reachable(context, host);
@@ -77,7 +73,7 @@ void run_carry_state(const Device& device, Cache& cache, StateShape shape, float
 
   run_flush(device, cache);
   run_invalidate(device, cache);
-  run_list(context, {1}, Mapping::thread_per_item, SetValue<CacheView>{cache.on_device, view});
+  for_each(context, 1, SetValue<CacheView>{cache.on_device, view});
   cache.view = view;
 }
 
@@ -98,7 +94,7 @@ void run_write_stats(const Device& device, const Cache& cache, CacheStats* stats
   auto context = context_of(device, cache);
   require(stats != nullptr, Operation::cached_table, "stats is null");
   check_reachable(context, region("stats", stats, sizeof(CacheStats)));
-  run_list(context, {1}, Mapping::thread_per_item, WriteStats{cache.view.counters, stats});
+  for_each(context, 1, WriteStats{cache.view.counters, stats});
 }
 
 }  // namespace cuembed::detail

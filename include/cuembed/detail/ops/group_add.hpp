@@ -13,15 +13,14 @@ namespace cuembed::detail {
 /// Sorts the group's entries by target and row.
 template <class Ctx>
 TransposedView sort_group(Ctx& context, const AddLayout& layout, const AddMember* members) {
-  Lookups batch = layout.batch;
+  const Lookups& batch = layout.batch;
   const TransposedView transposed = lay_out_transposed(context, batch, {});
   const std::size_t lasting = context.mark();
   const OutIntegers keys = take_keys(context, batch.nnz, batch.num_rows);
   const WriteMemberKeys<decltype(context.report)> write{members, layout.shape.count, batch.nnz,
                                                         context.report, keys};
   for_each(context, write.calls, write);
-  batch.indices = keys;
-  sort_by_row(context, batch, transposed);
+  sort_by_row(context, batch.with_indices(keys), transposed);
   context.rewind(lasting);
   return transposed;
 }
@@ -46,7 +45,7 @@ void run_group_add(const Device& device, const std::vector<IndexAdd<T>>& group, 
   if constexpr (!Ctx::on_gpu) {
     for (int m = 0; m < layout.shape.count; ++m) {
       check_indices(
-          context, member_lookups(m, group[m].indices, group[m].values.rows, group[m].target.rows));
+          context, lookup_of_rows(group[m].indices, group[m].values.rows, group[m].target.rows, m));
     }
   }
   auto* const placed = context.template take<AddMember>(layout.shape.count);

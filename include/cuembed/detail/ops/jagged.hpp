@@ -1,7 +1,6 @@
 #pragma once
 
 #include <cstdlib>
-#include <cstring>
 
 #include "cuembed/detail/base/checks.hpp"
 #include "cuembed/detail/engine/jagged_jobs.hpp"

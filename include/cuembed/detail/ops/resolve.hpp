@@ -13,7 +13,7 @@ template <class Ctx>
 CachePass plan_moves(Ctx& context, const Tables& tables, const TableLookups& lookups,
                      Purpose purpose) {
   const CachePass pass = take_cache_pass(context, tables, lookups, purpose);
-  run_list(context, {tables.table_count()}, Mapping::thread_per_item, BeginPass{pass});
+  for_each(context, tables.table_count(), BeginPass{pass});
   run_list(context, {lookups.all.nnz}, Mapping::thread_per_item,
            FindRows<decltype(context.report)>{pass, context.report});
   run_list(context, pass.asked.size(), Mapping::thread_per_item, AdmitRows{pass});
@@ -32,9 +32,7 @@ TableLookups resolve_lookups([[maybe_unused]] Ctx& context, [[maybe_unused]] con
     run_list(context, pass.moves.size(), Mapping::warp_per_item, MoveRows{pass.moves.items});
     run_list(context, pass.missing.size(), Mapping::thread_per_item,
              FindNewRows<decltype(context.report)>{pass, context.report});
-    ordered.all.indices = pass.ids;
-    ordered.all.padding = absent_row;
-    ordered.all.has_padding = true;
+    ordered.all = ordered.all.with_indices(pass.ids);
     ordered.is_resolved = true;
     if (!tables.is_set()) {
       ordered.tables.lone_table.matrix = tables.caches[0]->view.combined;
@@ -51,7 +49,7 @@ const std::uint32_t* resolve_targets(Ctx& context, const Tables& tables,
                                      TransposedView& transposed) {
   if (tables.caches.empty()) return nullptr;
   const Targets targets = take_targets(context, transposed.nnz);
-  run_list(context, {1}, Mapping::thread_per_item, SetValue<std::uint32_t>{targets.has_misses, 0});
+  for_each(context, 1, SetValue<std::uint32_t>{targets.has_misses, 0});
   run_list(context, {transposed.nnz}, Mapping::thread_per_item,
            FindTargets{transposed, tables.view, tables.table_count(), targets});
   transposed.rows = targets.of_entries;

@@ -13,7 +13,7 @@ SortedGrads sort_stored_grads(Ctx& context, const Tables& tables, const StoredBa
     upload(context, batch.parts, uploaded);
     grads.parts = uploaded;
   }
-  Lookups rows = lookup_of_rows(nullptr, batch.nnz, tables.total_rows);
+  const Lookups rows = lookup_of_rows(nullptr, batch.nnz, tables.total_rows);
   TransposeShape shape;
   shape.tables = tables.is_set() ? tables.table_count() : 0;
   const TransposedView transposed = lay_out_transposed(context, rows, shape);
@@ -21,8 +21,8 @@ SortedGrads sort_stored_grads(Ctx& context, const Tables& tables, const StoredBa
   const OutIntegers keys = take_keys(context, batch.nnz, tables.total_rows);
   for_each(context, batch.nnz,
            WriteStoredKey<decltype(context.report)>{grads, tables.view, context.report, keys});
-  rows.indices = keys;
-  sort_keys<AnyTraits>(context, tables, {rows, tables.view, rows.batch, false}, rows, transposed);
+  sort_keys<AnyTraits>(context, tables, {rows, tables.view, rows.batch, false},
+                       rows.with_indices(keys), transposed);
   for_each(context, grads.count, CopyFaultyMark{grads, &transposed.summary->faulty});
   context.rewind(lasting);
   return {transposed, grads.parts};

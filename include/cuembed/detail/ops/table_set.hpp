@@ -13,8 +13,7 @@ void run_upload_set(const Device& device, Tables& set, Buffer storage) {
   Arena arena(storage.data);
   set.view = lay_out_set(arena, set.table_count(), set.feature_count());
   set.on_gpu = Context<Device>::on_gpu;
-  require(storage.data != nullptr && storage.bytes >= arena.bytes_needed(), operation,
-          "storage has ", storage.bytes, " bytes, but the set needs ", arena.bytes_needed());
+  check_storage(operation, storage, arena, "the set");
   check_device(operation, set, set.on_gpu);
   check_apart(operation, region("storage", storage), set);
   for (int i = 0; i < set.table_count(); ++i) {

@@ -15,11 +15,6 @@
 
 namespace cuembed::detail {
 
-inline void check_state(Operation operation, const float* state, std::int64_t floats) {
-  require(floats == 0 || (state != nullptr && reinterpret_cast<std::uintptr_t>(state) % 16 == 0),
-          operation, "the optimizer's state is null or not aligned to 16 bytes");
-}
-
 /// `inputs` are what the update reads while it writes.
 template <class Rule>
 void check_update(Operation operation, const Update<Rule>& update, const Tables& tables,
@@ -35,7 +30,7 @@ void check_update(Operation operation, const Update<Rule>& update, const Tables&
           "the optimizer's lr or step_count is null");
   const StateShape shape = update.rule.shape;
   const std::int64_t floats = StateLayout{shape, tables.state_size}.floats();
-  check_state(operation, update.state, floats);
+  check_state(operation, "the optimizer's state", update.state, floats);
   std::vector<Region> outputs;
   outputs.reserve(tables.tables.size() + 1);
   outputs.push_back(region("the state", OutFloats(update.state), floats));
@@ -113,9 +108,9 @@ void run_apply(const Device& device, const Update<Rule>& update, const Tables& t
 
   Ctx context(device, operation);
   for (int i = 0; i < tables.table_count(); ++i) {
-    if (!grads[i].rows) continue;
-    check_entries(
-        context, lookup_of_rows(grads[i].rows, grads[i].values.rows, tables.tables[i].matrix.rows));
+    const Lookups rows =
+        lookup_of_rows(nullptr, grads[i].values.rows, tables.tables[i].matrix.rows);
+    if (grads[i].rows) check_entries(context, rows.with_indices(grads[i].rows));
   }
   const SortedGrads sorted = sort_stored_grads(context, tables, batch);
   const GradientRows<G> first{{grads[0].values.template as<G>()}, {}};
@@ -134,7 +129,7 @@ struct FillFloats {
 template <class Device>
 void run_reset_state(const Device& device, const std::vector<StateArray>& arrays,
                      const StateLayout& layout, float* state) {
-  check_state(Operation::step, state, layout.floats());
+  check_state(Operation::step, "the optimizer's state", state, layout.floats());
   Context<Device> context(device, Operation::step);
   for (int array = 0; array < layout.shape.arrays(); ++array) {
     const std::int64_t floats = arrays[array].is_per_row ? layout.size.rows : layout.size.elements;

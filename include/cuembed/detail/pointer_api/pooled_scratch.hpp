@@ -5,7 +5,7 @@
 #include <mutex>
 
 #include "cuembed/detail/base/views.hpp"
-#include "cuembed/detail/cuda/runtime/status.hpp"
+#include "cuembed/detail/cuda/runtime/device_traits.hpp"
 
 namespace cuembed::detail::pointer_api {
 
@@ -13,8 +13,7 @@ namespace cuembed::detail::pointer_api {
 inline cudaMemPool_t current_device_pool() {
   static std::mutex mutex;
   static std::map<int, cudaMemPool_t> pools;
-  int device = 0;
-  cuda::check(cudaGetDevice(&device), "to find the current device");
+  const int device = cuda::current_device();
   const std::lock_guard<std::mutex> lock(mutex);
   cudaMemPool_t& pool = pools[device];
   if (pool != nullptr) return pool;

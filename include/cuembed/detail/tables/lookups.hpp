@@ -6,11 +6,6 @@
 
 namespace cuembed::detail {
 
-/// In place of a row's number. The sort takes the first as padding. It finds the second bad too,
-/// and so marks the transpose as faulty.
-inline constexpr std::int64_t absent_row = -1;
-inline constexpr std::int64_t bad_row = -2;
-
 /// What one index of a batch names.
 struct Entry {
   std::int64_t row = absent_row;
@@ -75,11 +70,8 @@ struct TableLookups {
   /// A set's batch as that of one table, which is all its tables laid end to end. `keys` are the
   /// entries' rows in that table. `bags` is `all`, or `all` in bag order.
   Lookups with_keys(const Lookups& bags, InIntegers keys, std::int64_t total_rows) const {
-    Lookups keyed = bags;
-    keyed.indices = keys;
+    Lookups keyed = bags.with_indices(keys);
     keyed.num_rows = total_rows;
-    keyed.padding = absent_row;
-    keyed.has_padding = true;
     if (is_concat) {
       keyed.layout = Layout::fixed;
       keyed.offsets_or_ids = nullptr;

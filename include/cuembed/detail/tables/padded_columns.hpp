@@ -55,10 +55,7 @@ template <class Memory>
 CopyColumns take_padded(Memory& memory, const Tables& tables, InMatrix plain, bool pads) {
   const std::int64_t width = tables.padded_columns;
   char* const data = memory.template take<char>(plain.rows * width * size_of(plain.dtype));
-  return {tables.view,
-          {const_cast<void*>(plain.data), plain.dtype, plain.rows, plain.width, plain.stride},
-          {data, plain.dtype, plain.rows, width, width},
-          pads};
+  return {tables.view, as_writable(plain), {data, plain.dtype, plain.rows, width, width}, pads};
 }
 
 }  // namespace cuembed::detail

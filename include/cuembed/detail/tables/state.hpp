@@ -69,4 +69,10 @@ inline StateLayout state_layout(StateShape shape, InMatrix table) {
   return {shape, StateSize{}.plus(table)};
 }
 
+inline void check_state(Operation operation, const char* name, const float* state,
+                        std::int64_t floats) {
+  require(floats == 0 || (state != nullptr && reinterpret_cast<std::uintptr_t>(state) % 16 == 0),
+          operation, name, " is null or not aligned to 16 bytes");
+}
+
 }  // namespace cuembed::detail

@@ -2,8 +2,6 @@
 // rows, so together they are one batch of the tables laid end to end.
 #pragma once
 
-#include <vector>
-
 #include "cuembed/detail/tables/lookups.hpp"
 
 namespace cuembed {
@@ -16,18 +14,6 @@ struct StoredGrad {
 };
 
 namespace detail {
-
-/// A plain lookup of `count` rows, in which -1 is padding.
-CUEMBED_HD Lookups lookup_of_rows(InIntegers rows, std::int64_t count, std::int64_t num_rows) {
-  Lookups lookups;
-  lookups.indices = rows;
-  lookups.num_rows = num_rows;
-  lookups.nnz = lookups.expected_nnz = lookups.batch = static_cast<std::int32_t>(count);
-  lookups.hotness = 1;
-  lookups.padding = absent_row;
-  lookups.has_padding = true;
-  return lookups;
-}
 
 struct StoredPart : StoredGrad {
   /// The rows of the gradients before this one.

@@ -136,12 +136,9 @@ struct Tables {
  private:
   void add(const Table& table) {
     const InMatrix rows = table.matrix;
-    // Only the calls that were given a table as writable write to it.
-    const OutMatrix matrix{const_cast<void*>(rows.data), rows.dtype, rows.rows, rows.width,
-                           rows.stride};
     const int access = with_rows(rows, table.format, [](const auto& m) { return access_width(m); });
     dtype = common_type(tables.size() == 0 ? table.format.dtype : dtype, table.format.dtype);
-    tables.push_back({matrix, table.cache ? table.cache->on_device : nullptr, total_rows,
+    tables.push_back({as_writable(rows), table.cache ? table.cache->on_device : nullptr, total_rows,
                       state_size, access, table.format});
     table.cache ? caches.push_back(table.cache) : void(state_size = state_size.plus(rows));
     has_quantized = has_quantized || table.format.is_quantized;

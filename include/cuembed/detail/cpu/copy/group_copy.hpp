@@ -12,11 +12,11 @@ namespace cuembed::detail::cpu {
 inline void copy_group(CpuContext& context, const std::vector<IndexSelect>& group,
                        bool /*nan_if_bad*/) {
   const auto size = static_cast<int>(group.size());
-  const auto row_cost = [&](int m) { return row_bytes(group[m].out) + tuning::row_overhead_bytes; };
+  const auto cost_of = [&](int m) { return row_cost(row_bytes(group[m].out)); };
   std::vector<std::int64_t> costs_before{0};
   for (int m = 0; m < size; ++m) {
     check_indices(context, member_job(m, group[m]).lookups);
-    costs_before.push_back(costs_before.back() + group[m].out.rows * row_cost(m));
+    costs_before.push_back(costs_before.back() + group[m].out.rows * cost_of(m));
   }
 
   // The members' rows are laid end to end by cost, and a task takes those that begin in its range.
@@ -25,7 +25,7 @@ inline void copy_group(CpuContext& context, const std::vector<IndexSelect>& grou
     for (; costs_before[m] < end; ++m) {
       const auto row_at = [&](std::int64_t cost) {
         const std::int64_t own = std::max<std::int64_t>(cost - costs_before[m], 0);
-        return std::min(ceil_div(own, row_cost(m)), group[m].out.rows);
+        return std::min(ceil_div(own, cost_of(m)), group[m].out.rows);
       };
       copy_range(member_job(m, group[m]), group[m].out, row_at(begin), row_at(end));
     }

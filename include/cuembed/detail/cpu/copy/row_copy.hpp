@@ -57,11 +57,10 @@ void move_rows(const Job job, const Out out, std::int64_t begin, std::int64_t en
     key = job.read(i, key);
     return Source{job.locate(i, key, IgnoreFault{})};
   };
-  for_each_row_and_later(
-      begin, end, bytes, locate, [&](std::int64_t i, Source source, const void* later) {
-        if (source.row == nullptr) return fill_row(row_address(out, i), bytes, job.fill());
-        mover.move(row_address(out, i), static_cast<const char*>(source.row), later);
-      });
+  for_each_row(begin, end, bytes, locate, [&](std::int64_t i, Source source, const void* later) {
+    if (source.row == nullptr) return fill_row(row_address(out, i), bytes, job.fill());
+    mover.move(row_address(out, i), static_cast<const char*>(source.row), later);
+  });
   mover.finish();
 }
 

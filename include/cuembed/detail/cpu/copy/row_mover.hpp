@@ -1,7 +1,6 @@
 // The row copy's inner loop: copies one row while it prefetches another.
 #pragma once
 
-#include <algorithm>
 #include <cstdint>
 #include <cstring>
 

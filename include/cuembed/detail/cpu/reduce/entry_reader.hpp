@@ -10,15 +10,6 @@
 
 namespace cuembed::detail::cpu {
 
-template <class Source>
-std::int64_t source_row_bytes(const Source& source) {
-  if constexpr (is_quantized<Source>) {
-    return source.row_bytes();
-  } else {
-    return source.width() * std::int64_t{sizeof(typename Source::Element)};
-  }
-}
-
 /// How the entries of one gather-reduce are read. None of it changes a bit of the result.
 struct Pace {
   Pace(std::int64_t row_bytes, std::int64_t source_rows)
@@ -116,7 +107,7 @@ class EntryReader {
 
   /// A chunk's first rows have no earlier entry to prefetch them.
   void prefetch_first_rows() {
-    const std::int64_t bytes = std::min(source_row_bytes(source_), tuning::row_lead_bytes);
+    const std::int64_t bytes = std::min(source_.row_bytes(), tuning::row_lead_bytes);
     for (int i = 0; i < pace_.ahead; ++i) prefetch(source_.address(located_[i]), 0, bytes);
     is_fresh_ = false;
   }

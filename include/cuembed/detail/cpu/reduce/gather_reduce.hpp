@@ -56,12 +56,12 @@ std::int64_t group_rows(int width) {
 /// The most that a `GatherReduce` on this many threads takes from its context.
 template <class Reducer, class Source>
 std::size_t scratch_bytes_of(std::int64_t steps, const Source& source, int threads) {
-  const std::int64_t chunks = ceil_div(steps, chunk_length(steps, source_row_bytes(source)));
+  const std::int64_t chunks = ceil_div(steps, chunk_length(steps, source.row_bytes()));
   Arena arena;
   arena.take<Chunks::Boundary>(chunks + 1);
   PartialRows<Reducer>::take(arena, 2 * chunks + threads * group_rows<Reducer>(source.width()),
                              source.width());
-  arena.take<char>(source_row_bytes(source));
+  arena.take<char>(source.row_bytes());
   return arena.bytes_needed();
 }
 
@@ -69,7 +69,7 @@ std::size_t scratch_bytes_of(std::int64_t steps, const Source& source, int threa
 template <class Walk, class Source>
 std::int64_t cost_of(const Walk& walk, const Source& source) {
   // A cost above this bound would change no choice, and one above 2^63 would wrap.
-  return walk.steps() * std::min<std::int64_t>(row_cost(source_row_bytes(source)), 1 << 24);
+  return walk.steps() * std::min<std::int64_t>(row_cost(source.row_bytes()), 1 << 24);
 }
 
 template <class Walk, class Source, class Reducer, class Sink>
@@ -80,13 +80,13 @@ class GatherReduce {
         walk_(walk),
         source_(source),
         sink_(sink),
-        pace_(source_row_bytes(source), source.rows()),
-        chunks_(cut_into_chunks(context, walk, source_row_bytes(source))),
+        pace_(source.row_bytes(), source.rows()),
+        chunks_(cut_into_chunks(context, walk, source.row_bytes())),
         threads_(context.threads_for_bytes(cost_of(walk, source))),
         group_rows_(group_rows<Reducer>(source.width())),
         rows_(Rows::take(context, 2 * chunks_.splits + threads_ * group_rows_, source.width())),
-        zeros_(context.take<char>(source_row_bytes(source))) {
-    std::fill_n(zeros_, source_row_bytes(source), 0);
+        zeros_(context.take<char>(source.row_bytes())) {
+    std::fill_n(zeros_, source.row_bytes(), 0);
   }
 
   template <class Math>

@@ -118,7 +118,7 @@ struct BagWalk {
 
   /// Finds the rows of the entries that are present, lists the others, and returns their count.
   /// Indices have been checked, but another thread may have changed one since. It takes copies,
-  /// Stores cannot alias a local copy., and is compiled once for all reducers and instruction sets.
+  /// which its stores cannot alias, and is compiled once for all reducers and instruction sets.
   template <class Source>
   CUEMBED_CPU_KERNEL static int locate(const Lookups bags, const Source source, std::int64_t first,
                                        int count, typename Source::Row* rows, int* absent) {

@@ -87,7 +87,7 @@ void score_rows(CpuContext& context, const Source& source, InFloats vector, OutF
       const std::int64_t base = split * results;
       for (std::int64_t i = std::max(begin, base); i < std::min(end, base + results); ++i) {
         const vec<Acc, 1> total{
-            reduce_row<Math>(local, {local.source.locate(i - base, 0)}, first, last)};
+            reduce_row<Math>(local, local.source.locate(i - base, 0), first, last)};
         store_rounded<Math>(items, i, 0, total);
       }
     }

@@ -1,6 +1,7 @@
 // The row reduce engine: one dot product for each row. Jobs are described in engine/row_jobs.hpp.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 
 #include "cuembed/detail/cpu/runtime/check_entries.hpp"
@@ -44,9 +45,12 @@ void reduce_range(const Job& job, std::int64_t row_bytes, std::int64_t begin, st
   const auto locate = [&](std::int64_t i) {
     return job.locate(static_cast<std::int32_t>(i), IgnoreFault{});
   };
-  for_each_row(begin, end, row_bytes, locate, [&](std::int64_t i, typename Job::Operands operands) {
+  const std::int64_t lead_bytes = std::min(row_bytes, tuning::row_lead_bytes);
+  const auto reduce = [&](std::int64_t i, typename Job::Operands operands, const void* later) {
+    if (later != nullptr) prefetch(later, 0, lead_bytes);
     job.write(static_cast<std::int32_t>(i), reduce_row<Math>(job, operands, 0, job.width()));
-  });
+  };
+  for_each_row(begin, end, row_bytes, locate, reduce);
 }
 
 template <class Job>

@@ -51,8 +51,8 @@ inline void prefetch(const void* row, std::int64_t offset, std::int64_t bytes) {
 /// Calls `use(i, locate(i), later)` for each i of a range. What `locate` returns has a `row`, and
 /// `later` is the one to prefetch meanwhile, or null.
 template <class Locate, class Use>
-void for_each_row_and_later(std::int64_t begin, std::int64_t end, std::int64_t row_bytes,
-                            const Locate& locate, const Use& use) {
+void for_each_row(std::int64_t begin, std::int64_t end, std::int64_t row_bytes,
+                  const Locate& locate, const Use& use) {
   const int ahead = prefetch_distance(row_bytes);
   const int lead = std::max(ahead, tuning::memory().tlb_lead);
   const bool warms_tlb = tuning::memory().tlb_lead > 0;
@@ -71,18 +71,6 @@ void for_each_row_and_later(std::int64_t begin, std::int64_t end, std::int64_t r
       use(i, ring[ring_index(i)], i + ahead < end ? ring[ring_index(i + ahead)].row : nullptr);
     }
   }
-}
-
-/// Calls `use(i, locate(i))` for each i of a range, and prefetches the starts of the rows.
-template <class Locate, class Use>
-void for_each_row(std::int64_t begin, std::int64_t end, std::int64_t row_bytes,
-                  const Locate& locate, const Use& use) {
-  const std::int64_t lead_bytes = std::min(row_bytes, tuning::row_lead_bytes);
-  for_each_row_and_later(begin, end, row_bytes, locate,
-                         [&](std::int64_t i, const auto& located, const void* later) {
-                           if (later != nullptr) prefetch(later, 0, lead_bytes);
-                           use(i, located);
-                         });
 }
 
 }  // namespace cuembed::detail::cpu

@@ -125,9 +125,4 @@ std::uint32_t* sort_positions(CpuContext& context, std::int64_t count, std::uint
   return scratch;
 }
 
-/// How many of the sorted keys are below `key`.
-inline std::int32_t count_below(const std::uint32_t* keys, std::int64_t count, std::uint32_t key) {
-  return static_cast<std::int32_t>(std::lower_bound(keys, keys + count, key) - keys);
-}
-
 }  // namespace cuembed::detail::cpu

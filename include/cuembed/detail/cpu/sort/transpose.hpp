@@ -118,7 +118,8 @@ inline void sort_by_row(CpuContext& context, const Lookups& lookups,
     };
     return sort_positions(context, lookups.nnz, absent, key_of, {transposed.rows, transposed.bags});
   });
-  const std::int64_t entries = count_below(transposed.rows, lookups.nnz, absent);
+  const std::int64_t entries =
+      std::lower_bound(transposed.rows, transposed.rows + lookups.nnz, absent) - transposed.rows;
 
   const Lookups listed = with_bag_ids(context, lookups, reinterpret_cast<std::int32_t*>(spare));
   static_assert(tuning::task_indices % 32 == 0, "a task has whole words");

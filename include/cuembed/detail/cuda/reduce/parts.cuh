@@ -11,14 +11,6 @@
 
 namespace cuembed::detail::cuda {
 
-CUEMBED_HD BagItems items_of(const Lookups& lookups, const Reporter& report) {
-  return {lookups, report};
-}
-
-CUEMBED_HD RunItems items_of(const RunSegments& segments, const Reporter& report) {
-  return {segments, report};
-}
-
 /// Which parts a launch takes.
 struct PartsChoice {
   /// It takes those whose `access_width` is among these bits.
@@ -38,7 +30,7 @@ CUEMBED_HD Job make_job(const Part& part, const Reporter& report, const PartsPla
   grid.is_serial = plan.is_serial;
   // A row that fits in a slice needs no pass before its update.
   grid.pieces = plan.is_serial && pieces <= slice_lanes ? 0 : pieces;
-  Job job{items_of(part.segments, report), part.source, decltype(Job::sink)(part.sink), grid};
+  Job job{{part.segments, report}, part.source, decltype(Job::sink)(part.sink), grid};
   if constexpr (is_update<typename Job::Sink>) {
     job.items.numbers_by_entry = plan.is_serial;
     job.squares = static_cast<decltype(job.squares)>(squares);

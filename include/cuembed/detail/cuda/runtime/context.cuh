@@ -105,7 +105,6 @@ class CudaContext {
 /// The kernels check entries as they read them.
 inline void check_entries(CudaContext& /*context*/, const Lookups& /*lookups*/) {}
 
-/// When a kernel starts.
 /// Whether a sort of this many keys is small enough to run beside a pooling.
 inline bool may_overlap_sort(const CudaContext& context, std::int64_t keys) {
   return keys <= context.tuning.overlap.max_keys;
@@ -118,6 +117,7 @@ inline void overlap_sort_with_pooling(CudaContext& context, double bytes) {
   context.memory_is_busy = bytes >= context.tuning.overlap.busy_bytes;
 }
 
+/// When a kernel starts.
 enum class Start : std::uint8_t {
   early,        // while the kernel before it still runs, where the device can
   as_cluster,   // the same, with all blocks in one cluster

@@ -13,6 +13,7 @@ inline constexpr unsigned all_lanes = 0xffffffffU;
 
 __device__ inline int lane_id() { return static_cast<int>(threadIdx.x % warp_lanes); }
 __device__ inline int warp_id() { return static_cast<int>(threadIdx.x / warp_lanes); }
+
 /// Returns `value`, but hides from the compiler that it is the same. What is computed from it is
 /// then recomputed here, and not held in registers throughout a loop that needs them.
 template <class T>
@@ -140,6 +141,7 @@ __device__ __forceinline__ vec<T, N> load_words(const T* address, bool wanted, U
   return bit_cast<vec<T, N>>(word);
 }
 
+/// Asks L2 for a line. It is only a hint, so it may come before `await_earlier_kernels`.
 __device__ inline void prefetch_line(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }

@@ -32,11 +32,6 @@ struct GemvThread {
         end(min(begin + plan.split_length, plan.length)) {}
 };
 
-/// Asks L2 for a line. It is only a hint, so it may come before `await_earlier_kernels`.
-__device__ inline void prefetch_early(const void* address) {
-  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
-}
-
 /// Makes the compiler compute `address` here, before the wait for earlier kernels, and not where it
 /// is used.
 template <class T>
@@ -93,16 +88,16 @@ __global__ void __launch_bounds__(gemv_threads, blocks_that_fit(gemv_threads, ge
   const int step = thread.lanes * N;
   const std::int64_t first_row = std::int64_t{thread.tile} * (thread.groups * rows) + thread.group;
   // Rows past the end repeat the last one, which keeps the loads free of branches.
-  ScoredRow<Source> operands[rows];
+  typename Source::Row operands[rows];
   CUEMBED_UNROLL
   for (int r = 0; r < rows; ++r) {
-    operands[r] = {source.locate(min(first_row + r * thread.groups, plan.results - 1), 0)};
+    operands[r] = source.locate(min(first_row + r * thread.groups, plan.results - 1), 0);
   }
   if (blockIdx.x < plan.early_blocks) {
     const int stop = min(thread.end, thread.begin + depth * step);
     for (int column = thread.begin + thread.member * N; column < stop; column += step) {
       CUEMBED_UNROLL
-      for (int r = 0; r < rows; ++r) prefetch_early(source.address(operands[r].row, column));
+      for (int r = 0; r < rows; ++r) prefetch_line(source.address(operands[r], column));
     }
   }
   await_earlier_kernels();
@@ -154,7 +149,7 @@ __global__ void score_few_kernel(const Source source, const InFloats vector, con
   const bool writes = groups.member() == 0 && result < plan.results;
   T* const plain_out = computed_now(
       writes && out.dtype == dtype_of<T>() ? static_cast<T*>(out.data) + result : nullptr);
-  prefetch_early(values);
+  prefetch_line(values);
   await_earlier_kernels();
 
   Wide<T> total = dot(cast<Wide<T>>(source.template read<N>(values, 0)),
@@ -190,7 +185,7 @@ __global__ void __launch_bounds__(gemv_threads, blocks_that_fit(gemv_threads, ge
   if (blockIdx.x < plan.early_blocks) {
     const int stop = min(thread.end, thread.begin + depth * thread.groups);
     for (int row = thread.begin + thread.group; row < stop; row += thread.groups) {
-      prefetch_early(source.locate(row, 0) + column);
+      prefetch_line(source.locate(row, 0) + column);
     }
   }
   await_earlier_kernels();

@@ -1,4 +1,4 @@
-// The scratch of a group index add. Plain C++, as scratch.hpp is.
+// The scratch of a group index add. This is plain C++, so it needs neither nvcc nor a device.
 #pragma once
 
 #include "cuembed/detail/cuda/scratch/parts.hpp"

@@ -34,9 +34,7 @@ inline Cache lay_out_cache(Arena& arena, InMatrix table, std::int64_t cache_rows
   view.counters = arena.take<CacheCounters>(1);
   view.slots = arena.take<CacheSlot>(slots);
   view.wanted = arena.take<std::uint32_t>(slots);
-  // Only a table that was given as writable can have changed rows.
-  view.host.rows = {const_cast<void*>(table.data), table.dtype, table.rows, table.width,
-                    table.stride};
+  view.host.rows = as_writable(table);
   // The slots lie a whole number of elements from the table, so that one view can span both.
   const int size = size_of(table.dtype);
   char* const bytes = arena.take<char>((slots * table.width + 1) * size);

@@ -1,7 +1,7 @@
 // The passes that take a batch through the caches of its tables. Each is a job of lists.hpp.
 //
-//   FindRows       notes the use of the rows that are cached; the others ask their bucket for a
-//   slot AdmitRows      gives the slots out, with one thread for each bucket that was asked
+//   FindRows       notes the use of the rows that are cached; the others ask for a slot
+//   AdmitRows      gives the slots out, with one thread for each bucket that was asked
 //   MoveRows       writes the evicted rows back and fetches the new ones; see moves.hpp
 //   FindNewRows    looks again for the entries that were missing
 //
@@ -72,10 +72,9 @@ CachePass take_cache_pass(Memory& memory, const Tables& tables, const TableLooku
 struct BeginPass {
   CachePass pass;
 
-  CUEMBED_HD void operator()(std::int64_t table, ThreadGroup /*group*/,
-                             CacheCounts& /*counts*/) const {
+  CUEMBED_HD void operator()(std::int32_t table) const {
     if (table == 0) *pass.missing.count = *pass.asked.count = *pass.moves.count = 0;
-    const CacheView* cache = pass.lookups.tables.table(static_cast<int>(table)).cache;
+    const CacheView* cache = pass.lookups.tables.table(table).cache;
     if (cache == nullptr || pass.purpose != Purpose::forward) return;
     store_relaxed(cache->counters->clock, load_relaxed(cache->counters->clock) + 2);
   }

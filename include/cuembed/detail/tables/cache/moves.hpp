@@ -98,27 +98,21 @@ struct EmptySlot {
   }
 };
 
-// These two run once, as lists of one item.
+// These two run once, under `for_each`.
 
 template <class T>
 struct SetValue {
   T* target;
   T value;
 
-  CUEMBED_HD void operator()(std::int64_t /*only*/, ThreadGroup /*group*/,
-                             CacheCounts& /*counts*/) const {
-    *target = value;
-  }
+  CUEMBED_HD void operator()(std::int32_t /*only*/) const { *target = value; }
 };
 
 struct WriteStats {
   const CacheCounters* counters;
   CacheStats* stats;
 
-  CUEMBED_HD void operator()(std::int64_t /*only*/, ThreadGroup /*group*/,
-                             CacheCounts& /*counts*/) const {
-    *stats = counters->stats();
-  }
+  CUEMBED_HD void operator()(std::int32_t /*only*/) const { *stats = counters->stats(); }
 };
 
 }  // namespace cuembed::detail

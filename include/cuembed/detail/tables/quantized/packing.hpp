@@ -14,9 +14,7 @@
 namespace cuembed::detail {
 
 /// Calls `f(column, columns)` for this member's share. No two members share a byte of codes.
-#if defined(__CUDACC__)
-#pragma nv_exec_check_disable
-#endif
+CUEMBED_CALLS_EITHER_SIDE
 template <class Team, class F>
 CUEMBED_HD void for_own_columns(const Team& team, int width, const F& f) {
   int column = team.member() * Team::block;
