@@ -41,6 +41,8 @@ void for_each_knob(Tuning& tuning, const F& f) {
   f("sort.min_items", tuning.sort.min_items);
   f("overlap.max_keys", tuning.overlap.max_keys);
   f("overlap.busy_bytes", tuning.overlap.busy_bytes);
+  f("alignment.split_cost", tuning.alignment.split_cost);
+  f("alignment.padding_cost", tuning.alignment.padding_cost);
   f("cached_bytes", tuning.cached_bytes);
   f("finish_warps", tuning.finish_warps);
   f("finish_elements", tuning.finish_elements);

@@ -51,7 +51,7 @@ TEST_P(UnknownEnum, Mode) {
 }
 
 TEST_P(UnknownEnum, ModeOfAFeature) {
-  expect_refused("mode", [&] { TableSet<double>(Cpu{}, {table}, {{0, bad_mode}}, storage); });
+  expect_refused("mode", [&] { TableSet(Cpu{}, std::vector{table}, {{0, bad_mode}}, storage); });
 }
 
 TEST_P(UnknownEnum, Sums) {

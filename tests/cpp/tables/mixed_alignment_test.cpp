@@ -1,5 +1,5 @@
 // On the GPU, a large batch splits a set's launches by alignment and pads its output's columns.
-#include "cuembed/detail/cuda/scratch/operations.hpp"
+#include "cuembed/detail/cuda/tuning/tuning_table.hpp"
 #include "support/device_set.hpp"
 
 namespace cuembed::test {
@@ -7,9 +7,19 @@ namespace {
 
 CUEMBED_TEST_SUITE(MixedAlignment, Where::gpu);
 
-struct LargeBatch {
+/// While this lives, splitting and padding count as free, so that a small batch does both.
+struct FreeAlignment {
+  FreeAlignment() {
+    for (auto& tuning : detail::cuda::tuning_table()) tuning.alignment = {0, 0};
+  }
+  ~FreeAlignment() { detail::cuda::tuning_table() = before; }
+
+  std::vector<detail::cuda::Tuning> before = detail::cuda::tuning_table();
+};
+
+struct MixedBatch {
   /// The odd table comes first, so that it shifts the columns of all the others.
-  explicit LargeBatch(DType dtype) {
+  explicit MixedBatch(DType dtype) {
     for (const std::int64_t width : {3, 128, 6, 520}) {
       model.tables.push_back(whole_numbers(300 + width, width, {dtype}, width));
     }
@@ -25,10 +35,17 @@ struct LargeBatch {
 };
 
 TEST_P(MixedAlignment, ForwardBackwardAndStepMatchTheReferenceWithinTheirScratch) {
+  const FreeAlignment free;
   for (const DType dtype : {DType::float16, DType::float32}) {
-    const auto [model, batch, grad_output] = LargeBatch(dtype);
-    ASSERT_GE(batch.nnz() * 657 / 4, detail::cuda::min_split_elements);
+    const auto [model, batch, grad_output] = MixedBatch(dtype);
     const DeviceSet set(backend, model);
+    if (dtype == DType::float32) {
+      const DeviceBags bags(backend.where, batch);
+      const auto& tables = set.as<float>();
+      ASSERT_TRUE(detail::cuda::pads_output(
+          detail::cuda::tuning_table()[0].alignment, tables,
+          detail::make_lookups(detail::Operation::forward, tables, bags.view), dtype));
+    }
     const OwnedTransposed owned = set.forward_and_transpose(batch);
     EXPECT_TRUE(matches(owned.output, reference::forward(model, batch), DType::float32));
 

@@ -23,7 +23,7 @@ DATA = Path(__file__).parents[1] / "data"
 
 
 def assert_same_bits(first, second):
-    assert_close(first[0].state_dict(), second[0].state_dict(), rtol=0, atol=0)
+    assert_close(first[0].state_dict(), second[0].state_dict(), rtol=0, atol=0, check_device=False)
 
 
 def by_torch_save(source, target, folder):

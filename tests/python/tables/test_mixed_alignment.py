@@ -1,7 +1,7 @@
-"""Large batches over tables of mixed widths and alignment.
+"""Tables of mixed widths and alignment.
 
-Only from 2^22 elements on does a GPU split its launches by alignment, and go through a padded copy
-of the output or of its gradient. Each batch here is just above that size.
+For a large batch, a GPU splits its launches by alignment, and goes through a padded copy of the
+output or of its gradient. These tests tune it to do so for their small ones.
 """
 
 import numpy as np
@@ -12,7 +12,8 @@ from support.mixed_sets import check_cached_like_plain, mixed_set, set_type
 from support.sets import SetReference, check_set, make_model, make_set_batch, set_bags
 from support.updates import check_steps
 
-SPLIT_ELEMENTS = 2**22
+from cuembed import _core
+
 # Odd widths stand before and between aligned ones, and the wide rows take several warps each.
 WIDTHS = [3, 128, 5, 264, 50, 1032]
 SHAPES = list(zip([40, 300, 7, 90, 200, 60], WIDTHS, strict=True))
@@ -34,10 +35,16 @@ KINDS = {
 }
 
 
-def large_batch(rng, model, layout, samples=83):
+@pytest.fixture(autouse=True)
+def split_and_pad_always():
+    knobs = _core.tuning_for(90)
+    _core.use_tuning(knobs | {"alignment.split_cost": 0, "alignment.padding_cost": 0})
+    yield
+    _core.use_tuning(knobs)
+
+
+def mixed_batch(rng, model, layout, samples=83, hotness=12):
     """Its number of samples is no multiple of the rows that the padded copy moves at a time."""
-    widths = [table.shape[1] for table in model.tables]
-    hotness = int(SPLIT_ELEMENTS / np.mean(widths) / samples / len(model.features)) + 1
     lengths = np.full((len(model.features), samples), hotness)
     if layout != "fixed":
         # The widest table gets few entries, which spares a CPU and the reference most of the work.
@@ -45,7 +52,6 @@ def large_batch(rng, model, layout, samples=83):
         lengths[-1] = 2
         lengths[:, 0] += lengths[:, 1]
         lengths[:, 1] = 0
-    assert lengths.sum() * np.mean(widths) > SPLIT_ELEMENTS
     return make_set_batch(rng, model, layout, lengths)
 
 
@@ -64,14 +70,14 @@ def large_batch(rng, model, layout, samples=83):
 def test_forward_and_backward(backend, kinds, layout, modes):
     rng = seeded(kinds, modes)
     model, tables = mixed_set(backend, rng, KINDS[kinds], SHAPES, modes)
-    check_set(backend, model, large_batch(rng, model, layout), set_type(KINDS[kinds]), None, tables)
+    check_set(backend, model, mixed_batch(rng, model, layout), set_type(KINDS[kinds]), None, tables)
 
 
 @pytest.mark.parametrize(("kinds", "dtype"), [("quantized", "float32"), ("float16", "float64")])
 def test_forward_into_part_of_a_wider_array(backend, kinds, dtype):
     rng = seeded(kinds)
     model, tables = mixed_set(backend, rng, KINDS[kinds], SHAPES, "sum+max")
-    batch = large_batch(rng, model, "csr")
+    batch = mixed_batch(rng, model, "csr")
     expected = SetReference(model, batch).forward().values
     whole = backend.nans((len(expected), sum(WIDTHS) + 3), dtype)
     tables.forward(**set_bags(backend, model, batch), out=whole[:, 1:-2])
@@ -92,7 +98,7 @@ def test_forward_into_part_of_a_wider_array(backend, kinds, dtype):
 def test_steps(backend, kinds, modes, rules):
     rng = seeded(kinds, modes)
     model, tables = mixed_set(backend, rng, KINDS[kinds], SHAPES, modes)
-    batch = large_batch(rng, model, "csr")
+    batch = mixed_batch(rng, model, "csr")
     check_steps(backend, rules, model, tables, batch, grad_dtype=set_type(KINDS[kinds]))
 
 
@@ -100,5 +106,5 @@ def test_steps(backend, kinds, modes, rules):
 def test_cached_tables_train_like_plain_ones(backend, rule):
     rng = seeded(rule)
     model = make_model(rng, SHAPES, "sum+max")
-    batch = large_batch(rng, model, "csr")
+    batch = mixed_batch(rng, model, "csr")
     check_cached_like_plain(backend, rng, model, KINDS["cached"], batch, rule)

@@ -98,11 +98,9 @@ struct FeatureMap {
 
   const FeatureInfo* features = nullptr;
   Divisor batch = Divisor(1);
-  /// Without `features`, the bag of row 0.
-  std::uint32_t first_bag = 0;
 
   CUEMBED_HD Result find(std::uint32_t bag) const {
-    if (features == nullptr) return {bag - first_bag, 0, 0, true};
+    if (features == nullptr) return {bag, 0, 0, true};
     const std::uint32_t number = batch.divide(bag);
     const FeatureInfo& feature = features[number];
     return {bag - number * batch.value(), feature.column, feature.padded_column,

@@ -33,7 +33,7 @@ void with_gradient_source([[maybe_unused]] Ctx& context, const Tables& tables,
   const bool has_columns = tables.is_set() && tables.mode() != Mode::concat;
   FeatureMap map{has_columns ? tables.view.features : nullptr, Divisor(grad_output.rows)};
   if constexpr (Traits::may_be_set && Ctx::on_gpu) {
-    if (cuda::pads_columns(tables, shape, grad_output.rows)) {
+    if (cuda::pads_columns(context.tuning.alignment, tables, shape, false, grad_output.rows)) {
       const CopyColumns pad = take_padded(context, tables, grad_output, true);
       for_each(context, pad.calls(), pad);
       grad_output = InMatrix(pad.padded).as<T>();

@@ -23,10 +23,12 @@ void pool_formats(Ctx& context, const Tables& tables, const Pooling& pooling) {
 
 template <class Traits, class Ctx>
 void pool_tables(Ctx& context, const Tables& tables, Pooling pooling) {
+  [[maybe_unused]] const OutMatrix out = pooling.out;
   if constexpr (Traits::may_be_set) {
-    const OutMatrix out = pooling.out;
     if (pooling.lookups.is_concat && pooling.lookups.all.partial) zero_rows(context, out);
-    if (Ctx::on_gpu && cuda::pads_output(tables, pooling.lookups, out.dtype)) {
+  }
+  if constexpr (Traits::may_be_set && Ctx::on_gpu) {
+    if (cuda::pads_output(context.tuning.alignment, tables, pooling.lookups, out.dtype)) {
       const std::size_t lasting = context.mark();
       const CopyColumns unpad = take_padded(context, tables, out, false);
       pooling.out = unpad.padded;

@@ -51,6 +51,16 @@ struct Keeps {
   CUEMBED_HD static float row_decay() { return 0; }
 };
 
+/// Returns `kept * weight - change`. If `change` is a product too, the GPU's compiler may fuse
+/// either one with the subtraction, and would choose differently from kernel to kernel.
+template <class Real>
+CUEMBED_HD Real scaled_minus(Real kept, Real weight, Real change) {
+#if defined(__CUDA_ARCH__)
+  if constexpr (std::is_same_v<Real, float>) return __fmaf_rn(kept, weight, -change);
+#endif
+  return kept * weight - change;
+}
+
 /// An update that scales the weight and subtracts a multiple of the gradient. The GPU has a faster
 /// path for these.
 template <class Real>
@@ -59,7 +69,7 @@ struct ScaledStep {
   Real scale;
 
   CUEMBED_HD void operator()(Real& weight, Real grad, Real* /*state*/) const {
-    weight = kept * weight - scale * grad;
+    weight = scaled_minus(kept, weight, scale * grad);
   }
 };
 
@@ -90,9 +100,14 @@ CUEMBED_HD Real quick_divide(Real dividend, Real divisor) {
   return dividend == 0 ? 0 : dividend / divisor;
 }
 
+/// Returns `dividend / (sqrt(square) + eps)`, or zero for a dividend of zero.
 template <class Real>
 CUEMBED_HD Real over_root(Real dividend, Real square, Real eps) {
-  return dividend == 0 ? 0 : quick_divide(dividend, quick_sqrt(square) + eps);
+#if defined(__CUDA_ARCH__)
+  if constexpr (std::is_same_v<Real, float>)
+    return quick_divide(dividend, quick_sqrt(square) + eps);
+#endif
+  return dividend == 0 ? 0 : dividend / (std::sqrt(square) + eps);
 }
 
 /// It selects, so that an infinite weight does not become NaN through a decay of zero.

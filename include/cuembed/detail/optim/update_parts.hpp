@@ -59,9 +59,10 @@ struct UpdateParts {
   CUEMBED_HD Source source_of([[maybe_unused]] int table) const {
     Source own = source;
     if constexpr (std::is_same_v<Source, GradientRows<G>>) {
-      if (stored != nullptr) {
+      if (stored != nullptr && stored[table].values.rows > 0) {
         own.matrix = stored[table].values.template as<G>();
-        own.map.first_bag = static_cast<std::uint32_t>(stored[table].first_position);
+        // The entries name their rows by position among all the gradients.
+        own.matrix.data = own.matrix.row(-stored[table].first_position);
       }
     }
     return own;

@@ -50,8 +50,10 @@ struct UpdateRows {
   bool has_misses = false;
   const CacheView* cache = nullptr;
   Real inverse_width = 1 / static_cast<Real>(out.width);
-  // `begin` sets these three.
+  // `begin` sets the rest.
   Real row_decay = 0;
+  /// The update of every row, for a rule that `is_scaled_step` and has no row state.
+  ScaledStep<Real> common_step = {};
   typename Rule::template Formula<Real> formula = {};
   Noise noise = {};
 
@@ -60,7 +62,13 @@ struct UpdateRows {
     const std::int64_t number = *inputs.step_count + 1;
     noise = Noise::of(is_stochastic ? *inputs.seed : 0, number, table);
     rule.template make_formula<Real>(formula, *inputs.lr, number);
-    formula.visit([&](const auto& own) { row_decay = own.row_decay(); });
+    formula.visit([&](const auto& own) {
+      using Formula = std::decay_t<decltype(own)>;
+      row_decay = own.row_decay();
+      if constexpr (Formula::has_scaled_step && !Formula::has_row_state) {
+        common_step = own.scaled_step(0);
+      }
+    });
   }
 
   CUEMBED_HD bool has_row_state() const { return rule.shape.has_row_state; }
@@ -77,25 +85,23 @@ struct UpdateRows {
     return squares_of(fma(row_decay, load_weights<Math, N>(locate(target), column), grad));
   }
 
-  /// With `scaled_steps_only`, the code of the other rules is left out.
-  template <bool scaled_steps_only = false>
   CUEMBED_HD float next_row_state(Real row_state, Real squares) const {
     formula.visit([&](const auto& own) {
-      using Formula = std::decay_t<decltype(own)>;
-      if constexpr (Formula::has_row_state && (Formula::has_scaled_step || !scaled_steps_only)) {
+      if constexpr (std::decay_t<decltype(own)>::has_row_state) {
         row_state = own.update_row(row_state, squares * inverse_width);
       }
     });
     return static_cast<float>(row_state);
   }
 
-  /// For a rule that `is_scaled_step`.
-  CUEMBED_HD ScaledStep<Real> scaled_step(Real row_state) const {
-    ScaledStep<Real> step{};
+  /// Calls `f` with the formula if that has row state and a scaled step, which then differs from
+  /// row to row.
+  template <class F>
+  CUEMBED_HD void with_row_steps(const F& f) const {
     formula.visit([&](const auto& own) {
-      if constexpr (std::decay_t<decltype(own)>::has_scaled_step) step = own.scaled_step(row_state);
+      using Formula = std::decay_t<decltype(own)>;
+      if constexpr (Formula::has_scaled_step && Formula::has_row_state) f(Formula(own));
     });
-    return step;
   }
 
   /// For prefetching. Calls `f(address in row 0, bytes from row to row)` for each array that a
@@ -202,7 +208,9 @@ struct UpdateRows {
                          const vec<Real, N>& grad, Real row_state) const {
     vec<Real, N> weights = load_weights<Math, N>(row, column);
     if (rule.is_scaled_step) {
-      apply<0>(scaled_step(row_state), row, column, weights, grad, row_state);
+      ScaledStep<Real> step = common_step;
+      with_row_steps([&](const auto& own) { step = own.scaled_step(row_state); });
+      apply<0>(step, row, column, weights, grad, row_state);
     } else {
       formula.visit([&](const auto& own) {
         using Formula = std::decay_t<decltype(own)>;

@@ -167,7 +167,12 @@ void gather_reduce_parts(CudaContext& context, const Parts& parts, const PartsSh
   // Each turn takes the least aligned of the parts that are left, and all that load as those do.
   for (unsigned left = shape.access_widths; left != 0;) {
     const unsigned least = left & (0 - left);
-    unsigned chosen = splits_by_alignment(shape) ? least : left;
+    // The others get launches of their own only if the batch is large enough to repay them, or if
+    // each part is to be summed as it would be alone.
+    const double cost = narrow_load_cost(shape, std::is_same_v<Items, BagItems>, load_width(least),
+                                         load_width(widest_access_of(shape)));
+    const bool splits = shape.sizes != nullptr || cost > context.tuning.alignment.split_cost;
+    unsigned chosen = splits ? least : left;
     for (unsigned access = least; access <= left; access *= 2) {
       if (load_width(access) == load_width(least)) chosen |= access;
     }

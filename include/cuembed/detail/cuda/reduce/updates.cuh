@@ -103,25 +103,13 @@ class FastUpdate {
   /// Each of `rows` is the one that the constructor loaded, or `no_segment`.
   __device__ __forceinline__ void update(const Rows& rows, bool active,
                                          const vec<typename Job::State, count>& sums) {
-    const SlicedGrid& grid = Job::own().grid;
-    if (sink().has_row_state() && has_one_slice(grid)) {
-      const LaneGroups groups{grid.lane_bits};
-      vec<Real, count> squares;
-      CUEMBED_UNROLL
-      for (int i = 0; i < count; ++i) squares[i] = active ? squares_of(sums[i].sum) : 0;
-      if (const Real decay = sink().row_decay; decay != 0 && active) {
+    auto steps = vec<ScaledStep<Real>, count>::filled(sink().common_step);
+    if (sink().has_row_state()) {
+      sink().with_row_steps([&](const auto& formula) {
+        if (has_one_slice(Job::own().grid)) this->update_row_states(formula, rows, active, sums);
         CUEMBED_UNROLL
-        for (int i = 0; i < count; ++i) {
-          squares[i] = squares_of(fma(decay, cast<Real>(weights_[i]), sums[i].sum));
-        }
-      }
-      squares = groups.sum(squares, all_lanes);
-      CUEMBED_UNROLL
-      for (int i = 0; i < count; ++i) {
-        row_states_[i] = sink().template next_row_state<true>(row_states_[i], squares[i]);
-        if (rows[i] != no_segment && groups.member() == 0)
-          *in_global(sink().state.rows + rows[i]) = row_states_[i];
-      }
+        for (int i = 0; i < count; ++i) steps[i] = formula.scaled_step(row_states_[i]);
+      });
     }
     Rows key_rows = rows;
     if (is_16_bit_float<T> && sink().cache != nullptr && sink().is_stochastic) {
@@ -132,10 +120,9 @@ class FastUpdate {
     CUEMBED_UNROLL
     for (int i = 0; i < count; ++i) {
       if (rows[i] == no_segment || !active) continue;
-      const ScaledStep<Real> step = sink().scaled_step(row_states_[i]);
       vec<Real, N> weights = cast<Real>(weights_[i]);
       CUEMBED_UNROLL
-      for (int k = 0; k < N; ++k) step(weights[k], sums[i].sum[k], nullptr);
+      for (int k = 0; k < N; ++k) steps[i](weights[k], sums[i].sum[k], nullptr);
       store_output(address(rows[i]),
                    sink().template rounded<PortableMath, T>(key_rows[i], column_, weights));
     }
@@ -144,6 +131,33 @@ class FastUpdate {
  private:
   __device__ static const auto& sink() { return Job::own().sink.sink; }
   __device__ T* address(std::uint32_t row) const { return Job::own().sink.fast.at(row, column_); }
+
+  /// For rows that lie within one lane group. Wider ones have had a pass of their own for this.
+  template <class Formula>
+  __device__ __forceinline__ void update_row_states(const Formula& formula, const Rows& rows,
+                                                    bool active,
+                                                    const vec<typename Job::State, count>& sums) {
+    const LaneGroups groups{Job::own().grid.lane_bits};
+    vec<Real, count> squares;
+    CUEMBED_UNROLL
+    for (int i = 0; i < count; ++i) squares[i] = active ? squares_of(sums[i].sum) : 0;
+    if (const Real decay = formula.row_decay(); decay != 0) {
+      CUEMBED_UNROLL
+      for (int i = 0; i < count; ++i) {
+        squares[i] = active ? squares_of(fma(decay, cast<Real>(weights_[i]), sums[i].sum)) : 0;
+      }
+    }
+    squares = groups.sum(squares, all_lanes);
+    CUEMBED_UNROLL
+    for (int i = 0; i < count; ++i) {
+      const auto state =
+          static_cast<float>(formula.update_row(row_states_[i], squares[i] * sink().inverse_width));
+      row_states_[i] = state;
+      if (rows[i] != no_segment && groups.member() == 0) {
+        *in_global(sink().state.rows + rows[i]) = state;
+      }
+    }
+  }
 
   int column_;
   vec<vec<T, N>, count> weights_;

@@ -10,14 +10,26 @@
 
 namespace cuembed::detail::cuda {
 
-/// Whether a set's output, or its gradient, goes through the padded form: only if its columns
-/// would keep some table from the loads that the table allows.
-inline bool pads_columns(const Tables& tables, const PartsShape& shape, std::int64_t rows) {
-  const int widest = 1 << (bit_width(shape.access_widths) - 1);
-  return tables.is_set() && splits_by_alignment(shape) &&
-         columns_per_lane(tables.column_access_width, shape.element_bytes) <
-             columns_per_lane(widest, shape.element_bytes) &&
+/// Whether a set's output, or its gradient, of `rows` rows goes through the padded form. It does if
+/// its own columns would cost more in narrow loads than the copy and the extra launches do.
+inline bool pads_columns(AlignmentTuning tuning, const Tables& tables, const PartsShape& shape,
+                         bool is_forward, std::int64_t rows) {
+  if (!tables.is_set()) return false;
+  const double bytes =
+      static_cast<double>(rows) * static_cast<double>(tables.padded_columns * shape.element_bytes);
+  return narrow_load_cost(shape, is_forward, tables.column_access_width, widest_access_of(shape)) >
+             tuning.split_cost + tuning.padding_cost * bytes &&
          (rows / CopyColumns::rows_each + 1) * tables.padded_columns <= INT32_MAX;
+}
+
+/// Scratch allows for the padded form whenever any GPU might use it. It ignores the cost of the
+/// copy, so that what is enough for one batch is enough for every smaller one.
+inline AlignmentTuning most_eager_alignment() {
+  AlignmentTuning least{INT32_MAX, 0};
+  for (const Tuning& tuning : tuning_table()) {
+    least.split_cost = std::min(least.split_cost, tuning.alignment.split_cost);
+  }
+  return least;
 }
 
 /// Scratch is sized before the output's type is known. It allows for the type of the sums.
@@ -25,9 +37,11 @@ inline DType widest_padded_type(const Tables& tables) {
   return common_type(tables.dtype, DType::float32);
 }
 
-inline bool pads_output(const Tables& tables, const TableLookups& lookups, DType out) {
+inline bool pads_output(AlignmentTuning tuning, const Tables& tables, const TableLookups& lookups,
+                        DType out) {
   const auto gains = [&](const FormatGroup& group) {
-    return pads_columns(tables, feature_parts(tables, group, lookups.items()), lookups.batch);
+    return pads_columns(tuning, tables, feature_parts(tables, group, lookups.items()), true,
+                        lookups.batch);
   };
   return tables.is_set() && size_of(out) <= size_of(widest_padded_type(tables)) &&
          std::any_of(tables.formats.begin(), tables.formats.end(), gains);
@@ -40,7 +54,8 @@ inline void count_pooling(Arena& arena, const Tables& tables, const TableLookups
     return count_pooling(arena, lookups.all, tables.mode(), row);
   }
   const std::size_t lasting = arena.mark();
-  if (const DType type = widest_padded_type(tables); pads_output(tables, lookups, type)) {
+  const DType type = widest_padded_type(tables);
+  if (pads_output(most_eager_alignment(), tables, lookups, type)) {
     take_padded(arena, tables, {nullptr, type, lookups.batch, 0, 0}, false);
   }
   for (const FormatGroup& group : tables.formats) {
@@ -108,7 +123,9 @@ inline PartsShape count_gradient_source(Arena& arena, Operation operation, const
   check_index_count(operation, nnz);
   checked_row_shape(operation, tables.tables[0].matrix);
   const PartsShape shape = table_parts(tables, grad_output.dtype, nnz);
-  if (pads_columns(tables, shape, grad_output.rows)) take_padded(arena, tables, grad_output, true);
+  if (pads_columns(most_eager_alignment(), tables, shape, false, grad_output.rows)) {
+    take_padded(arena, tables, grad_output, true);
+  }
   return shape;
 }
 

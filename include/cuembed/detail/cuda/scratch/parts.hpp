@@ -7,11 +7,20 @@
 
 namespace cuembed::detail::cuda {
 
-/// A launch has one load width. Parts that allow different ones get launches of their own if the
-/// batch is large enough to repay them, and otherwise all take the narrowest.
-inline bool splits_by_alignment(const PartsShape& shape) {
-  const double mean_width = static_cast<double>(shape.total_width) / shape.count;
-  return static_cast<double>(shape.items) * mean_width >= min_split_elements;
+/// A launch has one load width. This estimates the time that parts aligned for `wide` columns lose
+/// by loading `narrow` ones, in the unit of `AlignmentTuning`. On an H200, such a load cost twice
+/// as much for 16-bit numbers as for float32, and four times as much in backward as in forward.
+inline double narrow_load_cost(const PartsShape& shape, bool is_forward, int narrow, int wide) {
+  const int bytes = shape.element_bytes;
+  const double elements =
+      static_cast<double>(shape.items) * static_cast<double>(shape.total_width) / shape.count;
+  const double extra_loads =
+      elements / columns_per_lane(narrow, bytes) - elements / columns_per_lane(wide, bytes);
+  return extra_loads * (bytes == 2 ? 2 : 1) * (is_forward ? 1 : 4);
+}
+
+inline int widest_access_of(const PartsShape& shape) {
+  return 1 << (bit_width(shape.access_widths) - 1);
 }
 
 enum class Pass : std::uint8_t {

@@ -67,6 +67,15 @@ struct OverlapTuning {
   int busy_bytes;
 };
 
+/// What it costs to give a set's tables of different alignment the loads that each allows. The unit
+/// is the time that one more narrow load adds to a forward on float32 tables, about 0.4 ps.
+struct AlignmentTuning {
+  /// For the launches of one more load width.
+  int split_cost;
+  /// For each byte of the output that is copied to or from its padded form.
+  int padding_cost;
+};
+
 inline constexpr int sort_digit_bits = 8;
 inline constexpr int sort_digits = 1 << sort_digit_bits;
 /// The most blocks of a cluster, and the blocks of a grid that add their histograms into one.
@@ -96,6 +105,7 @@ struct Tuning {
   ChunkTuning update;
   PhaseTuning sort;
   OverlapTuning overlap;
+  AlignmentTuning alignment;
   /// Backward halves its column slices if one slice of the output gradient has more bytes than
   /// this, so that it stays in the L2 cache.
   int cached_bytes;
@@ -104,10 +114,6 @@ struct Tuning {
   int finish_warps;
   int finish_elements;
 };
-
-/// The elements that a set's batch must read before its tables of different alignment get launches
-/// of their own. Below this, the extra launches cost more than narrow loads do.
-inline constexpr int min_split_elements = 1 << 22;
 
 inline constexpr int segment_block_warps = 2;
 inline constexpr int segment_threads = segment_block_warps * warp_lanes;

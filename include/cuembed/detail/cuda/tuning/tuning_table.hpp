@@ -49,6 +49,8 @@ inline std::vector<Tuning>& tuning_table() {
         t.sort.min_items = 8;
         t.overlap.max_keys = 1600000;
         t.overlap.busy_bytes = 25165824;
+        t.alignment.split_cost = 30000000;
+        t.alignment.padding_cost = 2;
         t.cached_bytes = 25165824;
         t.finish_warps = 4224;
         t.finish_elements = 256;

@@ -46,7 +46,7 @@ struct Adam {
     CUEMBED_HD void operator()(Real& w, Real g, Real* state) const {
       state[0] += mean_gain * (g - state[0]);
       state[1] += square_gain * (g * g - state[1]);
-      w = kept * w - rate * detail::over_root(state[0], state[1], eps);
+      w = detail::scaled_minus(kept, w, rate * detail::over_root(state[0], state[1], eps));
     }
   };
 };

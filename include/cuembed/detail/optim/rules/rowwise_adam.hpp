@@ -40,7 +40,8 @@ struct RowwiseAdam {
 
     CUEMBED_HD void operator()(Real& w, Real g, Real* state) const {
       state[0] += adam.mean_gain * (g - state[0]);
-      w = adam.kept * w - adam.rate * detail::over_root(state[0], state[1], adam.eps);
+      const Real direction = detail::over_root(state[0], state[1], adam.eps);
+      w = detail::scaled_minus(adam.kept, w, adam.rate * direction);
     }
   };
 };
