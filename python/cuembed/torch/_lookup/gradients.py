@@ -89,7 +89,7 @@ class Gradients:
         if known is not None and known[0] == capture:
             return known[1]
         _, nnz, _, table_set, unweighted = self.transposed
-        capacities = [min(nnz, rows) for rows in self.transposed.num_rows()] if capture else None
+        capacities = tuple(min(nnz, n) for n in self.transposed.num_rows()) if capture else None
         # The sums are kept, and may later be used where tensors of inference mode are refused.
         with torch.inference_mode(False), torch.no_grad():
             grads = self._backward(True, capacities, wide_type(self.grad_output.dtype))
@@ -117,7 +117,7 @@ class Gradients:
     ) -> list[Any]:
         t, _, _, table_set, _ = self.transposed
         bound = table_set.bound if table_set else None
-        unset = [None] * len(table_set.tables) if table_set else [None]
+        unset = (None,) * len(table_set.tables) if table_set else (None,)
         return backward_each(
             bound, self.grad_output, t, compressed, capacities or unset, unset, False, dtype, None
         )
