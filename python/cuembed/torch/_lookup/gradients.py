@@ -57,11 +57,11 @@ class Gradients:
         self.grad_output = grad_output
         self.transposed = transposed
         # The result of `sums`, with its `capture_of`. Another CUDA graph must compute its own.
-        self._sums: tuple[int, list[SparseGrad]] | None = None
+        self._sums: tuple[int, Sequence[SparseGrad]] | None = None
 
     def dense(self, needed: Sequence[bool]) -> list[Tensor | None]:
         if self.transposed.unweighted is None and all(needed):
-            return self._backward()
+            return list(self._backward())
         return [
             _to_dense(grad, self.grad_output.dtype) if is_needed else None
             for grad, is_needed in zip(self.sums(), needed, strict=True)
@@ -83,7 +83,7 @@ class Gradients:
             return [(grad.rows, grad.values) for grad in self._backward(compressed=True)]
         return [(grad.rows, grad.values.to(self.grad_output.dtype)) for grad in self.sums()]
 
-    def sums(self) -> list[SparseGrad]:
+    def sums(self) -> Sequence[SparseGrad]:
         """Each table's compressed gradient, not rounded to a 16-bit type. It is computed once."""
         capture, known = capture_of(self.grad_output.device), self._sums
         if known is not None and known[0] == capture:
@@ -114,7 +114,7 @@ class Gradients:
 
     def _backward(
         self, compressed: bool = False, capacities: Any = None, dtype: torch.dtype | None = None
-    ) -> list[Any]:
+    ) -> Sequence[Any]:
         t, _, _, table_set, _ = self.transposed
         bound = table_set.bound if table_set else None
         unset = (None,) * len(table_set.tables) if table_set else (None,)
