@@ -10,10 +10,10 @@ from types import SimpleNamespace
 
 import numpy as np
 import torch
-from cases import SUITE, Case
-from timing import GpuTimer, Timer
+from support.cases import SUITE, Case
+from support.timing import GpuTimer, Timer
+from support.workload import fill_uniform, ranks_without_repeats
 from torch import Tensor
-from workload import fill_uniform, ranks_without_repeats
 
 import cuembed
 

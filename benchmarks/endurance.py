@@ -11,13 +11,13 @@ from dataclasses import replace
 from pathlib import Path
 
 import torch
-from cases import CPU_SUITE, SUITE, Case
-from measure import gpu_memory
-from python_apis import Ours
-from reference import check_step, exact_step
-from timing import GpuTimer, Timer
+from support.cases import CPU_SUITE, SUITE, Case
+from support.measure import gpu_memory
+from support.python_apis import Ours
+from support.reference import check_step, exact_step
+from support.timing import GpuTimer, Timer
+from support.workload import make_workload
 from torch import Tensor
-from workload import make_workload
 
 import cuembed
 import cuembed.torch

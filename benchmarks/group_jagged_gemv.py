@@ -4,12 +4,10 @@ import argparse
 from collections.abc import Iterator
 from pathlib import Path
 
-import gemv
-import report
-import targets
 import torch
-from report import Result
-from timing import SPIN_CYCLES, GpuTimer, Timer, Work
+from support import gemv, report, targets
+from support.report import Result
+from support.timing import SPIN_CYCLES, GpuTimer, Timer, Work
 from torch import Tensor
 
 import cuembed

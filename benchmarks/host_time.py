@@ -4,14 +4,13 @@ import argparse
 import statistics
 import time
 
-import report
-import targets
 import torch
-from cases import Case
-from reference import Step, check_step, check_values, exact_step
-from timing import Work
+from support import report, targets
+from support.cases import Case
+from support.reference import Step, check_step, check_values, exact_step
+from support.timing import Work
+from support.workload import Workload, make_workload
 from torch.nn.functional import embedding_bag
-from workload import Workload, make_workload
 
 import cuembed
 

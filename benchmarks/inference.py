@@ -5,10 +5,10 @@ from functools import partial
 from statistics import geometric_mean
 
 import torch
-from cases import CPU_SUITE, SUITE
-from reference import check_values, exact_forward
-from timing import GpuTimer, Timer
-from workload import Workload, make_workload
+from support.cases import CPU_SUITE, SUITE
+from support.reference import check_values, exact_forward
+from support.timing import GpuTimer, Timer
+from support.workload import Workload, make_workload
 
 import cuembed
 

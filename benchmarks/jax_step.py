@@ -11,15 +11,14 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import report
-import targets
 import torch
-from cases import CPU_SUITE, SUITE, Case
 from jax import Array
-from reference import Step, check_values, exact_step
-from timing import GpuTimer, Timer
-from training import LR, row_checksums
-from workload import Workload, make_workload
+from support import report, targets
+from support.cases import CPU_SUITE, SUITE, Case
+from support.reference import Step, check_values, exact_step
+from support.timing import GpuTimer, Timer
+from support.training import LR, row_checksums
+from support.workload import Workload, make_workload
 
 import cuembed.jax
 
@@ -184,7 +183,7 @@ def main() -> int:
     suite = SUITE if on_gpu else [case for case in CPU_SUITE if case.dtype == torch.float32]
     cases = [case for case in suite if any(fnmatch(case.name, p) for p in args.cases)]
     if not cases or args.repeats < 1:
-        parser.error("--repeats must be positive, and --cases match one of those in cases.py")
+        parser.error("--repeats must be positive, and --cases match one in support/cases.py")
     timer = GpuTimer(args.repeats) if on_gpu else Timer(args.repeats)
     print(f"{jax.devices()[0].device_kind}, JAX {jax.__version__}")
     print(f"Microseconds, waited for / looped. An empty program takes {empty_program(timer)}")

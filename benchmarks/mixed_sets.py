@@ -4,7 +4,7 @@ import argparse
 from functools import partial
 
 import torch
-from timing import GpuTimer, Timer
+from support.timing import GpuTimer, Timer
 
 import cuembed
 

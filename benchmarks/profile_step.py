@@ -1,11 +1,11 @@
 """Runs one step of each case of the suite for a profiler. See README.md."""
 
 import torch
-from cases import SUITE
-from python_apis import Ours
-from reference import check_step, exact_step
-from timing import GpuTimer
-from workload import make_workload
+from support.cases import SUITE
+from support.python_apis import Ours
+from support.reference import check_step, exact_step
+from support.timing import GpuTimer
+from support.workload import make_workload
 
 
 def main() -> None:

@@ -7,11 +7,11 @@ from fnmatch import fnmatch
 from functools import partial
 
 import torch
-from cases import CPU_SUITE, SUITE
-from reference import check_values, exact_forward, slices
-from timing import GpuTimer, Timer
+from support.cases import CPU_SUITE, SUITE
+from support.reference import check_values, exact_forward, slices
+from support.timing import GpuTimer, Timer
+from support.workload import Workload, make_workload
 from torch import Tensor
-from workload import Workload, make_workload
 
 import cuembed
 

@@ -10,17 +10,15 @@ from contextlib import contextmanager
 from fnmatch import fnmatch
 from pathlib import Path
 
-import measure
-import report
-import targets
 import torch
-from cases import SETS, Case, SetCase
-from pointer_api import PointerApi, load_library
-from python_apis import Ours, PyTorch
-from reference import exact_forward, exact_step
-from timing import GpuTimer, Timer
-from training import measure_training
-from workload import make_workload
+from support import measure, report, targets
+from support.cases import SETS, Case, SetCase
+from support.pointer_api import PointerApi, load_library
+from support.python_apis import Ours, PyTorch
+from support.reference import exact_forward, exact_step
+from support.timing import GpuTimer, Timer
+from support.training import measure_training
+from support.workload import make_workload
 
 import cuembed
 

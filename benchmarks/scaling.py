@@ -8,12 +8,18 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
-from cases import TRAIN, Case, SetCase
-from reference import check_values, exact_step
-from timing import GpuTimer, Timer, Work
+from support.cases import TRAIN, Case, SetCase
+from support.reference import check_values, exact_step
+from support.timing import GpuTimer, Timer, Work
+from support.training import LR, check_update, measure_training, sgd_rates
+from support.workload import (
+    Workload,
+    fill_uniform,
+    make_workload,
+    ranks_without_repeats,
+    rows_of_ranks,
+)
 from torch import Tensor, profiler
-from training import LR, check_update, measure_training, sgd_rates
-from workload import Workload, fill_uniform, make_workload, ranks_without_repeats, rows_of_ranks
 
 from cuembed.torch import KeyedBags, Placement, ShardingPlan, optim
 from cuembed.torch._lookup.features import offsets_of

@@ -5,16 +5,15 @@ import sys
 from fnmatch import fnmatch
 from functools import partial
 
-import report
-import targets
 import torch
-from cases import CPU_SUITE, SUITE, TRAIN, Case, SetCase
-from measure import Figures
-from reference import Step, check_step, exact_step
-from timing import GpuTimer, Timer
+from support import report, targets
+from support.cases import CPU_SUITE, SUITE, TRAIN, Case, SetCase
+from support.measure import Figures
+from support.reference import Step, check_step, exact_step
+from support.timing import GpuTimer, Timer
+from support.training import LR, check_update, sgd_rates
+from support.workload import Workload, make_workload
 from torch import Tensor, nn
-from training import LR, check_update, sgd_rates
-from workload import Workload, make_workload
 
 import cuembed.torch
 
@@ -147,7 +146,7 @@ def main() -> int:
     offered = [case for case in TRAIN if isinstance(case, SetCase)] if args.sets else suite
     cases = [case for case in offered if any(fnmatch(case.name, p) for p in args.cases)]
     if not cases or args.repeats < 1:
-        parser.error("--repeats must be positive, and --cases match one of those in cases.py")
+        parser.error("--repeats must be positive, and --cases match one in support/cases.py")
     timer = GpuTimer(args.repeats) if on_gpu else Timer(args.repeats)
     where = torch.cuda.get_device_name() if on_gpu else "CPU"
     print(f"{where}, PyTorch {torch.__version__}; microseconds by wall clock")

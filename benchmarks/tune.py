@@ -9,12 +9,12 @@ from statistics import geometric_mean
 from typing import NamedTuple
 
 import torch
-from cases import TUNING, TUNING_SET
-from python_apis import Ours
-from reference import check_step, check_values, exact_forward, exact_step
-from timing import GpuTimer, Timer, Work
-from training import LR, Model, check_update, sgd_rates
-from workload import Workload, make_workload
+from support.cases import TUNING, TUNING_SET
+from support.python_apis import Ours
+from support.reference import check_step, check_values, exact_forward, exact_step
+from support.timing import GpuTimer, Timer, Work
+from support.training import LR, Model, check_update, sgd_rates
+from support.workload import Workload, make_workload
 
 import cuembed
 from cuembed import _core

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from statistics import geometric_mean
 from typing import NamedTuple
 
-from report import Result, counts_in_mean, format_table
+from .report import Result, counts_in_mean, format_table
 
 
 class Target(NamedTuple):

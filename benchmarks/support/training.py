@@ -5,14 +5,15 @@ from functools import partial
 from typing import Any
 
 import torch
-from measure import Figures
-from python_apis import Ours
-from reference import Step, check_values, exact_step
-from timing import Timer
 from torch import Tensor
-from workload import Workload
 
 import cuembed
+
+from .measure import Figures
+from .python_apis import Ours
+from .reference import Step, check_values, exact_step
+from .timing import Timer
+from .workload import Workload
 
 LR = 0.1  # large, so that a wrong update shows in a float16 row
 EPS = 1e-8

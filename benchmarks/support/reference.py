@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from workload import Workload
+
+from .workload import Workload
 
 # For each row's relative error. Rounding to float16 alone gives up to 4.9e-4.
 ROW_TOLERANCE = {torch.float32: 1e-4, torch.float16: 1e-3, torch.bfloat16: 8e-3}

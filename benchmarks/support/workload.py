@@ -4,8 +4,9 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import torch
-from cases import Case
 from torch import Tensor
+
+from .cases import Case
 
 
 @dataclass(frozen=True)

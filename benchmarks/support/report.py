@@ -5,7 +5,7 @@ import statistics
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from measure import STAGES, UPDATES, Figures
+from .measure import STAGES, UPDATES, Figures
 
 # A ratio is the first library's time over the second's.
 RATIOS = {
@@ -64,7 +64,7 @@ class Result:
 
 def recorded(library: str, case: str) -> Figures:
     """Empty for a case that the library does not run."""
-    with (Path(__file__).parent / "baselines" / f"{library}-h100.csv").open(newline="") as file:
+    with (Path(__file__).parents[1] / "baselines" / f"{library}-h100.csv").open(newline="") as file:
         row = {row.pop("case"): row for row in csv.DictReader(file)}.get(case, {})
     return {stage: float(time) for stage, time in row.items()}
 

@@ -6,11 +6,12 @@ from functools import partial
 from pathlib import Path
 
 import torch
-from report import Result
-from timing import GpuTimer
 from torch import Tensor
 
 import cuembed
+
+from .report import Result
+from .timing import GpuTimer
 
 Product = Callable[[Tensor, Tensor, Tensor], object]
 

@@ -4,9 +4,10 @@ import ctypes
 from pathlib import Path
 
 import torch
-from reference import Step
 from torch import Tensor
-from workload import Workload
+
+from .reference import Step
+from .workload import Workload
 
 SIZE_WORK, FORWARD, TRANSPOSE, BACKWARD = 1, 2, 4, 8
 

@@ -4,12 +4,13 @@ from collections.abc import Callable
 from functools import partial
 
 import torch
-from pointer_api import PointerApi
-from python_apis import Ours, PyTorch
-from reference import Step, check_step, check_values, relative_error
-from timing import Timer
 from torch import Tensor
-from workload import Workload
+
+from .pointer_api import PointerApi
+from .python_apis import Ours, PyTorch
+from .reference import Step, check_step, check_values, relative_error
+from .timing import Timer
+from .workload import Workload
 
 Figures = dict[str, float]
 

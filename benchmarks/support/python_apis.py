@@ -3,11 +3,12 @@
 from typing import Any
 
 import torch
-from reference import Step
 from torch import Tensor
-from workload import Workload
 
 import cuembed
+
+from .reference import Step
+from .workload import Workload
 
 
 class Ours:

@@ -1,0 +1,1 @@
+"""What the benchmark scripts share: cases, inputs, reference results, timers and reports."""
