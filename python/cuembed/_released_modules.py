@@ -13,6 +13,7 @@ _MOVED = {
     "_group_index": "_ops.group_index",
     "_jagged": "_ops.jagged",
     "_optimizer": "_optim.optimizer",
+    "_paths": "_runtime.paths",
     "_quantized": "_tables.quantized",
     "_rules": "_released_modules",
     "_sparse_grad": "_ops.sparse_grad",

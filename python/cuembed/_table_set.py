@@ -58,8 +58,9 @@ class TableSet:
         self._tables = _by_name(tables)
         self._has_names = isinstance(tables, Mapping)
         numbers = _table_numbers(features, list(self._tables))
-        modes = mode if isinstance(mode, Sequence) and not isinstance(mode, str) else None
-        if modes is not None and len(modes) != len(numbers):
+        is_each = isinstance(mode, Sequence) and not isinstance(mode, str)
+        modes = list(mode) if is_each else [mode] * len(numbers)
+        if len(modes) != len(numbers):
             raise ValueError(
                 f"TableSet: mode has {len(modes)} entries, expected one for each of the "
                 f"{len(numbers)} features"
@@ -68,12 +69,8 @@ class TableSet:
             (f"table {name!r}" if self._has_names else f"table {name}", bound_or_itself(table))
             for name, table in self._tables.items()
         ]
-        self._bound = _core.table_set(
-            FRAMEWORKS,
-            labelled,
-            [(number, mode if modes is None else modes[i]) for i, number in enumerate(numbers)],
-            stream_handle(stream),
-        )
+        inputs = list(zip(numbers, modes, strict=True))
+        self._bound = _core.table_set(FRAMEWORKS, labelled, inputs, stream_handle(stream))
 
     @property
     def tables(self) -> dict[str, Array]:

@@ -69,7 +69,7 @@ def load(path: FilePath, table_or_tables: Tables, optimizer: Optimizer | None = 
         reader = Reader(file)
         contents.check_against(reader)
         reader.verify(targets)
-        contents.settle_caches(will_write=True)
+        contents.sync_caches(will_write=True)
         reader.copy_to(targets)
     contents.wait()
 
@@ -85,7 +85,7 @@ def _wait(operation: str, contents: Contents) -> None:
         ) from None
     # The tables may be on a device that only their framework has used.
     contents.wait()
-    contents.settle_caches(will_write=False)
+    contents.sync_caches(will_write=False)
 
 
 @contextmanager

@@ -10,8 +10,9 @@ from numpy.typing import NDArray
 
 from .. import _core
 from .._arguments import dtype_name
-from .._frameworks import FRAMEWORKS, load_adapter
-from .._frameworks.generic import _stand_in
+from .._frameworks import FRAMEWORKS
+from .._frameworks.base import Adapter
+from .._frameworks.generic import GenericAdapter, shared_view
 from .._types import Array
 
 BLOCK_BYTES = 8 << 20
@@ -20,7 +21,7 @@ Block: TypeAlias = tuple[slice, slice]
 Buffer: TypeAlias = NDArray[np.signedinteger[Any]]
 
 
-def new_room() -> Buffer:
+def new_buffer() -> Buffer:
     """Memory for any one block."""
     return np.empty(BLOCK_BYTES // 8, np.int64)
 
@@ -28,8 +29,11 @@ def new_room() -> Buffer:
 class BlockArray(ABC):
     """An array of up to two axes, seen as a matrix of integers, which every framework can copy."""
 
-    def __init__(self, array: Array) -> None:
+    def __init__(self, array: Array, owner: Adapter) -> None:
+        """`owner` adapts the caller's array, of which `array` may be another framework's view."""
         self.array = array
+        self._owner = owner
+        self._adapter = FRAMEWORKS.adapter_of(array)
         self.shape: tuple[int, ...] = tuple(array.shape)
         self.dtype = str(dtype_name(array.dtype))
         self.itemsize: int = array.dtype.itemsize
@@ -45,23 +49,20 @@ class BlockArray(ABC):
         rows_each = min(rows, BLOCK_BYTES // self.itemsize // columns_each)
         for row in range(0, rows, rows_each):
             for column in range(0, width, columns_each):
-                last_row, last_column = (
-                    min(row + rows_each, rows),
-                    min(column + columns_each, width),
-                )
-                yield slice(row, last_row), slice(column, last_column)
+                columns = slice(column, min(column + columns_each, width))
+                yield slice(row, min(row + rows_each, rows)), columns
 
-    def buffer_for(self, block: Block, room: Buffer) -> Buffer:
-        """The start of `room`, in the block's shape."""
+    def buffer_for(self, block: Block, memory: Buffer) -> Buffer:
+        """The start of `memory`, in the block's shape."""
         shape = [axis.stop - axis.start for axis in block]
-        return room.view(self._integer)[: math.prod(shape)].reshape(shape)
+        return memory.view(self._integer)[: math.prod(shape)].reshape(shape)
 
     def start_of(self, block: Block) -> int:
         """The block's offset in bytes from the start of the stored array."""
         width = (*self.shape, 1, 1)[1]
         return int(block[0].start * width + block[1].start) * self.itemsize
 
-    def settle_caches(self, will_write: bool) -> None:
+    def sync_caches(self, will_write: bool) -> None:
         """Flushes each cache whose host table overlaps this array; for a write, empties it too."""
         if self.nbytes > 0:
             spans = [step * (extent - 1) for step, extent in self._axes()]
@@ -87,6 +88,9 @@ class BlockArray(ABC):
         return self.address(), self.dtype, self.shape, *steps
 
     def why_read_only(self) -> str | None:
+        if not self._owner.is_mutable:
+            name = self._owner.name
+            return f"every {name} array is immutable; load into a NumPy array, and give {name} that"
         reach = self.itemsize
         for step, extent in sorted((abs(step), extent) for step, extent in self._axes()):
             if extent > 1 and step < reach and self.nbytes > 0:
@@ -99,7 +103,7 @@ class BlockArray(ABC):
         return
 
     def is_capturing(self) -> bool:
-        return FRAMEWORKS.adapter_of(self.array).is_capturing()
+        return self._adapter.is_capturing()
 
     def _axes(self) -> Iterator[tuple[int, int]]:
         return zip(self.strides(), self.shape, strict=True)
@@ -119,7 +123,7 @@ class _NumPyArray(BlockArray):
         return int(self.array.ctypes.data)
 
     def why_read_only(self) -> str | None:
-        if not self.array.flags.writeable:
+        if self._owner.is_mutable and not self.array.flags.writeable:
             return "its writeable flag is off"
         return super().why_read_only()
 
@@ -128,14 +132,14 @@ class _NumPyArray(BlockArray):
 
 
 class _TorchArray(BlockArray):
-    def __init__(self, array: Array) -> None:
+    def __init__(self, array: Array, owner: Adapter) -> None:
         self._torch = FRAMEWORKS.adapter_of(array).namespace(array)
         is_dense = array.layout == self._torch.strided and not array.is_nested
         if not is_dense or array.device.type not in ("cpu", "cuda"):
             raise ValueError("expected a dense tensor on the CPU or one CUDA device")
         if array.is_neg():
             raise ValueError("it is a lazily negated view; call resolve_neg() on it")
-        super().__init__(array)
+        super().__init__(array, owner)
 
     def read(self, block: Block, buffer: Buffer) -> None:
         self._torch.from_numpy(buffer).copy_(self._bits()[block])
@@ -144,7 +148,7 @@ class _TorchArray(BlockArray):
         # Only inference mode may write both to parameters and to tensors that were made in it.
         with self._torch.inference_mode():
             self._bits()[block].copy_(self._torch.from_numpy(buffer))
-        FRAMEWORKS.adapter_of(self.array).mark_written(self.array)
+        self._adapter.mark_written(self.array)
 
     def address(self) -> int:
         return int(self.array.data_ptr())
@@ -166,7 +170,7 @@ class _CuPyArray(BlockArray):
             self._bits()[block].copy().get(out=buffer)
 
     def write(self, block: Block, buffer: Buffer) -> None:
-        cupy = FRAMEWORKS.adapter_of(self.array).namespace(self.array)
+        cupy = self._adapter.namespace(self.array)
         with self.array.device:
             staged = cupy.empty(buffer.shape, buffer.dtype)
             staged.set(buffer)
@@ -200,11 +204,8 @@ class _JaxArray(BlockArray):
     def identity(self) -> Hashable:
         return self.address()
 
-    def settle_caches(self, will_write: bool) -> None:
+    def sync_caches(self, will_write: bool) -> None:
         """A cache cannot have changed an immutable array."""
-
-    def why_read_only(self) -> str | None:
-        return "every JAX array is immutable; load into a NumPy array and jax.device_put that"
 
 
 _CLASSES: dict[str, type[BlockArray]] = {
@@ -216,10 +217,9 @@ _CLASSES: dict[str, type[BlockArray]] = {
 
 
 def block_array(array: Array) -> BlockArray:
-    adapter = FRAMEWORKS[type(array)][0]
-    if adapter is None:
+    adapter = owner = FRAMEWORKS[type(array)][0]
+    if owner is None:
         raise TypeError(f"got a {type(array).__name__}, expected an array with __dlpack__")
-    if adapter is load_adapter("generic"):
-        adapter, example = _stand_in(array)
-        array = adapter.namespace(example).from_dlpack(array)
-    return _CLASSES[type(adapter).__module__.rpartition(".")[2]](array)
+    if isinstance(owner, GenericAdapter):
+        adapter, array = shared_view(array)
+    return _CLASSES[type(adapter).__module__.rpartition(".")[2]](array, owner)

@@ -65,10 +65,10 @@ class Contents:
                     f"to load it into is {array.dtype} of shape {array.shape}"
                 )
 
-    def settle_caches(self, will_write: bool) -> None:
-        """A row's state lies in the same cache as the row, so it is settled too."""
+    def sync_caches(self, will_write: bool) -> None:
+        """A row's state lies in the same cache as the row, so it is written back too."""
         for table in self._tables.values():
-            table.settle_caches(will_write)
+            table.sync_caches(will_write)
 
     def wait(self) -> None:
         for array in self.arrays.values():
@@ -146,7 +146,6 @@ def _state(optimizer: Optimizer, tables: Mapping[str, BlockArray]) -> dict[str, 
     state = {}
     for key, array in optimizer._state.items():
         own_name, dot, suffix = key.rpartition(".")
-        state[_STATE_PREFIX + (renamed[own_name] + dot if dot else "") + suffix] = block_array(
-            array
-        )
+        stored_key = f"{renamed[own_name]}.{suffix}" if dot else key
+        state[_STATE_PREFIX + stored_key] = block_array(array)
     return state

@@ -7,7 +7,7 @@ from io import BufferedReader, BufferedWriter
 
 from .._runtime.interrupts import run_to_the_end
 from . import header
-from .arrays import Block, BlockArray, Buffer, new_room
+from .arrays import Block, BlockArray, Buffer, new_buffer
 
 _VERSION = "1"
 _VERSION_KEY = "cuembed.format_version"
@@ -26,11 +26,11 @@ def write(
     checksums = dict.fromkeys(entries, 0)
     # The header is written last. Its length does not depend on the checksums.
     file.seek(len(header.encode(_metadata(checksums, packings), entries)))
-    room = new_room()
+    memory = new_buffer()
     for key in entries:
         # Host arrays go through the buffer too, so that the checksum is of the bytes written.
         for block in arrays[key].blocks():
-            buffer = arrays[key].buffer_for(block, room)
+            buffer = arrays[key].buffer_for(block, memory)
             arrays[key].read(block, buffer)
             checksums[key] = zlib.crc32(buffer.data, checksums[key])
             file.write(buffer.data)
@@ -53,7 +53,7 @@ class Reader:
 
     def __init__(self, file: BufferedReader) -> None:
         self._file = file
-        self._room = new_room()
+        self._memory = new_buffer()
         self._metadata, self.entries = header.read(file)
         self._data_start = file.tell()
         if (version := self._metadata.get(_VERSION_KEY, _VERSION)) != _VERSION:
@@ -98,7 +98,7 @@ class Reader:
         return sorted(arrays.items(), key=lambda item: self.entries[item[0]].start)
 
     def _read(self, key: str, array: BlockArray, block: Block) -> Buffer:
-        buffer = array.buffer_for(block, self._room)
+        buffer = array.buffer_for(block, self._memory)
         self._file.seek(self._data_start + self.entries[key].start + array.start_of(block))
         if self._file.readinto(buffer.data) != buffer.nbytes:
             raise ValueError(f"the file was truncated while {key!r} was being read")

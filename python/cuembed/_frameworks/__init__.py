@@ -34,7 +34,7 @@ def _adapter_name(kind: type) -> str | None:
         raise TypeError("got a JAX tracer, but these calls are eager: not for jit, grad or vmap")
     if _is_subclass(kind, "numpy.ma", "MaskedArray"):
         raise TypeError("got a masked array, whose mask would be lost; pass array.filled(...)")
-    if _is_subclass(kind, "cuembed._quantized", "QuantizedTable"):
+    if _is_subclass(kind, "cuembed._tables.quantized", "QuantizedTable"):
         raise TypeError(
             "got a QuantizedTable, which serves only as the table of forward, TableSet and gemv; "
             "pass its dequantize()"

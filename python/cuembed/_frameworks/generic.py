@@ -52,7 +52,7 @@ class _InOrder:
         return capsule
 
 
-def _shared(array: Array) -> tuple[Adapter, Array]:
+def shared_view(array: Array) -> tuple[Adapter, Array]:
     """The adapter of the stand-in framework, and that framework's view of `array`."""
     adapter, example = _stand_in(array)
     source = array if isinstance(example, np.ndarray) else _InOrder(array)
@@ -73,11 +73,11 @@ class GenericAdapter(Adapter):
     def astype(self, array: Array, dtype: str) -> Array:
         if hasattr(array, "__array_namespace__"):
             return self.namespace(array).astype(array, self._dtype_for(array, dtype))
-        adapter, view = _shared(array)
+        adapter, view = shared_view(array)
         return adapter.astype(view, dtype)
 
     def convert(self, array: Array, integers: bool, on_gpu: bool) -> Array:
-        adapter, view = _shared(array)
+        adapter, view = shared_view(array)
         return adapter.convert(view, integers, on_gpu)
 
     def upload(self, like: Array, host: Array) -> Array:
@@ -87,7 +87,7 @@ class GenericAdapter(Adapter):
         return adapter.upload(example, host)
 
     def to_numpy(self, array: Array) -> Array:
-        adapter, view = _shared(array)
+        adapter, view = shared_view(array)
         return adapter.to_numpy(view)
 
     def concatenate(self, first: Array, second: Array) -> Array:

@@ -17,7 +17,7 @@ from .._ops.transpose import Transposed, bound_transposed
 from .._runtime.interrupts import run_to_the_end
 from .._table_set import TableSet
 from .._tables.base import bound_or_itself
-from .._tables.cached import CachedTable, caches_among, like_table, release_rows
+from .._tables.cached import CachedTable, like_table
 from .._types import Array, ArrayLike, PerTable, Stream, SupportsDLPack
 from .rules import Rule, StateArray, checked_seed, number
 
@@ -56,12 +56,11 @@ class Optimizer:
                 "__dlpack__ or, for several tables, a cuembed.TableSet"
             )
         self._table_set = table if isinstance(table, TableSet) else None
-        self._tables = self._table_set.tables if self._table_set else {"table": table}
-        bound = (
-            self._table_set._bound
-            if self._table_set
-            else _core.lone_table(FRAMEWORKS, rule.name, bound_or_itself(table))
-        )
+        if self._table_set:
+            self._tables, bound = self._table_set.tables, self._table_set._bound
+        else:
+            self._tables = {"table": table}
+            bound = _core.lone_table(FRAMEWORKS, rule.name, bound_or_itself(table))
         arrays = rule.state_arrays()
         shapes = dict(zip(self._tables, bound.shapes, strict=True))
         host_states = []
@@ -124,7 +123,8 @@ class Optimizer:
 
         Args:
             grad_output: The gradient of the forward's output. It is used as it is if it has the
-                table's type, or is float32 for a 16-bit table; any other is converted first.
+                type of the table or `TableSet`, or is float32 where that has 16 bits; any other is
+                converted first. In a set of mixed types, each table is rounded to its own.
             t: The transpose of that forward's batch.
             stream: The CUDA stream to work on; by default the framework's current one.
         """
@@ -158,7 +158,7 @@ class Optimizer:
             `"step"` and `"seed"` (0-d int64), `"lr"` (0-d float64), and float32 arrays named
             `"<table>.<array>"`. A single table is named `"table"`.
         """
-        for cache in caches_among(self._tables.values()):
+        for cache in self._caches():
             cache.flush()
         return dict(self._state)
 
@@ -189,9 +189,14 @@ class Optimizer:
             run_to_the_end([*copies, partial(setattr, self, "_lr", lr)])
 
         handle = stream_handle(stream)
-        release_rows(caches_among(self._tables.values()))
+        # The state of a cached table is written on the host, so its cache must hold none.
+        for cache in self._caches():
+            cache._bound.sync_host(True)
         # This waits, since the caller may free the sources as soon as it returns.
         _core.write_state(FRAMEWORKS, self._bound, "load_state_dict", write, True, handle)
+
+    def _caches(self) -> list[CachedTable]:
+        return [table for table in self._tables.values() if isinstance(table, CachedTable)]
 
     def __repr__(self) -> str:
         return f"<cuembed.optim.{type(self).__name__} with lr {self._lr}>"

@@ -5,7 +5,6 @@ import re
 import sys
 import warnings
 import weakref
-from collections.abc import Iterable
 from importlib.util import find_spec
 from typing import Any, NoReturn, SupportsIndex
 
@@ -126,16 +125,6 @@ class CachedTable(WrappedTable):
 
     def __repr__(self) -> str:
         return f"<cuembed.CachedTable of {self.shape}, {self.cache_rows} rows on {self.device}>"
-
-
-def caches_among(tables: Iterable[object]) -> list[CachedTable]:
-    return [table for table in tables if isinstance(table, CachedTable)]
-
-
-def release_rows(caches: Iterable[CachedTable]) -> None:
-    """Flushes and empties the caches, so that their rows and state may be written on the host."""
-    for cache in caches:
-        cache._bound.sync_host(True)
 
 
 def like_table(host_table: object, array: Array) -> Array:

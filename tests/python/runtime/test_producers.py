@@ -1,5 +1,8 @@
 """DLPack producers whose arrays are immutable, or which refuse to be given a stream."""
 
+import sys
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 from support.batches import counting_table
@@ -140,6 +143,20 @@ def test_tensorflow_refuses_a_stream_as_its_stand_in_here_does(tf):
     for array in (tf.constant([1.0]), Streamless(np.ones(1))):
         with pytest.raises(RuntimeError, match="stream"):
             array.__dlpack__(stream=1)
+
+
+def test_a_tensorflow_tensor_is_saved_but_not_loaded_into(monkeypatch, tmp_path):
+    class Tensor(Streamless):
+        pass
+
+    monkeypatch.setitem(sys.modules, "tensorflow", SimpleNamespace(Tensor=Tensor))
+    path, loaded = tmp_path / "table.safetensors", np.zeros_like(counting_table())
+    cuembed.save(path, Tensor(counting_table()))
+    with pytest.raises(ValueError, match="read-only: every TensorFlow array is immutable"):
+        cuembed.load(path, Tensor(loaded))
+    assert not loaded.any()
+    cuembed.load(path, loaded)
+    assert np.array_equal(loaded, counting_table())
 
 
 def test_no_call_writes_a_tensorflow_tensor(tf):

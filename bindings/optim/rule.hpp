@@ -1,9 +1,0 @@
-#pragma once
-
-#include "cuembed/detail/optim/registry.hpp"
-
-namespace cuembed::python {
-
-using Rule = detail::BuiltInRule;
-
-}  // namespace cuembed::python
