@@ -1,6 +1,7 @@
 """The table of GPU tunings, the script that writes it, and results under other tunings."""
 
 import importlib
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -10,11 +11,22 @@ import cuembed
 from cuembed import _core
 
 
+def pop_support_modules():
+    names = [name for name in sys.modules if name.partition(".")[0] == "support"]
+    return {name: sys.modules.pop(name) for name in names}
+
+
 @pytest.fixture
 def tune(monkeypatch):
     pytest.importorskip("torch")
     monkeypatch.syspath_prepend(Path(__file__).parents[3] / "benchmarks")
-    return importlib.import_module("tune")
+    # The benchmarks have a `support` package of their own.
+    of_tests = pop_support_modules()
+    try:
+        return importlib.import_module("tune")
+    finally:
+        pop_support_modules()
+        sys.modules.update(of_tests)
 
 
 def test_the_script_writes_an_entry_as_the_module_has_it(tune):
