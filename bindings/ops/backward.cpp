@@ -32,7 +32,8 @@ struct Backward {
     t.check_gradient(call, gradient, tables().output_columns);
     // A list has no type of its own.
     const bool is_array = static_cast<bool>(call.framework_of({grad_output, "grad_output"}));
-    const DType table_type = set != nullptr ? set->dtype() : t.table_type.value_or(DType::float32);
+    const DType table_type =
+        set != nullptr ? set->description().dtype : t.table_type.value_or(DType::float32);
     result_type = read_dtype(call, {out_dtype, "out_dtype"})
                       .value_or(is_array ? gradient.floats().dtype : table_type);
   }
@@ -57,17 +58,20 @@ struct Backward {
 
   void run(const Grads& grads, GradForm form) {
     const InMatrix rows = gradient.matrix();
-    call.run([&] { return backward_scratch_bytes(tables(), rows, t.transposed.nnz()); },
-             with_typed(rows, [&](const auto& device, auto typed) {
-               std::optional<WriteLock> lock;
-               if (form == GradForm::accumulated) {
-                 AddressRange written;
-                 for (const CompressedGrad& grad : grads) written.include(grad.values);
-                 lock.emplace(written);
-               }
-               detail::run_backward<detail::AnyTraits>(device, tables(), typed, t.transposed, grads,
-                                                       form);
-             }));
+    const auto scratch_bytes = [&] {
+      return backward_scratch_bytes(tables(), rows, t.transposed.nnz());
+    };
+    call.run(scratch_bytes, [&](const auto& device) {
+      std::optional<WriteLock> lock;
+      if (form == GradForm::accumulated) {
+        AddressRange written;
+        for (const CompressedGrad& grad : grads) written.include(grad.values);
+        lock.emplace(written);
+      }
+      with_typed(rows, [&](auto typed) {
+        detail::run_backward<detail::AnyTraits>(device, tables(), typed, t.transposed, grads, form);
+      });
+    });
   }
 
   const BoundTables* set;

@@ -1,15 +1,6 @@
 #include "ops/batch.hpp"
 
 namespace cuembed::python {
-namespace {
-
-void require_one_axis(const Call& call, const char* name, const Array& array, const char* why) {
-  if (array.ndim() == 1) return;
-  call.fail(PyExc_ValueError, name, " has shape ", to_text(array.shape()), ", expected one axis",
-            why);
-}
-
-}  // namespace
 
 BatchArguments::BatchArguments(const nb::tuple& all)
     : indices{all[0], "indices"},
@@ -49,10 +40,8 @@ void Batch::check_batch_size(const Call& call, const BatchArguments& given) cons
   const char* source = given.offsets.is_given() ? "offsets (batch + 1 of them)" : "indices";
   if (features_ > 0) {
     source = given.offsets.is_given() ? "offsets (features * batch + 1 of them)" : "indices";
-    if (indices_.ndim() > 2 && indices_.extent(0) != features_) {
-      call.fail(PyExc_ValueError, "indices has shape ", to_text(indices_.shape()),
-                ", expected (features, batch, hotness) with ", features_, " features");
-    }
+    call.require_shape(indices_.ndim() <= 2 || indices_.extent(0) == features_, "indices", indices_,
+                       "(features, batch, hotness) with ", features_, " features");
     call.require(bags_.batch() % features_ == 0, "the ", source, " make ", bags_.batch(),
                  " bags, which is no multiple of the ", features_, " features");
   }
@@ -85,10 +74,11 @@ Bags Batch::read_layout(Call& call, const BatchArguments& given) {
   call.require(!is_csr || !is_coo, "both offsets and bag_ids were given, expected one of them");
   call.require(mode_ != Mode::concat || (is_csr && features_ > 0),
                "mode concat pools nothing, so it takes no ", is_csr ? "offsets" : "bag_ids");
-  require_one_axis(call, "indices", indices_, is_csr ? " with offsets" : " with bag_ids");
+  call.require_shape(indices_.ndim() == 1, "indices", indices_, "one axis with ",
+                     is_csr ? "offsets" : "bag_ids");
   offsets_or_ids_ = read_integers(call, is_csr ? given.offsets : given.bag_ids);
   if (is_csr) {
-    require_one_axis(call, "offsets", offsets_or_ids_, "");
+    call.require_shape(offsets_or_ids_.ndim() == 1, "offsets", offsets_or_ids_, "one axis");
     call.require(offsets_or_ids_.size() > 0, "offsets is empty, expected batch + 1 entries from 0");
     return CsrBags(indices, nnz, offsets_or_ids_.input_integers(), offsets_or_ids_.size() - 1);
   }

@@ -56,13 +56,10 @@ nb::object call_gemv(nb::handle frameworks, nb::handle matrix_object, nb::handle
   if (call.is_on_side_stream()) call.keep_until_done(matrix);
   return multiply(
       matrix.extent(0), matrix.extent(1), rows.dtype,
-      [&] {
-        return is_transposed ? gemv_transposed_scratch_bytes(rows) : gemv_scratch_bytes(rows);
-      },
+      [&] { return detail::cuda::gemv_scratch(rows, is_transposed); },
       [&](const auto& device, InFloats vector, OutFloats out) {
-        with_typed(rows, [&](const auto& on, auto typed) {
-          is_transposed ? gemv_transposed(on, typed, vector, out) : gemv(on, typed, vector, out);
-        })(device);
+        with_typed(
+            rows, [&](auto typed) { detail::run_gemv(device, typed, is_transposed, vector, out); });
       });
 }
 

@@ -31,10 +31,7 @@ std::vector<Array> read_indices(Call& call, const nb::list& given, const char* o
     const std::string name = entry_name("indices", i);
     const nb::object object = all[i].object();
     all[i] = read_integers(call, {object, name.c_str()}, std::move(all[i]));
-    if (all[i].ndim() != 1) {
-      call.fail(PyExc_ValueError, name, " has shape ", to_text(all[i].shape()),
-                ", expected one axis");
-    }
+    call.require_shape(all[i].ndim() == 1, name.c_str(), all[i], "one axis");
   }
   return all;
 }
@@ -61,8 +58,7 @@ nb::list call_select(nb::handle frameworks, const nb::list& input_objects,
     group.push_back({input, indices.input_integers(), out.matrix()});
     results.append(out.object());
   }
-  call.run([] { return 0; },
-           [&](const auto& device) { group_index_select(device, group, nan_if_bad); });
+  call.run(no_scratch, [&](const auto& device) { group_index_select(device, group, nan_if_bad); });
   return results;
 }
 

@@ -18,10 +18,8 @@ class Rows {
     }
     if (array_) check_width(call, argument.name, size_from(axes));
     if (!array_ || !is_ready()) array_ = call.convert(argument, call.framework_of(argument), false);
-    if (array_.ndim() < axes || size_from(axes) == 0) {
-      call.fail(PyExc_ValueError, argument.name, " has shape ", to_text(array_.shape()),
-                ", expected ", expected, " with a width of 1 or more");
-    }
+    call.require_shape(array_.ndim() >= axes && size_from(axes) > 0, argument.name, array_,
+                       expected, " with a width of 1 or more");
   }
 
   const Array& array() const { return array_; }
@@ -64,10 +62,8 @@ class Rows {
 
 Array read_offsets(Call& call, nb::handle object) {
   Array offsets = read_integers(call, {object, "offsets"});
-  if (offsets.ndim() != 1 || offsets.size() == 0) {
-    call.fail(PyExc_ValueError, "offsets has shape ", to_text(offsets.shape()),
-              ", expected one axis of batch + 1 entries from 0");
-  }
+  call.require_shape(offsets.ndim() == 1 && offsets.size() > 0, "offsets", offsets,
+                     "one axis of batch + 1 entries from 0");
   call.require(offsets.size() <= INT32_MAX, "there are ", offsets.size() - 1,
                " sequences, expected 0 to 2^31 - 2");
   return offsets;
@@ -90,8 +86,6 @@ std::int64_t read_total(const Call& call, std::optional<std::int64_t> given, con
   call.require(total >= 0, "offset ", total, " at position ", position, " is negative");
   return total;
 }
-
-constexpr auto no_scratch = [] { return 0; };
 
 nb::object call_dense_to_jagged(nb::handle frameworks, nb::handle dense_object,
                                 nb::handle offsets_object, nb::handle total_object,
@@ -156,10 +150,10 @@ nb::object call_bag_ids(nb::handle frameworks, nb::handle offsets_object, nb::ha
   Call call("bag_ids", frameworks, {{offsets_object, "offsets"}}, stream);
   const Array offsets = read_offsets(call, offsets_object);
   const std::int64_t total = read_total(call, read_integer(call, {total_object, "total"}), offsets);
-  const InIntegers cuts = offsets.input_integers();
-  const Array ids = call.allocate({total}, cuts.is_64_bit ? "index" : "int32");
+  const InIntegers bounds = offsets.input_integers();
+  const Array ids = call.allocate({total}, bounds.is_64_bit ? "index" : "int32");
   call.run(no_scratch, [&](const auto& device) {
-    bag_ids(device, cuts, offsets.size() - 1, ids.integers(), total);
+    bag_ids(device, bounds, offsets.size() - 1, ids.integers(), total);
   });
   return ids.object();
 }

@@ -40,14 +40,11 @@ void define(nanobind::module_& module, const char* name, Result (*function)(Para
 
 inline std::size_t no_scratch() { return 0; }
 
-/// Turns `operation(device, Matrix<const T>)` into the function of a device that `Call::run` takes.
-template <class Operation>
-auto with_typed(InMatrix matrix, const Operation& operation) {
-  return [=](const auto& device) {
-    detail::with_dtype(matrix.dtype, [&](auto type) {
-      operation(device, matrix.as<typename decltype(type)::type>());
-    });
-  };
+/// Calls `f` with the matrix as a `Matrix<const T>` of its element type.
+template <class F>
+void with_typed(InMatrix matrix, const F& f) {
+  detail::with_dtype(matrix.dtype,
+                     [&](auto type) { f(matrix.as<typename decltype(type)::type>()); });
 }
 
 }  // namespace cuembed::python

@@ -4,11 +4,12 @@
 #include "cuembed/optimizers.hpp"
 #include "ops/operations.hpp"
 #include "ops/transposed.hpp"
-#include "optim/rule.hpp"
 #include "tables/tables.hpp"
 
 namespace cuembed::python {
 namespace {
+
+using Rule = detail::BuiltInRule;
 
 /// (name, default, limit) for each hyperparameter of a rule.
 nb::list list_hyperparameters(const std::string& name) {
@@ -52,19 +53,23 @@ nb::tuple describe_layout(const std::string& name, const std::vector<double>& nu
 
 /// An optimizer as Python holds it.
 struct BoundOptimizer {
-  /// Runs `operation(optimizer, tables)` after the updates that other threads and streams began.
-  template <class Operation>
-  void update(const Call& call, const Operation& operation) const {
-    const WriteLock lock(tables->addresses());
+  /// Runs `operation(device, optimizer, gradient)`, with the gradient in its element type, after
+  /// the updates that other threads and streams began.
+  template <class Scratch, class Operation>
+  void update(Call& call, const Scratch& scratch_bytes, InMatrix gradient,
+              const Operation& operation) const {
+    const Optimizer<Rule> own{
+        rule, static_cast<float*>(state.data()), static_cast<const double*>(lr.data()),
+        static_cast<std::int64_t*>(step_count.data()),
+        is_stochastic ? static_cast<const std::int64_t*>(seed.data()) : nullptr};
     const bool is_queued = call.device().on_gpu() && !call.is_capturing();
-    if (is_queued && last_update) last_update->order_before(call.stream());
-    operation(
-        Optimizer<Rule>{rule, static_cast<float*>(state.data()),
-                        static_cast<const double*>(lr.data()),
-                        static_cast<std::int64_t*>(step_count.data()),
-                        is_stochastic ? static_cast<const std::int64_t*>(seed.data()) : nullptr},
-        tables->description());
-    if (is_queued) last_update = gpu::Event(call.stream());
+    call.run(scratch_bytes, [&](const auto& device) {
+      const WriteLock lock(tables->addresses());
+      if (is_queued && last_update) last_update->order_before(call.stream());
+      with_typed(gradient, [&](auto typed) { operation(device, own, typed); });
+      if (is_queued) last_update = gpu::Event(call.stream());
+    });
+    tables->mark_written();
   }
 
   [[nodiscard]] std::vector<BoundCache::Lease> use_in(Call& call) const {
@@ -141,26 +146,26 @@ void write_state(nb::handle frameworks, const BoundOptimizer& optimizer,
 void call_step(nb::handle frameworks, const BoundOptimizer& optimizer, nb::handle grad_output,
                const BoundTransposed& t, nb::handle stream) {
   const BoundTables& tables = *optimizer.tables;
+  const detail::Tables& described = tables.description();
   Call call = tables.start_call("step", frameworks, {grad_output, "grad_output"}, stream);
   const auto leases = optimizer.use_in(call);
-  t.check_made_for(call, tables.description());
+  t.check_made_for(call, described);
   t.use_in(call);
-  const std::int64_t width = tables.output_width();
+  const std::int64_t width = described.output_columns;
   call.require(t.width.value_or(width) == width, "t was made for a width of ", t.width.value_or(0),
                ", but the table has ", width);
   Array gradient = read_gradient(call, grad_output);
   t.check_gradient(call, gradient, width);
-  if (gradient.float_type() != tables.dtype()) {
-    gradient = as_type(call, std::move(gradient), "grad_output", wide_type(tables.dtype()));
+  if (gradient.float_type() != described.dtype) {
+    gradient = as_type(call, std::move(gradient), "grad_output", wide_type(described.dtype));
   }
   const InMatrix rows = gradient.matrix();
-  call.run([&] { return step_scratch_bytes(tables.description(), rows, t.transposed.nnz()); },
-           with_typed(rows, [&](const auto& device, auto typed) {
-             optimizer.update(call, [&](const auto& own, const auto& view) {
-               step(device, own, view, typed, t.transposed);
-             });
-           }));
-  tables.mark_written();
+  const auto scratch_bytes = [&] {
+    return step_scratch_bytes(described, rows, t.transposed.nnz());
+  };
+  optimizer.update(call, scratch_bytes, rows, [&](const auto& device, const auto& own, auto typed) {
+    step(device, own, described, typed, t.transposed);
+  });
 }
 
 /// One table's gradient, from (values, rows, mark, row count). A dense one has only the first.
@@ -197,28 +202,26 @@ struct Gradient {
 void call_apply(nb::handle frameworks, const BoundOptimizer& optimizer, const nb::list& given,
                 nb::handle stream) {
   const BoundTables& tables = *optimizer.tables;
+  const detail::Tables& described = tables.description();
   const nb::object first = given[0][0];
   Call call = tables.start_call("apply", frameworks, {first, "the gradient"}, stream);
   const auto leases = optimizer.use_in(call);
   std::vector<Gradient> gradients;
-  DType dtype = tables.dtype();
+  DType dtype = described.dtype;
   for (const BoundTables::Table& table : tables.all()) {
     gradients.emplace_back(call, table, given[gradients.size()]);
-    if (gradients.back().values.float_type() != tables.dtype()) dtype = wide_type(dtype);
+    if (gradients.back().values.float_type() != described.dtype) dtype = wide_type(dtype);
   }
   std::vector<StoredGrad> grads;
   for (Gradient& gradient : gradients) {
     gradient.values = as_type(call, std::move(gradient.values), gradient.name.c_str(), dtype);
     grads.push_back(gradient.stored());
   }
-  call.run([&] { return apply_scratch_bytes(grads); },
-           with_typed(grads[0].values, [&](const auto& device, auto typed) {
-             using G = std::decay_t<decltype(*typed.data)>;
-             optimizer.update(call, [&](const auto& own, const auto& view) {
-               apply<G>(device, own, view, grads);
-             });
-           }));
-  tables.mark_written();
+  const auto scratch_bytes = [&] { return apply_scratch_bytes(grads); };
+  optimizer.update(call, scratch_bytes, grads[0].values,
+                   [&](const auto& device, const auto& own, auto typed) {
+                     apply<std::decay_t<decltype(*typed.data)>>(device, own, described, grads);
+                   });
 }
 
 }  // namespace

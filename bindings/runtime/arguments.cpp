@@ -127,10 +127,8 @@ void check_sortable(const Call& call, std::int64_t rows) {
 Array read_table(Call& call, nb::handle table, const char* name) {
   const Argument argument{table, name};
   Array array = read_in_place(call, argument, call.framework_of(argument));
-  if (array.ndim() != 2 || array.extent(1) == 0) {
-    call.fail(PyExc_ValueError, name, " has shape ", to_text(array.shape()),
-              ", expected (rows, width) with a width of 1 or more");
-  }
+  call.require_shape(array.ndim() == 2 && array.extent(1) > 0, name, array,
+                     "(rows, width) with a width of 1 or more");
   check_width(call, name, array.extent(1));
   sync_caches(call, array.matrix(), Access::read);
   return array;
@@ -142,7 +140,7 @@ Array read_packed_rows(Call& call, Argument argument) {
 
 Array import_small(Call& call, Argument argument) {
   const Framework& framework = call.framework_of(argument);
-  Array array = framework ? call.import(argument, framework, true) : Array();
+  Array array = framework ? call.import(argument, framework, Call::Origin::convertible) : Array();
   // The caller may have passed a temporary.
   if (array && call.is_on_side_stream()) call.keep_until_done(array);
   return array;
@@ -177,7 +175,7 @@ void check_shape(const Call& call, const char* name, const Array& array, const S
 }
 
 void check_writable(const Call& call, const char* name, const Array& array, const char* advice) {
-  if (const Framework& owner = call.framework_of({array.object(), name}); !owner.is_mutable()) {
+  if (const Framework& owner = call.framework_of({array.object(), name}); !owner.is_mutable) {
     call.fail(PyExc_ValueError, name, " is read-only, as every ", owner.name(),
               " array is immutable; ", advice);
   }

@@ -105,7 +105,9 @@ void Array::consume(nb::handle capsule) {
     return own(managed);
   }
   if (auto* legacy = take_from<dlpack::LegacyManagedTensor>(capsule, "dltensor", "used_dltensor")) {
-    return own(legacy);
+    owner_ = {legacy, call_deleter<dlpack::LegacyManagedTensor>};
+    tensor_ = legacy->tensor;
+    return;
   }
   PyErr_SetString(PyExc_BufferError, "its __dlpack__ did not return an unused DLPack capsule");
   throw nb::python_error();
@@ -120,11 +122,6 @@ void Array::own(dlpack::ManagedTensor* managed) {
   }
   tensor_ = managed->tensor;
   flags_ = managed->flags;
-}
-
-void Array::own(dlpack::LegacyManagedTensor* managed) {
-  owner_ = {managed, call_deleter<dlpack::LegacyManagedTensor>};
-  tensor_ = managed->tensor;
 }
 
 void Array::restore_bfloat16(nb::handle original) {

@@ -113,7 +113,6 @@ class Array {
   /// Only if `tensor_` has strides.
   const std::int64_t* steps() const { return has_copied_axes_ ? copied_strides_ : tensor_.strides; }
   void own(dlpack::ManagedTensor* managed);
-  void own(dlpack::LegacyManagedTensor* managed);
   void consume(nb::handle capsule);
   std::int64_t product(int axes) const;
   std::optional<std::int64_t> even_step(int axes, std::int64_t otherwise) const;

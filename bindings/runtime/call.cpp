@@ -75,10 +75,9 @@ Call::Call(const char* operation, nb::handle frameworks, std::initializer_list<A
 }
 
 void Call::select_stream(nb::handle stream) {
-  has_current_stream_ = framework_.has_current_stream();
   const gpu::Stream current = framework_.current_stream(device_.gpu);
   stream_ = stream.is_none() ? current : to_stream(nb::cast<std::uintptr_t>(stream));
-  if (stream_ != current && has_current_stream_) {
+  if (stream_ != current && framework_.has_current_stream) {
     // A graph cannot depend on work outside it.
     if (!gpu::is_capturing(stream_) || gpu::is_capturing(current)) gpu::order(current, stream_);
     framework_on_stream_.emplace(framework_.adapter.attr("on_stream")(stream, device_.gpu));
@@ -143,13 +142,12 @@ DeviceId Call::locate(Argument argument, const Framework& framework) {
 
 void Call::order_with(const char* name, const Framework& framework) {
   if (!device_.on_gpu()) return;
-  const bool is_foreign = !framework.adapter.is(framework_.adapter);
-  if (is_foreign ? !framework.has_current_stream() : !has_current_stream_) {
+  if (!framework.has_current_stream) {
     refuse_under_capture(name, "is of a framework with no current stream, so the call must wait");
     must_wait_ = true;
     // The exchange API, unlike __dlpack__, leaves the ordering to us.
     if (framework.api != nullptr) gpu::order(framework.current_stream(device_.gpu), stream_);
-  } else if (is_foreign) {
+  } else if (!framework.adapter.is(framework_.adapter)) {
     const gpu::Stream theirs = framework.current_stream(device_.gpu);
     if (theirs == stream_ || gpu::is_capturing(theirs) != is_capturing_) return;
     gpu::order(theirs, stream_);
@@ -171,10 +169,10 @@ Array Call::export_from(Argument argument, const Framework& framework, Origin or
   std::optional<std::intptr_t> consumer;
   if (device_.on_gpu() && framework.api == nullptr) {
     const auto own = static_cast<std::intptr_t>(stream_ != nullptr ? to_number(stream_) : 1);
-    consumer = framework.has_current_stream() ? -1 : own;
+    consumer = framework.has_current_stream ? -1 : own;
   }
   if (!nb::isinstance<nb::tuple>(prepared)) {
-    if (consumer && !framework.has_current_stream()) return export_in_order(prepared, *consumer);
+    if (consumer && !framework.has_current_stream) return export_in_order(prepared, *consumer);
     return {prepared, framework.api, consumer};
   }
   Array array(nb::object(prepared[0]), framework.api, consumer);
@@ -204,7 +202,7 @@ Array Call::import(Argument argument, const Framework& framework, Origin origin)
   }
   if (framework.api != nullptr) check_device(to_device_id(argument.name, array.device()));
   require(array.data() != nullptr || array.size() == 0, argument.name, " has no memory behind it");
-  if (is_capturing_ && !framework.reserves_graph_memory()) hold(array.object());
+  if (is_capturing_ && !framework.reserves_graph_memory) hold(array.object());
   return array;
 }
 
@@ -248,7 +246,7 @@ Array Call::allocate(const Shape& shape, const char* element) {
   Array array = import_made(on_behalf_of(name, make), name, Origin::allocated);
   // A framework of immutable arrays may flag even this one as read-only, though no one has seen it.
   const bool is_writable =
-      !array.is_read_only() || !framework_of({array.object(), name}).is_mutable();
+      !array.is_read_only() || !framework_of({array.object(), name}).is_mutable;
   require(is_writable && !array.is_copy(), "the framework of ", primary_.name,
           " does not let its new arrays be written");
   if (!device_.on_gpu()) detail::cpu::prefer_huge_pages(array.data(), array.bytes().bytes);

@@ -36,6 +36,14 @@ class Call {
     if (!holds) fail(PyExc_ValueError, pieces...);
   }
 
+  /// The same for a condition on an array's shape. `expected` describes the shapes that meet it.
+  template <class... Pieces>
+  void require_shape(bool holds, const char* name, const Array& array,
+                     const Pieces&... expected) const {
+    if (holds) return;
+    fail(PyExc_ValueError, name, " has shape ", to_text(array.shape()), ", expected ", expected...);
+  }
+
   template <class... Pieces>
   [[noreturn]] void fail(PyObject* type, const Pieces&... pieces) const {
     raise(type, detail::join_text(pieces...));
@@ -59,12 +67,12 @@ class Call {
 
   const Framework& framework_of(Argument argument) const;
 
+  enum class Origin : std::uint8_t { given, convertible, allocated };
+
   /// Imports an array of `framework`, which must be on the call's device, and orders the call after
-  /// that framework's pending work. If it cannot be exported as it is, the result is false with
-  /// `may_convert`, and otherwise an error.
-  Array import(Argument argument, const Framework& framework, bool may_convert = false) {
-    return import(argument, framework, may_convert ? Origin::convertible : Origin::given);
-  }
+  /// that framework's pending work. If it cannot be exported as it is, the result is false for a
+  /// `convertible` one, and otherwise an error.
+  Array import(Argument argument, const Framework& framework, Origin origin = Origin::given);
 
   /// Imports a contiguous copy, as int64 or in a float type that the library has. Lists go to the
   /// call's device.
@@ -111,8 +119,6 @@ class Call {
   void read(void* host, const void* source, std::size_t bytes) const;
 
  private:
-  enum class Origin : std::uint8_t { given, convertible, allocated };
-
   template <class Operation, class Device>
   static void launch(const Operation& operation, const Device& device) {
     const nb::gil_scoped_release released;
@@ -125,7 +131,6 @@ class Call {
   DeviceId locate(Argument argument, const Framework& framework);
   void select_stream(nb::handle stream);
   Array export_from(Argument argument, const Framework& framework, Origin origin);
-  Array import(Argument argument, const Framework& framework, Origin origin);
   Array import_made(const nb::object& array, const char* name, Origin origin);
 
   const char* operation_;
@@ -138,7 +143,6 @@ class Call {
   DeviceId device_;
   gpu::Stream stream_ = nullptr;
   bool is_capturing_ = false;
-  bool has_current_stream_ = false;
   bool must_wait_ = false;
   /// The current streams of other frameworks whose arrays take part.
   std::vector<gpu::Stream> foreign_streams_;

@@ -24,13 +24,19 @@ inline gpu::Stream to_stream(std::uintptr_t number) {
 }
 
 /// What is known of an object's type. It is false for lists and all else without `__dlpack__`.
-class Framework {
- public:
+struct Framework {
   // The three objects below are never freed.
   nb::handle adapter;
   const dlpack::ExchangeApi* api = nullptr;
   /// Null unless the framework has direct calls for this type, and `api` has a borrowed export.
   const DirectCalls* direct = nullptr;
+  /// Without a current stream the framework may reuse memory at once, so a call must wait.
+  bool has_current_stream = false;
+  /// If false, the allocator reuses memory freed during a capture, which replays still write.
+  bool reserves_graph_memory = false;
+  bool is_mutable = false;
+  /// Whether an array can be given other memory while it is exported.
+  bool swaps_memory = false;
 
   /// `frameworks` maps a type to its adapter and its exchange capsule, each of which may be None.
   /// It is asked once for each type.
@@ -45,15 +51,8 @@ class Framework {
 
   explicit operator bool() const { return adapter.is_valid(); }
 
-  /// Without a current stream the framework may reuse memory at once, so a call must wait.
-  bool has_current_stream() const { return has_current_stream_; }
-  /// If false, the allocator reuses memory freed during a capture, which replays still write.
-  bool reserves_graph_memory() const { return reserves_graph_memory_; }
-  bool is_mutable() const { return is_mutable_; }
   /// Only the frameworks of immutable arrays have a name, for error messages.
   std::string name() const { return nb::str(adapter.attr("name")).c_str(); }
-  /// Whether an array can be given other memory while it is exported.
-  bool swaps_memory() const { return swaps_memory_; }
 
   gpu::Stream current_stream(int device) const {
     if (api == nullptr) {
@@ -75,17 +74,12 @@ class Framework {
       const nb::object direct = framework.adapter.attr("direct_calls")(type);
       if (!direct.is_none()) framework.direct = new DirectCalls(direct);
     }
-    framework.has_current_stream_ = flag("has_current_stream");
-    framework.reserves_graph_memory_ = flag("reserves_graph_memory");
-    framework.is_mutable_ = flag("is_mutable");
-    framework.swaps_memory_ = flag("swaps_memory");
+    framework.has_current_stream = flag("has_current_stream");
+    framework.reserves_graph_memory = flag("reserves_graph_memory");
+    framework.is_mutable = flag("is_mutable");
+    framework.swaps_memory = flag("swaps_memory");
     return framework;
   }
-
-  bool has_current_stream_ = false;
-  bool reserves_graph_memory_ = false;
-  bool is_mutable_ = false;
-  bool swaps_memory_ = false;
 };
 
 /// Python's `with` statement.

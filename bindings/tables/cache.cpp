@@ -52,55 +52,53 @@ void call_prefetch(nb::handle frameworks, BoundCache& cache, const nb::tuple& ba
   const BatchArguments given(bags_tuple);
   Call call("prefetch", frameworks, {given.indices, cache.primary()}, stream);
   BoundCache::Lease lease(cache, call);
-  const detail::Tables table(cache.description(), Mode::concat);
+  const detail::Tables table(cache.cache(), Mode::concat);
   const Batch batch(call, given, table);
-  cache.visit([&](const auto& cached) {
-    const auto scratch_bytes = [&] { return prefetch_scratch_bytes(cached, batch.bags()); };
-    if constexpr (gpu::is_built) {
-      if (call.device().on_gpu() && !cache.is_in_graph()) {
-        // The slots are given out on the caller's stream, which may then reuse the indices.
-        const Array scratch = call.allocate_bytes(scratch_bytes());
-        const Cuda device{call.stream(), scratch.bytes(),
-                          gpu::error_record(call.device().gpu, call.stream())};
-        const gpu::Stream background = gpu::background_stream(call.device().gpu);
-        detail::run_prefetch<Cuda>(device, table, batch.bags(), [&] {
-          gpu::order(device.stream, background);
-          lease.continue_on(background);
-          return Cuda{background, {}, device.errors};
-        });
-        gpu::keep_until_done(background, {scratch.object()});
-        return call.finish();
-      }
+  const auto scratch_bytes = [&] { return detail::cuda::prefetch_scratch(table, batch.bags()); };
+  if constexpr (gpu::is_built) {
+    if (call.device().on_gpu() && !cache.is_in_graph()) {
+      // The slots are given out on the caller's stream, which may then reuse the indices.
+      const Array scratch = call.allocate_bytes(scratch_bytes());
+      const Cuda device{call.stream(), scratch.bytes(),
+                        gpu::error_record(call.device().gpu, call.stream())};
+      const gpu::Stream background = gpu::background_stream(call.device().gpu);
+      detail::run_prefetch<Cuda>(device, table, batch.bags(), [&] {
+        gpu::order(device.stream, background);
+        lease.continue_on(background);
+        return Cuda{background, {}, device.errors};
+      });
+      gpu::keep_until_done(background, {scratch.object()});
+      return call.finish();
     }
-    call.run(scratch_bytes, [&](const auto& device) { prefetch(device, cached, batch.bags()); });
+  }
+  call.run(scratch_bytes, [&](auto device) {
+    detail::run_prefetch<decltype(device)>(device, table, batch.bags(), [&] { return device; });
   });
 }
 
-/// Runs `operation(device, CachedTable<T>)`, and waits for it.
+/// Runs `operation(device)` with the cache leased, and waits for it.
 template <class Operation>
 void run_and_wait(Call& call, BoundCache& cache, const Operation& operation) {
   call.refuse_under_capture("the call", "waits for the GPU");
   const BoundCache::Lease lease(cache, call);
   // A graph may have been replayed on any stream.
   if (cache.is_in_graph()) gpu::wait_for_device();
-  call.run(no_scratch, [&](const auto& device) {
-    cache.visit([&](const auto& cached) { operation(device, cached); });
-  });
+  call.run(no_scratch, operation);
   call.wait();
 }
 
 void call_flush(nb::handle frameworks, BoundCache& cache, nb::handle stream) {
   Call call("flush", frameworks, {cache.primary()}, stream);
-  run_and_wait(call, cache, [&](const auto& device, const auto& cached) {
-    flush(device, cached);
+  run_and_wait(call, cache, [&](const auto& device) {
+    detail::run_flush(device, *cache.cache());
     cache.mark_clean();
   });
 }
 
 void call_invalidate(nb::handle frameworks, BoundCache& cache, nb::handle stream) {
   Call call("invalidate", frameworks, {cache.primary()}, stream);
-  run_and_wait(call, cache, [&](const auto& device, const auto& cached) {
-    invalidate(device, cached);
+  run_and_wait(call, cache, [&](const auto& device) {
+    detail::run_invalidate(device, *cache.cache());
     cache.mark_clean();
   });
 }
@@ -108,8 +106,8 @@ void call_invalidate(nb::handle frameworks, BoundCache& cache, nb::handle stream
 nb::tuple call_stats(nb::handle frameworks, BoundCache& cache, nb::handle stream) {
   Call call("stats", frameworks, {cache.primary()}, stream);
   const Array on_device = call.allocate({sizeof(CacheStats) / sizeof(std::int64_t)}, "int64");
-  run_and_wait(call, cache, [&](const auto& device, const auto& cached) {
-    write_stats(device, cached, static_cast<CacheStats*>(on_device.data()));
+  run_and_wait(call, cache, [&](const auto& device) {
+    detail::run_write_stats(device, *cache.cache(), static_cast<CacheStats*>(on_device.data()));
   });
   CacheStats stats{};
   call.read(&stats, on_device.data(), sizeof(stats));
@@ -134,11 +132,7 @@ BoundCache::BoundCache(Call& call, Array table, const Framework& framework, std:
   OutMatrix reached = matrix_;
   reached.data = pinned_.on_device(matrix_.data);
   call.run(no_scratch, [&](const auto& device) {
-    detail::with_dtype(matrix_.dtype, [&](auto type) {
-      using T = typename decltype(type)::type;
-      typed_ = std::make_unique<AnyCachedTable>(
-          CachedTable<T>(device, reached.as<T>(), cache_rows, storage_.bytes()));
-    });
+    cache_ = detail::run_make_cache(device, reached, cache_rows, storage_.bytes());
   });
   persistent_ = PersistentArrays(call, "the cache", nb::make_tuple(storage_.object()));
   is_shared_ = remember_cache(*this);
@@ -192,18 +186,19 @@ bool BoundCache::adopt_after_fork(bool is_idle) {
 }
 
 bool BoundCache::is_unmoved() const {
-  if (!framework_.swaps_memory()) return true;
+  if (!framework_.swaps_memory) return true;
   const std::optional<Array> now = Array::peek(table_.object(), framework_.api);
   return !now || now->is_same_view(table_, matrix_);
 }
 
-std::shared_ptr<CarriedState> BoundCache::make_state(Call& call, const Rule& rule,
+std::shared_ptr<CarriedState> BoundCache::make_state(Call& call, const detail::BuiltInRule& rule,
                                                      Array host) const {
-  const std::size_t bytes =
-      visit([&](const auto& cached) { return cached_state_bytes(rule, cached); });
+  detail::Arena arena;
+  arena.take<float>(state_floats(rule, cache_->view.cached.rows));
+  const std::size_t bytes = arena.bytes_needed();
   if (bytes == 0) return nullptr;
   auto state = std::make_shared<CarriedState>();
-  state->rule = rule;
+  state->shape = rule.shape;
   state->storage = call.allocate_bytes(bytes);
   state->pinned = pin(call, detail::region("the optimizer's state", host.bytes()), false);
   state->floats = static_cast<float*>(state->pinned.on_device(host.data()));
@@ -223,10 +218,8 @@ void BoundCache::carry(Call& call, const std::shared_ptr<CarriedState>& state) {
     const CarriedState none{};
     const CarriedState& next = state ? *state : none;
     call.run(no_scratch, [&](const auto& device) {
-      visit([&](const auto& cached) {
-        carry_state(device, cached, next.rule, next.floats,
-                    state ? next.storage.bytes() : Buffer{});
-      });
+      detail::run_carry_state(device, *cache_, next.shape, next.floats,
+                              state ? next.storage.bytes() : Buffer{});
     });
     // The old state lives until its rows have been written back.
     const std::shared_ptr<CarriedState> old = std::exchange(state_, state);
@@ -255,10 +248,8 @@ void BoundCache::close() { write_back(false); }
 void BoundCache::write_back(bool empties) {
   const bool flushes = was_updated_ && (is_in_graph_ || unflushed_updates_ > 0) && is_unmoved();
   const auto run = [&](const auto& device) {
-    visit([&](const auto& cached) {
-      if (flushes) flush(device, cached);
-      if (empties) invalidate(device, cached);
-    });
+    if (flushes) detail::run_flush(device, *cache_);
+    if (empties) detail::run_invalidate(device, *cache_);
   };
   if (!device_.on_gpu()) {
     run(Cpu{cpu_threads()});
@@ -280,9 +271,8 @@ void bind_cache(nb::module_& module) {
       .def("sync_host", &BoundCache::sync_host)
       .def("count_write", &BoundCache::count_write)
       .def_prop_ro("version", &BoundCache::version)
-      .def_prop_ro("slots", [](const BoundCache& cache) {
-        return cache.visit([](const auto& cached) { return cached.slots(); });
-      });
+      .def_prop_ro("slots",
+                   [](const BoundCache& cache) { return cache.cache()->view.slot_count(); });
   define(module, "cache", make_cache);
   module.def("sync_caches", [](std::intptr_t first, std::intptr_t end, bool will_write) {
     sync_caches({"", first, 1, end - first, end - first},

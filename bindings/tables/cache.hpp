@@ -3,22 +3,18 @@
 
 #include <memory>
 #include <mutex>
-#include <variant>
 
 #include "cuembed/cached_table.hpp"
-#include "optim/rule.hpp"
+#include "cuembed/detail/optim/registry.hpp"
 #include "runtime/arguments.hpp"
 #include "runtime/persistent_arrays.hpp"
 #include "tables/coherence.hpp"
 
 namespace cuembed::python {
 
-using AnyCachedTable = std::variant<CachedTable<float>, CachedTable<double>, CachedTable<float16>,
-                                    CachedTable<bfloat16>>;
-
 /// One optimizer's state for one cached table.
 struct CarriedState {
-  Rule rule;
+  detail::StateShape shape;
   Array host;
   /// `host`, at its address on the cache's device.
   float* floats = nullptr;
@@ -61,20 +57,12 @@ class BoundCache {
   Argument primary() const { return {storage_.object(), "the cache"}; }
   /// Whether it has ever been captured. Replays are not ordered after the background stream.
   bool is_in_graph() const { return is_in_graph_; }
-
-  /// Calls `f` with the `CachedTable<T>`.
-  template <class F>
-  auto visit(const F& f) const {
-    return std::visit(f, *typed_);
-  }
-
-  detail::Table description() const {
-    return visit([](const auto& cached) { return detail::Table(cached); });
-  }
+  const std::shared_ptr<detail::Cache>& cache() const { return cache_; }
 
   void check_device(const Call& call) const;
   /// `host` is the table's initial state, in host memory. Returns null if the rule keeps none.
-  std::shared_ptr<CarriedState> make_state(Call& call, const Rule& rule, Array host) const;
+  std::shared_ptr<CarriedState> make_state(Call& call, const detail::BuiltInRule& rule,
+                                           Array host) const;
   /// Makes `state`, which is null for a rule without any, the one that travels with the rows.
   void carry(Call& call, const std::shared_ptr<CarriedState>& state);
   /// Call this after an update.
@@ -106,7 +94,7 @@ class BoundCache {
   gpu::Pinned pinned_;
   Array storage_;
   PersistentArrays persistent_;
-  std::unique_ptr<AnyCachedTable> typed_;
+  std::shared_ptr<detail::Cache> cache_;
   std::shared_ptr<CarriedState> state_;
   std::recursive_mutex mutex_;
   std::optional<gpu::Event> last_use_;

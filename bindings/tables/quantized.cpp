@@ -41,10 +41,10 @@ nb::tuple call_quantize(nb::handle frameworks, nb::handle table_object, nb::hand
   const InMatrix rows = table.matrix();
   const std::int64_t bytes = packed_row_bytes(format, rows.width);
   const Array packed = call.allocate({rows.rows, bytes}, "uint8");
-  call.run(no_scratch, with_typed(rows, [&](const auto& device, auto typed) {
-             quantize(device, typed, format,
-                      {static_cast<std::uint8_t*>(packed.data()), rows.rows, bytes});
-           }));
+  const Matrix<std::uint8_t> out{static_cast<std::uint8_t*>(packed.data()), rows.rows, bytes};
+  call.run(no_scratch, [&](const auto& device) {
+    with_typed(rows, [&](auto typed) { quantize(device, typed, format, out); });
+  });
   call.wait();
   return nb::make_tuple(packed.object(), rows.width);
 }
@@ -65,11 +65,9 @@ Packed::Packed(Call& call, const nb::tuple& described, const char* name)
     : array(read_packed_rows(call, {described[0], name})) {
   const Quantization format = read_format(call, described[1]);
   const char* const format_name = format_names.at(static_cast<std::size_t>(format));
-  if (array.ndim() != 2 || columns_in(format, array.extent(1)) < 1) {
-    call.fail(PyExc_ValueError, name, " has shape ", to_text(array.shape()),
-              ", expected (rows, bytes), where a row of ", format_name, " has ",
-              packed_row_bytes(format, 1), " bytes or more");
-  }
+  call.require_shape(array.ndim() == 2 && columns_in(format, array.extent(1)) >= 1, name, array,
+                     "(rows, bytes), where a row of ", format_name, " has ",
+                     packed_row_bytes(format, 1), " bytes or more");
   const std::int64_t most = columns_in(format, array.extent(1));
   const std::int64_t width = read_integer(call, {described[2], "width"}).value_or(most);
   call.require(width >= 1 && width <= most && packed_row_bytes(format, width) == array.extent(1),

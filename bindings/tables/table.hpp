@@ -34,7 +34,7 @@ struct ImportedTable {
 inline ImportedTable import_table(Call& call, Argument table) {
   if (auto* cache = bound_as<BoundCache>(table.object)) {
     cache->check_device(call);
-    return {cache->description(), {}, cache};
+    return {cache->cache(), {}, cache};
   }
   if (is_packed(table.object)) {
     Packed packed(call, nb::borrow<nb::tuple>(table.object), table.name);

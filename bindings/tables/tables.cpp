@@ -95,7 +95,7 @@ void BoundTables::use_in(Call& call) const {
   for (const Group& group : groups_) {
     const Framework& framework = group.framework;
     call.on_behalf_of("table", [&] { framework.adapter.attr("check_untracked")(group.objects); });
-    if (framework.swaps_memory()) {
+    if (framework.swaps_memory) {
       for (const std::size_t i : group.members) check_unmoved(call, tables_[i], framework);
     }
     call.order_with(tables_[group.members[0]].label.c_str(), framework);

@@ -37,8 +37,6 @@ class BoundTables {
   const std::vector<Table>& all() const { return tables_; }
   const detail::Tables& description() const { return *description_; }
   AddressRange addresses() const { return addresses_; }
-  DType dtype() const { return description_->dtype; }
-  std::int64_t output_width() const { return description_->output_columns; }
 
   /// The array that gives a call on these tables its device and framework.
   Argument primary() const { return primary_array({tables_[0].object, tables_[0].label.c_str()}); }

@@ -4,11 +4,11 @@
 #pragma once
 
 #include "cuembed/backward.hpp"
+#include "cuembed/detail/optim/registry.hpp"
 #include "cuembed/forward.hpp"
 #include "cuembed/optimizers.hpp"
 #include "cuembed/weights_grad.hpp"
 #include "ops/operations.hpp"
-#include "optim/rule.hpp"
 #include "xla/deferred.hpp"
 #include "xla/frame.hpp"
 #include "xla/storage.hpp"
@@ -48,14 +48,12 @@ struct Forward {
     const OutMatrix out = frame.result().matrix();
     const Buffer storage = transposes ? frame.result().bytes() : Buffer{};
     const auto look_up = [&](const Bags& own, bool are_sanitized) {
-      with_typed(table, [&](const Device& on, auto typed) {
-        if (!transposes) return forward(on, typed, own, problem.mode, out);
-        store_transpose<Device>(storage, [&] {
-          const Transposed t = forward_and_transpose(on, typed, own, problem.mode, out, storage);
-          if (!are_sanitized) return;
-          detail::TransposedAccess::view(detail::Operation::forward, t, false).summary->faulty = 1;
-        });
-      })(device);
+      if (!transposes) return forward(device, table, own, problem.mode, out);
+      store_transpose<Device>(storage, [&] {
+        const Transposed t = forward_and_transpose(device, table, own, problem.mode, out, storage);
+        if (!are_sanitized) return;
+        detail::TransposedAccess::view(detail::Operation::forward, t, false).summary->faulty = 1;
+      });
     };
     run_or_defer<Device>(defers(frame), bags, table.rows, look_up);
   }
@@ -73,9 +71,8 @@ struct Backward {
   static void run(const Device& device, Frame& frame, const Problem& problem) {
     const InMatrix gradient = frame.operand().matrix();
     const StoredTranspose<Device> t(detail::Operation::backward, problem, frame.operand().bytes());
-    with_typed(gradient, [&](const Device& on, auto typed) {
-      backward(on, typed, t.get(), frame.result().matrix());
-    })(device);
+    const OutMatrix out = frame.result().matrix();
+    with_typed(gradient, [&](auto typed) { backward(device, typed, t.get(), out); });
   }
 };
 
@@ -93,16 +90,16 @@ struct WeightsGrad {
     const InMatrix table = frame.operand().matrix();
     const Bags bags = read_bags(frame, problem);
     const OutFloats out = frame.result().floats();
-    run_or_defer<Device>(defers(frame), bags, table.rows,
-                         [&](const Bags& own, bool /*are_sanitized*/) {
-                           with_typed(table, [&](const Device& on, auto typed) {
-                             weights_grad(on, gradient, typed, own, problem.mode, out);
-                           })(device);
-                         });
+    run_or_defer<Device>(defers(frame), bags, table.rows, [&](const Bags& own, bool) {
+      with_typed(table, [&](auto typed) {
+        weights_grad(device, gradient, typed, own, problem.mode, out);
+      });
+    });
   }
 };
 
 struct Update {
+  using Rule = detail::BuiltInRule;
   static constexpr const char* name = "step";
   static constexpr bool is_lookup = false;
 
@@ -128,9 +125,7 @@ struct Update {
                       state.size(), " numbers, expected ", floats);
       optimizer.state = static_cast<float*>(state.data());
     }
-    with_typed(gradient, [&](const Device& on, auto typed) {
-      step(on, optimizer, table, typed, t.get());
-    })(device);
+    with_typed(gradient, [&](auto typed) { step(device, optimizer, table, typed, t.get()); });
   }
 };
 
