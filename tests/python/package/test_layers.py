@@ -101,3 +101,10 @@ def test_every_part_has_files_and_every_detail_header_a_layer(uses):
 def test_every_private_header_is_included(uses):
     private = {name for name in uses if DEPTHS[part_of(name)] > DEPTHS[HEADERS]}
     assert private - set().union(*uses.values()) == set()
+
+
+def test_every_path_in_the_architecture_page_exists():
+    text = (ROOT / "docs/architecture.md").read_text()
+    paths = re.findall(r"`([\w.]+/[\w./]*)`", text)
+    assert len(paths) > 50
+    assert [p for p in paths if not ((ROOT / p).exists() or (ROOT / DETAIL / p).exists())] == []
