@@ -19,7 +19,7 @@ set_source_files_properties(runtime/runtime.cpp PROPERTIES
   COMPILE_DEFINITIONS CUEMBED_VERSION="${version}")
 # nanobind optimizes for size, which costs a small call a tenth of its time in these.
 set_source_files_properties(runtime/arguments.cpp runtime/array.cpp runtime/call.cpp
-  ops/backward.cpp ops/batch.cpp ops/forward.cpp gpu/gpu.cpp
+  runtime/sweeps.cpp ops/backward.cpp ops/batch.cpp ops/forward.cpp gpu/gpu.cpp
   PROPERTIES COMPILE_OPTIONS $<$<AND:$<CONFIG:Release>,$<CXX_COMPILER_ID:GNU,Clang,AppleClang>>:-O2>)
 cuembed_set_warnings(_core)
 

@@ -13,12 +13,14 @@ NB_MODULE(_core, module) {
   bind_forward(module);
   bind_backward(module);
   bind_weights_grad(module);
+  bind_queued(module);
   bind_optimizer(module);
   bind_group_index(module);
   bind_jagged(module);
   bind_gemv(module);
   bind_quantized(module);
   bind_runtime(module);
+  bind_sweeps(module);
   bind_tuning(module);
   bind_xla(module);
 }

@@ -2,9 +2,11 @@
 // `ThisDevice`.
 #include "cuembed/detail/ops/cache.hpp"
 #include "cuembed/detail/ops/forward.hpp"
+#include "cuembed/detail/ops/merge.hpp"
 #include "cuembed/detail/ops/stored_grads.hpp"
 #include "cuembed/detail/ops/table_set.hpp"
 #include "cuembed/detail/ops/update.hpp"
+#include "cuembed/detail/ops/weights_grad.hpp"
 
 namespace cuembed::detail {
 
@@ -13,6 +15,10 @@ template Transposed run_forward<AnyTraits>(const ThisDevice&, const Tables&, con
 template Transposed run_forward<AnyTraits>(const ThisDevice&, const Tables&, const Bags&, OutMatrix,
                                            Sums, Buffer);
 template Transposed run_transpose<AnyTraits>(const ThisDevice&, const Tables&, const Bags&, Buffer);
+template Transposed run_merge(const ThisDevice&, const Tables&, const std::vector<Transposed>&,
+                              const MergedBatch&, Buffer);
+template void run_weights_grad<AnyTraits>(const ThisDevice&, InMatrix, const Tables&, const Bags&,
+                                          OutFloats);
 template void run_to_coo(const ThisDevice&, const Transposed&, OutIntegers, OutIntegers, OutFloats);
 template void run_upload_set(const ThisDevice&, Tables&, Buffer);
 template SortedGrads sort_stored_grads(Context<ThisDevice>&, const Tables&, const StoredBatch&);

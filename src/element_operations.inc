@@ -1,8 +1,9 @@
 // Instantiates what depends on the element type, for the including file's `ThisDevice` and
 // `ThisElement`.
+#include "cuembed/detail/ops/norms.hpp"
 #include "cuembed/detail/ops/pooling.hpp"
+#include "cuembed/detail/ops/row_dots.hpp"
 #include "cuembed/detail/ops/update.hpp"
-#include "cuembed/detail/ops/weights_grad.hpp"
 
 namespace cuembed::detail {
 
@@ -11,8 +12,10 @@ template void pool_group<MatrixRows<ThisElement>, AnyTraits>(Context<ThisDevice>
 template void run_backward<AnyTraits>(const ThisDevice&, const Tables&, Matrix<const ThisElement>,
                                       const Transposed&, const SmallVector<CompressedGrad>&,
                                       GradForm);
-template void run_weights_grad<ThisElement, AnyTraits>(const ThisDevice&, InMatrix, const Tables&,
-                                                       const Bags&, OutFloats);
+template void run_squared_norms(const ThisDevice&, const Tables&, Matrix<const ThisElement>,
+                                const Transposed&, double*);
+template void dot_rows<ThisElement, AnyTraits>(Context<ThisDevice>&, const Tables&,
+                                               const TableLookups&, InMatrix, OutFloats);
 template void run_step(const ThisDevice&, const Update<BuiltInRule>&, const Tables&,
                        Matrix<const ThisElement>, const Transposed&);
 template void run_apply<ThisElement>(const ThisDevice&, const Update<BuiltInRule>&, const Tables&,

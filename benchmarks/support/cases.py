@@ -45,6 +45,22 @@ class SetCase:
         )
 
 
+@dataclass(frozen=True)
+class ModuleCase:
+    """An `Embedding` or, with a mode, an `EmbeddingBag`, with offsets unless it has weights."""
+
+    name: str
+    rows: int
+    width: int
+    ids: tuple[int, ...]
+    dtype: torch.dtype = float32
+    mode: str | None = None
+    sparse: bool = False
+    has_learned_weights: bool = False
+    # Whether a training step costs the GPU less than the host.
+    is_small: bool = True
+
+
 SUITE = [
     Case("headline", 10 * M, 256, float16, 65_536, 64, 1.15, int32),
     Case("uniform", 10 * M, 256, float16, 65_536, 64, 0.0, int32),
@@ -81,11 +97,33 @@ DLRM = (
 )
 MANY_TABLES = tuple((100_000, 8 << t % 5, (1, 2, 5, 20)[t % 4]) for t in range(256))
 
-TRAIN = [
-    *SUITE,
+RANKING = tuple((20_000, 16 << t % 3, (1, 1, 3, 10)[t % 4]) for t in range(1_000))
+
+EAGER_SETS = [
     SetCase("dlrm", float32, 8_192, tuple((rows, 128, hotness) for rows, hotness in DLRM)),
+    SetCase("one-hot-26", float32, 16_384, tuple((rows, 128, 1) for rows, _ in DLRM)),
     SetCase("many-tables", float16, 2_048, MANY_TABLES),
+    SetCase("ranking-1000", float16, 1_024, RANKING),
 ]
+TRAIN = [*SUITE, *(case for case in EAGER_SETS if case.name in ("dlrm", "many-tables"))]
+# Their steps cost the GPU next to nothing, and so show the host's time.
+TINY_SETS = [SetCase(f"{n} tables", float32, 2, ((100, 16, 1),) * n) for n in (4, 1_000)]
+
+EVERYDAY_MODULES = [
+    ModuleCase("positions", 512, 768, (128,)),
+    ModuleCase("small table", 1_000, 16, (1_024,)),
+    ModuleCase("BERT's words", 30_522, 768, (32, 128)),
+    ModuleCase("Llama's tokens", 128_256, 4_096, (8,), bfloat16, is_small=False),
+    ModuleCase("mean bags", 100_000, 64, (64, 40), mode="mean"),
+    ModuleCase("sparse bags", M, 64, (2_048, 20), mode="sum", sparse=True),
+    ModuleCase("memory layer", M, 1_024, (8_192, 128), float16, "sum", False, True, False),
+]
+
+
+def shrunken(case: SetCase) -> SetCase:
+    shapes = tuple((min(rows, 1_000), width, hotness) for rows, width, hotness in case.shapes)
+    return replace(case, name=f"{case.name}, shrunken", batch=case.batch // 64, shapes=shapes)
+
 
 # Between and beyond the suite's shapes: each changes one thing in this one.
 PLAIN = Case("plain", M, 64, float16, 32_768, 16, 1.05, int32)

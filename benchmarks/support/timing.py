@@ -66,3 +66,23 @@ class GpuTimer(Timer):
             events.append((start, stop))
         self._wait()
         return float(statistics.median(start.elapsed_time(stop) for start, stop in events)) * 1e3
+
+
+def loop_times(loops: dict[str, Work], rounds: int, steps: int = 20) -> dict[str, float]:
+    """A step's time in loops that wait for the GPU only at their end, with warm caches.
+
+    The loops take turns, so that a slow spell of the machine hits them all.
+    """
+    wait = torch.cuda.synchronize if torch.cuda.is_available() else lambda: None
+    times: dict[str, list[float]] = {name: [] for name in loops}
+    for _ in range(rounds):
+        for name, step in loops.items():
+            for _ in range(max(steps // 4, 1)):
+                step()
+            wait()
+            start = time.perf_counter()
+            for _ in range(steps):
+                step()
+            wait()
+            times[name].append((time.perf_counter() - start) / steps)
+    return {name: statistics.median(found) * 1e6 for name, found in times.items()}

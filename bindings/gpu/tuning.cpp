@@ -46,6 +46,7 @@ void for_each_knob(Tuning& tuning, const F& f) {
   f("cached_bytes", tuning.cached_bytes);
   f("finish_warps", tuning.finish_warps);
   f("finish_elements", tuning.finish_elements);
+  f("one_launch_items", tuning.one_launch_items);
 }
 
 nb::dict tuning_for(int capability) {

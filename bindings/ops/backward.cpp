@@ -100,19 +100,6 @@ nb::tuple call_backward(nb::handle frameworks, nb::handle set, nb::handle grad_o
   return tuple_of(outs, [](const Output& out) { return out.written(); });
 }
 
-/// The distinct rows of each table. On a GPU, one wait serves all the tables.
-detail::SmallVector<std::int64_t> read_counts(const Backward& pass) {
-  if (pass.lone) return {pass.t.summary(pass.call).distinct_rows};
-  std::vector<TableStart> starts(pass.tables().tables.size() + 1);
-  pass.call.read(starts.data(), pass.t.transposed.table_starts(),
-                 starts.size() * sizeof(TableStart));
-  detail::SmallVector<std::int64_t> counts;
-  for (std::size_t i = 1; i < starts.size(); ++i) {
-    counts.push_back(starts[i].rows_before - starts[i - 1].rows_before);
-  }
-  return counts;
-}
-
 /// Gives the first five arguments of each `SparseGrad`.
 nb::tuple call_backward_compressed(nb::handle frameworks, nb::handle set, nb::handle grad_output,
                                    const BoundTransposed& t, const nb::tuple& capacities,
@@ -134,7 +121,7 @@ nb::tuple call_backward_compressed(nb::handle frameworks, nb::handle set, nb::ha
   for (auto& [rows, values, count, faulty, num_rows] : arrays) {
     const std::size_t i = grads.size();
     const std::optional<std::int64_t> capacity = read_capacity(call, capacities[i]);
-    if (!capacity && counts.size() == 0) counts = read_counts(pass);
+    if (!capacity && counts.size() == 0) counts = t.distinct_rows(call);
     const std::int64_t size = capacity ? *capacity : counts[i];
     const OutMatrix table = pass.tables().tables[i].matrix;
     rows = call.allocate({size}, "index");
@@ -150,11 +137,30 @@ nb::tuple call_backward_compressed(nb::handle frameworks, nb::handle set, nb::ha
   });
 }
 
+/// A float64 array with the sum of the squares of each table's gradient.
+nb::object call_squared_norms(nb::handle frameworks, nb::handle set, nb::handle grad_output,
+                              const BoundTransposed& t) {
+  Backward pass(frameworks, set, grad_output, t, nb::none(), nb::none(), nb::none());
+  const detail::Tables& tables = pass.tables();
+  const InMatrix rows = pass.gradient.matrix();
+  const Array out = pass.call.allocate({tables.table_count()}, "float64");
+  pass.call.run(
+      [&] { return detail::cuda::squared_norms_scratch(tables, rows, t.transposed.nnz()); },
+      [&](const auto& device) {
+        with_typed(rows, [&](auto typed) {
+          detail::run_squared_norms(device, tables, typed, t.transposed,
+                                    static_cast<double*>(out.data()));
+        });
+      });
+  return out.object();
+}
+
 }  // namespace
 
 void bind_backward(nb::module_& module) {
   define(module, "backward", call_backward);
   define(module, "backward_compressed", call_backward_compressed);
+  define(module, "squared_norms", call_squared_norms);
 }
 
 }  // namespace cuembed::python

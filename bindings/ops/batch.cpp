@@ -26,9 +26,9 @@ Batch::Batch(Call& call, const BatchArguments& given, const detail::Tables& tabl
     bags_.weights = weights_.input_floats();
   }
   bags_.padding_idx = read_integer(call, given.padding_idx);
-  bags_.partial = static_cast<bool>(nb::bool_(given.partial.object));
-  // Python's OPEN_END is this object.
-  bags_.starts_at_zero = given.partial.object.is(nb::handle(Py_Ellipsis));
+  bags_.omits_last_offset = given.has_only_starts();
+  bags_.partial = !bags_.omits_last_offset && static_cast<bool>(nb::bool_(given.partial.object));
+  bags_.starts_at_zero = given.has_open_end();
   bags_.nan_if_bad = given.nan_if_bad.object.is(nb::handle(Py_True));
   // The operation checks these too, but only after a result of that size has been allocated.
   call.require(bags_.nnz() <= INT32_MAX, "a call takes fewer than 2^31 indices, got ", bags_.nnz());
@@ -80,7 +80,8 @@ Bags Batch::read_layout(Call& call, const BatchArguments& given) {
   if (is_csr) {
     call.require_shape(offsets_or_ids_.ndim() == 1, "offsets", offsets_or_ids_, "one axis");
     call.require(offsets_or_ids_.size() > 0, "offsets is empty, expected batch + 1 entries from 0");
-    return CsrBags(indices, nnz, offsets_or_ids_.input_integers(), offsets_or_ids_.size() - 1);
+    const std::int64_t batch = offsets_or_ids_.size() - (given.has_only_starts() ? 0 : 1);
+    return CsrBags(indices, nnz, offsets_or_ids_.input_integers(), batch);
   }
   check_shape(call, "bag_ids", offsets_or_ids_, {nnz});
   const std::optional<std::int64_t> size = read_integer(call, given.batch_size);

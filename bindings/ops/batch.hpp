@@ -13,6 +13,10 @@ struct BatchArguments {
   explicit BatchArguments(const nb::tuple& all);
 
   Argument indices, offsets, mode, weights, padding_idx, bag_ids, batch_size, partial, nan_if_bad;
+
+  // `partial` may also be one of these two objects, Python's OPEN_END and ONLY_STARTS.
+  bool has_open_end() const { return partial.object.is(nb::handle(Py_Ellipsis)); }
+  bool has_only_starts() const { return partial.object.is(nb::handle(Py_NotImplemented)); }
 };
 
 /// Imported and checked bags, with the arrays that they point into.

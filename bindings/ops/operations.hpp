@@ -13,6 +13,7 @@ void bind_forward(nanobind::module_& module);
 void bind_transpose(nanobind::module_& module);
 void bind_backward(nanobind::module_& module);
 void bind_weights_grad(nanobind::module_& module);
+void bind_queued(nanobind::module_& module);
 void bind_cache(nanobind::module_& module);
 void bind_tables(nanobind::module_& module);
 void bind_optimizer(nanobind::module_& module);
@@ -21,6 +22,7 @@ void bind_jagged(nanobind::module_& module);
 void bind_gemv(nanobind::module_& module);
 void bind_quantized(nanobind::module_& module);
 void bind_runtime(nanobind::module_& module);
+void bind_sweeps(nanobind::module_& module);
 void bind_tuning(nanobind::module_& module);
 void bind_xla(nanobind::module_& module);
 

@@ -20,6 +20,15 @@ BoundTransposed::BoundTransposed(Call& call, const Batch& batch, const detail::T
   }
 }
 
+BoundTransposed::BoundTransposed(Call& call, Array own_storage, const BoundTransposed& like)
+    : storage(std::move(own_storage)),
+      device(call.device()),
+      leading_shape(like.leading_shape),
+      width(like.width),
+      table_type(like.table_type),
+      weight_type(like.weight_type),
+      stream_(call.stream()) {}
+
 void BoundTransposed::mark_made(const Call& call) {
   if (device.on_gpu() && !call.is_capturing()) made_.emplace(stream_);
 }
@@ -33,7 +42,9 @@ void BoundTransposed::use_in(Call& call) const {
   call.order_with("t", call.framework_of({storage.object(), "t"}));
   if (call.is_capturing()) return;
   if (made_) made_->order_before(call.stream());
-  if (call.stream() != stream_) call.keep_until_done(storage);
+  if (call.stream() == stream_) return;
+  call.keep_until_done(storage);
+  if (factor) call.keep_until_done(factor);
 }
 
 void BoundTransposed::check_made_for(const Call& call, const detail::Tables& tables) const {
@@ -59,6 +70,17 @@ TransposeSummary BoundTransposed::summary(const Call& call) const {
   TransposeSummary found{};
   call.read(&found, transposed.summary(), sizeof(found));
   return found;
+}
+
+detail::SmallVector<std::int64_t> BoundTransposed::distinct_rows(const Call& call) const {
+  if (transposed.table_starts() == nullptr) return {summary(call).distinct_rows};
+  std::vector<TableStart> starts(detail::TransposedAccess::shape(transposed).tables + 1);
+  call.read(starts.data(), transposed.table_starts(), starts.size() * sizeof(TableStart));
+  detail::SmallVector<std::int64_t> counts;
+  for (std::size_t i = 1; i < starts.size(); ++i) {
+    counts.push_back(starts[i].rows_before - starts[i - 1].rows_before);
+  }
+  return counts;
 }
 
 }  // namespace cuembed::python

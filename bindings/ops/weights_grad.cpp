@@ -26,10 +26,8 @@ nb::object call_weights_grad(nb::handle frameworks, nb::handle grad_output, nb::
   const Array out = call.allocate(batch.indices().shape(), name_of(result_type));
   call.run([&] { return detail::cuda::weights_grad_scratch(table, batch.bags()); },
            [&](const auto& device) {
-             detail::with_dtype(table.dtype, [&](auto type) {
-               detail::run_weights_grad<typename decltype(type)::type, detail::AnyTraits>(
-                   device, gradient.matrix(), table, batch.bags(), out.floats());
-             });
+             detail::run_weights_grad<detail::AnyTraits>(device, gradient.matrix(), table,
+                                                         batch.bags(), out.floats());
            });
   return out.object();
 }

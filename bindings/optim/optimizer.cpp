@@ -1,6 +1,8 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
+#include <algorithm>
+
 #include "cuembed/optimizers.hpp"
 #include "ops/operations.hpp"
 #include "ops/transposed.hpp"
@@ -56,8 +58,8 @@ struct BoundOptimizer {
   /// Runs `operation(device, optimizer, gradient)`, with the gradient in its element type, after
   /// the updates that other threads and streams began.
   template <class Scratch, class Operation>
-  void update(Call& call, const Scratch& scratch_bytes, InMatrix gradient,
-              const Operation& operation) const {
+  void update(Call& call, const BoundTables& updated, const Scratch& scratch_bytes,
+              InMatrix gradient, const Operation& operation) const {
     const Optimizer<Rule> own{
         rule, static_cast<float*>(state.data()), static_cast<const double*>(lr.data()),
         static_cast<std::int64_t*>(step_count.data()),
@@ -69,16 +71,24 @@ struct BoundOptimizer {
       with_typed(gradient, [&](auto typed) { operation(device, own, typed); });
       if (is_queued) last_update = gpu::Event(call.stream());
     });
-    tables->mark_written();
+    updated.mark_written();
   }
 
-  [[nodiscard]] std::vector<BoundCache::Lease> use_in(Call& call) const {
-    tables->use_in(call);
-    tables->sync_other_caches(call, Access::write);
+  [[nodiscard]] std::vector<BoundCache::Lease> use_in(Call& call,
+                                                      const BoundTables& updated) const {
+    updated.use_in(call);
+    updated.sync_other_caches(call, Access::write);
     persistent.use_in(call);
-    auto leases = tables->lease_caches(call);
-    for (const auto& [cache, own] : carried) cache->carry(call, own);
+    auto leases = updated.lease_caches(call);
+    for (const auto& [cache, own] : carried) {
+      if (updated.has_cache(cache)) cache->carry(call, own);
+    }
     return leases;
+  }
+
+  /// `selection` is None for all the tables, or else from `select_tables`.
+  const BoundTables& tables_for(nb::handle selection) const {
+    return selection.is_none() ? *tables : nb::cast<const BoundTables&>(selection);
   }
 
   nb::object tables_object;
@@ -92,10 +102,11 @@ struct BoundOptimizer {
 };
 
 /// `initialize(state, lr, step_count, seed)` writes the new arrays. `host_states` has the initial
-/// state of each cached table.
+/// state of each cached table. With `counts_each`, every table has a step count of its own, and
+/// updates must go through `select_tables`.
 BoundOptimizer make_optimizer(nb::handle frameworks, nb::handle tables_object,
                               const std::string& name, const std::vector<double>& numbers,
-                              bool is_stochastic, const nb::list& host_states,
+                              bool is_stochastic, bool counts_each, const nb::list& host_states,
                               nb::handle initialize, nb::handle stream) {
   const auto& tables = nb::cast<const BoundTables&>(tables_object);
   Call call(name.c_str(), frameworks, {tables.primary()}, stream);
@@ -109,7 +120,8 @@ BoundOptimizer make_optimizer(nb::handle frameworks, nb::handle tables_object,
   made.is_stochastic = is_stochastic;
   made.state = call.allocate({state_floats(made.rule, tables.description())}, "float32");
   made.lr = call.allocate({}, "float64");
-  made.step_count = call.allocate({}, "int64");
+  made.step_count =
+      call.allocate(counts_each ? Shape{tables.description().table_count()} : Shape{}, "int64");
   made.seed = call.allocate({}, "int64");
   const nb::tuple arrays = nb::make_tuple(made.state.object(), made.lr.object(),
                                           made.step_count.object(), made.seed.object());
@@ -121,8 +133,28 @@ BoundOptimizer make_optimizer(nb::handle frameworks, nb::handle tables_object,
     made.carried.emplace_back(table.cache,
                               table.cache->make_state(call, made.rule, std::move(host)));
   }
-  const auto leases = made.use_in(call);
+  const auto leases = made.use_in(call, tables);
   return made;
+}
+
+/// Some of an optimizer's tables, for an update by the transposes of `set`, or of a lone table if
+/// that is None. See `Tables::for_update` for `members`.
+BoundTables select_tables(nb::handle frameworks, const BoundOptimizer& optimizer, nb::handle set,
+                          const std::vector<int>& members) {
+  const BoundTables& own = *optimizer.tables;
+  const detail::Tables& owned = own.description();
+  Call call("step", frameworks, {own.primary()}, nb::none());
+  const auto is_known = [&](int member) {
+    return member >= (set.is_none() ? 0 : -1) && member < optimizer.step_count.size();
+  };
+  call.require(!members.empty() && std::all_of(members.begin(), members.end(), is_known),
+               "the optimizer has no such table");
+  const detail::Tables looked_up = set.is_none() ? detail::Tables(owned.tables[members[0]].matrix)
+                                                 : nb::cast<const BoundTables&>(set).description();
+  detail::Tables selected = looked_up.for_update(owned, members);
+  // The optimizer's constructor has checked its tables, and made the state.
+  selected.are_known_apart = true;
+  return {call, own, members, std::move(selected)};
 }
 
 /// Changes the hyperparameters. The caller has checked that they need the same state arrays.
@@ -143,12 +175,12 @@ void write_state(nb::handle frameworks, const BoundOptimizer& optimizer,
   if (must_wait) call.wait();
 }
 
-void call_step(nb::handle frameworks, const BoundOptimizer& optimizer, nb::handle grad_output,
-               const BoundTransposed& t, nb::handle stream) {
-  const BoundTables& tables = *optimizer.tables;
+void call_step(nb::handle frameworks, const BoundOptimizer& optimizer, nb::handle selection,
+               nb::handle grad_output, const BoundTransposed& t, nb::handle stream) {
+  const BoundTables& tables = optimizer.tables_for(selection);
   const detail::Tables& described = tables.description();
   Call call = tables.start_call("step", frameworks, {grad_output, "grad_output"}, stream);
-  const auto leases = optimizer.use_in(call);
+  const auto leases = optimizer.use_in(call, tables);
   t.check_made_for(call, described);
   t.use_in(call);
   const std::int64_t width = described.output_columns;
@@ -163,9 +195,10 @@ void call_step(nb::handle frameworks, const BoundOptimizer& optimizer, nb::handl
   const auto scratch_bytes = [&] {
     return step_scratch_bytes(described, rows, t.transposed.nnz());
   };
-  optimizer.update(call, scratch_bytes, rows, [&](const auto& device, const auto& own, auto typed) {
-    step(device, own, described, typed, t.transposed);
-  });
+  optimizer.update(call, tables, scratch_bytes, rows,
+                   [&](const auto& device, const auto& own, auto typed) {
+                     step(device, own, described, typed, t.transposed);
+                   });
 }
 
 /// One table's gradient, from (values, rows, mark, row count). A dense one has only the first.
@@ -199,26 +232,28 @@ struct Gradient {
   Array values, rows, faulty;
 };
 
-void call_apply(nb::handle frameworks, const BoundOptimizer& optimizer, const nb::list& given,
-                nb::handle stream) {
-  const BoundTables& tables = *optimizer.tables;
+void call_apply(nb::handle frameworks, const BoundOptimizer& optimizer, nb::handle selection,
+                const nb::list& given, nb::handle stream) {
+  const BoundTables& tables = optimizer.tables_for(selection);
   const detail::Tables& described = tables.description();
   const nb::object first = given[0][0];
   Call call = tables.start_call("apply", frameworks, {first, "the gradient"}, stream);
-  const auto leases = optimizer.use_in(call);
+  const auto leases = optimizer.use_in(call, tables);
   std::vector<Gradient> gradients;
   DType dtype = described.dtype;
   for (const BoundTables::Table& table : tables.all()) {
     gradients.emplace_back(call, table, given[gradients.size()]);
     if (gradients.back().values.float_type() != described.dtype) dtype = wide_type(dtype);
   }
-  std::vector<StoredGrad> grads;
-  for (Gradient& gradient : gradients) {
+  // A blank table gets a gradient of no rows.
+  std::vector<StoredGrad> grads(described.tables.size(), {{nullptr, dtype, 0, 1, 1}});
+  for (std::size_t i = 0; i < gradients.size(); ++i) {
+    Gradient& gradient = gradients[i];
     gradient.values = as_type(call, std::move(gradient.values), gradient.name.c_str(), dtype);
-    grads.push_back(gradient.stored());
+    grads[tables.all()[i].number] = gradient.stored();
   }
   const auto scratch_bytes = [&] { return apply_scratch_bytes(grads); };
-  optimizer.update(call, scratch_bytes, grads[0].values,
+  optimizer.update(call, tables, scratch_bytes, grads[0].values,
                    [&](const auto& device, const auto& own, auto typed) {
                      apply<std::decay_t<decltype(*typed.data)>>(device, own, described, grads);
                    });
@@ -232,6 +267,7 @@ void bind_optimizer(nb::module_& module) {
   define(module, "state_arrays", list_state_arrays);
   define(module, "state_layout", describe_layout);
   define(module, "optimizer", make_optimizer);
+  define(module, "select_tables", select_tables);
   define(module, "retune", retune);
   define(module, "write_state", write_state);
   define(module, "step", call_step);

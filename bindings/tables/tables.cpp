@@ -1,8 +1,10 @@
 #include "tables/tables.hpp"
 
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
 
 #include <algorithm>
+#include <numeric>
 
 #include "cuembed/table_set.hpp"
 #include "ops/operations.hpp"
@@ -22,6 +24,15 @@ BoundTables import_table_set(nb::handle frameworks, const nb::list& labelled,
   const auto label = nb::cast<std::string>(first[0]);
   Call call("TableSet", frameworks, {primary_array({first[1], label.c_str()})}, stream);
   return {call, labelled, features};
+}
+
+/// See `Tables::reordered`.
+BoundTables reorder_features(nb::handle frameworks, const BoundTables& set,
+                             const std::vector<int>& order) {
+  Call call("TableSet", frameworks, {set.primary()}, nb::none());
+  std::vector<int> members(set.all().size());
+  std::iota(members.begin(), members.end(), 0);
+  return {call, set, members, set.description().reordered(order)};
 }
 
 nb::list shapes_of(const BoundTables& tables) {
@@ -48,8 +59,27 @@ BoundTables::BoundTables(Call& call, const nb::list& labelled, const nb::list& f
   for (const nb::handle pair : features) {
     inputs.push_back({nb::cast<int>(pair[0]), read_mode(call, pair[1])});
   }
-  const Array storage = call.allocate_bytes(table_set_bytes(tables.size(), inputs.size()));
   description_.emplace(tables, inputs);
+  upload(call);
+}
+
+BoundTables::BoundTables(Call& call, const BoundTables& source, const std::vector<int>& members,
+                         detail::Tables description)
+    : description_(std::move(description)), is_trusted_(source.is_trusted_) {
+  if (description_->is_set()) PersistentArrays::refuse_under_capture(call);
+  for (std::size_t i = 0; i < members.size(); ++i) {
+    if (members[i] < 0) continue;
+    const Table& table = source.tables_[members[i]];
+    add(call, table.label, table.object);
+    tables_.back().number = static_cast<int>(i);
+  }
+  call.require(!tables_.empty(), "no table was chosen");
+  if (description_->is_set()) upload(call);
+}
+
+void BoundTables::upload(Call& call) {
+  const Array storage = call.allocate_bytes(
+      table_set_bytes(description_->tables.size(), description_->features.size()));
   call.run(no_scratch, [&](const auto& device) {
     detail::run_upload_set(device, *description_, storage.bytes());
   });
@@ -67,7 +97,8 @@ detail::Table BoundTables::add(Call& call, const std::string& label, nb::handle 
   }
   const OutMatrix matrix = cache != nullptr ? cache->table().matrix() : array.matrix();
   addresses_.include(matrix);
-  tables_.push_back({label, nb::borrow(object), std::move(array), matrix, cache});
+  tables_.push_back({label, nb::borrow(object), std::move(array), matrix, cache,
+                     static_cast<int>(tables_.size())});
   return description;
 }
 
@@ -94,8 +125,10 @@ void BoundTables::use_in(Call& call) const {
   for (const BoundCache* cache : caches_) cache->check_device(call);
   for (const Group& group : groups_) {
     const Framework& framework = group.framework;
-    call.on_behalf_of("table", [&] { framework.adapter.attr("check_untracked")(group.objects); });
-    if (framework.swaps_memory) {
+    if (!is_trusted_) {
+      call.on_behalf_of("table", [&] { framework.adapter.attr("check_untracked")(group.objects); });
+    }
+    if (!is_trusted_ && framework.swaps_memory) {
       for (const std::size_t i : group.members) check_unmoved(call, tables_[i], framework);
     }
     call.order_with(tables_[group.members[0]].label.c_str(), framework);
@@ -123,7 +156,7 @@ std::vector<BoundCache::Lease> BoundTables::lease_caches(Call& call) const {
 void BoundTables::check_updatable(const Call& call) const {
   check_trainable(call, *description_);
   std::vector<detail::Region> regions;
-  for (const auto& [label, object, array, matrix, cache] : tables_) {
+  for (const auto& [label, object, array, matrix, cache, number] : tables_) {
     check_sortable(call, matrix.rows);
     check_writable(call, label.c_str(), cache != nullptr ? cache->table() : array,
                    "an optimizer updates its tables in place");
@@ -140,7 +173,10 @@ void BoundTables::mark_written() const {
 }
 
 void bind_tables(nb::module_& module) {
-  nb::class_<BoundTables>(module, "Tables").def_prop_ro("shapes", shapes_of);
+  nb::class_<BoundTables>(module, "Tables")
+      .def_prop_ro("shapes", shapes_of)
+      .def("trust", &BoundTables::trust);
+  define(module, "reordered_set", reorder_features);
   define(module, "lone_table", import_lone_table);
   define(module, "table_set", import_table_set);
 }

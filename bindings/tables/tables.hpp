@@ -24,12 +24,18 @@ class BoundTables {
     /// The caller's array as it was when it was imported. For a quantized table, that is bytes.
     OutMatrix matrix;
     BoundCache* cache = nullptr;
+    /// Its index in the description, which may also have blank tables.
+    int number = 0;
   };
 
   /// A lone table.
   BoundTables(Call& call, nb::handle table);
   /// `labelled` holds (label, table) pairs, and `features` (table index, mode) pairs.
   BoundTables(Call& call, const nb::list& labelled, const nb::list& features);
+  /// Another description of the tables of `source`. Its table i is their table `members[i]`, or
+  /// blank if that is -1.
+  BoundTables(Call& call, const BoundTables& source, const std::vector<int>& members,
+              detail::Tables description);
 
   // Not copyable, which nanobind cannot tell from a vector.
   BoundTables(BoundTables&&) = default;
@@ -46,12 +52,18 @@ class BoundTables {
     return {operation, frameworks, {caches_.empty() ? primary() : input, primary()}, stream};
   }
 
+  /// For a caller that gave aliases which nothing else holds, so that they can neither move nor
+  /// come to require grad. Calls then skip those two checks of each table.
+  void trust() { is_trusted_ = true; }
+
   /// Checks that the tables are still what was imported, and orders `call` with their frameworks.
   void use_in(Call& call) const;
   /// Calls `sync_caches` for the caches over these tables' memory that are not their own.
   void sync_other_caches(const Call& call, Access access) const;
   /// A call needs these if it reads or writes the tables' rows.
   [[nodiscard]] std::vector<BoundCache::Lease> lease_caches(Call& call) const;
+
+  bool has_cache(BoundCache* cache) const { return caches_.count(cache) != 0; }
 
   void check_updatable(const Call& call) const;
   void mark_written() const;
@@ -66,6 +78,7 @@ class BoundTables {
 
   detail::Table add(Call& call, const std::string& label, nb::handle given);
   void add_to_group(const Framework& framework, nb::handle object);
+  void upload(Call& call);
   static void check_unmoved(Call& call, const Table& table, const Framework& framework);
 
   std::vector<Table> tables_;
@@ -75,6 +88,7 @@ class BoundTables {
   std::set<BoundCache*> caches_;
   std::optional<detail::Tables> description_;
   PersistentArrays storage_;
+  bool is_trusted_ = false;
 };
 
 }  // namespace cuembed::python

@@ -23,8 +23,9 @@ namespace cuembed {
 /// The storage of a `TableSet`, on either device.
 inline std::size_t table_set_bytes(std::size_t tables, std::size_t features) {
   detail::Arena arena;
-  detail::lay_out_set(arena, static_cast<std::int64_t>(tables),
-                      static_cast<std::int64_t>(features));
+  detail::TablesView view;
+  detail::lay_out_set(arena, static_cast<std::int64_t>(tables), static_cast<std::int64_t>(features),
+                      view);
   return arena.bytes_needed();
 }
 

@@ -16,8 +16,8 @@ namespace cuembed {
 template <class Device, class Table>
 void weights_grad(const Device& device, InMatrix grad_output, const Table& table, const Bags& bags,
                   Mode mode, OutFloats out) {
-  detail::run_weights_grad<typename detail::TraitsOf<Table>::Stored, detail::CompiledFor<Table>>(
-      device, grad_output, detail::Tables(table, mode), bags, out);
+  detail::run_weights_grad<detail::CompiledFor<Table>>(device, grad_output,
+                                                       detail::Tables(table, mode), bags, out);
 }
 
 /// The `Cuda::scratch` that `weights_grad` needs. For a `Matrix` it is 0 but for a mean, and does

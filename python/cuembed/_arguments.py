@@ -14,6 +14,8 @@ _MOST_NAMES_SHOWN = 8
 # Passed as `partial`, this lets offsets end before the last index but not start after the first,
 # which is PyTorch's rule.
 OPEN_END: Any = ...
+# Passed as `partial`, this says that the offsets leave out the end of the last bag.
+ONLY_STARTS: Any = NotImplemented
 
 
 def wants_nan(nan_if_bad: bool | None) -> bool:

@@ -22,6 +22,7 @@ class Transposed:
 class Tables:
     @property
     def shapes(self) -> list[tuple[int, int]]: ...
+    def trust(self) -> None: ...
 
 class Optimizer: ...
 
@@ -72,6 +73,14 @@ def backward_compressed(
     stream: int | None,
     /,
 ) -> tuple[tuple[Any, Any, Any, Any, int], ...]: ...
+def squared_norms(
+    frameworks: _Frameworks, table_set: Tables, grad_output: object, t: Transposed, /
+) -> Any: ...
+def scaled(frameworks: _Frameworks, t: Transposed, factor: object, /) -> Transposed: ...
+def merged(
+    frameworks: _Frameworks, table_set: Tables | None, each: list[Transposed], dtype: str, /
+) -> Transposed: ...
+def most_rows(frameworks: _Frameworks, t: Transposed, /) -> int | None: ...
 def weights_grad(
     frameworks: _Frameworks,
     grad_output: object,
@@ -105,6 +114,9 @@ def table_set(
     stream: int | None,
     /,
 ) -> Tables: ...
+def reordered_set(
+    frameworks: _Frameworks, table_set: Tables, order: Sequence[int], /
+) -> Tables: ...
 def hyperparameters(rule: str, /) -> list[tuple[str, float, float]]: ...
 def state_arrays(
     rule: str, hyperparameters: Sequence[float], /
@@ -118,11 +130,19 @@ def optimizer(
     rule: str,
     hyperparameters: Sequence[float],
     stochastic_rounding: bool,
+    counts_each: bool,
     host_states: list[Any],
     initialize: Callable[[Any, Any, Any, Any], None],
     stream: int | None,
     /,
 ) -> Optimizer: ...
+def select_tables(
+    frameworks: _Frameworks,
+    optimizer: Optimizer,
+    table_set: Tables | None,
+    members: Sequence[int],
+    /,
+) -> Tables: ...
 def retune(optimizer: Optimizer, rule: str, hyperparameters: Sequence[float], /) -> None: ...
 def write_state(
     frameworks: _Frameworks,
@@ -136,13 +156,19 @@ def write_state(
 def step(
     frameworks: _Frameworks,
     optimizer: Optimizer,
+    selection: Tables | None,
     grad_output: object,
     t: Transposed,
     stream: int | None,
     /,
 ) -> None: ...
 def apply(
-    frameworks: _Frameworks, optimizer: Optimizer, grads: list[_StoredGrad], stream: int | None, /
+    frameworks: _Frameworks,
+    optimizer: Optimizer,
+    selection: Tables | None,
+    grads: list[_StoredGrad],
+    stream: int | None,
+    /,
 ) -> None: ...
 def group_index_select(
     frameworks: _Frameworks,
@@ -230,3 +256,13 @@ def dequantize(
     stream: int | None,
     /,
 ) -> Any: ...
+def attributes_are(
+    objects: tuple[Any, ...], descriptor: object, values: tuple[Any, ...], /
+) -> bool: ...
+def set_attributes(
+    objects: tuple[Any, ...], descriptor: object, values: tuple[Any, ...], /
+) -> None: ...
+def contents_of(containers: tuple[Any, ...], /) -> tuple[Any, ...]: ...
+def contents_are(containers: tuple[Any, ...], contents: tuple[Any, ...], /) -> bool: ...
+def layouts_of(frameworks: _Frameworks, arrays: tuple[Any, ...], /) -> bytes | None: ...
+def most_references(objects: tuple[Any, ...], /) -> int: ...

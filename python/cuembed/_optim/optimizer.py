@@ -43,6 +43,8 @@ class Optimizer:
     """
 
     __slots__ = ("_bound", "_lr", "_state", "_stochastic_rounding", "_table_set", "_tables")
+    # cuembed.torch sets this, since it may update any of the tables without the others.
+    _counts_each_table = False
 
     def __init__(self, rule_name: str, arguments: Mapping[str, Any], /) -> None:
         """`arguments` are those of the subclass's constructor, by name."""
@@ -86,6 +88,7 @@ class Optimizer:
             rule.name,
             rule.hyperparameters,
             self._stochastic_rounding,
+            self._counts_each_table,
             host_states,
             initialize,
             stream_handle(arguments["stream"]),
@@ -129,7 +132,7 @@ class Optimizer:
             stream: The CUDA stream to work on; by default the framework's current one.
         """
         transposed = bound_transposed("step", t)
-        _core.step(FRAMEWORKS, self._bound, grad_output, transposed, stream_handle(stream))
+        _core.step(FRAMEWORKS, self._bound, None, grad_output, transposed, stream_handle(stream))
 
     def apply(
         self,
@@ -147,7 +150,9 @@ class Optimizer:
             stream: The CUDA stream to work on; by default the framework's current one.
         """
         grads = self._table_set._each("apply: grad", grad) if self._table_set else [grad]
-        _core.apply(FRAMEWORKS, self._bound, list(map(_stored, grads)), stream_handle(stream))
+        _core.apply(
+            FRAMEWORKS, self._bound, None, list(map(stored_fields, grads)), stream_handle(stream)
+        )
 
     def state_dict(self) -> dict[str, Array]:
         """Views of the live state, on the tables' device. Copy them to keep a moment's values.
@@ -221,7 +226,8 @@ def _start_state(
     return views
 
 
-def _stored(grad: object) -> tuple[object, object, object, int | None]:
+def stored_fields(grad: object) -> tuple[object, object, object, int | None]:
+    """A gradient as the bindings' `apply` takes it."""
     if isinstance(grad, SparseGrad):
         return grad._values, grad._rows, grad._faulty, grad._num_rows
     return grad, None, None, None

@@ -1,6 +1,8 @@
-"""Clipping by a norm that is the same on every rank."""
+"""Clipping that takes a collection's tables together, by a norm that is the same on every rank."""
 
 from collections.abc import Iterable
+from itertools import repeat
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -8,7 +10,14 @@ from torch import Tensor, nn
 
 from ._grad import QueuedGrad
 from ._grad.operations import reduced
+from ._grad.queue import SharedValue
+from ._grad.set_grads import scale_grads, split_shared
+from ._lookup.gradients import wide_type
 from ._sharding.shard import shard_of
+
+_grad = attrgetter("grad")
+# What PyTorch adds to the norm before it divides by it.
+_PYTORCH_EPSILON = 1e-6
 
 
 def clip_grad_norm_(
@@ -18,10 +27,11 @@ def clip_grad_norm_(
     error_if_nonfinite: bool = False,
     foreach: bool | None = None,
 ) -> Tensor:
-    """`torch.nn.utils.clip_grad_norm_`, which also takes the tables of a sharded collection.
+    """`torch.nn.utils.clip_grad_norm_`, with no work for each table of a collection.
 
-    Their norm is taken over all their ranks, so each of those must make this call. The gradients
-    of the other parameters must be the same on every rank, as after `DistributedDataParallel`.
+    It also takes the tables of a sharded collection. Their norm is taken over all their ranks, so
+    each of those must make this call. The gradients of the other parameters must be the same on
+    every rank, as after `DistributedDataParallel`.
 
     Returns:
         The norm of all the gradients before clipping.
@@ -30,31 +40,59 @@ def clip_grad_norm_(
         RuntimeError: With `error_if_nonfinite`, the norm is not finite. Nothing is changed.
     """
     given = [parameters] if isinstance(parameters, Tensor) else list(parameters)
+    order = float(norm_type)
+    with torch.no_grad():
+        whole, norms = _norms_of_sets(given) if order == 2 else ([], [])
     shards: dict[Any, list[Tensor]] = {}
     others: list[Tensor] = []
-    for parameter in given:
+    for parameter in _without(given, whole):
         shard = shard_of(parameter)
         ranks = shard.ranks() if shard else None
         (others if ranks is None else shards.setdefault(ranks, [])).append(parameter)
-    if not shards:
+    if not shards and not whole:
         return nn.utils.clip_grad_norm_(given, max_norm, norm_type, error_if_nonfinite, foreach)
-    order = float(norm_type)
     if not order > 0:
         raise ValueError(f"clip_grad_norm_: norm_type is {order}, but shards need one above 0")
     with torch.no_grad():
-        norms = [peers.norms(_own_norm(own, order)) for peers, own in shards.items()]
+        norms += [peers.norms(_own_norm(own, order)) for peers, own in shards.items()]
         if grads := [parameter.grad for parameter in others if parameter.grad is not None]:
             norm = nn.utils.get_total_norm(grads, order, foreach=foreach)
             norms.append((norm.full_tensor() if hasattr(norm, "full_tensor") else norm).view(1))
         total = torch.linalg.vector_norm(torch.cat([n.to(norms[0].device) for n in norms]), order)
-    if error_if_nonfinite and not total.isfinite():
-        raise RuntimeError(
-            f"clip_grad_norm_: the total norm of order {order} is non-finite, so the gradients "
-            "cannot be clipped"
-        )
+        if error_if_nonfinite and not total.isfinite():
+            raise RuntimeError(
+                f"clip_grad_norm_: the total norm of order {order} is non-finite, so the gradients "
+                "cannot be clipped"
+            )
+        for shared in whole:
+            factor = (float(max_norm) / (total + _PYTORCH_EPSILON)).clamp(max=1.0)
+            scale_grads([shared], [], torch.mul, factor.to(shared.lookups[0].grad_output.device))
     for own in (others, *shards.values()):
         nn.utils.clip_grads_with_norm_(own, max_norm, total, foreach)
     return total
+
+
+def _norms_of_sets(parameters: list[Tensor]) -> tuple[list[SharedValue], list[Tensor]]:
+    """The collections' gradients that can be taken as a whole, and the 2-norm of each."""
+    whole, norms = [], []
+    for shared in split_shared(list(map(_grad, parameters)))[0]:
+        if (squares := shared.squared_norms()) is not None:
+            if len(shared.indices) != len(squares):
+                squares = squares[
+                    torch.tensor(shared.indices).to(squares.device, non_blocking=True)
+                ]
+            whole.append(shared)
+            norms.append(
+                squares.sum().sqrt().to(wide_type(shared.lookups[0].grad_output.dtype)).view(1)
+            )
+    return whole, norms
+
+
+def _without(parameters: list[Tensor], whole: list[SharedValue]) -> list[Tensor]:
+    shares = map(getattr, map(_grad, parameters), repeat("_shared"), repeat(None))
+    return [
+        parameter for parameter, own in zip(parameters, shares, strict=True) if own not in whole
+    ]
 
 
 def _own_norm(tables: list[Tensor], order: float) -> Tensor:

@@ -6,18 +6,21 @@ import torch
 from torch import Tensor, nn
 
 from .._tables.cached import CachedTable
-from ._autograd.dispatch import is_inference, run
+from . import _private
+from ._autograd.dispatch import is_inference, is_recorded, run
 from ._functional import check_mode
 from ._keyed import KeyedEmbeddings
 from ._lookup.calls import Lookup
 from ._lookup.features import read_batch, read_names, shape_of
 from ._modules import EmbeddingBag
-from ._private import is_transformed
-from ._tables.cached import as_weight
+from ._set_plan import NAME, SetPlan
+from ._tables.cached import CachedWeight, as_weight
 from ._tables.moves import TableModule
 from ._tables.sets import BoundSet, bind, remember
 
-_NAME = "EmbeddingBagCollection"
+# The compiler's guards and wrappers take some microseconds for each table, in every step. From this
+# count on, that is more than cutting the graph costs.
+_LEAST_UNCOMPILED_FEATURES = 16
 
 
 class BagCollection(TableModule):
@@ -63,10 +66,10 @@ class EmbeddingBagCollection(BagCollection):
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
-        features, modes = read_names(_NAME, tables, features, mode)
+        features, modes = read_names(NAME, tables, features, mode)
         self.embedding_bags = nn.ModuleDict()
         for name, table in tables.items():
-            check_mode(_NAME, modes[name], False, False, sparse)
+            check_mode(NAME, modes[name], False, False, sparse)
             options = {"mode": modes[name], "sparse": sparse, "device": device, "dtype": dtype}
             self.embedding_bags[name] = _new_bag(name, as_weight(table), options)
         indices = {name: index for index, name in enumerate(tables)}
@@ -81,15 +84,41 @@ class EmbeddingBagCollection(BagCollection):
         Args:
             features: A `KeyedBags`, TorchRec's `KeyedJaggedTensor`, or anything with `keys()`,
                 `values()`, and `offsets()` or `lengths()`. Weights from its `weights_or_none()`
-                multiply the rows. Other keys, or another order, cost a copy of the indices.
+                multiply the rows. It may have other keys too, and any order.
 
         Raises:
             IndexError, ValueError: As for `embedding_bag`. A bad index is reported with its
                 feature's index in the output.
         """
-        if is_transformed():
-            raise NotImplementedError(f"{_NAME} does not run under torch.func or forward-mode AD")
-        indices, offsets, weights, is_partial = read_batch(_NAME, self._features, features)
+        if _private.is_transformed():
+            raise NotImplementedError(f"{NAME} does not run under torch.func or forward-mode AD")
+        if not is_recorded():
+            return self._eagerly(features)
+        if len(self._features) >= _LEAST_UNCOMPILED_FEATURES and _private.may_break_graph():
+            return _uncompiled(self, features)
+        return self._without_plan(features)
+
+    def _eagerly(self, features: Any) -> KeyedEmbeddings:
+        attributes, bags = vars(self), self._modules["embedding_bags"]._modules
+        plan = attributes.get("_plan")
+        if not isinstance(plan, SetPlan) or not plan.holds(bags, self.training):
+            plan = attributes["_plan"] = self._new_plan(attributes.pop("_plan", None))
+        if plan is None:
+            return self._without_plan(features)
+        return KeyedEmbeddings(self._features, plan.widths, plan.look_up(features))
+
+    def _new_plan(self, earlier: object) -> SetPlan | None:
+        bags = self.embedding_bags._modules
+        tables = list(self._tables_by_name().values())
+        # Tensors that stand in for the parameters, as under functional_call, must not be kept.
+        are_own = all(type(t) in (nn.Parameter, CachedWeight) and not t.is_meta for t in tables)
+        if not are_own or not all(isinstance(bag, EmbeddingBag) for bag in bags.values()):
+            return None
+        bound = self._bound_set()
+        return None if bound is None else SetPlan(self, bags, bound[0], earlier)
+
+    def _without_plan(self, features: Any) -> KeyedEmbeddings:
+        indices, offsets, weights, is_partial = read_batch(NAME, self._features, features)
         bags = list(self.embedding_bags.values())
         if (modes := self._modes_as_set(bags)) is None:
             own = [bags[i] for i in self._places]
@@ -130,6 +159,9 @@ class EmbeddingBagCollection(BagCollection):
         return f"features={self._features}"
 
 
+_uncompiled = _private.disable_dynamo(EmbeddingBagCollection._eagerly)
+
+
 def _one_by_one(
     bags: list[Any], indices: Tensor, offsets: Tensor, weights: Tensor | None, is_partial: bool
 ) -> list[Tensor]:
@@ -139,7 +171,7 @@ def _one_by_one(
     ends_well = cuts[-1] <= len(indices) if is_partial else cuts[-1] == len(indices)
     if cuts[0] != 0 or cuts != sorted(cuts) or not ends_well:
         raise ValueError(
-            f"{_NAME}: the features' offsets begin at {cuts[:-1]} and end at {cuts[-1]}, expected "
+            f"{NAME}: the features' offsets begin at {cuts[:-1]} and end at {cuts[-1]}, expected "
             f"them to run from 0 to the {len(indices)} indices without falling"
         )
     sizes = [end - start for start, end in pairwise([*cuts, len(indices)])]
@@ -152,7 +184,7 @@ def _one_by_one(
 
 
 def _new_bag(name: str, table: object, options: dict[str, Any]) -> EmbeddingBag:
-    shape = shape_of(_NAME, name, table)
+    shape = shape_of(NAME, name, table)
     if not isinstance(table, Tensor):
         return EmbeddingBag(*shape, **options)
     bag = EmbeddingBag(*shape, _weight=table, **options)

@@ -5,6 +5,7 @@ from torch import Tensor
 from torch.nn import functional
 from torch.overrides import handle_torch_function, has_torch_function_variadic
 
+from .._arguments import ONLY_STARTS
 from .._tables.cached import CachedTable
 from ._autograd.dispatch import is_direct, run
 from ._lookup.calls import Lookup
@@ -99,16 +100,17 @@ def look_up_bags(*arguments: Any, nan_if_bad: bool = False) -> Tensor:
             f"embedding_bag: per_sample_weights has shape {tuple(weights.shape)}, expected "
             f"{tuple(input.shape)} as input has"
         )
+    partial = False
     if offsets is not None or input.dim() != 2:
-        offsets = _closed_offsets(input, offsets, include_last_offset)
+        offsets, partial = _read_offsets(input, weight, offsets, bool(include_last_offset))
     elif input.is_nested:
         input, offsets, weights = _unnest(input, weights)
+        partial = bool(include_last_offset)
     if padding_idx is not None:
         padding_idx = _padding_row("embedding_bag", padding_idx, weight)
     if max_norm is not None:
         _renorm(weight, input, max_norm, norm_type)
-    may_end_early = bool(include_last_offset) and offsets is not None
-    options = padding_idx, scale_grad_by_freq, sparse, None, may_end_early, nan_if_bad
+    options = padding_idx, scale_grad_by_freq, sparse, None, partial, nan_if_bad
     return run((weight,), Lookup(input, offsets, weights, mode, *options))
 
 
@@ -156,15 +158,21 @@ def _not_a_tensor(operation: str, name: str, given: object) -> TypeError:
     return TypeError(f"{operation}: {name} has type {type(given).__name__}, expected a tensor")
 
 
-def _closed_offsets(input: Tensor, offsets: Tensor | None, are_closed: bool) -> Tensor:
-    """The offsets with the end of the last bag, which PyTorch's leave out by default."""
+def _read_offsets(
+    input: Tensor, weight: Tensor, offsets: Tensor | None, are_closed: bool
+) -> tuple[Tensor, Any]:
+    """The offsets and `partial` of a `Lookup`. By default PyTorch omits the last bag's end."""
     if input.dim() != 1 or offsets is None or offsets.dim() != 1:
         found = "no offsets" if offsets is None else f"offsets of shape {tuple(offsets.shape)}"
         raise ValueError(
             f"embedding_bag: got input of shape {tuple(input.shape)} and {found}, expected one "
             "axis in each, or two axes in input and no offsets"
         )
-    return offsets if are_closed else torch.cat([offsets, offsets.new_full((1,), input.shape[0])])
+    if are_closed:
+        return offsets, True
+    if is_direct(weight, input) and offsets.numel() > 0:
+        return offsets, ONLY_STARTS
+    return torch.cat([offsets, offsets.new_full((1,), input.shape[0])]), False
 
 
 def _unnest(input: Tensor, weights: Tensor | None) -> tuple[Tensor, Tensor, Tensor | None]:

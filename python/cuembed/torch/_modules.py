@@ -7,8 +7,14 @@ from torch import Tensor, nn
 from . import _private
 from ._autograd.dispatch import is_inference
 from ._functional import look_up_bags, look_up_rows
+from ._tables.attached import Changes, announce_table_leaves
 from ._tables.cached import CachedWeight, as_weight
 from ._tables.moves import TableModule
+
+_WATCHED = {
+    *("mode", "sparse", "training", "padding_idx", "max_norm", "scale_grad_by_freq", "_parameters"),
+    *("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"),
+}
 
 
 def _taking_caches(theirs: Any) -> Any:
@@ -83,6 +89,14 @@ class EmbeddingBag(nn.EmbeddingBag, _DropIn):
     """`torch.nn.EmbeddingBag`, computed by `cuembed.torch.embedding_bag`."""
 
     from_pretrained = _taking_caches(nn.EmbeddingBag.from_pretrained)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        # A collection reads its bags' settings again only after one has changed.
+        if name == "__class__" or (name in _WATCHED and vars(self).get(name, value) is not value):
+            Changes.count += 1
+        if name == "weight":
+            announce_table_leaves(self)
+        super().__setattr__(name, value)
 
     def forward(
         self, input: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None

@@ -5,7 +5,8 @@ training step. Names that only save time are optional.
 """
 
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from functools import partial
 from pkgutil import resolve_name
 from typing import Any
 
@@ -49,12 +50,15 @@ GetAttrKey = _needed("torch.utils._pytree:GetAttrKey")
 # Autograd
 will_execute_node = _needed("torch._C:_will_engine_execute_node")
 current_node = _needed("torch._C:_current_autograd_node")
+backward_hooks = _needed("torch:Tensor._backward_hooks")
+post_accumulate_hooks = _needed("torch:Tensor._post_accumulate_grad_hooks")
 below_autograd = _needed("torch._C:_AutoDispatchBelowAutograd")
 
 # What records or transforms a call
 dispatch_modes = _needed("torch._C:_len_torch_dispatch_stack")
 is_tracing = _needed("torch._C:_is_tracing")
 is_in_functorch = _needed("torch._C:_are_functorch_transforms_active")
+is_profiling = _needed("torch.autograd:_profiler_enabled")
 # Unlike torch.compiler.disable, it does not import the compiler with this package.
 disable_dynamo = _needed("torch:_disable_dynamo")
 check = _needed("torch:_check")
@@ -65,17 +69,24 @@ check_and_unscale = _needed("torch:ops.aten._amp_foreach_non_finite_check_and_un
 _need_attributes(
     Tensor,
     "torch.Tensor",
-    ["_backward_hooks", "_base", "_indices", "_post_accumulate_grad_hooks", "_values", "_version"],
+    ["_base", "_indices", "_values", "_version"],
 )
 _need_attributes(
     torch.nn.Module(),
     "torch.nn.Module",
     [
         *("_apply", "_forward_hooks", "_forward_pre_hooks", "_load_from_state_dict"),
-        *("_backward_hooks", "_backward_pre_hooks", "_parameters", "_save_to_state_dict"),
+        *(
+            "_backward_hooks",
+            "_backward_pre_hooks",
+            "_modules",
+            "_parameters",
+            "_save_to_state_dict",
+        ),
     ],
 )
 _need_attributes(torch.ops.aten.add.Tensor, "an operator", ["_overloadname", "_schema"])
+_need_attributes(torch.autograd, "torch.autograd", ["_engine_run_backward"])
 _need_attributes(forward_ad, "torch.autograd.forward_ad", ["_current_level"])
 _need_attributes(DistributedDataParallel, "DistributedDataParallel", ["_active_ddp_module"])
 
@@ -107,6 +118,23 @@ def compiles_cuda_graphs() -> bool:
     """Whether the running compilation is to record CUDA graphs, as in mode "reduce-overhead"."""
     options = getattr(sys.modules.get("torch._inductor.config"), "triton", None)
     return options is not None and bool(getattr(options, "cudagraphs", True))
+
+
+def may_break_graph() -> bool:
+    """Whether the running compilation lets its graph be cut, unlike `fullgraph=True` and export."""
+    tracer = sys.modules.get("torch._dynamo.symbolic_convert")
+    running = getattr(getattr(tracer, "tls", None), "current_tx", None)
+    refusals = ("one_graph", "export", "error_on_graph_break")
+    return not any(getattr(running, name, True) for name in refusals) and not is_exporting()
+
+
+# This is what torch.compiler.assume_constant_result does, without importing the compiler.
+vars(may_break_graph)["_dynamo_marked_constant"] = True
+
+
+def wrap_backward_passes(wrapper: Callable[..., Any]) -> None:
+    """Makes `torch.autograd.grad` and `backward` call `wrapper(run, ...)`, not `run(...)`."""
+    torch.autograd._engine_run_backward = partial(wrapper, torch.autograd._engine_run_backward)
 
 
 def storage_users(tensor: Tensor) -> int | None:

@@ -26,10 +26,13 @@ class Bags {
   /// Lets CSR offsets start after the first index and end before the last.
   bool partial = false;
   /// For serving. On a GPU, forward gives NaN for each bag with a bad index, and for all bags if an
-  /// offset or a bag id is bad, at the cost of one more launch. A quantized table always does.
+  /// offset or a bag id is bad, which may cost one more launch. A quantized table always does.
   bool nan_if_bad = false;
   /// With `partial`, still requires the first offset to be 0.
   bool starts_at_zero = false;
+  /// For one table's CSR bags, of which there is at least one. The offsets are then only the bags'
+  /// starts, as PyTorch's are by default, and the last bag ends with the indices.
+  bool omits_last_offset = false;
 
   Layout layout() const { return layout_; }
   InIntegers indices() const { return indices_; }

@@ -70,7 +70,8 @@ inline void check_apart(Operation operation, const Region& output, const Lookups
   check_apart(operation, output, region("indices", lookups.indices, lookups.nnz));
   check_apart(operation, output, region("weights", lookups.weights, lookups.nnz));
   if (lookups.layout == Layout::csr) {
-    check_apart(operation, output, region("offsets", lookups.offsets_or_ids, lookups.batch + 1));
+    check_apart(operation, output,
+                region("offsets", lookups.offsets_or_ids, lookups.last_stored_offset() + 1));
   } else if (lookups.layout == Layout::coo) {
     check_apart(operation, output, region("bag_ids", lookups.offsets_or_ids, lookups.nnz));
   }

@@ -93,6 +93,9 @@ struct Lookups {
   bool has_padding = false;
   bool partial = false;
   bool starts_at_zero = false;
+  bool omits_last_offset = false;
+  /// Lets a lone table's pooling do the work of `fill_bad_bags`, where that saves the launch.
+  bool may_fill_bad_bags = false;
 
   CUEMBED_HD bool is_padding(std::int64_t index) const { return has_padding && index == padding; }
   CUEMBED_HD bool in_table(std::int64_t index) const {
@@ -114,12 +117,19 @@ struct Lookups {
   }
 
   CUEMBED_HD Fault offset_fault(std::int64_t i) const {
+    if (i > last_stored_offset()) return {};
     const bool must_be_zero = starts_at_zero && i == 0 && offsets_or_ids[0] != 0;
     return detail::offset_fault(offsets_or_ids, i, batch, nnz, partial && !must_be_zero);
   }
 
+  /// The number of the last CSR offset that is in memory.
+  CUEMBED_HD std::int32_t last_stored_offset() const {
+    return omits_last_offset ? batch - 1 : batch;
+  }
+
   /// CSR offset `i`, clamped so that a bad one cannot lead outside the indices.
   CUEMBED_HD std::int32_t offset(std::int64_t i) const {
+    if (i > last_stored_offset()) return nnz;
     const std::int64_t value = offsets_or_ids[i];
     if (value < 0) return 0;
     return value > nnz ? nnz : static_cast<std::int32_t>(value);
@@ -202,6 +212,8 @@ inline Lookups make_lookups(Operation operation, const Bags& bags, Mode mode,
   check(bags.cuts() || layout != Layout::csr, "offsets is null");
   check(bags.cuts() || layout != Layout::coo || bags.nnz() == 0, "bag_ids is null");
   check(!bags.partial || layout == Layout::csr, "partial applies only to bags with offsets");
+  check(!bags.omits_last_offset || (layout == Layout::csr && bags.batch() > 0),
+        "omits_last_offset applies only to 1 or more bags with offsets");
   check(mode != Mode::max || !bags.weights, "mode max takes no weights");
   check(mode != Mode::concat || layout == Layout::fixed,
         "mode concat pools nothing, so it takes no offsets or bag_ids");
@@ -216,6 +228,7 @@ inline Lookups make_lookups(Operation operation, const Bags& bags, Mode mode,
   lookups.has_padding = bags.padding_idx.has_value();
   lookups.partial = bags.partial;
   lookups.starts_at_zero = bags.starts_at_zero;
+  lookups.omits_last_offset = bags.omits_last_offset;
   lookups.nnz = lookups.expected_nnz = static_cast<std::int32_t>(bags.nnz());
   lookups.batch = static_cast<std::int32_t>(bags.output_rows(mode));
   if (layout == Layout::fixed && lookups.batch > 0) lookups.hotness = lookups.nnz / lookups.batch;

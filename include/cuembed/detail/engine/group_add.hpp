@@ -122,7 +122,7 @@ struct MemberParts {
             {member.target, !only_stores}};
   }
 
-  CUEMBED_HD void done() const {}
+  CUEMBED_HD void done(int /*member*/) const {}
 
  private:
   /// Each member has its own target, so the sort leaves its entries in the range of the batch where

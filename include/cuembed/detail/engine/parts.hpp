@@ -2,7 +2,8 @@
 // table set in forward, or one of its tables in backward.
 //
 // The engine is given a function object. `parts(p)` makes part p on the device that runs it, since
-// its size may be known only there. `parts.done()` is called once, after all have been made.
+// its size may be known only there. `parts.done(p)` is called once for each, after all have been
+// made.
 #pragma once
 
 #include <cstdint>

@@ -85,6 +85,7 @@ struct RowDots {
   OutFloats out;
 
   int width() const { return static_cast<int>(table.width); }
+  int width_of(Operands /*operands*/) const { return width(); }
   int access_width() const {
     return static_cast<int>(
         widest_access(detail::access_width(table) | detail::access_width(grad_output)));

@@ -102,6 +102,24 @@ struct StoreMax {
   }
 };
 
+template <class Real, int N>
+CUEMBED_HD Real squares_of(const vec<Real, N>& v) {
+  return sum(fma(v, v, vec<Real, N>{}));
+}
+
+/// Adds the squares of a `Sum` to its segment's number in `totals`. On the GPU, where many lanes
+/// share a row, the engine does that in place of `write`.
+struct AddSquares {
+  double* totals;
+
+  static int access_width() { return 16; }
+
+  template <class Math, class State>
+  void write(std::uint32_t segment, int /*column*/, const State& state) const {
+    totals[segment] += squares_of(state.sum);
+  }
+};
+
 /// Stores each bag's total weight and, unless `sums` is null, its weighted sum. The rows have width
 /// 1.
 struct StoreBagTotals {

@@ -79,11 +79,14 @@ struct MatrixRows {
 };
 
 struct FeatureInfo {
+  /// -1 for bags that a batch has but the set does not look up.
   std::int32_t table;
   /// Where its result starts in a row of the output.
   std::int32_t column;
   /// The same in a matrix whose gaps keep every feature aligned, as the winners' do.
   std::int32_t padded_column;
+  /// Its position among the output's features, by which errors name it.
+  std::int32_t number;
   Mode mode;
 };
 

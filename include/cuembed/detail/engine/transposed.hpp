@@ -82,6 +82,8 @@ struct TransposedView {
   std::int32_t* winners = nullptr;     // max: the winning position of each output element
   TableStart* table_starts = nullptr;  // a set: one for each table, and one after the last
   std::int32_t nnz = 0;
+  /// Optional: one number that multiplies every weight, and so the whole gradient.
+  const double* factor = nullptr;
 
   CUEMBED_HD TableRuns of_table(int table, std::int64_t first_row) const {
     if (table_starts == nullptr) return {};
@@ -104,10 +106,16 @@ struct TransposedView {
     return totals == nullptr || totals[bag] != 0;
   }
 
+  template <class Weight>
+  CUEMBED_HD Weight scaled_weight(std::int32_t entry) const {
+    const Weight given = weights ? weights.get<Weight>(entry) : Weight{1};
+    return factor != nullptr ? given * static_cast<Weight>(*factor) : given;
+  }
+
   /// What the output gradient of `bag` is multiplied by on its way to the entry's row.
   template <class Weight>
   CUEMBED_HD Weight weight(std::int32_t entry, std::uint32_t bag) const {
-    const Weight given = weights ? weights.get<Weight>(entry) : Weight{1};
+    const auto given = scaled_weight<Weight>(entry);
     return totals != nullptr ? given / static_cast<Weight>(totals[bag]) : given;
   }
 };
@@ -162,6 +170,8 @@ struct RunSegments {
   CompressedGrad grad;
   /// Rows and slots are numbered from the start of this table.
   TableRuns table = {};
+  /// With this, a segment's number is that of its last entry, and not its row or slot.
+  bool numbers_by_entry = false;
 
   CUEMBED_HD std::int32_t entries() const {
     return table.entries >= 0 ? table.entries : transposed.summary->entries;
@@ -234,7 +244,15 @@ struct TransposedAccess {
     return t.view_;
   }
 
+  static Transposed scaled(Transposed t, const double* factor) {
+    t.view_.factor = factor;
+    return t;
+  }
+
   static const TransposeShape& shape(const Transposed& t) { return t.shape_; }
+  static bool has_weights(const Transposed& t) {
+    return t.view_.weights || t.view_.factor != nullptr;
+  }
   static Buffer storage(const Transposed& t) { return t.storage_; }
 };
 

@@ -89,7 +89,7 @@ struct GradientParts {
             table.access_width};
   }
 
-  CUEMBED_HD void done() const {}
+  CUEMBED_HD void done(int /*number*/) const {}
 };
 
 template <class Traits, class Device, class T>

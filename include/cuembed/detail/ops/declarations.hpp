@@ -30,6 +30,7 @@
 
 #include "cuembed/detail/base/devices.hpp"
 #include "cuembed/detail/optim/registry.hpp"
+#include "cuembed/detail/tables/merged_batch.hpp"
 #include "cuembed/detail/tables/stored_grads.hpp"
 
 namespace cuembed {
@@ -94,10 +95,23 @@ template <class Traits, class Device, class T>
 void run_backward(const Device& device, const Tables& tables, Matrix<const T> grad_output,
                   const Transposed& t, const SmallVector<CompressedGrad>& grads, GradForm form);
 
-/// T is the element type of the `lone` table.
-template <class T, class Traits, class Device>
-void run_weights_grad(const Device& device, InMatrix grad_output, const Tables& lone,
+/// `out` gets a number for each table.
+template <class Device, class T>
+void run_squared_norms(const Device& device, const Tables& tables, Matrix<const T> grad_output,
+                       const Transposed& t, double* out);
+
+template <class Device>
+Transposed run_merge(const Device& device, const Tables& tables, const std::vector<Transposed>& all,
+                     const MergedBatch& merged, Buffer storage);
+
+template <class Traits, class Device>
+void run_weights_grad(const Device& device, InMatrix grad_output, const Tables& tables,
                       const Bags& bags, OutFloats out);
+
+/// The products of the weights' gradient, for the tables of type T.
+template <class T, class Traits, class Ctx>
+void dot_rows(Ctx& context, const Tables& tables, const TableLookups& lookups, InMatrix grad_output,
+              OutFloats out);
 
 /// Describes the set in `storage`, for its kernels.
 template <class Device>

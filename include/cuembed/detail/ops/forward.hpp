@@ -65,12 +65,15 @@ Transposed run_forward(const Device& device, const Tables& tables, const Bags& b
 
   Ctx context(device, operation);
   const TableLookups ordered = checked_in_bag_order<Traits>(context, lookups);
-  const TableLookups resolved =
+  TableLookups resolved =
       resolve_lookups<Traits>(context, tables, lookups, ordered, Purpose::forward);
+  const bool gives_nan = bags.nan_if_bad || tables.has_quantized;
+  // Only a pooling that reads the batch as it was given can tell what is bad in it.
+  resolved.all.may_fill_bad_bags =
+      gives_nan && !resolved.is_resolved && bags.layout() != Layout::coo;
   const auto pool = [&](std::int32_t* winners) {
     pool_tables<Traits>(context, tables, {resolved, out, sums, winners});
-    if (bags.nan_if_bad || tables.has_quantized)
-      fill_bad_bags(context, BadBags<Traits::may_be_set>{lookups, out});
+    if (gives_nan) fill_bad_bags(context, BadBags<Traits::may_be_set>{lookups, out});
   };
   if constexpr (transposes) {
     const TransposedView& view = TransposedAccess::view(operation, t, Ctx::on_gpu);

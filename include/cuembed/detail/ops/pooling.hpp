@@ -34,7 +34,7 @@ struct FeatureParts {
     return part;
   }
 
-  CUEMBED_HD void done() const {}
+  CUEMBED_HD void done(int /*feature*/) const {}
 };
 
 /// A set's features are the parts of one launch, whose blocks the device shares out.
@@ -60,7 +60,12 @@ void pool_lone_table(Ctx& context, const Lookups& ordered, InMatrix table, Reduc
     if constexpr (!is_quantized<Source> && !std::is_same_v<Sink, StoreMax>) {
       const bool only_copies =
           is_fixed && bags.hotness == 1 && !bags.weights && sink.out.dtype == table.dtype;
-      if (only_copies) return copy_rows(context, LookUpRows{bags, table}, sink.out);
+      if (only_copies) {
+        // The copy fills every absent row alike, but padding must give zeros.
+        const bool fills = bags.may_fill_bad_bags && !bags.has_padding;
+        if constexpr (Ctx::on_gpu) context.has_filled_bad_bags = fills;
+        return copy_rows(context, LookUpRows{bags, table, fills}, sink.out);
+      }
     }
   }
   gather_reduce(context, bags, Source{table.as<typename Source::Stored>()}, reducer, sink);

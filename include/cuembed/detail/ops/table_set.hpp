@@ -11,12 +11,13 @@ template <class Device>
 void run_upload_set(const Device& device, Tables& set, Buffer storage) {
   constexpr Operation operation = Operation::table_set;
   Arena arena(storage.data);
-  set.view = lay_out_set(arena, set.table_count(), set.feature_count());
+  lay_out_set(arena, set.table_count(), set.feature_count(), set.view);
   set.on_gpu = Context<Device>::on_gpu;
   check_storage(operation, storage, arena, "the set");
   check_device(operation, set, set.on_gpu);
   check_apart(operation, region("storage", storage), set);
   for (int i = 0; i < set.table_count(); ++i) {
+    if (set.tables[i].is_blank()) continue;
     with_rows(set.tables[i].matrix, set.tables[i].format, [&](const auto& rows) {
       check_table(operation, join_text("table ", i).c_str(), rows, set.on_gpu);
     });

@@ -26,10 +26,19 @@ TableLookups checked_in_bag_order(Ctx& context, TableLookups lookups) {
   if constexpr (Traits::may_be_coo) lookups.all = in_bag_order(context, lookups.all);
   if constexpr (!Ctx::on_gpu) {
     for (int f = 0; is_set && f < lookups.tables.feature_count; ++f) {
-      check_indices(context, lookups.of(f));
+      if (lookups.takes(f)) check_indices(context, lookups.of(f));
     }
   }
   return lookups;
+}
+
+/// For a call that takes the bags in any order, unless it has to add up the weights of means.
+template <class Traits, class Ctx>
+Lookups checked(Ctx& context, const TableLookups& lookups, bool has_means) {
+  if (has_means || lookups.tables.is_set())
+    return checked_in_bag_order<Traits>(context, lookups).all;
+  check_entries(context, lookups.all);
+  return lookups.all;
 }
 
 /// For each bag, stores the total of its weights and, if asked, the weighted sum of `values`.
@@ -51,15 +60,26 @@ struct WriteKey {
   }
 };
 
-/// Backward divides every bag of a set by its total, so the bags that are no means get a 1.
+/// Backward divides every bag of a set by its total, so the bags that are no means get a 1. Their
+/// weighted sums, if there are any, become 0.
 struct DivideOnlyMeans {
   TableLookups lookups;
-  double* totals;
+  StoreBagTotals bags;
 
   CUEMBED_HD void operator()(std::int32_t bag) const {
-    if (lookups.tables.features[bag / lookups.batch].mode != Mode::mean) totals[bag] = 1;
+    if (lookups.tables.features[bag / lookups.batch].mode == Mode::mean) return;
+    bags.totals[bag] = 1;
+    if (bags.sums != nullptr) bags.sums[bag] = 0;
   }
 };
+
+/// Each entry's row among those of all a set's tables.
+template <class Ctx>
+OutIntegers write_keys(Ctx& context, const Tables& tables, const TableLookups& given) {
+  const OutIntegers keys = take_keys(context, given.all.nnz, tables.total_rows);
+  for_each(context, given.all.nnz, WriteKey<decltype(context.report)>{given, context.report, keys});
+  return keys;
+}
 
 /// Returns the batch with the sort's keys for indices, and writes the divisors of its means.
 template <class Traits, class Ctx>
@@ -68,13 +88,11 @@ Lookups make_sort_keys(Ctx& context, [[maybe_unused]] const Tables& tables,
                        const TransposedView& transposed) {
   if constexpr (Traits::may_be_set) {
     if (tables.is_set()) {
-      const OutIntegers keys = take_keys(context, given.all.nnz, tables.total_rows);
-      for_each(context, given.all.nnz,
-               WriteKey<decltype(context.report)>{given, context.report, keys});
+      const OutIntegers keys = write_keys(context, tables, given);
       if (transposed.totals != nullptr) {
         sum_bags(context, given.with_keys(ordered, keys, tables.total_rows), nullptr,
                  {transposed.totals, nullptr});
-        for_each(context, given.all.batch, DivideOnlyMeans{given, transposed.totals});
+        for_each(context, given.all.batch, DivideOnlyMeans{given, {transposed.totals, nullptr}});
       }
       return given.with_keys(given.all, keys, tables.total_rows);
     }
@@ -150,11 +168,7 @@ Transposed run_transpose(const Device& device, const Tables& tables, const Bags&
   const TransposedView& view = TransposedAccess::view(operation, t, Ctx::on_gpu);
 
   Ctx context(device, operation);
-  // The sort takes the bags in any order. A lone table needs them ordered only for its means.
-  const bool needs_order = tables.is_set() || view.totals != nullptr;
-  if (!needs_order) check_entries(context, lookups.all);
-  const Lookups ordered =
-      needs_order ? checked_in_bag_order<Traits>(context, lookups).all : lookups.all;
+  const Lookups ordered = checked<Traits>(context, lookups, view.totals != nullptr);
   sort_keys<Traits>(context, tables, lookups,
                     make_sort_keys<Traits>(context, tables, lookups, ordered, view), view);
   return t;

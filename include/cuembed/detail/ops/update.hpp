@@ -47,7 +47,7 @@ void check_update(Operation operation, const Update<Rule>& update, const Tables&
   for (const Region& output : outputs) {
     for (const Region& input : inputs) check_apart(operation, output, input);
   }
-  check_all_apart(operation, std::move(outputs));
+  if (!tables.are_known_apart) check_all_apart(operation, std::move(outputs));
 }
 
 template <class Ctx, class Rule, class Source>
@@ -96,6 +96,8 @@ void run_apply(const Device& device, const Update<Rule>& update, const Tables& t
   for (int i = 0; i < tables.table_count(); ++i) {
     const TableInfo& table = tables.tables[i];
     const InMatrix values = grads[i].values;
+    require(!table.is_blank() || values.rows == 0, operation, "table ", i, " takes no gradient");
+    if (table.is_blank()) continue;
     require(values.dtype == dtype_of<G>(), operation, "gradient ", i,
             " has another type than the call names");
     const bool is_dense = !grads[i].rows && values.rows > 0;

@@ -1,8 +1,11 @@
 #pragma once
 
-#include "cuembed/detail/engine/row_jobs.hpp"
 #include "cuembed/detail/ops/resolve.hpp"
 #include "cuembed/detail/ops/transpose.hpp"
+
+#if !defined(CUEMBED_PRECOMPILED)
+#include "cuembed/detail/ops/row_dots.hpp"
+#endif
 
 namespace cuembed::detail {
 
@@ -25,37 +28,60 @@ struct WriteMeanWeightGrad {
   }
 };
 
-template <class T, class Traits, class Device>
-void run_weights_grad(const Device& device, InMatrix grad_output, const Tables& lone,
+template <class Traits, class Ctx>
+void dot_formats(Ctx& context, const Tables& tables, const TableLookups& lookups,
+                 InMatrix grad_output, OutFloats out) {
+  if constexpr (std::is_void_v<typename Traits::Stored>) {
+    for (const FormatGroup& group : tables.formats) {
+      with_dtype(group.format.dtype, [&](auto type) {
+        dot_rows<typename decltype(type)::type, Traits>(context, tables, lookups, grad_output, out);
+      });
+    }
+  } else {
+    dot_rows<typename Traits::Stored, Traits>(context, tables, lookups, grad_output, out);
+  }
+}
+
+template <class Traits, class Device>
+void run_weights_grad(const Device& device, InMatrix grad_output, const Tables& tables,
                       const Bags& bags, OutFloats out) {
   constexpr Operation operation = Operation::weights_grad;
-  const Mode mode = lone.mode();
-  require(mode != Mode::max, operation, "mode max takes no weights, so they have no gradient");
-  check_tables(operation, lone, Context<Device>::on_gpu);
-  const TableLookups given = make_lookups(operation, lone, bags);
-  check_shape(operation, "grad_output", grad_output, given.batch, lone.output_columns);
+  require(tables.mode() != Mode::max, operation,
+          "mode max takes no weights, so they have no gradient");
+  check_trainable(operation, tables);
+  check_tables(operation, tables, Context<Device>::on_gpu);
+  const TableLookups given = make_lookups(operation, tables, bags);
+  check_shape(operation, "grad_output", grad_output, given.output_rows(), tables.output_columns);
   require(out || given.all.nnz == 0, operation, "out is null");
   check_dtype(operation, "out", out.dtype);
   const Region output = region("out", out, given.all.nnz);
-  check_apart(operation, output, lone);
+  check_apart(operation, output, tables);
   check_apart(operation, output, region("grad_output", grad_output));
   check_apart(operation, output, given.all);
 
   Context<Device> context(device, operation);
-  check_entries(context, given.all);
-  const TableLookups resolved = resolve_lookups<Traits>(context, lone, given, given, Purpose::peek);
-  const Lookups& lookups = resolved.all;
-  const auto table = InMatrix(resolved.tables.lone_table.matrix).as<T>();
-  if (mode != Mode::mean) {
-    return reduce_rows(context, lookups, RowDots<T>{lookups, table, grad_output, out});
+  const bool has_means = tables.modes.has(Mode::mean);
+  Lookups ordered = checked<Traits>(context, given, has_means);
+  const TableLookups resolved =
+      resolve_lookups<Traits>(context, tables, given, given, Purpose::peek);
+  if (!has_means) return dot_formats<Traits>(context, tables, resolved, grad_output, out);
+  Lookups bags_of_rows = given.all;
+  auto* dots = context.template take<double>(given.all.nnz);
+  const StoreBagTotals per_bag{context.template take<double>(given.all.batch),
+                               context.template take<double>(given.all.batch)};
+  dot_formats<Traits>(context, tables, resolved, grad_output, dots);
+  if constexpr (Traits::may_be_set) {
+    if (tables.is_set()) {
+      const OutIntegers keys = write_keys(context, tables, given);
+      bags_of_rows = given.with_keys(given.all, keys, tables.total_rows);
+      ordered = given.with_keys(ordered, keys, tables.total_rows);
+    }
   }
-  const Lookups ordered = in_bag_order(context, lookups);
-  auto* dots = context.template take<double>(lookups.nnz);
-  const StoreBagTotals per_bag{context.template take<double>(lookups.batch),
-                               context.template take<double>(lookups.batch)};
-  reduce_rows(context, lookups, RowDots<T>{lookups, table, grad_output, dots});
   sum_bags(context, ordered, dots, per_bag);
-  for_each(context, lookups.nnz, WriteMeanWeightGrad{lookups, dots, per_bag, out});
+  if constexpr (Traits::may_be_set) {
+    if (tables.is_set()) for_each(context, given.all.batch, DivideOnlyMeans{given, per_bag});
+  }
+  for_each(context, given.all.nnz, WriteMeanWeightGrad{bags_of_rows, dots, per_bag, out});
 }
 
 }  // namespace cuembed::detail

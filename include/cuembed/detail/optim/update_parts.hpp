@@ -24,8 +24,9 @@ struct UpdateParts {
 
   bool has_row_state() const { return update.rule.shape.has_row_state; }
 
-  CUEMBED_HD StepInputs inputs() const {
-    return {update.lr, update.step_count, update.seed, &transposed.summary->faulty};
+  CUEMBED_HD StepInputs inputs(int number) const {
+    return {update.lr, update.step_count + tables.table(number).counter, update.seed,
+            &transposed.summary->faulty};
   }
 
   /// Whether `before_begin` reads no device memory, so that the host can call it.
@@ -48,12 +49,15 @@ struct UpdateParts {
 
   CUEMBED_HD Part<RunSegments, Source, Sink> operator()(int number) const {
     Part<RunSegments, Source, Sink> part = before_begin(number);
-    part.sink.begin(inputs());
-    if (inputs().is_faulty()) part.source = source.with_width(0);
+    part.sink.begin(inputs(number));
+    if (inputs(number).is_faulty()) part.source = source.with_width(0);
     return part;
   }
 
-  CUEMBED_HD void done() const { inputs().count_step(); }
+  CUEMBED_HD void done(int number) const {
+    const bool counts = tables.has_own_counters ? !tables.table(number).is_blank() : number == 0;
+    if (counts) inputs(number).count_step();
+  }
 
  private:
   CUEMBED_HD Source source_of([[maybe_unused]] int table) const {

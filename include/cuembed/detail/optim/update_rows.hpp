@@ -14,11 +14,6 @@
 
 namespace cuembed::detail {
 
-template <class Real, int N>
-CUEMBED_HD Real squares_of(const vec<Real, N>& v) {
-  return sum(fma(v, v, vec<Real, N>{}));
-}
-
 /// The numbers of a step that lie on the tables' device, so that a replayed graph sees new ones.
 struct StepInputs {
   const double* lr = nullptr;

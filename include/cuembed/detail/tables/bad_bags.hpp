@@ -5,6 +5,20 @@
 
 namespace cuembed::detail {
 
+struct BadLoneBags {
+  Lookups lookups;
+  OutMatrix out;
+
+  CUEMBED_HD const Lookups& bags() const { return lookups; }
+
+  /// The block of `out` that holds the result of this entry's bag, if its index is bad. Otherwise
+  /// it has no rows.
+  CUEMBED_HD OutMatrix spoiled_by(std::int32_t position) const {
+    if (!lookups.is_bad(lookups.indices[position]) || !lookups.covers(position)) return {};
+    return out.block(lookups.bag_of(position), 0, 1, out.width);
+  }
+};
+
 template <bool may_be_set>
 struct BadBags {
   TableLookups lookups;
@@ -12,18 +26,13 @@ struct BadBags {
 
   CUEMBED_HD const Lookups& bags() const { return lookups.all; }
 
-  /// The block of `out` that holds the result of this entry's bag, if its index is bad. Otherwise
-  /// it has no rows.
   CUEMBED_HD OutMatrix spoiled_by(std::int32_t position) const {
-    if (!may_be_set || !lookups.tables.is_set()) {
-      if (!bags().is_bad(bags().indices[position]) || !bags().covers(position)) return {};
-      return out.block(bags().bag_of(position), 0, 1, out.width);
-    }
+    if (!may_be_set || !lookups.tables.is_set())
+      return BadLoneBags{bags(), out}.spoiled_by(position);
     const Entry entry = lookups.entry(position, [](const Fault& /*reported by the forward*/) {});
     if (entry.row != bad_row) return {};
-    const std::int64_t row = lookups.is_concat ? position : bags().bag_of(position) % lookups.batch;
-    return out.block(row, lookups.tables.features[entry.feature].column, 1,
-                     entry.table.matrix.width);
+    return out.block(lookups.output_row_of(position), lookups.tables.features[entry.feature].column,
+                     1, entry.table.matrix.width);
   }
 };
 

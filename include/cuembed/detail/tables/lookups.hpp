@@ -29,8 +29,12 @@ struct TableLookups {
   std::int64_t output_rows() const { return is_concat ? all.nnz : batch; }
   std::int64_t items() const { return std::int64_t{all.nnz} + (is_concat ? all.nnz : all.batch); }
 
-  /// The table of a set's feature.
+  /// Whether the set looks this feature of the batch up.
+  CUEMBED_HD bool takes(int feature) const { return tables.features[feature].table >= 0; }
+
+  /// The table of a set's feature, or a blank one.
   CUEMBED_HD TableInfo table_of(int feature) const {
+    if (!takes(feature)) return {};
     TableInfo table = tables.tables[tables.features[feature].table];
     if (is_resolved && table.cache != nullptr) table.matrix = table.cache->combined;
     return table;
@@ -40,7 +44,7 @@ struct TableLookups {
   CUEMBED_HD Lookups of(int feature) const {
     const std::int32_t first_bag = feature * batch;
     Lookups own = all;
-    own.feature = feature;
+    own.feature = tables.features[feature].number;
     own.num_rows = table_of(feature).matrix.rows;
     own.batch = batch;
     own.partial = true;
@@ -61,10 +65,17 @@ struct TableLookups {
     const std::int64_t index = all.indices[position];
     if (!all.covers(position) || all.is_padding(index)) return {};
     const int feature = tables.is_set() ? feature_of(position) : -1;
+    if (feature >= 0 && !takes(feature)) return {};
     const TableInfo table = feature < 0 ? tables.lone_table : table_of(feature);
     if (index >= 0 && index < table.matrix.rows) return {index, feature, table};
-    report(Fault{FaultKind::index, index, position, table.matrix.rows, feature});
+    const int number = feature < 0 ? -1 : tables.features[feature].number;
+    report(Fault{FaultKind::index, index, position, table.matrix.rows, number});
     return {bad_row, feature, table};
+  }
+
+  /// The row of the output that an entry in a bag adds to.
+  CUEMBED_HD std::int32_t output_row_of(std::int32_t position) const {
+    return is_concat ? position : all.bag_of(position) % batch;
   }
 
   /// A set's batch as that of one table, which is all its tables laid end to end. `keys` are the
@@ -99,6 +110,8 @@ inline TableLookups make_lookups(Operation operation, const Tables& tables, cons
   const int features = tables.feature_count();
   require(all.batch % features == 0, operation, "there are ", all.batch,
           " bags, which is no multiple of the ", features, " features");
+  require(!tables.is_set() || !all.omits_last_offset, operation,
+          "a set takes all the offsets, not omits_last_offset");
   require(!is_concat || all.layout != Layout::coo, operation,
           "mode concat pools nothing, so it takes no bag_ids");
   return {all, tables.view, all.batch / features, is_concat};

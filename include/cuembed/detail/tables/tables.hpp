@@ -33,6 +33,11 @@ struct TableInfo {
   StateSize state_before;
   int access_width = 0;
   StorageFormat format;
+  /// The index of its step count among the optimizer's.
+  int counter = 0;
+
+  /// Whether it only keeps the place of a table that an update leaves out.
+  CUEMBED_HD bool is_blank() const { return matrix.width == 0; }
 };
 
 /// `Tables` as kernels see them. A set's arrays are in device memory. A lone table travels in the
@@ -42,6 +47,8 @@ struct TablesView {
   FeatureInfo* features = nullptr;
   int feature_count = 1;
   TableInfo lone_table;
+  /// Whether each table has a step count of its own. Otherwise all share the first.
+  bool has_own_counters = false;
 
   CUEMBED_HD bool is_set() const { return tables != nullptr; }
   CUEMBED_HD TableInfo table(int i) const { return is_set() ? tables[i] : lone_table; }
@@ -49,11 +56,11 @@ struct TablesView {
   FeatureInfo* padded_features() const { return features + feature_count; }
 };
 
-inline TablesView lay_out_set(Arena& arena, std::int64_t tables, std::int64_t features) {
-  return {arena.take<TableInfo>(tables),
-          arena.take<FeatureInfo>(2 * features),
-          static_cast<int>(features),
-          {}};
+inline void lay_out_set(Arena& arena, std::int64_t tables, std::int64_t features,
+                        TablesView& view) {
+  view.tables = arena.take<TableInfo>(tables);
+  view.features = arena.take<FeatureInfo>(2 * features);
+  view.feature_count = static_cast<int>(features);
 }
 
 /// A few pooling modes.
@@ -103,6 +110,58 @@ struct Tables {
     return Tables({nullptr, DType::float32, rows, width, width}, mode);
   }
 
+  /// The same set and output, for batches whose features come in another order. Their feature
+  /// number i is this set's `order[i]`, or is not looked up if that is -1.
+  Tables reordered(const std::vector<int>& order) const {
+    Tables result = *this;
+    result.features = {};
+    std::vector<int> named;
+    for (const int number : order) {
+      require(number >= -1 && number < feature_count(), Operation::table_set,
+              "there is no feature ", number);
+      result.features.push_back(number < 0 ? FeatureInfo{-1, 0, 0, 0, features[0].mode}
+                                           : features[number]);
+      result.add_to_fingerprint(number, 0);
+      if (number >= 0) named.push_back(number);
+    }
+    std::sort(named.begin(), named.end());
+    require(
+        named.size() == features.size() && std::unique(named.begin(), named.end()) == named.end(),
+        Operation::table_set, "the order must name each feature once");
+    result.fingerprint |= 1U;
+    result.is_reordered = true;
+    return result;
+  }
+
+  /// These tables as an optimizer on the tables `owned` updates them. Table i is its table
+  /// `members[i]`, with that one's rows, state and own step count, or is left out if that is -1.
+  Tables for_update(const Tables& owned, const std::vector<int>& members) const {
+    require(members.size() == tables.size(), Operation::step, "expected a member for each table");
+    Tables result = *this;
+    result.state_size = owned.state_size;
+    result.caches.clear();
+    for (int i = 0; i < table_count(); ++i) {
+      TableInfo table{{nullptr, dtype, 0, 0, 0}, nullptr, 0, {}, 16, tables[i].format};
+      if (members[i] >= 0) {
+        table = owned.tables[members[i]];
+        table.counter = members[i];
+        require(table.matrix.rows == tables[i].matrix.rows &&
+                    table.matrix.width == tables[i].matrix.width &&
+                    table.format == tables[i].format,
+                Operation::step, "table ", i, " has another shape or type than the optimizer's");
+        result.access_widths |= table.access_width;
+      }
+      table.first_row = tables[i].first_row;
+      result.tables[i] = table;
+      for (const auto& cache : owned.caches) {
+        if (cache->on_device == table.cache) result.caches.push_back(cache);
+      }
+    }
+    result.view.lone_table = result.tables[0];
+    result.view.has_own_counters = true;
+    return result;
+  }
+
   bool is_set() const { return fingerprint != 0; }
   int table_count() const { return static_cast<int>(tables.size()); }
   int feature_count() const { return static_cast<int>(features.size()); }
@@ -120,6 +179,11 @@ struct Tables {
   /// The narrowest float type that holds the numbers of every table.
   DType dtype = DType::float32;
   bool has_quantized = false;
+  bool is_reordered = false;
+  /// Whether the caller has made sure that no two tables overlap, nor one and the optimizer's
+  /// state. That check is a sort, which would take much of the host's time for a step on many
+  /// tables.
+  bool are_known_apart = false;
   unsigned access_widths = 0;
   StateSize state_size;
   std::int64_t total_rows = 0;
@@ -174,7 +238,7 @@ struct Tables {
     if (feature.mode == Mode::concat) output_columns = padded_end_ = 0;
     const std::int64_t padded_column = round_up(padded_end_, alignment);
     features.push_back({feature.table, static_cast<std::int32_t>(output_columns),
-                        static_cast<std::int32_t>(padded_column), feature.mode});
+                        static_cast<std::int32_t>(padded_column), feature_count(), feature.mode});
     output_columns += width;
     padded_end_ = padded_column + width;
     most_alignment_ = std::max(most_alignment_, alignment);

@@ -1,6 +1,7 @@
 """Chooses between a direct call and an operator, which costs the host far more."""
 
 from collections.abc import Sequence
+from operator import attrgetter
 
 import torch
 from torch import Tensor
@@ -15,9 +16,18 @@ from .node import CuembedLookup, Steps
 from .operators import record_lookup
 
 _PLAIN = (Parameter, Tensor)
+_requires_grad = attrgetter("requires_grad")
 _DIRECT_STEPS = Steps()
 # This skips `Function.apply`, which only adds support for torch.func. That never comes here.
 _apply = super(Function, CuembedLookup).apply
+
+
+def is_recorded() -> bool:
+    return bool(torch.compiler.is_compiling() or _private.dispatch_modes() or _private.is_tracing())
+
+
+def is_plain(tensor: object) -> bool:
+    return type(tensor) in _PLAIN
 
 
 def is_direct(table: Tensor, indices: Tensor) -> bool:
@@ -40,22 +50,22 @@ def is_inference(training: bool) -> bool:
 def run(tables: Sequence[Tensor], lookup: Lookup) -> Tensor:
     if not is_direct(tables[0], lookup.indices):
         return (_uncompiled if caches_of(tables) else _through_operator)(tables, lookup)
-    return _directly(tables, lookup)
+    return run_directly(tables, lookup)
 
 
-def _directly(tables: Sequence[Tensor], lookup: Lookup) -> Tensor:
+def run_directly(tables: Sequence[Tensor], lookup: Lookup) -> Tensor:
     weights = lookup.weights
     if torch.is_grad_enabled() and (
         tables[0].requires_grad
         or (weights is not None and weights.requires_grad)
-        or any(table.requires_grad for table in tables)
+        or any(map(_requires_grad, tables))
     ):
         return _apply(_DIRECT_STEPS, lookup, None, weights, *tables)
     return look_up(tables, lookup)[0]
 
 
 # Every lookup changes a cache, so a compiler must neither drop nor repeat one: the graph breaks.
-_uncompiled = _private.disable_dynamo(_directly)
+_uncompiled = _private.disable_dynamo(run_directly)
 
 
 def _through_operator(tables: Sequence[Tensor], lookup: Lookup) -> Tensor:

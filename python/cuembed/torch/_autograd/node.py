@@ -1,8 +1,9 @@
 """The one autograd implementation of a lookup: `forward`, `backward` and `deliver`.
 
 They decide what is saved, what is computed and where each table's gradient goes, and leave the
-calls to a `Steps`. `CuembedLookup` runs them for eager lookups and for the operators. The nodes of
-a sharded collection run them between their collectives.
+calls to a `Steps`. `CuembedLookup` runs them for eager lookups and for the operators. The node in
+`fused_set.py` runs them without the tables for inputs, and those of a sharded collection between
+their collectives.
 """
 
 from collections.abc import Callable, Sequence
@@ -20,6 +21,7 @@ from .._lookup.calls import Lookup, look_up, transpose_lookup, weights_gradient
 from .._lookup.gradients import Gradients
 from .._tables.cached import caches_of
 from .._tables.fused import fused_tables, has_hooks, refuse_replicas
+from .._tables.sets import BoundSet
 from . import ownership
 from .batched import for_each_gradient, is_batched
 
@@ -76,7 +78,7 @@ def forward(
     ctx.steps, ctx.options, ctx.sparse = steps, lookup[3:], lookup.sparse
     ctx.num_rows = tables[0].shape[0]
     reads_rows = needs_weights or "max" in lookup.mode
-    kept = tables if reads_rows or lookup.features is not None else ()
+    kept = tables if reads_rows or isinstance(lookup.features, list | tuple) else ()
     ctx.save_for_backward(*lookup[:3], *kept)
     # Autograd's version counter misses writes to a cached table, so `_saved` checks the cache's.
     ctx.caches = [(own, own._bound.version) for own in caches_of(kept)] if reads_rows else ()
@@ -117,7 +119,10 @@ def _saved(ctx: Any) -> tuple[Sequence[Tensor], Lookup]:
             "one of the variables needed for gradient computation has been modified by an inplace "
             "operation: a cached table was updated between a lookup and its backward pass"
         )
-    return saved[3:], Lookup(*saved[:3], *ctx.options)
+    tables, lookup = saved[3:], Lookup(*saved[:3], *ctx.options)
+    if tables and isinstance(lookup.features, BoundSet):
+        lookup = lookup._replace(features=lookup.features.following(tables))
+    return tables, lookup
 
 
 class CuembedLookup(Function):
@@ -135,19 +140,25 @@ class CuembedLookup(Function):
 
     @staticmethod
     def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
-        if not torch.is_grad_enabled():
-            grads = _gradients(ctx, grad_output, may_queue=True)
-            return None, None, ctx.steps.anchor_grad, *grads
-        # This is `create_graph=True`. PyTorch's backward of a plain lookup is differentiable.
-        tables, lookup = _saved(ctx)
-        if lookup.mode == "concat":
-            padding_idx = -1 if lookup.padding_idx is None else lookup.padding_idx
-            options = ctx.num_rows, padding_idx, lookup.scale_grad_by_freq, lookup.sparse
-            grad = torch.ops.aten.embedding_backward(grad_output, lookup.indices, *options)
-            return None, None, None, None, grad
-        compute = partial(_gradients, ctx, grad_output, may_queue=False)
-        sources = grad_output, lookup.weights, *tables
-        return None, None, None, *_NoSecondDerivative.apply(compute, *sources)
+        needs_weights, *needed = ctx.needs_input_grad[3:]
+        grads = gradients_of_inputs(ctx, grad_output, needs_weights, needed)
+        return None, None, ctx.steps.anchor_grad, *grads
+
+
+def gradients_of_inputs(
+    ctx: Any, grad_output: Tensor, needs_weights: bool, needed: list[bool]
+) -> Sequence[Tensor | None]:
+    """The gradient of the weights, and then that of each table which has not had it queued."""
+    if not torch.is_grad_enabled():
+        return _gradients(ctx, grad_output, needs_weights, needed, may_queue=True)
+    # This is `create_graph=True`. PyTorch's backward of a plain lookup is differentiable.
+    tables, lookup = _saved(ctx)
+    if lookup.mode == "concat":
+        padding_idx = -1 if lookup.padding_idx is None else lookup.padding_idx
+        options = ctx.num_rows, padding_idx, lookup.scale_grad_by_freq, lookup.sparse
+        return None, torch.ops.aten.embedding_backward(grad_output, lookup.indices, *options)
+    compute = partial(_gradients, ctx, grad_output, needs_weights, needed, may_queue=False)
+    return _NoSecondDerivative.apply(compute, grad_output, lookup.weights, *tables)
 
 
 class _NoSecondDerivative(Function):
@@ -162,9 +173,9 @@ class _NoSecondDerivative(Function):
         raise NotImplementedError("embedding_bag has no second derivative, as in PyTorch")
 
 
-def _gradients(ctx: Any, grad_output: Tensor, may_queue: bool) -> list[Tensor | None]:
-    """The gradient of the weights, and then that of each table."""
-    needs_weights, *needed = ctx.needs_input_grad[3:]
+def _gradients(
+    ctx: Any, grad_output: Tensor, needs_weights: bool, needed: list[bool], may_queue: bool
+) -> list[Tensor | None]:
     if is_batched(grad_output):
         return _batched_gradients(ctx, grad_output, needs_weights, needed)
     of_weights, transposed = backward(ctx, grad_output, needs_weights, True in needed)

@@ -1,7 +1,7 @@
 """The base class of the optimizers in `cuembed.torch.optim`."""
 
 import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from typing import Any, ClassVar
 
@@ -11,19 +11,17 @@ from torch import Tensor
 from ..._optim.rules import Rule, checked_seed, number
 from ..._runtime.interrupts import run_to_the_end
 from .. import _private
-from .._grad import QueuedGrad
+from .._autograd.requests import live_sets
+from .._grad import is_queued
+from .._grad.set_grads import clear_grads, scale_grads, split_shared
 from .._sharding.shard import shard_of
 from .._tables.cached import CachedWeight
 from .._tables.fused import FusedParameter
-from .._tables.sets import BoundSet, collections_of
+from .._tables.sets import collections_of
 from . import saved_state
+from .planner import Membership, Planner
 from .saved_state import Group
-from .updates import Settings, State, Updater, copy_state, initial_state
-
-# The table set that a parameter is updated in, or None if it is updated alone, and its index there.
-Membership = tuple[BoundSet | None, int]
-# Returns None for a parameter that is not to be updated.
-Locator = Callable[[Tensor], Membership | None]
+from .updates import Settings, State, Update, copy_state, initial_state
 
 _TABLE_TYPES = (torch.nn.Parameter, Tensor, CachedWeight)
 
@@ -58,7 +56,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         self._prepare_state()
 
     def _start(self) -> None:
-        self._updaters: dict[Tensor, Updater] = {}
+        self._planner = Planner()
         self._lock = threading.RLock()
         self._is_built = True
         for table in self._tables():
@@ -81,8 +79,8 @@ class FusedOptimizer(torch.optim.Optimizer):
         except BaseException:
             for parameter in self.param_groups.pop()["params"]:
                 self.state.pop(parameter, None)
-                if self._is_built:
-                    self._updaters.pop(parameter, None)
+                if self._is_built and (updater := self._planner.updaters.get(parameter)):
+                    self._planner.dissolve(updater)
             raise
         for parameter in param_group["params"] if self._is_built else ():
             FusedParameter(parameter, self)
@@ -99,10 +97,25 @@ class FusedOptimizer(torch.optim.Optimizer):
             return loss
         divisor = getattr(self, "grad_scale", None)
         with self._lock, torch.no_grad():
-            # The list makes every check and allocation happen before the first table changes.
-            for updater, settings, lr in list(self._updates(_by_gradient)):
-                updater.step(settings, lr, divisor)
+            # Every check comes before the first table changes.
+            settings, rates = self._settings(), list(map(self._rate, self.param_groups))
+            updates = self._planner.plan_step(self, settings)
+            if divisor is not None:
+                _unscale(updates, divisor)
+            for update in updates:
+                update.updater.step(update, settings[update.group], rates[update.group], divisor)
         return loss
+
+    @_private.disable_dynamo
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """As in PyTorch. It frees what backward has queued."""
+        if set_to_none and not _private.is_profiling():
+            for group in self.param_groups:
+                clear_grads(tuple(group["params"]))
+        else:
+            super().zero_grad(set_to_none)
+        for fused_set in live_sets():
+            fused_set.grads.release()
 
     def state_dict(self) -> dict[str, Any]:
         """As in PyTorch, its tensors are the live state. Only the step counts are copies.
@@ -142,7 +155,7 @@ class FusedOptimizer(torch.optim.Optimizer):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        if "_updaters" not in vars(self):
+        if "_planner" not in vars(self):
             # An earlier release's pickle lacks the options that have been added since.
             for group in (self.defaults, *self.param_groups):
                 group.update(Rule(self._rule_name).options() | group)
@@ -202,86 +215,17 @@ class FusedOptimizer(torch.optim.Optimizer):
                 with suppress(TypeError, ValueError):
                     table_set, members = collection._bound_set() or (None, [])
                     found |= {p: (table_set, i) for i, p in enumerate(members) if p in wanted}
-            for updater in set(map(self._updaters.get, wanted)):
-                if updater is not None and not updater.has_moved():
-                    found |= {p: (updater.table_set, i) for i, p in enumerate(updater.parameters)}
-            for _ in self._updates(found.get):
-                pass
+            self._planner.plan(self, self._settings(), found.get)
             for table in self._tables() if tables is None else tables:
                 if shard_of(table):
                     # get_state_dict gives an optimizer with no state a step on dense zeros.
                     self.state.setdefault(table, {})
 
-    def _updates(self, locate: Locator) -> Iterator[tuple[Updater, Settings, Any]]:
-        """Each update of the parameters that `locate` finds, with its settings and its rate."""
-        for updater in set(self._updaters.values()):
-            if not updater.is_exposed_by(self.state):
-                self._dissolve(updater)
-        first = 0
-        for group in self.param_groups:
-            rule, lr = self._rule(group), self._rate(group)
-            for index, parameters, table_set in list(self._partition(group, locate)):
-                # Each update has its own seed, so that equal rows of two tables round differently.
-                seed = group["seed"] ^ (first + index)
-                settings = Settings(rule, seed, bool(group["stochastic_rounding"]))
-                yield self._updater(parameters, table_set, settings), settings, lr
-            first += len(group["params"])
-
-    def _partition(
-        self, group: Group, locate: Locator
-    ) -> Iterator[tuple[int, list[Tensor], BoundSet | None]]:
-        """Yields the parameters of each update, after the first one's index in the group."""
-        by_set: dict[BoundSet, dict[int, tuple[int, Tensor]]] = {}
-        for index, parameter in enumerate(group["params"]):
-            if (membership := locate(parameter)) is None:
-                continue
-            table_set, table_index = membership
-            if table_set is None:
-                yield index, [parameter], None
-            else:
-                by_set.setdefault(table_set, {})[table_index] = index, parameter
-        for table_set, members in by_set.items():
-            indices, parameters = zip(*(members[i] for i in sorted(members)), strict=True)
-            if table_set.still_are(parameters) and self._can_join(parameters):
-                yield indices[0], list(parameters), table_set
-            else:
-                yield from ((index, [parameter], None) for index, parameter in members.values())
-
-    def _can_join(self, parameters: Sequence[Tensor]) -> bool:
-        """A table set has one step count, so tables that were updated separately cannot join."""
-        updaters = set(map(self._updaters.get, parameters))
-        if any(own is not None and own.table_set is None and own.has_stepped for own in updaters):
-            return False
-        if len(updaters) == 1 and None not in updaters:
-            return True
-        return len({int(self.state.get(p, {}).get("step", 0)) for p in parameters}) == 1
-
-    def _updater(
-        self, parameters: list[Tensor], table_set: BoundSet | None, settings: Settings
-    ) -> Updater:
-        known = self._updaters.get(parameters[0])
-        # `_partition` has already checked that a table set's parameters have not moved.
-        is_same = known and known.table_set is table_set and (table_set or not known.has_moved())
-        if known and is_same and known.can_take(settings):
-            return known
-        # A tensor that is made in inference mode could not be written outside it.
-        with torch.inference_mode(False), torch.no_grad():
-            updater = Updater(parameters, table_set, settings)
-            for parameter, state in zip(parameters, updater.states, strict=True):
-                if earlier := self.state.get(parameter):
-                    copy_state(state, earlier)
-        for parameter in parameters:
-            if old := self._updaters.get(parameter):
-                self._dissolve(old)
-        for parameter, state in zip(parameters, updater.states, strict=True):
-            self.state[parameter] = self.state.get(parameter, {}) | state
-            self._updaters[parameter] = updater
-        return updater
-
-    def _dissolve(self, updater: Updater) -> None:
-        """Drops an updater. Its tables keep their state, and get a new one when they need it."""
-        for parameter in updater.parameters:
-            self._updaters.pop(parameter, None)
+    def _settings(self) -> list[Settings]:
+        return [
+            Settings(self._rule(group), group["seed"], bool(group["stochastic_rounding"]))
+            for group in self.param_groups
+        ]
 
     def _install(self, loaded: dict[Tensor, State], rates: list[Any]) -> None:
         """Copies loaded state into the live tensors. A table that has none starts afresh."""
@@ -293,15 +237,11 @@ class FusedOptimizer(torch.optim.Optimizer):
                 group["lr"] = rate.fill_(float(group["lr"]))
         for table, state in loaded.items():
             self.state[table] = dict(state)
-        for updater in set(self._updaters.values()):
-            states = [loaded.get(parameter, {}) for parameter in updater.parameters]
-            if len({state.get("step", 0) for state in states}) > 1:
-                self._dissolve(updater)
-                continue
-            for table, own, state in zip(updater.parameters, updater.states, states, strict=True):
+        for updater in set(self._planner.updaters.values()):
+            for table, own in zip(updater.parameters, updater.states, strict=True):
+                state = loaded.get(table, {})
                 copy_state(own, dict.fromkeys(own, 0) | initial[table] | state)
                 self.state[table] = state | own
-            updater.has_stepped = False
         self._prepare_state()
         # State that no updater has copied is cloned, so that it is not shared with the caller.
         for table, given in loaded.items():
@@ -310,13 +250,11 @@ class FusedOptimizer(torch.optim.Optimizer):
                     self.state[table][name] = torch.as_tensor(value).clone()
 
 
-def _by_gradient(parameter: Tensor) -> Membership | None:
-    """The `Locator` of a step, which updates the tables that have a gradient."""
-    grad = parameter.grad
-    if isinstance(grad, QueuedGrad):
-        if grad._queue.table_set is not None:
-            return grad._queue.table_set, grad._queue.table_index
-    elif grad is None:
-        return None
-    shard = shard_of(parameter)
-    return None if shard and not shard.is_held else (None, 0)
+def _unscale(updates: list[Update], divisor: Tensor) -> None:
+    """Divides the queued gradients by what `GradScaler` has multiplied them by."""
+    for device in {update.updater.device for update in updates}:
+        tables = [
+            p for update in updates if update.updater.device == device for p in update.parameters
+        ]
+        whole, others = split_shared([table.grad for table in tables])
+        scale_grads(whole, list(filter(is_queued, others)), torch.div, divisor.to(device))

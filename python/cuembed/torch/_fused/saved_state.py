@@ -71,7 +71,7 @@ def describe(optimizer: Any, saved: dict[str, Any]) -> None:
 
 
 def _unaliased(name: str, own: Any) -> Any:
-    """A table set's state shares one buffer and one step count, but a state dict's must not."""
+    """A table set's state shares its buffers, but a state dict's must not."""
     if not isinstance(own, Tensor):
         return own
     return own.clone() if name == "step" else alone(own)

@@ -7,20 +7,27 @@ import torch
 from torch import Tensor
 
 from ... import _core
+from ..._frameworks import FRAMEWORKS
 from ..._ops.sparse_grad import SparseGrad
-from ..._optim.optimizer import Optimizer
+from ..._optim.optimizer import Optimizer, stored_fields
 from ..._optim.rules import Rule, StateArray
+from ..._table_set import TableSet
 from ..._tables.cached import CachedTable
 from .._grad import is_queued
-from .._grad.queue import Queue, read, read_without_sums, scale
-from .._grad.values import Layout, Sum, Term, from_sparse, stored
+from .._grad.queue import common_lookups, read, read_without_sums
+from .._grad.set_grads import SetGrads
+from .._grad.values import Layout, from_sparse, stored
+from .._lookup.accumulation import combined
 from .._lookup.gradients import Gradients, wide_type
 from .._tables.cached import table_of
 from .._tables.host_view import HostView, alone
 from .._tables.sets import Aliases, BoundSet
 
 State = dict[str, Any]
+# For each table of a lookup, its number among an `Updater`'s, or -1 if it is not to be updated.
+Members = tuple[int, ...]
 
+_MOST_SELECTIONS = 32
 _PYTORCH_NAMES = {"momentum": "momentum_buffer"}
 
 
@@ -41,29 +48,37 @@ class Settings(NamedTuple):
     stochastic_rounding: bool
 
 
-class Updater:
-    """Updates one table, or all the tables of a table set, and holds their state."""
+class _Optimizer(Optimizer):
+    __slots__ = ()
+    _counts_each_table = True
 
-    def __init__(
-        self, parameters: Sequence[Tensor], table_set: BoundSet | None, settings: Settings
-    ) -> None:
-        self.parameters = list(parameters)
-        self.table_set = table_set
-        self.has_stepped = False
-        self._aliases = table_set or Aliases(parameters)
+
+class Updater:
+    """Holds the state of one or more tables, and updates those of one lookup together."""
+
+    def __init__(self, parameters: Sequence[Tensor], settings: Settings) -> None:
+        self.parameters = tuple(parameters)
+        self.numbers = {parameter: number for number, parameter in enumerate(parameters)}
+        self.device = parameters[0].device
+        self._aliases = Aliases(parameters)
         self._settings = rule, seed, stochastic_rounding = settings
-        tables = table_set.set if table_set else table_of(self._aliases.tables[0])
+        self._seed_in_use = seed
+        tables = list(map(table_of, self._aliases.tables))
+        table = tables[0] if len(tables) == 1 else TableSet(tables, mode="sum")
         rounding = {"seed": seed, "stochastic_rounding": stochastic_rounding}
-        arguments = {"table": tables, "lr": 0, "stream": None, **rounding, **rule.options()}
-        self._optimizer, self._arrays = Optimizer(rule.name, arguments), state_arrays(rule)
+        arguments = {"table": table, "lr": 0, "stream": None, **rounding, **rule.options()}
+        self._optimizer, self._arrays = _Optimizer(rule.name, arguments), state_arrays(rule)
         # A cached table's state may be in NumPy arrays.
         views = {key: torch.as_tensor(view) for key, view in self._optimizer._state.items()}
         self._lr, self._seed = views["lr"], views["seed"]
         self.states: list[State] = [
-            {"step": views["step"]}
+            {"step": alone(step)}
             | {key: _exposed(views[f"{name}.{a.name}"], table) for key, a in self._arrays.items()}
-            for name, table in self._optimizer._tables.items()
+            for step, (name, table) in zip(
+                views["step"], self._optimizer._tables.items(), strict=True
+            )
         ]
+        self._selections: dict[tuple[BoundSet | None, Members], _core.Tables] = {}
 
     def has_moved(self) -> bool:
         return not self._aliases.still_are(self.parameters)
@@ -83,50 +98,77 @@ class Updater:
                     return False
         return True
 
-    def step(self, settings: Settings, lr: Any, divisor: Tensor | None) -> None:
-        """`divisor` is what `GradScaler` has multiplied the gradients by."""
-        if settings != self._settings:
-            _core.retune(self._optimizer._bound, *settings.rule)
-            self._seed.fill_(settings.seed)
-            self._settings = settings
+    def select(self, table_set: BoundSet | None, members: Members) -> _core.Tables:
+        """The tables of an update, as the bindings take them. For a set, making them waits."""
+        if (known := self._selections.get((table_set, members))) is None:
+            if (
+                table_set
+                and sum(own is not None for own, _ in self._selections) >= _MOST_SELECTIONS
+            ):
+                self._selections.clear()
+            bound = table_set.bound if table_set else None
+            known = _core.select_tables(FRAMEWORKS, self._optimizer._bound, bound, members)
+            known.trust()
+            self._selections[table_set, members] = known
+        return known
+
+    def step(self, update: "Update", settings: Settings, lr: Any, divisor: Tensor | None) -> None:
+        """`divisor` is the scale of `GradScaler`, which only unqueued gradients still have."""
+        bound = self._optimizer._bound
+        if settings.rule != self._settings.rule:
+            _core.retune(bound, *settings.rule)
+        self._settings = settings
+        # Each update has its own seed, so that equal rows of two tables round differently.
+        if (seed := settings.seed ^ update.position) != self._seed_in_use:
+            self._seed.fill_(seed)
+            self._seed_in_use = seed
         # The rate is written in every step. A graph's replay may have overwritten it, and a graph
         # that is being captured must record the copy from a rate that is a tensor.
         self._lr.fill_(lr.reshape(()) if isinstance(lr, Tensor) else lr)
-        self.has_stepped = True
-        grads = [parameter.grad for parameter in self.parameters]
-        queues = [grad._queue for grad in grads if is_queued(grad)]
-        if divisor is not None:
-            divisor = divisor.to(self._lr.device)
-            scale(queues, torch.div, divisor)
-        if len(queues) == len(grads) and (only := self._only_lookup(queues)):
-            self._optimizer.step(only.grad_output, only.transposed.t)
+        if (one := _only_lookup(update)) is not None:
+            tables = self.select(one.transposed.table_set, update.members)
+            _core.step(FRAMEWORKS, bound, tables, one.grad_output, one.transposed.t._bound, None)
             return
-        values = iter(read(queues))
+        grads = [parameter.grad for parameter in update.parameters]
+        values = iter(read([grad._queue for grad in grads if is_queued(grad)]))
         each = [
             stored(next(values), grad._queue.layout) if is_queued(grad) else _stored(grad, divisor)
             for grad in grads
         ]
-        self._optimizer.apply(each if self.table_set else each[0])
+        tables = self.select(update.table_set, update.members)
+        _core.apply(FRAMEWORKS, bound, tables, list(map(stored_fields, each)), None)
 
-    def _only_lookup(self, queues: Sequence[Queue]) -> Gradients | None:
-        """If the queues hold one lookup's gradients and nothing else, the step can be fused."""
-        only = None
-        for index, value in enumerate(read_without_sums(queues)):
-            if type(value) is not Sum or len(value.addends) != 1:
-                return None
-            term = value.addends[0]
-            if (
-                type(term) is not Term
-                or term.table_index != index
-                or only not in (None, term.gradients)
-            ):
-                return None
-            only = term.gradients
-        assert only is not None
-        is_fused = (
-            only.transposed.table_set is self.table_set and only.transposed.unweighted is None
-        )
-        return only if is_fused else None
+
+class Update(NamedTuple):
+    """The tables of one parameter group that were looked up together, and take one update."""
+
+    updater: Updater
+    group: int
+    # That of the first table among all the optimizer's parameters.
+    position: int
+    # In the order of `table_set`, which is None for a lone table.
+    parameters: list[Tensor]
+    table_set: BoundSet | None
+    members: Members
+    # What fills all their `.grad` at once, if anything does.
+    set_grads: SetGrads | None
+
+
+def _only_lookup(update: Update) -> Gradients | None:
+    """If the gradients are those of lookups and nothing else, the step can be fused."""
+    if update.set_grads is not None and update.set_grads.shared.is_whole:
+        one = update.set_grads.shared.as_one_lookup()
+    else:
+        grads = [parameter.grad for parameter in update.parameters]
+        if not all(map(is_queued, grads)):
+            return None
+        queues = [grad._queue for grad in grads]
+        lookups = common_lookups(queues, read_without_sums(queues))
+        one = combined(lookups) if lookups else None
+    if one is None or one.transposed.unweighted is not None:
+        return None
+    own = one.transposed.table_set
+    return one if (own and own.original()) is update.table_set else None
 
 
 def _exposed(view: Tensor, table: object) -> Tensor:
@@ -134,6 +176,7 @@ def _exposed(view: Tensor, table: object) -> Tensor:
 
 
 def _stored(grad: Tensor, divisor: Tensor | None) -> SparseGrad | Tensor:
+    divisor = None if divisor is None else divisor.to(grad.device)
     if grad.is_sparse:
         rows = from_sparse(grad, Layout(grad.shape, grad.dtype, grad.device))
         if divisor is not None:

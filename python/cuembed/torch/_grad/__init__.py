@@ -2,80 +2,16 @@
 
 Backward only queues each lookup's output gradient and transpose. `values.py` has the forms that the
 gradient takes, and `queue.py` holds its present value. `tensor.py` has the tensor in `.grad`, and
-`operations.py` says what PyTorch's operations do with it.
+`operations.py` says what PyTorch's operations do with it. `adding.py` fills `.grad` table by table,
+and `set_grads.py` for a whole collection at once.
 """
 
-import os
-import threading
-from collections.abc import Sequence
-
-from torch import Tensor
-
 from .. import _private
-from .._lookup.gradients import Gradients
 from . import operations
-from .queue import EMPTY, Queue, Ranks, read, write
+from .adding import enqueue, new_gradient
 from .tensor import QueuedGrad, is_queued
-from .values import Dense, Layout, Sum, Term, Value, added, from_sparse
 
 __all__ = ["QueuedGrad", "enqueue", "is_queued", "new_gradient"]
 
 QueuedGrad._dispatch = staticmethod(operations.dispatch)
 _private.allow_foreach(QueuedGrad)
-
-# Several threads may run backward passes that end in one table.
-_lock = threading.RLock()
-
-
-def _renew_lock() -> None:
-    global _lock
-    _lock = threading.RLock()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_renew_lock)
-
-
-def new_gradient(
-    table: Tensor, gradients: Gradients, index: int, ranks: Ranks | None = None
-) -> QueuedGrad:
-    """A lookup's gradient for autograd to accumulate, which lets the table's hooks see it."""
-    queue = Queue(Layout(table.shape, table.dtype, table.device))
-    queue.table_set, queue.table_index, queue.ranks = gradients.transposed.table_set, index, ranks
-    queue.write(Sum((Term(gradients, index),)))
-    return QueuedGrad(queue)
-
-
-def enqueue(
-    tables: Sequence[tuple[int, Tensor]], gradients: Gradients | None, ranks: Ranks | None = None
-) -> None:
-    """Adds a lookup's gradient to the `.grad` of each table, given with its index in the lookup.
-
-    Without `gradients`, a table that has no queued gradient gets an empty one.
-    """
-    with _lock:
-        grads = [table.grad for _, table in tables]
-        known = [grad._queue for grad in grads if is_queued(grad)]
-        earlier = iter(read(known, to_add=True))
-        queues, values = [], []
-        for (index, table), grad in zip(tables, grads, strict=True):
-            if is_queued(grad):
-                queue, value = grad._queue, next(earlier)
-            else:
-                queue = Queue(Layout(table.shape, table.dtype, table.device))
-                value = EMPTY if grad is None else _adopted(grad, queue.layout)
-                table.grad = QueuedGrad(queue)
-            queue.ranks = ranks
-            if gradients is not None:
-                if value is EMPTY:
-                    queue.table_set, queue.table_index = gradients.transposed.table_set, index
-                value = added(value, Term(gradients, index), queue.layout)
-            queues.append(queue)
-            values.append(value)
-        write(queues, values)
-
-
-def _adopted(grad: Tensor, layout: Layout) -> Value:
-    if grad.is_sparse:
-        return Sum((from_sparse(grad, layout),))
-    return Dense(grad.detach().to_dense().to(layout.stored_type()).contiguous())

@@ -13,12 +13,13 @@ import torch
 from torch import Tensor
 
 from .. import _private
-from .._lookup.gradients import is_capturing
+from .._lookup.gradients import is_capturing, wide_type
 from .._private import tree_leaves, tree_map_only
 from . import named_rows
 from .named_rows import Operand
 from .overflow import check_and_unscale
-from .queue import clear, scale
+from .queue import clear, scale, shrink
+from .set_grads import scale_grads, split_shared
 from .tensor import QueuedGrad, holding, is_queued
 from .values import Layout, Rows, Sum, added, from_sparse, replaced, summed, take
 
@@ -179,10 +180,11 @@ def _scale(func: Any, grad: Any, factor: Any) -> Any:
 def _scale_each(func: Any, grads: list[Any], factor: Any) -> Any:
     if not _is_scalar(func, factor):
         return _one_by_one(func, grads, factor)
+    whole, grads = split_shared(grads)
     if others := [grad for grad in grads if not _is_gradient(grad)]:
         has_ours = any(isinstance(grad, QueuedGrad) for grad in others)
         _one_by_one(func, others, factor) if has_ours else func(others, factor)
-    scale([grad._queue for grad in grads if _is_gradient(grad)], _operation_of(func), factor)
+    scale_grads(whole, list(filter(_is_gradient, grads)), _operation_of(func), factor)
     return None
 
 
@@ -197,6 +199,8 @@ def _add(func: Any, grad: Any, other: Any, *, alpha: Any = 1) -> Any:
             addends = [from_sparse(other, queue.layout)]
         if addends is not None:
             queue.write(reduce(partial(added, layout=queue.layout), addends, queue.read()))
+            if queue.table_set is None:
+                shrink([queue])
             return grad
     return _map_in_place(func, grad, other, alpha=alpha)
 
@@ -348,11 +352,24 @@ def _one_by_one(func: Any, tensors: list[Tensor], *args: Any, **options: Any) ->
     return None if name.endswith("_") else results
 
 
-def _norm_each(func: Any, grads: list[Tensor], order: Any = 2, dtype: Any = None) -> list[Tensor]:
-    plain = [grad for grad in grads if not isinstance(grad, QueuedGrad)]
+def _norm_each(func: Any, grads: list[Any], order: Any = 2, dtype: Any = None) -> list[Tensor]:
+    whole, others = split_shared(grads) if order == 2 and dtype is None else ([], grads)
+    plain = [grad for grad in others if not isinstance(grad, QueuedGrad)]
     norms = iter(func(plain, order, dtype) if plain else ())
     norm = partial(_reduce, aten.linalg_vector_norm.default, ord=order, dtype=dtype)
-    return [norm(grad) if isinstance(grad, QueuedGrad) else next(norms) for grad in grads]
+    # For each shared value, the norms of all its set's tables.
+    known = {}
+    for shared in whole:
+        if (squares := shared.squared_norms()) is not None:
+            known[shared] = (
+                squares.sqrt().to(wide_type(shared.lookups[0].grad_output.dtype)).unbind()
+            )
+    return [
+        (known[grad._shared][grad._queue.table_index] if grad._shared in known else norm(grad))
+        if isinstance(grad, QueuedGrad)
+        else next(norms)
+        for grad in grads
+    ]
 
 
 def _like(func: Any, grad: QueuedGrad, *args: Any, **options: Any) -> Tensor:

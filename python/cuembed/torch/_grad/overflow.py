@@ -1,13 +1,14 @@
 """What `GradScaler` does to queued gradients: it finds infinities and NaN, and unscales."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from .._lookup.gradients import Gradients, is_capturing
-from .queue import read, scale
+from .queue import SharedValue, read
+from .set_grads import scale_grads, split_shared
 from .tensor import QueuedGrad
 from .values import Dense, Sum, Term, Value, summed
 
@@ -17,9 +18,13 @@ _SAFE_SUM = 1e37
 
 def check_and_unscale(func: Any, grads: list[Tensor], found: Tensor, factor: Tensor) -> None:
     """As in PyTorch, it is the summed gradient that must be finite."""
-    queues = [grad._queue for grad in grads if isinstance(grad, QueuedGrad)]
-    if plain := [grad for grad in grads if not isinstance(grad, QueuedGrad)]:
+    whole, others = split_shared(grads)
+    if not all(map(_is_surely_finite, whole)):
+        whole, others = [], grads
+    queued = [grad for grad in others if isinstance(grad, QueuedGrad)]
+    if plain := [grad for grad in others if not isinstance(grad, QueuedGrad)]:
         func(plain, found, factor)
+    queues = [grad._queue for grad in queued]
     values, may_wait = read(queues), not is_capturing(found)
     if not (may_wait and _are_surely_finite(values)):
         sums = [
@@ -29,25 +34,39 @@ def check_and_unscale(func: Any, grads: list[Tensor], found: Tensor, factor: Ten
         func(sums, found, torch.ones_like(factor))
     # Before a step that unscales for itself, GradScaler only checks, with a factor of 1.
     if not may_wait or float(factor) != 1:
-        scale(queues, torch.mul, factor)
+        scale_grads(whole, queued, torch.mul, factor)
     for ranks in dict.fromkeys(queue.ranks for queue in queues):
         if ranks is not None:
             ranks.any_overflow(found)
 
 
+def _is_surely_finite(shared: SharedValue) -> bool:
+    if _cannot_overflow(shared.lookups):
+        return True
+    return (squares := shared.squared_norms()) is not None and bool(squares.isfinite().all())
+
+
 def _are_surely_finite(values: Sequence[Value]) -> bool:
-    """Whether no sum can overflow even if a row is named by every entry. It sums no rows."""
     lookups: set[Gradients] = set()
     for value in values:
         if not isinstance(value, Sum):
             return False
         for addend in value.addends:
-            if not isinstance(addend, Term) or addend.gradients.transposed.is_weighted:
+            if not isinstance(addend, Term):
                 return False
             lookups.add(addend.gradients)
-    bounds = [
-        torch.stack(each.grad_output.aminmax()).double().abs().sum() * each.transposed.nnz
-        for each in lookups
-        if each.grad_output.numel()
-    ]
+    return _cannot_overflow(lookups)
+
+
+def _cannot_overflow(lookups: Collection[Gradients]) -> bool:
+    """Whether no sum can overflow even if a row is named by every entry. It sums no rows."""
+    if any(each.transposed.is_weighted for each in lookups):
+        return False
+    bounds = [_bound(each) for each in lookups if each.grad_output.numel()]
     return not bounds or bool(torch.stack(bounds).sum() < _SAFE_SUM)
+
+
+def _bound(lookup: Gradients) -> Tensor:
+    nnz, factor = lookup.transposed.nnz, lookup.transposed.factor
+    bound = torch.stack(lookup.grad_output.aminmax()).double().abs().sum() * nnz
+    return bound if factor is None else bound * factor.float().abs()

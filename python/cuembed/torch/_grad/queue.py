@@ -10,7 +10,8 @@ from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor
 
-from .._lookup.gradients import capture_of
+from .._lookup.accumulation import combined, shrunk
+from .._lookup.gradients import Gradients, capture_of
 from .._tables.sets import BoundSet
 from .replays import Replays, next_number
 from .values import Dense, Layout, Rows, Sum, Term, Value, rows_of
@@ -32,10 +33,37 @@ class _Captured(NamedTuple):
     value: Value
 
 
+class SharedValue:
+    """The value of several tables' queues, while that is each table's part of the same lookups.
+
+    Changing `lookups` changes all of them at once, which is allowed only while it `is_whole`. A
+    queue that is written by itself takes a value of its own, and ends that.
+    """
+
+    __slots__ = ("indices", "is_whole", "lookups", "owner")
+
+    def __init__(self, indices: Sequence[int], owner: Callable[[], Any]) -> None:
+        # The tables' indices in their set, and a weak reference to their `SetGrads`.
+        self.indices, self.owner = indices, owner
+        self.is_whole = True
+        self.lookups: tuple[Gradients, ...] = ()
+
+    def as_one_lookup(self) -> Gradients | None:
+        if not self.is_whole or not self.lookups or (one := combined(self.lookups)) is None:
+            return None
+        self.lookups = (one,)
+        return one
+
+    def squared_norms(self) -> Tensor | None:
+        """See `Gradients.squared_norms`. It has the set's frozen tables too."""
+        one = None if self.lookups[0].transposed.has_winners else self.as_one_lookup()
+        return None if one is None else one.squared_norms()
+
+
 class Queue:
     __slots__ = (
-        *("__weakref__", "_captured", "_replays", "_value"),
-        *("layout", "ranks", "table_index", "table_set"),
+        *("__weakref__", "_captured", "_own", "_replays"),
+        *("layout", "ranks", "shared", "table_index", "table_set"),
     )
 
     def __init__(self, layout: Layout) -> None:
@@ -44,9 +72,22 @@ class Queue:
         self.table_set: BoundSet | None = None
         self.table_index = 0
         self.ranks: Ranks | None = None
-        self._value: Value = EMPTY
+        self.shared: SharedValue | None = None
+        self._own: Value = EMPTY
         self._replays: Replays | None = None
         self._captured: tuple[_Captured, ...] = ()
+
+    @property
+    def _value(self) -> Value:
+        if self.shared is None:
+            return self._own
+        return Sum(tuple(Term(each, self.table_index) for each in self.shared.lookups))
+
+    @_value.setter
+    def _value(self, value: Value) -> None:
+        if self.shared is not None:
+            self.shared.is_whole = False
+        self.shared, self._own = None, value
 
     def read(self) -> Value:
         return read([self])[0]
@@ -71,6 +112,27 @@ def terms_of(value: Value) -> list[Term]:
     return (
         [addend for addend in value.addends if type(addend) is Term] if type(value) is Sum else []
     )
+
+
+def common_lookups(queues: Sequence[Queue], values: Sequence[Value]) -> list[Gradients]:
+    """The lookups that make up all the values, each with its queue's part of them, or else none."""
+    lookups = [term.gradients for term in terms_of(values[0])]
+    for queue, value in zip(queues, values, strict=True):
+        if type(value) is not Sum or len(value.addends) != len(lookups):
+            return []
+        for term, lookup in zip(value.addends, lookups, strict=True):
+            if type(term) is not Term or term != (lookup, queue.table_index):
+                return []
+    return lookups
+
+
+def shrink(queues: Sequence[Queue]) -> None:
+    """Replaces the lookups that the queues have accumulated by their sum, if that is smaller."""
+    if any(queue._replays is not None for queue in queues):
+        return
+    lookups = common_lookups(queues, [queue._value for queue in queues])
+    if len(lookups) > 1 and (total := shrunk(lookups)) is not None:
+        write(queues, [Sum((Term(total, queue.table_index),)) for queue in queues])
 
 
 def read(queues: Sequence[Queue], to_add: bool = False) -> list[Value]:
@@ -153,8 +215,8 @@ def clear(queue: Queue) -> None:
 def scale(queues: Sequence[Queue], operation: Callable[[Tensor, Any], Tensor], factor: Any) -> None:
     """Multiplies or divides the named rows by a scalar.
 
-    If all of a lookup's tables are scaled, the gradient of its output is scaled instead, so that
-    the step stays fused.
+    If all of a lookup's tables are scaled, the lookup is scaled instead, so that the step stays
+    fused.
     """
     values = read(queues)
     uses = Counter(term.gradients for value in values for term in terms_of(value))

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .._tables.memoryless import Memoryless
-from .queue import Queue
+from .queue import Queue, SharedValue
 from .values import Dense, Layout, Value, as_dense, replaced, take
 
 View = Callable[[Tensor], Tensor]
@@ -20,6 +20,8 @@ class QueuedGrad(Memoryless):
     """
 
     _queue: Queue
+    # Set on the one tensor that stands for its table in that value, and on no view or alias of it.
+    _shared: SharedValue | None = None
     # A view is these rows of the gradient, or all, with each of the view operations applied.
     _row_range: range | None = None
     _views: tuple[View, ...] = ()
@@ -77,6 +79,8 @@ class QueuedGrad(Memoryless):
             layout = Layout(values.shape, values.dtype, values.device)
             values = holding(layout, Dense(values.detach().to(layout.stored_type()).contiguous()))
         Tensor.data.__set__(self, values)
+        if self._shared is not None:
+            self._shared.is_whole = False
         self._queue, self._row_range, self._views = values._queue, values._row_range, values._views
 
     def to_dense(self, dtype: torch.dtype | None = None, **_: Any) -> Tensor:

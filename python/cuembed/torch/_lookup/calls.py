@@ -12,10 +12,8 @@ from torch import Tensor
 from ... import _core
 from ..._arguments import OPEN_END, dtype_name
 from ..._frameworks import FRAMEWORKS
-from ..._ops.backward import weights_grad
 from ..._ops.transpose import Transposed, transpose
-from ..._tables.base import bound_or_itself
-from .._tables.cached import table_of
+from .._tables.cached import bound_table
 from .._tables.sets import BoundSet, bind
 
 
@@ -23,7 +21,7 @@ class Lookup(NamedTuple):
     """A lookup's arguments, other than its tables. The operators take them in this order."""
 
     indices: Tensor
-    # They include the end of the last bag.
+    # They include the end of the last bag, unless `partial` says otherwise.
     offsets: Tensor | None
     weights: Tensor | None
     # A table set has one for each feature, joined by spaces, since schemas take no list of strings.
@@ -32,11 +30,29 @@ class Lookup(NamedTuple):
     padding_idx: int | None = None
     scale_grad_by_freq: bool = False
     sparse: bool = False
-    # The table of each feature of a table set, and None for a lone table.
-    features: Sequence[int] | None = None
-    # Whether the offsets may end before the indices do.
-    partial: bool = False
+    # The table of each feature of a table set, and None for a lone table. An eager call may give
+    # the `BoundSet` itself, if it has just checked that.
+    features: Any = None
+    # Whether the offsets may end before the indices do. An eager call may give `ONLY_STARTS`.
+    partial: Any = False
     nan_if_bad: bool = False
+
+    def batch(
+        self, mode: Any, weights: Tensor | None, padding_idx: int | None, nan_if_bad: bool = False
+    ) -> Any:
+        """The bags as the bindings take them."""
+        partial = OPEN_END if self.partial is True else self.partial
+        return (
+            self.indices,
+            self.offsets,
+            mode,
+            weights,
+            padding_idx,
+            None,
+            None,
+            partial,
+            nan_if_bad,
+        )
 
 
 class TransposedLookup(NamedTuple):
@@ -48,6 +64,10 @@ class TransposedLookup(NamedTuple):
     table_set: BoundSet | None = None
     # For `scale_grad_by_freq`: the transpose without weights, which counts each row's entries.
     unweighted: Transposed | None = None
+    # Whether some bags were pooled by "max".
+    has_winners: bool = False
+    # The float64 number by which `t` multiplies the gradient, if it has been scaled.
+    factor: Tensor | None = None
 
     def num_rows(self) -> list[int]:
         """The row count of each table."""
@@ -60,32 +80,32 @@ def look_up(
     with_transpose: bool = False,
     out_dtype: torch.dtype | None = None,
 ) -> tuple[Tensor, TransposedLookup | None]:
-    indices, offsets, weights, mode, padding_idx, by_freq, _, features, partial, nan = lookup
+    indices, _, weights, mode, padding_idx, by_freq, _, features, _, nan = lookup
     table_set = None if features is None else bind(tables, features, mode)
-    source = table_set.bound if table_set else bound_or_itself(table_of(tables[0]))
+    source = table_set.bound if table_set else bound_table(tables[0])
     skipped = None if mode == "concat" else padding_idx
     # One call makes both results, unless the transpose has other entries than the lookup.
     at_once = with_transpose and not by_freq and skipped is padding_idx
     nan = not at_once and (nan or torch.is_inference_mode_enabled())
-    batch = indices, offsets, mode, weights, skipped, None, None, partial and OPEN_END, nan
     dtype = out_dtype and dtype_name(out_dtype)
+    batch = lookup.batch(mode, weights, skipped, nan)
     result = _core.forward(FRAMEWORKS, source, batch, None, dtype, None, at_once, None)
     if at_once:
-        out, t = result
-        return out, TransposedLookup(Transposed(t), indices.numel(), weights is not None, table_set)
+        facts = indices.numel(), weights is not None, table_set, None, "max" in mode
+        return result[0], TransposedLookup(Transposed(result[1]), *facts)
     return result, transpose_lookup(tables, tables[0].shape[0], lookup) if with_transpose else None
 
 
 def transpose_lookup(tables: Sequence[Tensor], num_rows: int, lookup: Lookup) -> Any:
-    """`num_rows` is a lone table's. Only a table set and mode "max" need `tables`."""
-    indices, offsets, weights, mode, padding_idx, by_freq, _, features, partial, _ = lookup
+    """`num_rows` is a lone table's. Only mode "max", and a set that is not bound, need `tables`."""
+    indices, _, weights, mode, padding_idx, by_freq, _, features, _, _ = lookup
     if "max" in mode:
         return look_up(tables, lookup, with_transpose=True)[1]
     table_set = None if features is None else bind(tables, features, mode)
-    source, options = table_set.bound if table_set else num_rows, (partial and OPEN_END, False)
+    source = table_set.bound if table_set else num_rows
 
     def sort(mode: str, weights: Tensor | None) -> Transposed:
-        batch = indices, offsets, mode, weights, padding_idx, None, None, *options
+        batch = lookup.batch(mode, weights, padding_idx)
         return Transposed(_core.transpose(FRAMEWORKS, source, batch, None))
 
     t, unweighted = sort(mode, weights), None
@@ -100,20 +120,7 @@ def transpose_rows(rows: Tensor, num_rows: int) -> Transposed:
 
 
 def weights_gradient(grad_output: Tensor, tables: Sequence[Tensor], lookup: Lookup) -> Tensor:
-    indices, offsets, weights, mode, padding_idx, _, _, features, partial, _ = lookup
-    given: dict[str, Any] = {"weights": weights, "padding_idx": padding_idx}
-    if features is None:
-        table = table_of(tables[0])
-        return weights_grad(
-            grad_output, table, indices, offsets, mode=mode, partial=partial, **given
-        )
-    assert offsets is not None and weights is not None
-    batch = grad_output.shape[0]
-    columns = grad_output.split([tables[i].shape[1] for i in features], dim=1)
-    total = weights.new_zeros(weights.shape)
-    for f, (i, own_mode) in enumerate(zip(features, mode.split(), strict=True)):
-        cuts = offsets[f * batch : (f + 1) * batch + 1]
-        total += weights_grad(
-            columns[f], table_of(tables[i]), indices, cuts, mode=own_mode, partial=True, **given
-        )
-    return total
+    mode, features = lookup.mode, lookup.features
+    source = bound_table(tables[0]) if features is None else bind(tables, features, mode).bound
+    batch = lookup.batch(mode, lookup.weights, lookup.padding_idx)
+    return _core.weights_grad(FRAMEWORKS, grad_output, source, batch, None)

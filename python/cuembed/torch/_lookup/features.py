@@ -48,13 +48,23 @@ def read_batch(
     caller: str, wanted: list[str], features: Any
 ) -> tuple[Tensor, Tensor, Tensor | None, bool]:
     """The wanted features' indices, offsets and weights, and whether unused indices follow."""
-    keys, indices, offsets, weights = _unpack(caller, features)
+    return in_order(caller, wanted, *unpack(caller, features))
+
+
+def in_order(
+    caller: str,
+    wanted: list[str],
+    keys: list[str],
+    indices: Tensor,
+    offsets: Tensor,
+    weights: Tensor | None,
+) -> tuple[Tensor, Tensor, Tensor | None, bool]:
     if keys != wanted:
         indices, offsets, weights = _select(caller, wanted, keys, indices, offsets, weights)
     return indices, offsets, weights, len(keys) != len(wanted)
 
 
-def _unpack(caller: str, features: Any) -> tuple[list[str], Tensor, Tensor, Tensor | None]:
+def unpack(caller: str, features: Any) -> tuple[list[str], Tensor, Tensor, Tensor | None]:
     has_offsets = hasattr(features, "offsets")
     if not hasattr(features, "keys") or not (has_offsets or hasattr(features, "lengths")):
         raise TypeError(
@@ -83,6 +93,16 @@ def offsets_of(lengths: Tensor) -> Tensor:
     return nn.functional.pad(lengths.reshape(-1).cumsum(0), (1, 0))
 
 
+def key_numbers(caller: str, wanted: list[str], keys: list[str]) -> dict[str, int]:
+    """The position of each key, once it is clear that the batch has the wanted ones."""
+    numbers = {key: number for number, key in enumerate(keys)}
+    if missing := [key for key in wanted if key not in numbers]:
+        raise ValueError(f"{caller}: the batch has no feature {missing[0]!r}")
+    if len(numbers) != len(keys):
+        raise ValueError(f"{caller}: the batch has a key twice")
+    return numbers
+
+
 def _select(
     caller: str,
     wanted: list[str],
@@ -92,11 +112,7 @@ def _select(
     weights: Tensor | None,
 ) -> tuple[Tensor, Tensor, Tensor | None]:
     """Moves the wanted features to the front, in their order, without a wait for the GPU."""
-    numbers = {key: number for number, key in enumerate(keys)}
-    if missing := [key for key in wanted if key not in numbers]:
-        raise ValueError(f"{caller}: the batch has no feature {missing[0]!r}")
-    if len(numbers) != len(keys):
-        raise ValueError(f"{caller}: the batch has a key twice")
+    numbers = key_numbers(caller, wanted, keys)
     batch, nnz = (offsets.shape[0] - 1) // len(keys), indices.shape[0]
     cuts = torch.stack([offsets[numbers[key] * batch :][: batch + 1] for key in wanted]).long()
     moved = offsets_of(cuts.diff(dim=1))

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ... import _core
+from ..._frameworks import FRAMEWORKS
 from ..._ops.backward import backward, backward_each
 from ..._ops.sparse_grad import SparseGrad
 from ..._ops.transpose import Transposed
@@ -51,9 +52,11 @@ class Gradients:
     Neither changes, except when a replay of a CUDA graph writes them.
     """
 
-    __slots__ = ("_sums", "grad_output", "transposed")
+    __slots__ = ("_sums", "count", "grad_output", "transposed")
 
-    def __init__(self, grad_output: Tensor, transposed: TransposedLookup) -> None:
+    def __init__(self, grad_output: Tensor, transposed: TransposedLookup, count: int = 1) -> None:
+        # How many lookups' output gradients lie one below the other in `grad_output`.
+        self.count = count
         self.grad_output = grad_output
         self.transposed = transposed
         # The result of `sums`, with its `capture_of`. Another CUDA graph must compute its own.
@@ -88,7 +91,7 @@ class Gradients:
         capture, known = capture_of(self.grad_output.device), self._sums
         if known is not None and known[0] == capture:
             return known[1]
-        _, nnz, _, table_set, unweighted = self.transposed
+        _, nnz, _, table_set, unweighted, *_ = self.transposed
         capacities = tuple(min(nnz, n) for n in self.transposed.num_rows()) if capture else None
         # The sums are kept, and may later be used where tensors of inference mode are refused.
         with torch.inference_mode(False), torch.no_grad():
@@ -109,13 +112,31 @@ class Gradients:
         self._sums = None
 
     def scaled(self, operation: Callable[[Tensor, Any], Tensor], factor: Any) -> "Gradients":
-        wide = self.grad_output.to(wide_type(self.grad_output.dtype))
-        return Gradients(operation(wide, factor), self.transposed)
+        """Only the transpose's factor changes, so the output's gradient is not read or rounded."""
+        own = self.transposed
+        total = (
+            self.grad_output.new_ones((), dtype=torch.float64) if own.factor is None else own.factor
+        )
+        total = operation(total, factor)
+        t = Transposed(_core.scaled(FRAMEWORKS, own.t._bound, total))
+        return Gradients(self.grad_output, own._replace(t=t, factor=total), self.count)
+
+    def squared_norms(self) -> Tensor | None:
+        """The sum of the squares of each of a set's gradients, or None if only `sums` can tell."""
+        own = self.transposed
+        if own.table_set is None or own.has_winners:
+            return None
+        return _core.squared_norms(FRAMEWORKS, own.table_set.bound, self.grad_output, own.t._bound)
+
+    def padded_sums(self, rows: int) -> Sequence[SparseGrad]:
+        """As `sums`, with that many rows for each table, and not kept."""
+        capacities = (rows,) * len(self.transposed.num_rows())
+        return self._backward(True, capacities, wide_type(self.grad_output.dtype))
 
     def _backward(
         self, compressed: bool = False, capacities: Any = None, dtype: torch.dtype | None = None
     ) -> Sequence[Any]:
-        t, _, _, table_set, _ = self.transposed
+        t, table_set = self.transposed.t, self.transposed.table_set
         bound = table_set.bound if table_set else None
         unset = (None,) * len(table_set.tables) if table_set else (None,)
         return backward_each(

@@ -144,5 +144,10 @@ def table_of(weight: Tensor) -> Any:
     return weight._cached if type(weight) is CachedWeight else weight
 
 
+def bound_table(weight: Tensor) -> Any:
+    """The weight as the bindings take it."""
+    return weight._cached._bound if type(weight) is CachedWeight else weight
+
+
 def caches_of(weights: Iterable[object]) -> list[CachedTable]:
     return [weight._cached for weight in weights if type(weight) is CachedWeight]

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from .. import _private
-from .attached import Attachment
+from .attached import Attachment, Changes
 
 _keys = itertools.count(1)
 _by_key: "weakref.WeakValueDictionary[int, FusedParameter]" = weakref.WeakValueDictionary()
@@ -29,10 +29,12 @@ class FusedParameter(Attachment):
         self.anchor = torch.zeros((), device=device, requires_grad=True)
         _by_key[self.key] = vars(parameter)["_cuembed_fused"] = self
         weakref.finalize(optimizer, self._release).atexit = False
+        Changes.count += 1
 
     def _release(self) -> None:
         if fused_of(self.parameter) is self:
             del vars(self.parameter)["_cuembed_fused"]
+            Changes.count += 1
 
 
 def fused_of(table: Tensor | None) -> FusedParameter | None:
@@ -50,21 +52,21 @@ def fused_parameters(keys: Sequence[int]) -> list[Tensor | None]:
         ) from None
 
 
-def fused_tables(nodes: Iterable[Any]) -> list[tuple[int, Tensor]]:
+def fused_tables(nodes: Iterable[Any]) -> list[tuple[int, Any]]:
     """The index and parameter of each autograd node that would now add to a fused table's grad."""
-    return [
-        (index, node.variable)
-        for index, node in enumerate(nodes)
-        if fused_of(getattr(node, "variable", None)) and is_accumulating(node)
-    ]
+    fused = []
+    for index, node in enumerate(nodes):
+        if fused_of(table := getattr(node, "variable", None)) and is_accumulating(node):
+            fused.append((index, table))
+    return fused
 
 
 def refuse_replicas(tables: Iterable[Tensor | None]) -> None:
     """Must be called in forward, since only then can DistributedDataParallel be detected."""
     if not (replicated := _private.replicated_by_running_ddp()):
         return
-    fused = {id(table) for table in tables if fused_of(table)}
-    if fused and any(id(p) in fused and p.requires_grad for p in replicated):
+    fused = {id(p) for p in replicated if p.requires_grad and fused_of(p)}
+    if fused and not fused.isdisjoint(map(id, tables)):
         raise RuntimeError(
             "an optimizer from cuembed.torch.optim cannot update a table under "
             "DistributedDataParallel: it stores no gradient to average, so the replicas would "

@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from .attached import announce_table_leaves
 from .fused import fused_of
 from .sets import forget_moved_sets
 
@@ -15,6 +16,7 @@ class TableModule(nn.Module):
     """Table sets and optimizers hold a table's memory, and must release it when that moves."""
 
     def _apply(self, fn: Any, recurse: bool = True) -> Any:
+        announce_table_leaves(self)
         # Only the outermost module acts, once all of a collection's tables have moved.
         if _is_moving.get():
             return super()._apply(fn, recurse)

@@ -1,5 +1,6 @@
 """The `TableSet` of some parameters, made at the first call and again when they have moved."""
 
+import copy
 import itertools
 import weakref
 from collections.abc import Container, Sequence
@@ -8,6 +9,8 @@ from typing import Any, Protocol
 
 from torch import Tensor
 
+from ... import _core
+from ..._frameworks import FRAMEWORKS
 from ..._table_set import TableSet
 from .attached import Attachment
 from .cached import caches_of, table_of
@@ -28,14 +31,35 @@ class Aliases:
 
 
 class BoundSet(Aliases):
-    """A `TableSet` over the memory of some parameters."""
+    """A `TableSet` over the memory of some parameters. Ask `still_are` before a call reads rows."""
 
     def __init__(self, parameters: Sequence[Tensor], features: Sequence[int], modes: str) -> None:
         super().__init__(parameters)
         each: Any = modes.split()
-        self.set = TableSet(list(map(table_of, self.tables)), mode=each, features=features)
-        self.bound = self.set._bound
+        self.bound = TableSet(list(map(table_of, self.tables)), mode=each, features=features)._bound
+        self.bound.trust()
+        self.features, self.modes = features, modes
         self.num_rows = [table.shape[0] for table in self.tables]
+        # For each key of a batch, its feature or -1.
+        self.order: Sequence[int] = range(len(features))
+        self._original: BoundSet | None = None
+
+    def reordered(self, order: Sequence[int]) -> "BoundSet":
+        """The same set and output, for batches with other keys or in another order."""
+        result = copy.copy(self)
+        result.bound = _core.reordered_set(FRAMEWORKS, self.bound, order)
+        result.order, result._original = order, self
+        return result
+
+    def original(self) -> "BoundSet":
+        return self._original or self
+
+    def following(self, parameters: Sequence[Tensor]) -> "BoundSet":
+        """This set or, if the parameters have moved since, the same over their new memory."""
+        if self.still_are(parameters):
+            return self
+        moved = BoundSet(parameters, self.features, self.modes)
+        return moved.reordered(self.order) if self._original else moved
 
 
 class _KnownSets(Attachment):
@@ -43,8 +67,10 @@ class _KnownSets(Attachment):
         self.by_features: dict[tuple[tuple[int, ...], str], BoundSet] = {}
 
 
-def bind(parameters: Sequence[Tensor], features: Sequence[int], modes: str) -> BoundSet:
+def bind(parameters: Sequence[Tensor], features: Sequence[int] | BoundSet, modes: str) -> BoundSet:
     """The first parameter keeps the table set for later calls."""
+    if isinstance(features, BoundSet):
+        return features
     attributes = vars(parameters[0])
     if not isinstance(attributes.get("_cuembed_sets"), _KnownSets):
         attributes["_cuembed_sets"] = _KnownSets()
@@ -93,7 +119,9 @@ def collections_of(parameters: Container[Tensor]) -> list[Collection]:
     ]
 
 
-def _memory_of(parameters: Sequence[Tensor]) -> tuple[list[int], list[object]]:
+def _memory_of(parameters: Sequence[Tensor]) -> object:
+    if (layouts := _core.layouts_of(FRAMEWORKS, tuple(parameters))) is not None:
+        return layouts
     addresses = list(map(Tensor.data_ptr, parameters))
     if 0 in addresses:
         # The weights of cached tables all have address 0, so they are told apart by their caches.

@@ -94,7 +94,7 @@ void gather_reduce_parts(CpuContext& context, const Parts& parts, const PartsSha
     };
     run_parts(context, costs, std::cref(scratch_bytes), std::cref(run));
   }
-  parts.done();
+  for (int p = 0; p < shape.count; ++p) parts.done(p);
 }
 
 }  // namespace cuembed::detail::cpu

@@ -193,6 +193,10 @@ struct RunWalk {
     }
     read_weights<Math>({transposed.weights.data, transposed.weights.dtype}, nullptr, first,
                        to.count, to.tags);
+    if (transposed.factor != nullptr) {
+      const auto factor = static_cast<typename Reducer::Weight>(*transposed.factor);
+      for (int i = 0; i < to.count; ++i) to.tags[i] *= factor;
+    }
     if (transposed.totals == nullptr) return;
     for (int i = 0; i < to.count; ++i) {
       if (transposed.passes_gradient(bags[i])) {
@@ -204,6 +208,7 @@ struct RunWalk {
   }
 
   std::uint32_t segment_number(std::int64_t run, std::int64_t end) const {
+    if (segments.numbers_by_entry) return static_cast<std::uint32_t>(end - 1);
     const std::uint32_t row = segments.transposed.rows[end - 1] - segments.table.first_row;
     if (!segments.compressed) return row;
     segments.grad.rows.set(run, row);

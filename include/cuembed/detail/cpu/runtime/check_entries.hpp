@@ -74,7 +74,7 @@ inline void check_bags(CpuContext& context, const Lookups& lookups) {
     const Integer most = lookups.nnz;
     check_offset(0);
     check_range(
-        context, 1, std::int64_t{lookups.batch} + 1,
+        context, 1, std::int64_t{lookups.last_stored_offset()} + 1,
         [array, most](std::int64_t i) { return outside(array[i], array[i - 1], most); },
         [&](std::int64_t i) { return lookups.offset_fault(i); });
     check_offset(lookups.batch);

@@ -48,7 +48,8 @@ void reduce_range(const Job& job, std::int64_t row_bytes, std::int64_t begin, st
   const std::int64_t lead_bytes = std::min(row_bytes, tuning::row_lead_bytes);
   const auto reduce = [&](std::int64_t i, typename Job::Operands operands, const void* later) {
     if (later != nullptr) prefetch(later, 0, lead_bytes);
-    job.write(static_cast<std::int32_t>(i), reduce_row<Math>(job, operands, 0, job.width()));
+    job.write(static_cast<std::int32_t>(i),
+              reduce_row<Math>(job, operands, 0, job.width_of(operands)));
   };
   for_each_row(begin, end, row_bytes, locate, reduce);
 }

@@ -2,7 +2,8 @@
 //
 // A warp takes an equal chunk of the item stream in one column slice, and stages 128 items in each
 // round. Segments that cross lane groups are joined with shuffles, those that cross warps in shared
-// memory, and those that cross blocks by a second launch.
+// memory, and those that cross blocks by a second launch. A small forward costs the host more than
+// the GPU, so it joins its blocks in the first launch, behind a grid barrier and in the same order.
 #pragma once
 
 #include <algorithm>
@@ -253,32 +254,37 @@ struct ChunkWalker {
   }
 };
 
+/// Whether the kernel has the code to do all of a forward.
+template <class Job>
+inline constexpr bool may_finish_alone =
+    std::is_same_v<typename Job::Items, BagItems> &&
+    is_common_reduction<typename Job::Reducer, typename Job::Source>;
+
+/// With `finishes`, the launch is cooperative and no second one follows.
 template <class Job>
 __global__ void __launch_bounds__(chunk_threads,
                                   blocks_that_fit(chunk_threads, Job::shape.resident_blocks))
-    by_chunk_kernel(const __grid_constant__ ChunkJobs<Job> jobs, Overlap overlap) {
+    by_chunk_kernel(const __grid_constant__ ChunkJobs<Job> jobs, Overlap overlap, JoinPlan join,
+                    bool finishes) {
   if (!jobs.fetch(overlap)) return;
   const Job& job = Job::own();
   LaneColumns<Job::columns> columns(job.grid, blockIdx.x - job.first_block);
   while (true) {
     ChunkWalker<Job>{job, columns}.walk();
-    if (!is_update<typename Job::Sink> || !job.grid.is_serial) return;
-    if (columns.slice + 1 == job.grid.slices()) return;
+    if (!Job::may_be_serial || !job.grid.is_serial || columns.slice + 1 == job.grid.slices()) break;
     columns.move_to(columns.slice + 1, job.grid);
     __syncthreads();
   }
+  if constexpr (may_finish_alone<Job>) {
+    if (finishes) finish_in_same_launch<Job>(join);
+  }
 }
 
-/// Launches the two kernels of this schedule. `lane_bits` is the largest of any job.
+/// Launches the kernels of this schedule. `lane_bits` is the largest of any job.
 /// `finish_threads` is about how many threads the item stream's `finish` can use.
 template <class Job>
 void launch_jobs(CudaContext& context, const ChunkJobs<Job>& jobs, std::int64_t blocks,
                  int lane_bits, bool joins_whole_slices, std::int64_t finish_threads) {
-  launch(context, by_chunk_kernel<Job>,
-         {context.overlap.blocks_for(blocks), chunk_block_warps * warp_lanes,
-          ChunkWalker<Job>::Memory::bytes(lane_bits)},
-         jobs, context.overlap);
-
   // One bag may cross all the blocks. Narrower lane groups share its carries out further, and the
   // extra warps cost little as long as all are resident at once.
   const int most_threads = context.tuning.finish_warps * warp_lanes;
@@ -286,13 +292,30 @@ void launch_jobs(CudaContext& context, const ChunkJobs<Job>& jobs, std::int64_t 
       std::is_same_v<typename Job::Items, BagItems> && blocks * join_threads <= most_threads;
   const int group_lanes = spreads ? (warp_lanes << lane_bits) / join_threads : join_lanes;
   const int join_bits = joins_whole_slices ? lane_bits : lane_bits_for(1 << lane_bits, group_lanes);
-  const int warp_bits = lane_bits - join_bits;
+  const JoinPlan join{join_bits, lane_bits - join_bits};
+
+  LaunchShape walk{context.overlap.blocks_for(blocks), chunk_threads,
+                   ChunkWalker<Job>::Memory::bytes(lane_bits)};
+  if constexpr (may_finish_alone<Job>) {
+    static_assert(join_threads <= chunk_threads, "a block has the warps for its own join");
+    const Lookups& bags = jobs.only.items.lookups;
+    if (jobs.count == 0 && !context.overlap.is_allowed &&
+        std::int64_t{bags.nnz} + bags.batch <= context.tuning.one_launch_items &&
+        fits_at_once(context, by_chunk_kernel<Job>, walk)) {
+      walk.start = Start::cooperative;
+      context.has_filled_bad_bags = bags.may_fill_bad_bags;
+    }
+  }
+  const bool finishes = walk.start == Start::cooperative;
+  launch(context, by_chunk_kernel<Job>, walk, jobs, context.overlap, join, finishes);
+  if (finishes) return;
+
   // A block works on one job, so several joins can share a block only if there is a single job.
-  const int threads = jobs.count == 0 ? join_threads : warp_lanes << warp_bits;
-  const std::int64_t all_threads = std::max(blocks * (warp_lanes << warp_bits),
+  const int threads = jobs.count == 0 ? join_threads : warp_lanes << join.warp_bits;
+  const std::int64_t all_threads = std::max(blocks * (warp_lanes << join.warp_bits),
                                             std::min<std::int64_t>(finish_threads, most_threads));
   launch(context, join_blocks_kernel<Job>, {ceil_div<std::int64_t>(all_threads, threads), threads},
-         jobs, join_bits, warp_bits);
+         jobs, join);
 }
 
 template <int N, class Reducer, class Items, class Source, class Sink>

@@ -3,6 +3,9 @@
 // vary.
 #pragma once
 
+#include <cooperative_groups.h>
+
+#include "cuembed/detail/cuda/reduce/bad_bags.cuh"
 #include "cuembed/detail/cuda/reduce/updates.cuh"
 
 namespace cuembed::detail::cuda {
@@ -55,7 +58,10 @@ __device__ __forceinline__ State first_segment(const Carries<State>& carries, in
     vec<std::int32_t, in_flight> chunks;
     CUEMBED_UNROLL
     for (int i = 0; i < in_flight; ++i) chunks[i] = top - i * warp_lanes - lane_id();
-    const auto segments = gather_typed<std::uint32_t, std::uint32_t>(carries.segments, chunks);
+    // The same launch may have written these, so they must not be read as constants.
+    vec<std::uint32_t, in_flight> segments;
+    CUEMBED_UNROLL
+    for (int i = 0; i < in_flight; ++i) segments[i] = __ldcg(carries.segments + max(chunks[i], 0));
     CUEMBED_UNROLL
     for (int i = 0; i < in_flight; ++i) {
       const unsigned closed = __ballot_sync(all_lanes, chunks[i] >= 0 && segments[i] != no_segment);
@@ -81,21 +87,23 @@ __device__ __forceinline__ State first_segment(const Carries<State>& carries, in
   return merged(merged(sum, nearest), head);
 }
 
-/// The second launch of the by-chunk schedule: `1 << warp_bits` warps finish the segment that ends
-/// first in a block of the first launch. They share the slice out, in groups of at most
-/// `1 << lane_bits`: narrow groups leave many of them to share a long segment's carries.
+/// How the warps of a join share its work. `1 << warp_bits` of them finish the segment that ends
+/// first in a block of the walk. They share the slice out, in groups of at most `1 << lane_bits`:
+/// narrow groups leave many of them to share a long segment's carries.
+struct JoinPlan {
+  int lane_bits;
+  int warp_bits;
+};
+
+/// Does the share of the join that falls to the job's warp number `warp`.
 template <class Job>
-__global__ void __launch_bounds__(join_threads, blocks_that_fit(join_threads, 4))
-    join_blocks_kernel(const __grid_constant__ ChunkJobs<Job> jobs, int lane_bits, int warp_bits) {
-  if (!jobs.fetch_again()) return;
-  const Job& job = Job::own();
+__device__ __forceinline__ void join_blocks(const Job& job, JoinPlan plan, std::uint32_t warp) {
   const SlicedGrid& grid = job.grid;
   const Carries<typename Job::State> carries = job.carries;
-  const std::uint32_t own_block = blockIdx.x - job.first_block;
-  const std::uint32_t index = (own_block * (blockDim.x / warp_lanes) + warp_id()) >> warp_bits;
+  const std::uint32_t index = warp >> plan.warp_bits;
   const LaneColumns<Job::columns> own(grid, index);
-  const LaneGroups groups{min(lane_bits, grid.lane_bits)};
-  const int first_lane = (warp_id() & ((1 << warp_bits) - 1)) * groups.lanes();
+  const LaneGroups groups{min(plan.lane_bits, grid.lane_bits)};
+  const int first_lane = (warp & ((1 << plan.warp_bits) - 1)) * groups.lanes();
   const bool joins = index < grid.all_blocks() && first_lane < own.groups.lanes();
   const std::uint32_t segment = joins ? carries.segments[own.block] : no_segment;
   const int last_slice = grid.is_serial ? static_cast<int>(grid.slices()) - 1 : own.slice;
@@ -107,8 +115,33 @@ __global__ void __launch_bounds__(join_threads, blocks_that_fit(join_threads, 4)
     if (groups.group() != 0) continue;
     deliver<Job>(job.sink.sink, segment, piece * Job::columns, piece == read_piece, whole);
   }
-  const std::int64_t blocks = jobs.count > 0 ? grid.all_blocks() : gridDim.x;
+}
+
+/// The second launch of the by-chunk schedule.
+template <class Job>
+__global__ void __launch_bounds__(join_threads, blocks_that_fit(join_threads, 4))
+    join_blocks_kernel(const __grid_constant__ ChunkJobs<Job> jobs, JoinPlan plan) {
+  if (!jobs.fetch_again()) return;
+  const Job& job = Job::own();
+  const std::uint32_t own_block = blockIdx.x - job.first_block;
+  join_blocks(job, plan, own_block * (blockDim.x / warp_lanes) + warp_id());
+  const std::int64_t blocks = jobs.count > 0 ? job.grid.all_blocks() : gridDim.x;
   job.items.finish({std::int64_t{own_block} * blockDim.x + threadIdx.x, blocks * blockDim.x});
+}
+
+/// The rest of a lone table's forward, in the cooperative launch that has walked the chunks. It is
+/// not inlined, which keeps its registers apart from the walk's.
+template <class Job>
+__device__ __noinline__ void finish_in_same_launch(JoinPlan plan) {
+  const Job& job = Job::own();
+  const auto barrier = [] { cooperative_groups::this_grid().sync(); };
+  job.items.finish(grid_stride());
+  barrier();
+  if (warp_id() < 1 << plan.warp_bits)
+    join_blocks(job, plan, (blockIdx.x << plan.warp_bits) + warp_id());
+  if (job.items.lookups.may_fill_bad_bags) {
+    search_and_fill(BadLoneBags{job.items.lookups, job.sink.sink.out}, barrier);
+  }
 }
 
 }  // namespace cuembed::detail::cuda

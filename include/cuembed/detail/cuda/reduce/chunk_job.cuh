@@ -7,6 +7,16 @@
 
 namespace cuembed::detail::cuda {
 
+/// The kernels of the other reductions leave out some fast paths, to save compile time.
+template <class Reducer, class Source>
+inline constexpr bool is_common_reduction = is_quantized<Source>;
+template <class T>
+inline constexpr bool is_common_reduction<Sum<Wide<T>>, MatrixRows<T>> = true;
+template <class T>
+inline constexpr bool is_common_reduction<SumAndTotal<Wide<T>>, MatrixRows<T>> = true;
+template <class T>
+inline constexpr bool is_common_reduction<Sum<Wide<T>>, GradientRows<T>> = true;
+
 template <int N, class ItemStream, class RowSource, class RowReducer, class RowSink>
 struct alignas(16) ChunkJob {
   using Items = ItemStream;
@@ -16,6 +26,8 @@ struct alignas(16) ChunkJob {
   using Element = typename Source::Element;
   using State = typename Reducer::template State<N>;
   static constexpr int columns = N;
+  /// Whether its grid may be serial, which only sinks that need whole rows ask for.
+  static constexpr bool may_be_serial = is_update<Sink> || std::is_same_v<Sink, AddSquares>;
   static constexpr KernelShape shape =
       pick_chunk_shape(piece_bytes<Source, N>, sizeof(State), is_update<Sink>);
 

@@ -9,15 +9,6 @@
 
 namespace cuembed::detail::cuda {
 
-template <class Reducer, class Source>
-inline constexpr bool is_common_reduction = is_quantized<Source>;
-template <class T>
-inline constexpr bool is_common_reduction<Sum<Wide<T>>, MatrixRows<T>> = true;
-template <class T>
-inline constexpr bool is_common_reduction<SumAndTotal<Wide<T>>, MatrixRows<T>> = true;
-template <class T>
-inline constexpr bool is_common_reduction<Sum<Wide<T>>, GradientRows<T>> = true;
-
 /// Calls `f` with the columns that a lane takes, as a compile-time constant.
 template <class Reducer, class Source, class F>
 void with_load_width(int access, const F& f) {

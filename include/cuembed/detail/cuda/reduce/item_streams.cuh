@@ -142,8 +142,6 @@ struct RunItems {
 
   RunSegments segments;
   Reporter report;
-  /// With this, a segment's number is that of its last entry, and not its row or slot.
-  bool numbers_by_entry = false;
 
   __device__ std::uint32_t size() const { return segments.entries(); }
   __device__ Cursor seek(std::uint32_t /*first*/, int slice) const { return {slice == 0}; }
@@ -167,6 +165,11 @@ struct RunItems {
 
     LaneItems<Weight> items;
     items.weight = gather_weights<Weight>(transposed.weights, entries);
+    if (transposed.factor != nullptr) {
+      const auto factor = static_cast<Weight>(*in_global(transposed.factor));
+      CUEMBED_UNROLL
+      for (int j = 0; j < lane_items; ++j) items.weight[j] *= factor;
+    }
     items.position = transposed.positions != nullptr
                          ? gather_typed<std::int32_t, std::int32_t>(transposed.positions, entries)
                          : entries;
@@ -177,7 +180,7 @@ struct RunItems {
       const std::uint32_t row = rows[j] - segments.table.first_row;
       const std::uint32_t slot = words[j].run_of(entries[j] & 31) - segments.table.first_run;
       items.ends[j] = segments.compressed ? claim_slot(slot, row, cursor.names_rows) : row;
-      if (numbers_by_entry) items.ends[j] = entries[j];
+      if (segments.numbers_by_entry) items.ends[j] = entries[j];
     }
     if (transposed.totals != nullptr) divide_by_totals(items, cast<std::int32_t>(items.id));
     return items;

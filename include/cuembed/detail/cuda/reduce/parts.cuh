@@ -15,7 +15,7 @@ namespace cuembed::detail::cuda {
 struct PartsChoice {
   /// It takes those whose `access_width` is among these bits.
   unsigned access_widths;
-  /// Whether no other launch of the call follows, so that it is the one to call `parts.done()`.
+  /// Whether no other launch of the call follows, so that it is the one to call `parts.done`.
   bool is_last;
 };
 
@@ -27,14 +27,14 @@ CUEMBED_HD Job make_job(const Part& part, const Reporter& report, const PartsPla
   const int pieces = is_chosen ? part.source.width() / Job::columns : 0;
   SlicedGrid grid;
   grid.lane_bits = lane_bits_for(pieces, slice_lanes);
-  grid.is_serial = plan.is_serial;
+  grid.is_serial = plan.is_serial();
   // A row that fits in a slice needs no pass before its update.
-  grid.pieces = plan.is_serial && pieces <= slice_lanes ? 0 : pieces;
+  grid.pieces = plan.pass == Pass::row_squares && pieces <= slice_lanes ? 0 : pieces;
   Job job{{part.segments, report}, part.source, decltype(Job::sink)(part.sink), grid};
   if constexpr (is_update<typename Job::Sink>) {
-    job.items.numbers_by_entry = plan.is_serial;
+    job.items.segments.numbers_by_entry = grid.is_serial;
     job.squares = static_cast<decltype(job.squares)>(squares);
-    if (plan.is_serial) job.sink.is_fast = 0;
+    if (grid.is_serial) job.sink.is_fast = 0;
   }
   return job;
 }
@@ -70,7 +70,8 @@ __global__ void __launch_bounds__(plan_threads, 1)
     atomicAdd(&total_work, work_of(job));
   }
   __syncthreads();
-  if (threadIdx.x == 0 && choice.is_last) parts.done();
+  for (int p = threadIdx.x; choice.is_last && p < plan.shape.count; p += plan_threads)
+    parts.done(p);
 
   vec<std::uint32_t, 3> before{};  // blocks, chunks of blocks, and their states
   for (int first = 0; first < plan.shape.count; first += plan_threads) {
@@ -105,10 +106,10 @@ void launch_parts(CudaContext& context, const Parts& parts, const PartsShape& sh
   constexpr int N = Job::columns;
   const PartsPlan plan = plan_parts(context.tuning, shape, pass);
   const int slice_lanes = std::min(plan.slice_bytes / (N * shape.element_bytes), warp_lanes);
-  if (plan.is_serial && shape.max_width / N <= slice_lanes) return;
+  if (pass == Pass::row_squares && shape.max_width / N <= slice_lanes) return;
   const auto scratch = borrow_parts_scratch<typename Job::State>(context, plan, N);
   const int lane_bits = lane_bits_for(shape.max_width / N, slice_lanes);
-  const bool joins_whole_slices = pass > Pass::update;
+  const bool joins_whole_slices = plan.takes_whole_rows();
   Job* const jobs = reinterpret_cast<Job*>(scratch.jobs);
   if constexpr (is_update<typename Job::Sink>) {
     if (parts.is_known_on_host()) {
@@ -117,7 +118,7 @@ void launch_parts(CudaContext& context, const Parts& parts, const PartsShape& sh
       give_blocks(job.grid, plan, plan.blocks);
       job.carries = scratch.carries;
       job.carries.pieces = job.grid.pieces;
-      StepInputs inputs = parts.inputs();
+      StepInputs inputs = parts.inputs(0);
       inputs.is_last_pass = choice.is_last;
       return launch_jobs(context, ChunkJobs<Job>{job, jobs, nullptr, 0, inputs},
                          job.grid.all_blocks(), lane_bits, joins_whole_slices, 0);
@@ -141,6 +142,7 @@ template <class Job, class Parts>
 void launch_passes(CudaContext& context, const Parts& parts, const PartsShape& shape,
                    PartsChoice choice) {
   Pass pass = std::is_same_v<typename Job::Items, BagItems> ? Pass::forward : Pass::backward;
+  if (std::is_same_v<typename Job::Sink, AddSquares>) pass = Pass::norms;
   if constexpr (is_update<typename Job::Sink>) {
     pass = parts.has_row_state() ? Pass::update_whole_rows : Pass::update;
     if (parts.has_row_state()) {

@@ -170,6 +170,12 @@ __device__ __forceinline__ void deliver(const Sink& sink, std::uint32_t segment,
                                         bool active, const typename Job::State& whole) {
   if constexpr (is_update<Sink>) {
     update_row<Job>(segment, column, active, whole);
+  } else if constexpr (std::is_same_v<Sink, AddSquares>) {
+    const LaneGroups groups{Job::own().grid.lane_bits};
+    const vec<Wide<typename Job::Element>, 1> own{active ? squares_of(whole.sum) : 0};
+    const double squares = groups.sum(own, groups.own_lanes())[0];
+    // The same thread meets a segment in each slice, so these additions have a fixed order.
+    if (groups.member() == 0) atomicAdd(in_global(sink.totals + segment), squares);
   } else if (active) {
     sink.template write<PortableMath>(segment, column, whole);
   }

@@ -96,6 +96,8 @@ class CudaContext {
   bool memory_is_busy = false;
   /// False launches phases one by one, as on a device without cooperative launches.
   bool may_cooperate = true;
+  /// Whether the pooling has done the work of `fill_bad_bags`.
+  bool has_filled_bad_bags = false;
 
  private:
   Arena arena_;
@@ -170,6 +172,19 @@ void launch(const CudaContext& context, void (*kernel)(Parameters...), LaunchSha
   check(cudaLaunchKernelEx(&config, kernel, arguments...), "to launch a kernel");
 #endif
 }
+
+#if !defined(__HIPCC__)
+/// Whether a cooperative launch of this shape is possible.
+template <class... Parameters>
+bool fits_at_once(const CudaContext& context, void (*kernel)(Parameters...), LaunchShape shape) {
+  const auto* const address = reinterpret_cast<const void*>(kernel);
+  const KernelTraits traits = traits_of(address, context.device_number);
+  if (!context.may_cooperate || !traits.may_cooperate) return false;
+  const int each =
+      resident_blocks(address, context.device_number, shape.threads, shape.shared_bytes);
+  return shape.blocks <= std::int64_t{each} * traits.multiprocessors;
+}
+#endif
 
 /// This thread's first index and step in a grid-stride loop.
 struct GridStride {

@@ -10,6 +10,7 @@
 #include <cstdlib>
 #include <map>
 #include <mutex>
+#include <tuple>
 #include <utility>
 
 #include "cuembed/detail/cuda/runtime/imitation.hpp"
@@ -129,6 +130,17 @@ inline KernelTraits traits_of(const void* kernel, int device, bool wants_cluster
         largest_cluster(kernel, attributes.maxThreadsPerBlock, traits.shared_bytes);
   }
   return known[key] = traits;
+}
+
+/// How many of a kernel's blocks a multiprocessor holds at once. `device` must be the current one.
+inline int resident_blocks(const void* kernel, int device, int threads, std::size_t shared_bytes) {
+  thread_local std::map<std::tuple<const void*, int, int, std::size_t>, int> known;
+  int& blocks = known[{kernel, device, threads, shared_bytes}];
+  if (blocks == 0) {
+    check(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&blocks, kernel, threads, shared_bytes),
+          "to size a grid");
+  }
+  return blocks;
 }
 #endif
 

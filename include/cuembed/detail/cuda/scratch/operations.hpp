@@ -5,6 +5,8 @@
 #include "cuembed/detail/cuda/scratch/parts.hpp"
 #include "cuembed/detail/tables/cache/lookups.hpp"
 #include "cuembed/detail/tables/cache/updates.hpp"
+#include "cuembed/detail/tables/merged_batch.hpp"
+#include "cuembed/detail/tables/norms.hpp"
 #include "cuembed/detail/tables/padded_columns.hpp"
 #include "cuembed/detail/tables/stored_grads.hpp"
 
@@ -14,7 +16,8 @@ namespace cuembed::detail::cuda {
 /// its own columns would cost more in narrow loads than the copy and the extra launches do.
 inline bool pads_columns(AlignmentTuning tuning, const Tables& tables, const PartsShape& shape,
                          bool is_forward, std::int64_t rows) {
-  if (!tables.is_set()) return false;
+  // The copy finds a column's feature by a search, which needs the features in the output's order.
+  if (!tables.is_set() || tables.is_reordered) return false;
   const double bytes =
       static_cast<double>(rows) * static_cast<double>(tables.padded_columns * shape.element_bytes);
   return narrow_load_cost(shape, is_forward, tables.column_access_width, widest_access_of(shape)) >
@@ -96,15 +99,17 @@ inline std::size_t transpose_scratch(const Tables& tables, const Bags& bags) {
   return arena.bytes_needed();
 }
 
-inline std::size_t weights_grad_scratch(const Tables& table, const Bags& bags) {
-  const TableLookups lookups = make_lookups(Operation::weights_grad, table, bags);
+inline std::size_t weights_grad_scratch(const Tables& tables, const Bags& bags) {
+  const TableLookups lookups = make_lookups(Operation::weights_grad, tables, bags);
+  const bool has_means = tables.modes.has(Mode::mean);
   Arena arena;
-  count_resolving(arena, table, lookups, Purpose::peek);
-  if (table.mode() == Mode::mean) {
-    count_grouping(arena, lookups.all);
+  if (has_means || tables.is_set()) count_grouping(arena, lookups.all);
+  count_resolving(arena, tables, lookups, Purpose::peek);
+  if (has_means) {
     arena.take<double>(lookups.all.nnz);
-    arena.take<double>(lookups.batch);
-    arena.take<double>(lookups.batch);
+    arena.take<double>(lookups.all.batch);
+    arena.take<double>(lookups.all.batch);
+    if (tables.is_set()) take_keys(arena, lookups.all.nnz, tables.total_rows);
     count_bag_sums(arena, lookups.all);
   }
   return arena.bytes_needed();
@@ -121,7 +126,7 @@ inline std::size_t prefetch_scratch(const Tables& cached, const Bags& bags) {
 inline PartsShape count_gradient_source(Arena& arena, Operation operation, const Tables& tables,
                                         InMatrix grad_output, std::int64_t nnz) {
   check_index_count(operation, nnz);
-  checked_row_shape(operation, tables.tables[0].matrix);
+  if (!tables.is_set()) checked_row_shape(operation, tables.tables[0].matrix);
   const PartsShape shape = table_parts(tables, grad_output.dtype, nnz);
   if (pads_columns(most_eager_alignment(), tables, shape, false, grad_output.rows)) {
     take_padded(arena, tables, grad_output, true);
@@ -136,6 +141,24 @@ inline std::size_t backward_scratch(const Tables& tables, InMatrix grad_output, 
       count_gradient_source(arena, Operation::backward, tables, grad_output, nnz);
   arena.take<CompressedGrad>(shape.count);
   count_parts<Sum>(arena, shape, Pass::backward);
+  return arena.bytes_needed();
+}
+
+inline std::size_t squared_norms_scratch(const Tables& tables, InMatrix grad_output,
+                                         std::int64_t nnz) {
+  Arena arena;
+  const NormScratch own = take_norm_scratch(arena, tables, nnz);
+  count_parts<Sum>(arena,
+                   count_gradient_source(arena, Operation::backward, tables, grad_output, nnz),
+                   Pass::norms);
+  count_bag_sums(arena, own.entries_by_table(tables, nullptr));
+  return arena.bytes_needed();
+}
+
+inline std::size_t merge_scratch(const Tables& tables, const MergedBatch& merged) {
+  Arena arena;
+  merged.take(arena, tables);
+  count_sort_by_row(arena, merged.lookups, Mode::sum);
   return arena.bytes_needed();
 }
 

@@ -26,6 +26,8 @@ inline int widest_access_of(const PartsShape& shape) {
 enum class Pass : std::uint8_t {
   forward,
   backward,
+  /// A backward that only sums each row's squares.
+  norms,
   update,
   /// An update whose rule has row state takes each row in one slice if that is possible.
   update_whole_rows,
@@ -38,24 +40,25 @@ struct PartsPlan {
   PartsShape shape;
   int slice_bytes;
   int blocks;
-  /// One block takes all of a chunk's slices in turn, which `Pass::row_squares` needs.
-  bool is_serial;
+  Pass pass;
+
+  /// Whether one block takes all of a chunk's slices in turn, to sum a row's squares in order.
+  CUEMBED_HD bool is_serial() const { return pass == Pass::norms || pass == Pass::row_squares; }
+  bool takes_whole_rows() const { return pass == Pass::norms || pass > Pass::update; }
 
   /// The slices that count as one, when the blocks are shared out.
-  CUEMBED_HD int slices_at_once() const { return is_serial ? 8 : 1; }
+  CUEMBED_HD int slices_at_once() const { return is_serial() ? 8 : 1; }
 };
 
 inline PartsPlan plan_parts(const Tuning& tuning, const PartsShape& shape, Pass pass) {
   ChunkWork work{tuning.update, tuning.multiprocessors, pass >= Pass::update};
   if (!work.updates) work.tuning = pass == Pass::forward ? tuning.features : tuning.backward;
-  const bool is_serial = pass == Pass::row_squares;
-  if (is_serial) work.tuning.waves = 1;
+  if (pass == Pass::row_squares) work.tuning.waves = 1;
   const auto mean_width = ceil_div<std::int64_t>(shape.total_width, shape.count);
   const RowShape mean{round_up<std::int64_t>(mean_width, 16 / shape.element_bytes),
                       shape.element_bytes, shape.is_quantized};
-  const int slice_bytes =
-      pass > Pass::update ? 16 * warp_lanes : mean.slice_scale() * work.tuning.slice_bytes;
-  PartsPlan plan{shape, slice_bytes, 0, is_serial};
+  PartsPlan plan{shape, mean.slice_scale() * work.tuning.slice_bytes, 0, pass};
+  if (plan.takes_whole_rows()) plan.slice_bytes = 16 * warp_lanes;
   if (shape.sizes == nullptr) {
     plan.blocks = static_cast<int>(plan_chunks(work, shape.items, mean).all_blocks());
   } else {
@@ -94,8 +97,8 @@ PartsScratch<State> borrow_parts_scratch(Memory& memory, const PartsPlan& plan, 
       shape.sizes != nullptr ? memory.template take<int>(shape.count) : nullptr,
       {memory.template take<State>(states), memory.template take<State>(states),
        memory.template take<std::uint32_t>(plan.blocks + shape.count), 0},
-      memory.template take<char>(plan.is_serial ? shape.items * std::max(shape.element_bytes, 4)
-                                                : 0)};
+      memory.template take<char>(
+          plan.pass == Pass::row_squares ? shape.items * std::max(shape.element_bytes, 4) : 0)};
   memory.rewind(lasting);
   return scratch;
 }

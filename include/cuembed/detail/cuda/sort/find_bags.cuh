@@ -44,20 +44,20 @@ class BagFinder {
   __device__ __forceinline__ static SpanOf<std::int32_t> search_offsets(const Lookups& lookups,
                                                                         LaneSpan span) {
     const std::int64_t warp_first = span.first - lane_id();
-    const auto batch = static_cast<std::uint32_t>(lookups.batch);
+    const auto last = static_cast<std::uint32_t>(lookups.last_stored_offset());
     const std::uint32_t low =
-        first_where(batch, [&](auto bag) { return lookups.offsets_or_ids[bag + 1] > warp_first; });
+        first_where(last, [&](auto bag) { return lookups.offsets_or_ids[bag + 1] > warp_first; });
     // Lane l looks 2^l bags ahead.
     const std::uint32_t ahead = low + (1U << lane_id());
     const int steps = __ffs(__ballot_sync(
-        all_lanes, ahead > batch || lookups.offsets_or_ids[ahead] >= warp_first + warp_span));
+        all_lanes, ahead > last || lookups.offsets_or_ids[ahead] >= warp_first + warp_span));
 
     auto bags = SpanOf<std::int32_t>::filled(low);
     const SpanOf<std::int32_t> positions = span.positions();
     for (int step = steps - 2; step >= 0; --step) {
       SpanOf<std::int32_t> probes;
       CUEMBED_UNROLL
-      for (int j = 0; j < span_length; ++j) probes[j] = min(bags[j] + (1U << step), batch);
+      for (int j = 0; j < span_length; ++j) probes[j] = min(bags[j] + (1U << step), last);
       const auto starts = gather(lookups.offsets_or_ids, probes);
       CUEMBED_UNROLL
       for (int j = 0; j < span_length; ++j)

@@ -113,6 +113,9 @@ struct Tuning {
   /// the elements that are worth a thread.
   int finish_warps;
   int finish_elements;
+  /// A lone table's by-chunk forward takes one launch, not two or three, up to this many indices
+  /// and bags.
+  int one_launch_items;
 };
 
 inline constexpr int segment_block_warps = 2;

@@ -54,6 +54,7 @@ inline std::vector<Tuning>& tuning_table() {
         t.cached_bytes = 25165824;
         t.finish_warps = 4224;
         t.finish_elements = 256;
+        t.one_launch_items = 65536;
         return t;
       }(),
   };

@@ -1,0 +1,130 @@
+// Loops over many Python objects, for what cuembed.torch must check of every table in every step.
+// Each takes a few nanoseconds an object, where a loop in Python takes a hundred.
+//
+// They keep nothing: what they compare with is held by Python, where the garbage collector sees it.
+#include <algorithm>
+#include <array>
+#include <vector>
+
+#include "ops/operations.hpp"
+#include "runtime/framework.hpp"
+
+namespace cuembed::python {
+namespace {
+
+Py_ssize_t size_of(const nb::tuple& tuple) { return PyTuple_Size(tuple.ptr()); }
+PyObject* item(const nb::tuple& tuple, Py_ssize_t i) { return PyTuple_GetItem(tuple.ptr(), i); }
+
+template <class Function>
+Function slot_of(nb::handle descriptor, int slot) {
+  void* const function = PyType_GetSlot(Py_TYPE(descriptor.ptr()), slot);
+  if (function == nullptr) throw nb::type_error("expected the descriptor of an attribute");
+  return reinterpret_cast<Function>(function);
+}
+
+/// Whether each object's attribute is, by identity, the corresponding one of `values`. A descriptor
+/// such as `Tensor.grad` names the attribute, which spares looking it up in each object's class.
+bool attributes_are(const nb::tuple& objects, nb::handle descriptor, const nb::tuple& values) {
+  const auto get = slot_of<descrgetfunc>(descriptor, Py_tp_descr_get);
+  const Py_ssize_t count = size_of(objects);
+  for (Py_ssize_t i = 0; i < count && i < size_of(values); ++i) {
+    const nb::object value = nb::steal(get(descriptor.ptr(), item(objects, i), nullptr));
+    if (!value.is_valid()) throw nb::python_error();
+    if (value.ptr() != item(values, i)) return false;
+  }
+  return count == size_of(values);
+}
+
+void set_attributes(const nb::tuple& objects, nb::handle descriptor, const nb::tuple& values) {
+  const auto set = slot_of<descrsetfunc>(descriptor, Py_tp_descr_set);
+  const Py_ssize_t count = size_of(objects);
+  if (count != size_of(values)) throw nb::value_error("expected a value for each object");
+  for (Py_ssize_t i = 0; i < count; ++i) {
+    if (set(descriptor.ptr(), item(objects, i), item(values, i)) != 0) throw nb::python_error();
+  }
+}
+
+/// Calls `f` with each key and value of the dicts, and each item of the lists, among `containers`,
+/// and with each container itself after its contents. It stops when `f` returns false.
+template <class F>
+bool for_each_content(const nb::tuple& containers, const F& f) {
+  for (Py_ssize_t i = 0, count = size_of(containers); i < count; ++i) {
+    PyObject* const container = item(containers, i);
+    if (PyDict_Check(container)) {
+      PyObject* key = nullptr;
+      PyObject* value = nullptr;
+      for (Py_ssize_t position = 0; PyDict_Next(container, &position, &key, &value) != 0;) {
+        if (!f(key) || !f(value)) return false;
+      }
+    } else {
+      const Py_ssize_t length = PyList_Size(container);
+      if (length < 0) throw nb::python_error();
+      for (Py_ssize_t j = 0; j < length; ++j) {
+        if (!f(PyList_GetItem(container, j))) return false;
+      }
+    }
+    if (!f(container)) return false;
+  }
+  return true;
+}
+
+nb::tuple contents_of(const nb::tuple& containers) {
+  std::vector<nb::object> all;
+  for_each_content(containers, [&](PyObject* object) {
+    all.push_back(nb::borrow(object));
+    return true;
+  });
+  return tuple_of(all, [](const nb::object& object) { return object; });
+}
+
+/// Whether the containers hold the very objects that they held for `contents_of`.
+bool contents_are(const nb::tuple& containers, const nb::tuple& contents) {
+  const Py_ssize_t count = size_of(contents);
+  Py_ssize_t next = 0;
+  const auto is_next = [&](PyObject* object) {
+    return next < count && object == item(contents, next++);
+  };
+  return for_each_content(containers, is_next) && next == count;
+}
+
+/// Bytes that change with the address, shape, strides, type or device of any of the matrices. It is
+/// None unless all are matrices with a borrowed export.
+nb::object layouts_of(nb::handle frameworks, const nb::tuple& arrays) {
+  std::vector<std::array<std::int64_t, 6>> layouts(arrays.size());
+  for (std::size_t i = 0; i < layouts.size(); ++i) {
+    PyObject* const array = item(arrays, static_cast<Py_ssize_t>(i));
+    const dlpack::ExchangeApi* const api = Framework::of(frameworks, array).api;
+    dlpack::Tensor t{};
+    if (api == nullptr || api->export_borrowed == nullptr || api->export_borrowed(array, &t) != 0 ||
+        t.ndim != 2 || t.strides == nullptr) {
+      PyErr_Clear();
+      return nb::none();
+    }
+    const std::int64_t kind = (std::int64_t{t.device.id} << 32) + (t.device.type << 16) +
+                              (t.dtype.code << 8) + t.dtype.bits;
+    const auto address =
+        reinterpret_cast<std::intptr_t>(static_cast<char*>(t.data) + t.byte_offset);
+    layouts[i] = {address, t.shape[0], t.shape[1], t.strides[0], t.strides[1], kind};
+  }
+  return nb::bytes(layouts.data(), layouts.size() * sizeof(layouts[0]));
+}
+
+Py_ssize_t most_references(const nb::tuple& objects) {
+  Py_ssize_t most = 0;
+  for (Py_ssize_t i = 0, count = size_of(objects); i < count; ++i)
+    most = std::max(most, Py_REFCNT(item(objects, i)));
+  return most;
+}
+
+}  // namespace
+
+void bind_sweeps(nb::module_& module) {
+  define(module, "attributes_are", attributes_are);
+  define(module, "set_attributes", set_attributes);
+  define(module, "contents_of", contents_of);
+  define(module, "contents_are", contents_are);
+  define(module, "layouts_of", layouts_of);
+  define(module, "most_references", most_references);
+}
+
+}  // namespace cuembed::python

@@ -1,0 +1,115 @@
+"""The autograd node of a collection whose trained tables all belong to fused optimizers.
+
+Autograd takes a few microseconds for each input of a node, even for one that gets no gradient. So
+this node's input is one dummy tensor, the anchor, and it fills the tables' `.grad` itself. Whatever
+is unusual goes the way of any other lookup, and the results are then handed to autograd.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import Function
+
+from ... import _core
+from .. import _private
+from .._grad.set_grads import SetGrads
+from .._lookup.calls import Lookup
+from .._tables.attached import Changes
+from .._tables.fused import fused_of, has_hooks, is_accumulating
+from .._tables.sets import BoundSet
+from . import requests
+from .batched import is_batched
+from .node import Fused, Steps, backward, forward, gradients_of_inputs
+
+_HOOKS = _private.backward_hooks, _private.post_accumulate_hooks
+
+
+class FusedSet(Steps):
+    """`needed` says which of the tables are trained."""
+
+    def __init__(self, table_set: BoundSet, tables: tuple[Tensor, ...], needed: list[bool]) -> None:
+        self.table_set, self.tables, self.needed = table_set, tables, needed
+        self.grads = SetGrads(table_set, [pair for pair in enumerate(tables) if needed[pair[0]]])
+        self.anchor = torch.zeros((), device=tables[0].device, requires_grad=True)
+        self._changes, self._are_fused = -1, False
+        self._read_hooks()
+        requests.watch(self)
+
+    def can_queue(self) -> bool:
+        """Whether every trained table has a fused optimizer, and none has a hook."""
+        trained = self.grads.parameters
+        if self._changes != Changes.count:
+            self._changes, self._are_fused = Changes.count, all(map(fused_of, trained))
+        for descriptor, known in zip(_HOOKS, self._hooks, strict=True):
+            if not _core.attributes_are(trained, descriptor, known):
+                self._read_hooks()
+        return self._are_fused and not any(self._hook_dicts)
+
+    def _read_hooks(self) -> None:
+        """A table has None for its hooks until one is registered, and from then on a dict."""
+        self._hooks = [tuple(map(own.__get__, self.grads.parameters)) for own in _HOOKS]
+        self._hook_dicts = [hooks for own in self._hooks for hooks in own if hooks is not None]
+
+    def run(self, lookup: Lookup) -> Tensor:
+        return _apply(self, lookup, self.anchor, lookup.weights)
+
+    def fused_tables(self, ctx: Any, count: int) -> Fused:
+        if ctx.request is not None and not ctx.request.accumulates:
+            return ()
+        wanted = zip(enumerate(self.tables), _wanted(ctx), strict=True)
+        fused = [pair for pair, is_wanted in wanted if is_wanted and fused_of(pair[1])]
+        return [pair for pair in fused if not has_hooks(pair[1])] if ctx.sparse else fused
+
+
+class CuembedFusedLookup(Function):
+    @staticmethod
+    def forward(ctx: Any, steps: FusedSet, lookup: Lookup, anchor: Tensor, weights: Any) -> Tensor:
+        ctx.request = None
+        return forward(ctx, steps, steps.tables, lookup, ctx.needs_input_grad[3], steps.needed)
+
+    @staticmethod
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
+        steps, needs_weights = ctx.steps, ctx.needs_input_grad[3]
+        is_usual = (
+            ctx.request is None and not torch.is_grad_enabled() and not is_batched(grad_output)
+        )
+        if is_usual and _reaches_tables(ctx) and steps.can_queue():
+            of_weights, transposed = backward(ctx, grad_output, needs_weights, True)
+            steps.grads.enqueue(steps.gradients(ctx, grad_output, transposed, True))
+        else:
+            of_weights, *of_tables = gradients_of_inputs(
+                ctx, grad_output, needs_weights, _wanted(ctx)
+            )
+            _hand_over(ctx, of_tables)
+        return None, None, None, of_weights
+
+
+# This skips `Function.apply`, which only adds support for torch.func. That never comes here.
+_apply = super(Function, CuembedFusedLookup).apply
+
+
+def _reaches_tables(ctx: Any) -> bool:
+    """Whether the running pass is to fill every `.grad`, unlike one that was given `inputs`."""
+    return is_accumulating(ctx.next_functions[0][0])
+
+
+def _wanted(ctx: Any) -> list[bool]:
+    """Which tables get a gradient in the running pass."""
+    steps, request = ctx.steps, ctx.request
+    if request is None:
+        return list(steps.needed) if _reaches_tables(ctx) else [False] * len(steps.tables)
+    each = zip(steps.tables, steps.needed, strict=True)
+    return [is_needed and id(table) in request.gradients for table, is_needed in each]
+
+
+def _hand_over(ctx: Any, grads: Sequence[Any]) -> None:
+    given = [pair for pair in zip(ctx.steps.tables, grads, strict=True) if pair[1] is not None]
+    if ctx.request is not None and not ctx.request.accumulates:
+        for table, grad in given:
+            ctx.request.gradients[id(table)].append(grad.to(table.dtype))
+    elif given:
+        # A backward pass that starts at the tables runs their hooks, and adds to their `.grad`.
+        tables, own = zip(*given, strict=True)
+        torch.autograd.backward(tables, own, create_graph=torch.is_grad_enabled())
