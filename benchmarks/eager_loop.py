@@ -14,6 +14,9 @@ PARTS = ("sets", "tables", "extras", "modules", "compile")
 
 
 def verdict(what: str, found: float, bound: float, is_most: bool = False) -> None:
+    """The targets are for a GPU."""
+    if not torch.cuda.is_available():
+        return
     met = found <= bound if is_most else found >= bound
     limit = "at most" if is_most else "at least"
     print(f"{'met' if met else 'MISSED':7}{what}: {found:.2f}, target {limit} {bound}")

@@ -25,6 +25,7 @@ nb::object call_forward(nb::handle frameworks, nb::handle tables_object,
                         nb::handle sum_dtype, bool return_transpose, nb::handle stream) {
   const BatchArguments given(bags_tuple);
   Call call = CallTables::start_call("forward", frameworks, tables_object, given.indices, stream);
+  if (!call.is_capturing()) call.keep_no_arrays();
   const CallTables held(call, tables_object, given.mode.object);
   const detail::Tables& tables = held.description();
   if (return_transpose) check_transposable(call, tables);

@@ -160,7 +160,9 @@ Array Call::export_from(Argument argument, const Framework& framework, Origin or
     const bool is_exported = exported_primary_ && argument.object.is(primary_.object);
     Array plain = is_exported ? std::move(exported_primary_)
                               : Array::of_plain(argument.object, *framework.api);
-    const auto needs_preparing = [&] { return framework.direct->needs_preparing(plain); };
+    const auto needs_preparing = [&] {
+      return framework.direct->needs_preparing(plain, may_keep_arrays_);
+    };
     if (origin == Origin::allocated || !on_behalf_of(argument.name, needs_preparing)) return plain;
   }
   const nb::object prepared = on_behalf_of(

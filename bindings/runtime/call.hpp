@@ -65,6 +65,9 @@ class Call {
   bool is_capturing() const { return is_capturing_; }
   void refuse_under_capture(const char* subject, const char* reason) const;
 
+  /// Says that no imported array outlives the call, which makes some imports cheaper.
+  void keep_no_arrays() { may_keep_arrays_ = false; }
+
   const Framework& framework_of(Argument argument) const;
 
   enum class Origin : std::uint8_t { given, convertible, allocated };
@@ -144,6 +147,7 @@ class Call {
   gpu::Stream stream_ = nullptr;
   bool is_capturing_ = false;
   bool must_wait_ = false;
+  bool may_keep_arrays_ = true;
   /// The current streams of other frameworks whose arrays take part.
   std::vector<gpu::Stream> foreign_streams_;
   std::vector<nb::object> kept_;

@@ -22,11 +22,15 @@ class DirectCalls {
         current_gpu_(described.attr("current_gpu")),
         dtypes_(described.attr("dtypes")),
         is_tracked_(described.attr("is_tracked")),
+        is_tracking_(described.attr("is_tracking")),
         is_lazy_(described.attr("is_lazy")) {}
 
-  bool needs_preparing(const Array& array) const {
+  /// A tracked array that is kept needs an alias, which goes on holding its memory whatever is done
+  /// to the array itself.
+  bool needs_preparing(const Array& array, bool is_kept) const {
     const auto holds = [&](nb::handle test) { return test(array.object()).ptr() != Py_False; };
-    return (!array.holds_integers() && holds(is_tracked_)) || holds(is_lazy_);
+    const bool is_tracked = !array.holds_integers() && holds(is_tracked_);
+    return (is_tracked && (is_kept || is_tracking_().ptr() != Py_False)) || holds(is_lazy_);
   }
 
   /// A new array, or an invalid object if the adapter has to make it.
@@ -61,6 +65,7 @@ class DirectCalls {
   nb::object current_gpu_;
   nb::object dtypes_;
   nb::object is_tracked_;
+  nb::object is_tracking_;
   nb::object is_lazy_;
 };
 

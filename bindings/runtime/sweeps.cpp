@@ -27,12 +27,13 @@ Function slot_of(nb::handle descriptor, int slot) {
 bool attributes_are(const nb::tuple& objects, nb::handle descriptor, const nb::tuple& values) {
   const auto get = slot_of<descrgetfunc>(descriptor, Py_tp_descr_get);
   const Py_ssize_t count = size_of(objects);
-  for (Py_ssize_t i = 0; i < count && i < size_of(values); ++i) {
+  if (count != size_of(values)) return false;
+  for (Py_ssize_t i = 0; i < count; ++i) {
     const nb::object value = nb::steal(get(descriptor.ptr(), item(objects, i), nullptr));
     if (!value.is_valid()) throw nb::python_error();
     if (value.ptr() != item(values, i)) return false;
   }
-  return count == size_of(values);
+  return true;
 }
 
 void set_attributes(const nb::tuple& objects, nb::handle descriptor, const nb::tuple& values) {
@@ -44,56 +45,41 @@ void set_attributes(const nb::tuple& objects, nb::handle descriptor, const nb::t
   }
 }
 
-/// Calls `f` with each key and value of the dicts, and each item of the lists, among `containers`,
-/// and with each container itself after its contents. It stops when `f` returns false.
-template <class F>
-bool for_each_content(const nb::tuple& containers, const F& f) {
+/// Bytes that change with any key or value of the dicts, or any item of the lists. They go by the
+/// objects' addresses, so the caller must keep those objects alive while it compares them.
+nb::bytes contents_of(const nb::tuple& containers) {
+  std::vector<PyObject*> all;
   for (Py_ssize_t i = 0, count = size_of(containers); i < count; ++i) {
     PyObject* const container = item(containers, i);
     if (PyDict_Check(container)) {
       PyObject* key = nullptr;
       PyObject* value = nullptr;
-      for (Py_ssize_t position = 0; PyDict_Next(container, &position, &key, &value) != 0;) {
-        if (!f(key) || !f(value)) return false;
+      Py_ssize_t position = 0;
+      for (Py_ssize_t left = PyDict_Size(container); left > 0; --left) {
+        PyDict_Next(container, &position, &key, &value);
+        all.push_back(key);
+        all.push_back(value);
       }
     } else {
       const Py_ssize_t length = PyList_Size(container);
       if (length < 0) throw nb::python_error();
-      for (Py_ssize_t j = 0; j < length; ++j) {
-        if (!f(PyList_GetItem(container, j))) return false;
-      }
+      for (Py_ssize_t j = 0; j < length; ++j) all.push_back(PyList_GetItem(container, j));
     }
-    if (!f(container)) return false;
+    all.push_back(nullptr);
   }
-  return true;
-}
-
-nb::tuple contents_of(const nb::tuple& containers) {
-  std::vector<nb::object> all;
-  for_each_content(containers, [&](PyObject* object) {
-    all.push_back(nb::borrow(object));
-    return true;
-  });
-  return tuple_of(all, [](const nb::object& object) { return object; });
-}
-
-/// Whether the containers hold the very objects that they held for `contents_of`.
-bool contents_are(const nb::tuple& containers, const nb::tuple& contents) {
-  const Py_ssize_t count = size_of(contents);
-  Py_ssize_t next = 0;
-  const auto is_next = [&](PyObject* object) {
-    return next < count && object == item(contents, next++);
-  };
-  return for_each_content(containers, is_next) && next == count;
+  return nb::bytes(static_cast<const void*>(all.data()), all.size() * sizeof(void*));
 }
 
 /// Bytes that change with the address, shape, strides, type or device of any of the matrices. It is
 /// None unless all are matrices with a borrowed export.
 nb::object layouts_of(nb::handle frameworks, const nb::tuple& arrays) {
   std::vector<std::array<std::int64_t, 6>> layouts(arrays.size());
+  const PyTypeObject* type = nullptr;
+  const dlpack::ExchangeApi* api = nullptr;
   for (std::size_t i = 0; i < layouts.size(); ++i) {
     PyObject* const array = item(arrays, static_cast<Py_ssize_t>(i));
-    const dlpack::ExchangeApi* const api = Framework::of(frameworks, array).api;
+    if (Py_TYPE(array) != type) api = Framework::of(frameworks, array).api;
+    type = Py_TYPE(array);
     dlpack::Tensor t{};
     if (api == nullptr || api->export_borrowed == nullptr || api->export_borrowed(array, &t) != 0 ||
         t.ndim != 2 || t.strides == nullptr) {
@@ -122,7 +108,6 @@ void bind_sweeps(nb::module_& module) {
   define(module, "attributes_are", attributes_are);
   define(module, "set_attributes", set_attributes);
   define(module, "contents_of", contents_of);
-  define(module, "contents_are", contents_are);
   define(module, "layouts_of", layouts_of);
   define(module, "most_references", most_references);
 }

@@ -26,6 +26,8 @@ class DirectCalls(NamedTuple):
     # `prepare` leaves an array as it is unless one of these holds. No integers are tracked.
     is_tracked: Callable[[Array], bool]
     is_lazy: Callable[[Array], bool]
+    # Whether `prepare` would now refuse a tracked array.
+    is_tracking: Callable[[], bool]
     # These take the shape, the strides and one of `dtypes`, and allocate on the current device.
     empty_on_cpu: StridedEmpty
     empty_on_gpu: StridedEmpty

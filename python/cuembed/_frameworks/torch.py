@@ -90,7 +90,7 @@ class TorchAdapter(Adapter):
         except AttributeError:
             return None
         current_gpu = getattr(torch._C, "_cuda_getDevice", torch.cuda.current_device)
-        tests = _requires_grad, torch.Tensor.is_neg
+        tests = _requires_grad, torch.Tensor.is_neg, torch.is_grad_enabled
         return DirectCalls(*tests, on_cpu, on_gpu, current_gpu, DIRECT_DTYPES)
 
     def check_untracked(self, arrays: Sequence[Array]) -> None:

@@ -1,3 +1,4 @@
+import functools
 from typing import Any
 
 import torch
@@ -7,13 +8,15 @@ from torch.overrides import handle_torch_function, has_torch_function_variadic
 
 from .._arguments import ONLY_STARTS
 from .._tables.cached import CachedTable
-from ._autograd.dispatch import is_direct, run
+from ._autograd.dispatch import is_direct, is_plain, run, run_directly
 from ._lookup.calls import Lookup
 from ._lookup.renorm import renorm, renorm_operator
 from ._private import is_transformed
 from ._tables.cached import CachedWeight, as_weight
 
 _FLOAT_TYPES = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
+# From all of its fields. Unlike the class itself, this runs no Python code.
+_new_lookup = functools.partial(tuple.__new__, Lookup)
 
 
 def embedding(
@@ -40,6 +43,20 @@ def embedding(
 def look_up_rows(*arguments: Any, nan_if_bad: bool = False) -> Tensor:
     """`embedding`, with `nan_if_bad`, which a module sets from its `training` flag."""
     input, weight, padding_idx, max_norm, norm_type, scale_grad_by_freq, sparse = arguments
+    if padding_idx is None and max_norm is None and _is_usual(weight, input):
+        fields = (
+            input,
+            None,
+            None,
+            "concat",
+            None,
+            scale_grad_by_freq,
+            sparse,
+            None,
+            False,
+            nan_if_bad,
+        )
+        return run_directly((weight,), _new_lookup(fields))
     if has_torch_function_variadic(input, weight):
         return _overridden(embedding, look_up_rows, (input, weight), arguments, nan_if_bad)
     weight = _checked_weight("embedding", input, weight)
@@ -88,12 +105,17 @@ def look_up_bags(*arguments: Any, nan_if_bad: bool = False) -> Tensor:
     """`embedding_bag`, with `nan_if_bad`, which a module sets from its `training` flag."""
     input, weight, offsets, max_norm, norm_type, scale_grad_by_freq, mode, sparse = arguments[:8]
     weights, include_last_offset, padding_idx = arguments[8:]
-    if has_torch_function_variadic(input, weight, offsets, weights):
-        tensors = input, weight, offsets, weights
-        return _overridden(embedding_bag, look_up_bags, tensors, arguments, nan_if_bad)
-    weight = _checked_weight("embedding_bag", input, weight, offsets, weights)
-    if is_transformed() or not is_readable(weight):
-        return functional.embedding_bag(*arguments)
+    is_usual = (
+        _is_usual(weight, input) and weights is None and (offsets is None or is_plain(offsets))
+    )
+    if not is_usual:
+        if has_torch_function_variadic(input, weight, offsets, weights):
+            tensors = input, weight, offsets, weights
+            return _overridden(embedding_bag, look_up_bags, tensors, arguments, nan_if_bad)
+        weight = _checked_weight("embedding_bag", input, weight, offsets, weights)
+        if is_transformed() or not is_readable(weight):
+            return functional.embedding_bag(*arguments)
+    is_eager = is_usual or is_direct(weight, input)
     check_mode("embedding_bag", mode, weights is not None, scale_grad_by_freq, sparse)
     if weights is not None and weights.shape != input.shape:
         raise ValueError(
@@ -102,7 +124,7 @@ def look_up_bags(*arguments: Any, nan_if_bad: bool = False) -> Tensor:
         )
     partial = False
     if offsets is not None or input.dim() != 2:
-        offsets, partial = _read_offsets(input, weight, offsets, bool(include_last_offset))
+        offsets, partial = _read_offsets(input, offsets, bool(include_last_offset), is_eager)
     elif input.is_nested:
         input, offsets, weights = _unnest(input, weights)
         partial = bool(include_last_offset)
@@ -111,7 +133,21 @@ def look_up_bags(*arguments: Any, nan_if_bad: bool = False) -> Tensor:
     if max_norm is not None:
         _renorm(weight, input, max_norm, norm_type)
     options = padding_idx, scale_grad_by_freq, sparse, None, partial, nan_if_bad
+    if is_usual:
+        return run_directly((weight,), _new_lookup((input, offsets, weights, mode, *options)))
     return run((weight,), Lookup(input, offsets, weights, mode, *options))
+
+
+def _is_usual(weight: Any, input: Any) -> bool:
+    """Whether it is an eager call on plain tensors that our kernels take, as nearly all are."""
+    return (
+        is_direct(weight, input)
+        and not has_torch_function_variadic(input, weight)
+        and not is_transformed()
+        and not input.is_nested
+        and weight.dim() == 2
+        and is_readable(weight)
+    )
 
 
 def _overridden(public: Any, own: Any, tensors: Any, arguments: Any, nan_if_bad: bool) -> Tensor:
@@ -159,7 +195,7 @@ def _not_a_tensor(operation: str, name: str, given: object) -> TypeError:
 
 
 def _read_offsets(
-    input: Tensor, weight: Tensor, offsets: Tensor | None, are_closed: bool
+    input: Tensor, offsets: Tensor | None, are_closed: bool, is_eager: bool
 ) -> tuple[Tensor, Any]:
     """The offsets and `partial` of a `Lookup`. By default PyTorch omits the last bag's end."""
     if input.dim() != 1 or offsets is None or offsets.dim() != 1:
@@ -170,7 +206,7 @@ def _read_offsets(
         )
     if are_closed:
         return offsets, True
-    if is_direct(weight, input) and offsets.numel() > 0:
+    if is_eager and offsets.numel() > 0:
         return offsets, ONLY_STARTS
     return torch.cat([offsets, offsets.new_full((1,), input.shape[0])]), False
 

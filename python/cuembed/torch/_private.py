@@ -134,7 +134,9 @@ vars(may_break_graph)["_dynamo_marked_constant"] = True
 
 def wrap_backward_passes(wrapper: Callable[..., Any]) -> None:
     """Makes `torch.autograd.grad` and `backward` call `wrapper(run, ...)`, not `run(...)`."""
-    torch.autograd._engine_run_backward = partial(wrapper, torch.autograd._engine_run_backward)
+    wrapped = partial(wrapper, torch.autograd._engine_run_backward)
+    # The compiler replaces the first name for a while, and then restores it from the second.
+    torch.autograd._engine_run_backward = torch.autograd.graph._engine_run_backward = wrapped
 
 
 def storage_users(tensor: Tensor) -> int | None:

@@ -36,12 +36,11 @@ class SetPlan(Attachment):
         # A plan holds the tables' memory, so it must not outlive their place in the model.
         forget = partial(_forget_plan, weakref.ref(collection))
         self._watches = [when_table_leaves(bag, forget) for bag in bags.values()]
-        self._bag_ids = list(map(id, bags.values()))
         first = next(iter(bags.values()))
         self._changes, self._training, self._sparse = Changes.count, first.training, first.sparse
-        names = "_parameters", *_HOOK_DICTS
-        self._dicts = tuple(getattr(bag, name) for bag in bags.values() for name in names)
-        self._contents = _core.contents_of(self._dicts)
+        self._parameter_dicts = tuple(bag._parameters for bag in bags.values())
+        self._hook_dicts = [getattr(bag, name) for bag in bags.values() for name in _HOOK_DICTS]
+        self._contents = _core.contents_of((bags, *self._parameter_dicts))
         self._tables = tuple(bag.weight for bag in bags.values())
         self._features, self._table_set = collection._features, table_set
         self.widths = [self._tables[table].shape[1] for table in table_set.features]
@@ -56,8 +55,8 @@ class SetPlan(Attachment):
         return (
             self._changes == Changes.count
             and self._training == training
-            and self._bag_ids == list(map(id, bags.values()))
-            and _core.contents_are(self._dicts, self._contents)
+            and self._contents == _core.contents_of((bags, *self._parameter_dicts))
+            and not any(self._hook_dicts)
             and self._table_set.still_are(self._tables)
         )
 

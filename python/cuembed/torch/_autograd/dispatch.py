@@ -32,14 +32,8 @@ def is_plain(tensor: object) -> bool:
 
 def is_direct(table: Tensor, indices: Tensor) -> bool:
     """False if the tensors may have no memory, or something records the call."""
-    return not (
-        torch.compiler.is_compiling()
-        or type(table) not in _PLAIN
-        or type(indices) not in _PLAIN
-        or table.is_meta
-        or _private.dispatch_modes()
-        or _private.is_tracing()
-    )
+    are_plain = type(table) in _PLAIN and type(indices) in _PLAIN
+    return are_plain and not is_recorded() and not table.is_meta
 
 
 def is_inference(training: bool) -> bool:

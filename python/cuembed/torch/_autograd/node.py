@@ -20,7 +20,7 @@ from .._grad.queue import Ranks
 from .._lookup.calls import Lookup, look_up, transpose_lookup, weights_gradient
 from .._lookup.gradients import Gradients
 from .._tables.cached import caches_of
-from .._tables.fused import fused_tables, has_hooks, refuse_replicas
+from .._tables.fused import fused_tables, has_fused_tables, has_hooks, refuse_replicas
 from .._tables.sets import BoundSet
 from . import ownership
 from .batched import for_each_gradient, is_batched
@@ -43,6 +43,9 @@ class Steps:
         """Returns the output, and the transpose if it has made one."""
         if True not in needed:
             return look_up(tables, lookup)
+        ctx.is_watched = False
+        if not has_fused_tables():
+            return look_up(tables, lookup, True)
         refuse_replicas(tables)
         result = look_up(tables, lookup, True)
         ownership.watch(ctx, result[0], tables[needed.index(True)])
@@ -50,6 +53,8 @@ class Steps:
 
     def fused_tables(self, ctx: Any, count: int) -> Fused:
         """The tables, which are the node's last `count` inputs, whose gradient is to be queued."""
+        if not has_fused_tables():
+            return ()
         fused = fused_tables(map(itemgetter(0), ctx.next_functions[-count:]))
         # With `sparse=True`, a table's hooks expect a sparse gradient.
         return [pair for pair in fused if not has_hooks(pair[1])] if ctx.sparse else fused
@@ -76,9 +81,9 @@ def forward(
     """Looks the tables up, and saves what backward needs. `needed` says which get a gradient."""
     out, ctx.transposed = steps.look_up(ctx, tables, lookup, needed)
     ctx.steps, ctx.options, ctx.sparse = steps, lookup[3:], lookup.sparse
-    ctx.num_rows = tables[0].shape[0]
+    ctx.num_rows = tables[0].size(0)
     reads_rows = needs_weights or "max" in lookup.mode
-    kept = tables if reads_rows or isinstance(lookup.features, list | tuple) else ()
+    kept = tables if reads_rows or isinstance(lookup.features, (list, tuple)) else ()
     ctx.save_for_backward(*lookup[:3], *kept)
     # Autograd's version counter misses writes to a cached table, so `_saved` checks the cache's.
     ctx.caches = [(own, own._bound.version) for own in caches_of(kept)] if reads_rows else ()

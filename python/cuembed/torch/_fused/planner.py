@@ -30,9 +30,10 @@ class _Listed(NamedTuple):
 class _LastStep(NamedTuple):
     """What a step has found. While it holds, the next one need not look at each table."""
 
-    # The optimizer's lists and dicts, and what they held.
+    # The optimizer's lists and dicts, what they held, and copies that keep that alive.
     containers: tuple[Any, ...]
-    contents: tuple[Any, ...]
+    contents: bytes
+    copies: list[Any]
     updaters: set[Updater]
     # The updates that have `set_grads`, the parameters with no gradient, and all the others.
     updates: list[Update]
@@ -60,10 +61,9 @@ class Planner:
         idle = tuple(own.parameter for own in rest if own.parameter.grad is None)
         groups, state = optimizer.param_groups, optimizer.state
         containers = groups, state, *(group["params"] for group in groups), *state.values()
-        self._last = _LastStep(
-            *(containers, _core.contents_of(containers), set(self.updaters.values()), whole, idle),
-            [own for own in rest if own.parameter.grad is not None],
-        )
+        snapshot = containers, _core.contents_of(containers), [own.copy() for own in containers]
+        busy = [own for own in rest if own.parameter.grad is not None]
+        self._last = _LastStep(*snapshot, set(self.updaters.values()), whole, idle, busy)
         return updates
 
     def plan(self, optimizer: Any, settings: Sequence[Settings], locate: Locator) -> list[Update]:
@@ -147,7 +147,7 @@ def _holds(last: _LastStep, optimizer: Any, settings: Sequence[Settings]) -> boo
     groups, state, *lists = last.containers[: 2 + len(settings)]
     if groups is not optimizer.param_groups or state is not optimizer.state:
         return False
-    if not _core.contents_are(last.containers, last.contents) or not have_no_grads(last.idle):
+    if _core.contents_of(last.containers) != last.contents or not have_no_grads(last.idle):
         return False
     return (
         all(group["params"] is own for group, own in zip(groups, lists, strict=True))

@@ -64,7 +64,11 @@ class Gradients:
 
     def dense(self, needed: Sequence[bool]) -> list[Tensor | None]:
         if self.transposed.unweighted is None and all(needed):
-            return list(self._backward())
+            t, table_set = self.transposed.t._bound, self.transposed.table_set
+            bound, outs = table_set and table_set.bound, (None,) * len(needed)
+            return list(
+                _core.backward(FRAMEWORKS, bound, self.grad_output, t, outs, False, None, None)
+            )
         return [
             _to_dense(grad, self.grad_output.dtype) if is_needed else None
             for grad, is_needed in zip(self.sums(), needed, strict=True)
@@ -83,7 +87,7 @@ class Gradients:
                 "from cuembed.torch.optim"
             )
         if self.transposed.unweighted is None:
-            return [(grad.rows, grad.values) for grad in self._backward(compressed=True)]
+            return [(grad.rows, grad.values) for grad in self._compressed()]
         return [(grad.rows, grad.values.to(self.grad_output.dtype)) for grad in self.sums()]
 
     def sums(self) -> Sequence[SparseGrad]:
@@ -95,7 +99,7 @@ class Gradients:
         capacities = tuple(min(nnz, n) for n in self.transposed.num_rows()) if capture else None
         # The sums are kept, and may later be used where tensors of inference mode are refused.
         with torch.inference_mode(False), torch.no_grad():
-            grads = self._backward(True, capacities, wide_type(self.grad_output.dtype))
+            grads = self._compressed(capacities, wide_type(self.grad_output.dtype))
             if table_set and self.grad_output.dtype is torch.float64:
                 # One float64 table makes the output float64, but not the other tables' gradients.
                 for grad, table in zip(grads, table_set.tables, strict=True):
@@ -131,14 +135,14 @@ class Gradients:
     def padded_sums(self, rows: int) -> Sequence[SparseGrad]:
         """As `sums`, with that many rows for each table, and not kept."""
         capacities = (rows,) * len(self.transposed.num_rows())
-        return self._backward(True, capacities, wide_type(self.grad_output.dtype))
+        return self._compressed(capacities, wide_type(self.grad_output.dtype))
 
-    def _backward(
-        self, compressed: bool = False, capacities: Any = None, dtype: torch.dtype | None = None
-    ) -> Sequence[Any]:
+    def _compressed(
+        self, capacities: Any = None, dtype: torch.dtype | None = None
+    ) -> Sequence[SparseGrad]:
         t, table_set = self.transposed.t, self.transposed.table_set
         bound = table_set.bound if table_set else None
         unset = (None,) * len(table_set.tables) if table_set else (None,)
         return backward_each(
-            bound, self.grad_output, t, compressed, capacities or unset, unset, False, dtype, None
+            bound, self.grad_output, t, True, capacities or unset, unset, False, dtype, None
         )

@@ -12,6 +12,7 @@ from .. import _private
 from .attached import Attachment, Changes
 
 _keys = itertools.count(1)
+_keys_in_use: set[int] = set()
 _by_key: "weakref.WeakValueDictionary[int, FusedParameter]" = weakref.WeakValueDictionary()
 
 
@@ -29,12 +30,19 @@ class FusedParameter(Attachment):
         self.anchor = torch.zeros((), device=device, requires_grad=True)
         _by_key[self.key] = vars(parameter)["_cuembed_fused"] = self
         weakref.finalize(optimizer, self._release).atexit = False
+        _keys_in_use.add(self.key)
         Changes.count += 1
 
     def _release(self) -> None:
+        _keys_in_use.discard(self.key)
         if fused_of(self.parameter) is self:
             del vars(self.parameter)["_cuembed_fused"]
             Changes.count += 1
+
+
+def has_fused_tables() -> bool:
+    """Whether any fused optimizer exists, in any model."""
+    return bool(_keys_in_use)
 
 
 def fused_of(table: Tensor | None) -> FusedParameter | None:
