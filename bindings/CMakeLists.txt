@@ -5,7 +5,8 @@ execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
 find_package(nanobind 3.1 CONFIG REQUIRED)
 
 # With nanobind's runtime in a module of its own, ours needs only the stable ABI of Python 3.10.
-nanobind_add_module(_core BACKEND_MODULE nanobind_backend NB_SUPPRESS_WARNINGS module.cpp)
+# By default it would optimize for size, which costs a small call a tenth of its time.
+nanobind_add_module(_core BACKEND_MODULE nanobind_backend NOMINSIZE NB_SUPPRESS_WARNINGS module.cpp)
 file(GLOB sources CONFIGURE_DEPENDS */*.cpp)
 if(CUEMBED_WITH_CUDA)
   list(FILTER sources EXCLUDE REGEX "/gpu/no_gpu.cpp$")
@@ -14,13 +15,11 @@ else()
 endif()
 target_sources(_core PRIVATE ${sources})
 target_include_directories(_core PRIVATE .)
+target_compile_options(_core PRIVATE
+  $<$<AND:$<CONFIG:Release>,$<CXX_COMPILER_ID:GNU,Clang,AppleClang>>:-O2>)
 target_link_libraries(_core PRIVATE cuembed_precompiled ${CMAKE_DL_LIBS})
 set_source_files_properties(runtime/runtime.cpp PROPERTIES
   COMPILE_DEFINITIONS CUEMBED_VERSION="${version}")
-# nanobind optimizes for size, which costs a small call a tenth of its time in these.
-set_source_files_properties(runtime/arguments.cpp runtime/array.cpp runtime/call.cpp
-  runtime/sweeps.cpp ops/backward.cpp ops/batch.cpp ops/forward.cpp gpu/gpu.cpp
-  PROPERTIES COMPILE_OPTIONS $<$<AND:$<CONFIG:Release>,$<CXX_COMPILER_ID:GNU,Clang,AppleClang>>:-O2>)
 cuembed_set_warnings(_core)
 
 if(SKBUILD)

@@ -138,7 +138,7 @@ BoundOptimizer make_optimizer(nb::handle frameworks, nb::handle tables_object,
 }
 
 /// Some of an optimizer's tables, for an update by the transposes of `set`, or of a lone table if
-/// that is None. See `Tables::for_update` for `members`.
+/// that is None. See `Tables::for_update` for `members`, and `BoundTables::trust`.
 BoundTables select_tables(nb::handle frameworks, const BoundOptimizer& optimizer, nb::handle set,
                           const std::vector<int>& members) {
   const BoundTables& own = *optimizer.tables;
@@ -151,10 +151,10 @@ BoundTables select_tables(nb::handle frameworks, const BoundOptimizer& optimizer
                "the optimizer has no such table");
   const detail::Tables looked_up = set.is_none() ? detail::Tables(owned.tables[members[0]].matrix)
                                                  : nb::cast<const BoundTables&>(set).description();
-  detail::Tables selected = looked_up.for_update(owned, members);
-  // The optimizer's constructor has checked its tables, and made the state.
-  selected.are_known_apart = true;
-  return {call, own, members, std::move(selected)};
+  BoundTables selected(call, own, members, looked_up.for_update(owned, members));
+  // The optimizer's constructor has checked that its tables lie apart.
+  selected.trust();
+  return selected;
 }
 
 /// Changes the hyperparameters. The caller has checked that they need the same state arrays.

@@ -2,7 +2,6 @@
 // Each takes a few nanoseconds an object, where a loop in Python takes a hundred.
 //
 // They keep nothing: what they compare with is held by Python, where the garbage collector sees it.
-#include <algorithm>
 #include <array>
 #include <vector>
 
@@ -95,11 +94,26 @@ nb::object layouts_of(nb::handle frameworks, const nb::tuple& arrays) {
   return nb::bytes(layouts.data(), layouts.size() * sizeof(layouts[0]));
 }
 
-Py_ssize_t most_references(const nb::tuple& objects) {
-  Py_ssize_t most = 0;
-  for (Py_ssize_t i = 0, count = size_of(objects); i < count; ++i)
-    most = std::max(most, Py_REFCNT(item(objects, i)));
-  return most;
+bool references_are(const nb::tuple& objects, Py_ssize_t each) {
+  for (Py_ssize_t i = 0, count = size_of(objects); i < count; ++i) {
+    if (Py_REFCNT(item(objects, i)) != each) return false;
+  }
+  return true;
+}
+
+/// The object's attribute, or None if that has the type `kind` and the chain of attributes that
+/// `path` names leads from it to True.
+nb::object attribute_unless(nb::handle descriptor, nb::handle kind, const nb::tuple& path,
+                            nb::handle object) {
+  const auto get = slot_of<descrgetfunc>(descriptor, Py_tp_descr_get);
+  nb::object value = nb::steal(get(descriptor.ptr(), object.ptr(), nullptr));
+  if (!value.is_valid()) throw nb::python_error();
+  if (!value.type().is(kind)) return value;
+  nb::object reached = value;
+  for (Py_ssize_t i = 0, count = size_of(path); i < count && !reached.is_none(); ++i) {
+    reached = nb::getattr(reached, item(path, i));
+  }
+  return reached.ptr() == Py_True ? nb::none() : value;
 }
 
 }  // namespace
@@ -109,7 +123,8 @@ void bind_sweeps(nb::module_& module) {
   define(module, "set_attributes", set_attributes);
   define(module, "contents_of", contents_of);
   define(module, "layouts_of", layouts_of);
-  define(module, "most_references", most_references);
+  define(module, "references_are", references_are);
+  define(module, "attribute_unless", attribute_unless);
 }
 
 }  // namespace cuembed::python

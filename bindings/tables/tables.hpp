@@ -53,8 +53,9 @@ class BoundTables {
   }
 
   /// For a caller that gave aliases which nothing else holds, so that they can neither move nor
-  /// come to require grad. Calls then skip those two checks of each table.
-  void trust() { is_trusted_ = true; }
+  /// come to require grad, and whose outputs are always new. Calls then check nothing of each
+  /// table.
+  void trust() { is_trusted_ = description_->are_known_apart = true; }
 
   /// Checks that the tables are still what was imported, and orders `call` with their frameworks.
   void use_in(Call& call) const;

@@ -1,8 +1,6 @@
 """Clipping that takes a collection's tables together, by a norm that is the same on every rank."""
 
 from collections.abc import Iterable
-from itertools import repeat
-from operator import attrgetter
 from typing import Any
 
 import torch
@@ -10,12 +8,10 @@ from torch import Tensor, nn
 
 from ._grad import QueuedGrad
 from ._grad.operations import reduced
-from ._grad.queue import SharedValue
-from ._grad.set_grads import scale_grads, split_shared
+from ._grad.set_grads import SetGrads, live_set_grads, scale_grads
 from ._lookup.gradients import wide_type
 from ._sharding.shard import shard_of
 
-_grad = attrgetter("grad")
 # What PyTorch adds to the norm before it divides by it.
 _PYTORCH_EPSILON = 1e-6
 
@@ -42,14 +38,14 @@ def clip_grad_norm_(
     given = [parameters] if isinstance(parameters, Tensor) else list(parameters)
     order = float(norm_type)
     with torch.no_grad():
-        whole, norms = _norms_of_sets(given) if order == 2 else ([], [])
+        sets, norms = _norms_of_sets(given) if order == 2 else ([], [])
     shards: dict[Any, list[Tensor]] = {}
     others: list[Tensor] = []
-    for parameter in _without(given, whole):
+    for parameter in _without(given, sets):
         shard = shard_of(parameter)
         ranks = shard.ranks() if shard else None
         (others if ranks is None else shards.setdefault(ranks, [])).append(parameter)
-    if not shards and not whole:
+    if not shards and not sets:
         return nn.utils.clip_grad_norm_(given, max_norm, norm_type, error_if_nonfinite, foreach)
     if not order > 0:
         raise ValueError(f"clip_grad_norm_: norm_type is {order}, but shards need one above 0")
@@ -64,35 +60,42 @@ def clip_grad_norm_(
                 f"clip_grad_norm_: the total norm of order {order} is non-finite, so the gradients "
                 "cannot be clipped"
             )
-        for shared in whole:
-            factor = (float(max_norm) / (total + _PYTORCH_EPSILON)).clamp(max=1.0)
-            scale_grads([shared], [], torch.mul, factor.to(shared.lookups[0].grad_output.device))
-    for own in (others, *shards.values()):
+        if sets:
+            factor = (float(max_norm) / (total + _PYTORCH_EPSILON)).clamp_(max=1.0)
+        for grads_of_set in sets:
+            device = grads_of_set.parameters[0].device
+            scale_grads([grads_of_set.shared], [], torch.mul, factor.to(device))
+    for own in filter(None, (others, *shards.values())):
         nn.utils.clip_grads_with_norm_(own, max_norm, total, foreach)
     return total
 
 
-def _norms_of_sets(parameters: list[Tensor]) -> tuple[list[SharedValue], list[Tensor]]:
-    """The collections' gradients that can be taken as a whole, and the 2-norm of each."""
-    whole, norms = [], []
-    for shared in split_shared(list(map(_grad, parameters)))[0]:
-        if (squares := shared.squared_norms()) is not None:
+def _norms_of_sets(parameters: list[Tensor]) -> tuple[list[SetGrads], list[Tensor]]:
+    """The collections whose gradients can be taken as a whole, and the 2-norm of each."""
+    sets: list[SetGrads] = []
+    norms: list[Tensor] = []
+    candidates = live_set_grads()
+    if not candidates or len(ids := set(map(id, parameters))) != len(parameters):
+        return sets, norms
+    for own in candidates:
+        shared = own.shared
+        if own.ids <= ids and own.is_in_place() and (squares := shared.squared_norms()) is not None:
             if len(shared.indices) != len(squares):
                 squares = squares[
                     torch.tensor(shared.indices).to(squares.device, non_blocking=True)
                 ]
-            whole.append(shared)
-            norms.append(
-                squares.sum().sqrt().to(wide_type(shared.lookups[0].grad_output.dtype)).view(1)
-            )
-    return whole, norms
+            dtype = wide_type(shared.lookups[0].grad_output.dtype)
+            sets.append(own)
+            norms.append(squares.sum(0, keepdim=True).sqrt_().to(dtype))
+    return sets, norms
 
 
-def _without(parameters: list[Tensor], whole: list[SharedValue]) -> list[Tensor]:
-    shares = map(getattr, map(_grad, parameters), repeat("_shared"), repeat(None))
-    return [
-        parameter for parameter, own in zip(parameters, shares, strict=True) if own not in whole
-    ]
+def _without(parameters: list[Tensor], sets: list[SetGrads]) -> list[Tensor]:
+    if sum(len(own.ids) for own in sets) == len(parameters):
+        return []
+    for own in sets:
+        parameters = [parameter for parameter in parameters if id(parameter) not in own.ids]
+    return parameters
 
 
 def _own_norm(tables: list[Tensor], order: float) -> Tensor:

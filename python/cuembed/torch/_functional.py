@@ -1,4 +1,3 @@
-import functools
 from typing import Any
 
 import torch
@@ -8,15 +7,13 @@ from torch.overrides import handle_torch_function, has_torch_function_variadic
 
 from .._arguments import ONLY_STARTS
 from .._tables.cached import CachedTable
-from ._autograd.dispatch import is_direct, is_plain, run, run_directly
-from ._lookup.calls import Lookup
+from ._autograd.dispatch import PLAIN_TYPES, is_direct, is_plain, run, run_directly
+from ._lookup.calls import Lookup, new_lookup
 from ._lookup.renorm import renorm, renorm_operator
-from ._private import is_transformed
+from ._private import is_intercepted, is_transformed
 from ._tables.cached import CachedWeight, as_weight
 
 _FLOAT_TYPES = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
-# From all of its fields. Unlike the class itself, this runs no Python code.
-_new_lookup = functools.partial(tuple.__new__, Lookup)
 
 
 def embedding(
@@ -56,7 +53,7 @@ def look_up_rows(*arguments: Any, nan_if_bad: bool = False) -> Tensor:
             False,
             nan_if_bad,
         )
-        return run_directly((weight,), _new_lookup(fields))
+        return run_directly((weight,), new_lookup(fields))
     if has_torch_function_variadic(input, weight):
         return _overridden(embedding, look_up_rows, (input, weight), arguments, nan_if_bad)
     weight = _checked_weight("embedding", input, weight)
@@ -134,19 +131,25 @@ def look_up_bags(*arguments: Any, nan_if_bad: bool = False) -> Tensor:
         _renorm(weight, input, max_norm, norm_type)
     options = padding_idx, scale_grad_by_freq, sparse, None, partial, nan_if_bad
     if is_usual:
-        return run_directly((weight,), _new_lookup((input, offsets, weights, mode, *options)))
+        return run_directly((weight,), new_lookup((input, offsets, weights, mode, *options)))
     return run((weight,), Lookup(input, offsets, weights, mode, *options))
 
 
 def _is_usual(weight: Any, input: Any) -> bool:
-    """Whether it is an eager call on plain tensors that our kernels take, as nearly all are."""
+    """Whether it is an eager call on plain tensors that our kernels take, as nearly all are.
+
+    It stands for the checks of the other calls, which would take a fifth of a small lookup's time.
+    """
+    if type(weight) not in PLAIN_TYPES or type(input) not in PLAIN_TYPES or is_intercepted():
+        return False
+    if weight.is_meta or input.is_nested or weight.layout is not torch.strided:
+        return False
+    strides = weight.stride()
     return (
-        is_direct(weight, input)
-        and not has_torch_function_variadic(input, weight)
-        and not is_transformed()
-        and not input.is_nested
-        and weight.dim() == 2
-        and is_readable(weight)
+        len(strides) == 2
+        and strides[1] == 1
+        and weight.dtype in _FLOAT_TYPES
+        and weight.numel() > 0
     )
 
 

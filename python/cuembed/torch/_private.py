@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
+from torch.compiler import is_dynamo_compiling
 from torch.nn.parallel import DistributedDataParallel
 
 _missing: list[str] = []
@@ -48,6 +49,7 @@ register_pytree_node = _needed("torch.utils._pytree:register_pytree_node")
 GetAttrKey = _needed("torch.utils._pytree:GetAttrKey")
 
 # Autograd
+use_count = _needed("torch:Tensor._use_count")
 will_execute_node = _needed("torch._C:_will_engine_execute_node")
 current_node = _needed("torch._C:_current_autograd_node")
 backward_hooks = _needed("torch:Tensor._backward_hooks")
@@ -56,6 +58,7 @@ below_autograd = _needed("torch._C:_AutoDispatchBelowAutograd")
 
 # What records or transforms a call
 dispatch_modes = _needed("torch._C:_len_torch_dispatch_stack")
+_function_modes = _needed("torch._C:_len_torch_function_stack")
 is_tracing = _needed("torch._C:_is_tracing")
 is_in_functorch = _needed("torch._C:_are_functorch_transforms_active")
 is_profiling = _needed("torch.autograd:_profiler_enabled")
@@ -105,6 +108,18 @@ _foreach_types = _optional("torch.utils._foreach_utils:_foreach_supported_types"
 def is_transformed() -> bool:
     """Whether this runs under `torch.func` or forward-mode autograd."""
     return is_in_functorch() or forward_ad._current_level >= 0
+
+
+def is_intercepted() -> bool:
+    """Whether a compiler, a tracer, a transform or a mode wants to see the calls that are made."""
+    return bool(
+        is_dynamo_compiling()
+        or dispatch_modes()
+        or _function_modes()
+        or is_tracing()
+        or is_in_functorch()
+        or forward_ad._current_level >= 0
+    )
 
 
 def is_exporting() -> bool:

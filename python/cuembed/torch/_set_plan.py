@@ -79,8 +79,10 @@ class SetPlan(Attachment):
             self._find_trained_tables()
         # A CUDA graph's gradients must each know their capture, and its replays cost the host
         # nothing.
-        if self._fused is not None and self._fused.can_queue() and not is_capturing(indices):
-            return self._fused.run(lookup)
+        if self._fused is not None and self._fused.can_queue():
+            if not is_capturing(indices):
+                return self._fused.run(lookup)
+            self._fused.grads.withdraw()
         return run_directly(self._tables, lookup)
 
     def _is_for(self, table_set: BoundSet, tables: tuple[Tensor, ...]) -> bool:

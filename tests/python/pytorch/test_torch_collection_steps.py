@@ -13,8 +13,15 @@ from torch.testing import assert_close
 
 import cuembed
 from cuembed.torch import EmbeddingBag, EmbeddingBagCollection, KeyedBags, clip_grad_norm_, optim
+from cuembed.torch._grad import set_grads
 
 OTHER_KEYS = ["tag", "other", "bought", "seen", "user", "more"]
+
+
+@pytest.fixture(autouse=True, params=["cleared", "hidden"])
+def after_zero_grad(request, monkeypatch):
+    """Only a collection of many tables hides its gradients, but a small one shows as much."""
+    monkeypatch.setattr(set_grads, "_LEAST_HIDDEN_TABLES", 1 if request.param == "hidden" else 1000)
 
 
 def python_calls(step):
@@ -290,12 +297,70 @@ def test_a_pass_for_other_inputs_leaves_the_tables_alone(pytorch):
 
 def test_without_its_optimizer_backward_gives_plain_gradients(pytorch):
     twins, batch = Twins(pytorch.device), keyed_bags(pytorch.device)
+    twins.step(batch)
+    twins.each(lambda _, optimizer: optimizer.zero_grad())
     totals = [loss(model, batch) for model in twins.models]
     del twins.optimizers
     for total in totals:
         total.backward()
     assert {type(own.grad) for own in twins.ours.parameters()} == {torch.Tensor}
     assert_close(*map(dense_grads, twins.models))
+
+
+def tied_first(model, batch):
+    (table(model, "films").square().sum() + loss(model, batch)).backward()
+
+
+AFTER_ZERO_GRAD = {
+    "nothing": lambda model, batch: None,
+    "a penalty alone": lambda model, _: table(model, "films").sum().backward(),
+    "a differentiable penalty": lambda model, _: (
+        table(model, "films").square().sum().backward(create_graph=True)
+    ),
+    "a tied table": tied_first,
+    "a table alone": lambda model, batch: (
+        model.embedding_bags["tags"](batch.values()[None]).sum().backward()
+    ),
+    "a given gradient": lambda model, _: setattr(
+        table(model, "users"), "grad", torch.ones_like(table(model, "users"))
+    ),
+    "none given": lambda model, _: setattr(table(model, "users"), "grad", None),
+    "another type": lambda model, batch: tied_first(model.float(), batch),
+}
+
+
+@pytest.mark.filterwarnings("ignore:Using backward.. with create_graph")
+@pytest.mark.parametrize("action", AFTER_ZERO_GRAD)
+@pytest.mark.parametrize("then_looks_up", [False, True])
+def test_after_zero_grad_the_tables_have_no_gradient(pytorch, action, then_looks_up):
+    twins, batch = Twins(pytorch.device), keyed_bags(pytorch.device)
+    twins.step(batch)
+
+    def run(model, optimizer):
+        optimizer.zero_grad()
+        assert dense_grads(model) == [None] * 3
+        AFTER_ZERO_GRAD[action](model, batch)
+        if then_looks_up:
+            loss(model, batch).backward()
+        found = dense_grads(model)
+        optimizer.step()
+        return found
+
+    twins.each(run)
+    twins.step(batch)
+    assert {type(own) for own in twins.ours.parameters()} == {nn.Parameter}
+
+
+def test_a_table_under_two_names_gets_both_gradients(pytorch):
+    shared = nn.Parameter(torch.zeros(3, 1, device=pytorch.device))
+    model = EmbeddingBagCollection({"a": shared, "b": shared}, mode="sum")
+    optimizer = optim.SGD(model.parameters(), 1)
+    for _ in range(2):
+        model(
+            KeyedBags(["a", "b"], pytorch.put([0, 2]), pytorch.put([0, 1, 2]))
+        ).values().sum().backward()
+    optimizer.step()
+    assert shared.flatten().tolist() == [-2, 0, -2]
 
 
 def in_another_grad(grad):

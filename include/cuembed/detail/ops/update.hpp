@@ -31,6 +31,11 @@ void check_update(Operation operation, const Update<Rule>& update, const Tables&
   const StateShape shape = update.rule.shape;
   const std::int64_t floats = StateLayout{shape, tables.state_size}.floats();
   check_state(operation, "the optimizer's state", update.state, floats);
+  for (const auto& cache : tables.caches) {
+    require(shape.arrays() == 0 || shape == cache->view.state, operation,
+            "a cached table does not carry this rule's state: call carry_state first");
+  }
+  if (tables.are_known_apart) return;
   std::vector<Region> outputs;
   outputs.reserve(tables.tables.size() + 1);
   outputs.push_back(region("the state", OutFloats(update.state), floats));
@@ -40,14 +45,12 @@ void check_update(Operation operation, const Update<Rule>& update, const Tables&
     outputs.push_back(region("a table", table.matrix));
   }
   for (const auto& cache : tables.caches) {
-    require(shape.arrays() == 0 || shape == cache->view.state, operation,
-            "a cached table does not carry this rule's state: call carry_state first");
     outputs.push_back(region("a table's cache", cache->storage));
   }
   for (const Region& output : outputs) {
     for (const Region& input : inputs) check_apart(operation, output, input);
   }
-  if (!tables.are_known_apart) check_all_apart(operation, std::move(outputs));
+  check_all_apart(operation, std::move(outputs));
 }
 
 template <class Ctx, class Rule, class Source>

@@ -56,9 +56,10 @@ struct Keeps {
 template <class Real>
 CUEMBED_HD Real scaled_minus(Real kept, Real weight, Real change) {
 #if defined(__CUDA_ARCH__)
-  if constexpr (std::is_same_v<Real, float>) return __fmaf_rn(kept, weight, -change);
-#endif
+  return ::fma(kept, weight, -change);
+#else
   return kept * weight - change;
+#endif
 }
 
 /// An update that scales the weight and subtracts a multiple of the gradient. The GPU has a faster

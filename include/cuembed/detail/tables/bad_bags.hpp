@@ -11,6 +11,11 @@ struct BadLoneBags {
 
   CUEMBED_HD const Lookups& bags() const { return lookups; }
 
+  /// No index from position `first` up to `end` is bad if it is below this and not negative.
+  CUEMBED_HD std::int64_t safe_rows(std::int32_t /*first*/, std::int32_t /*end*/) const {
+    return lookups.num_rows;
+  }
+
   /// The block of `out` that holds the result of this entry's bag, if its index is bad. Otherwise
   /// it has no rows.
   CUEMBED_HD OutMatrix spoiled_by(std::int32_t position) const {
@@ -25,6 +30,16 @@ struct BadBags {
   OutMatrix out;
 
   CUEMBED_HD const Lookups& bags() const { return lookups.all; }
+
+  CUEMBED_HD std::int64_t safe_rows(std::int32_t first, std::int32_t end) const {
+    if (!may_be_set || !lookups.tables.is_set()) return bags().num_rows;
+    if (bags().layout == Layout::coo) return 0;
+    std::int64_t least = INT64_MAX;
+    for (int f = lookups.feature_of(first), last = lookups.feature_of(end - 1); f <= last; ++f) {
+      if (lookups.takes(f)) least = smaller(least, lookups.table_of(f).matrix.rows);
+    }
+    return least;
+  }
 
   CUEMBED_HD OutMatrix spoiled_by(std::int32_t position) const {
     if (!may_be_set || !lookups.tables.is_set())

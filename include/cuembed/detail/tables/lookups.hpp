@@ -93,7 +93,6 @@ struct TableLookups {
     return keyed;
   }
 
- private:
   CUEMBED_HD int feature_of(std::int32_t position) const {
     if (all.layout != Layout::csr) return all.bag_of(position) / batch;
     return last_where(tables.feature_count, [&](int feature) {

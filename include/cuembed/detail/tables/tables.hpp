@@ -180,9 +180,8 @@ struct Tables {
   DType dtype = DType::float32;
   bool has_quantized = false;
   bool is_reordered = false;
-  /// Whether the caller has made sure that no two tables overlap, nor one and the optimizer's
-  /// state. That check is a sort, which would take much of the host's time for a step on many
-  /// tables.
+  /// Whether the caller makes sure that the tables overlap no other array of a call and, for an
+  /// update, not each other. With many tables, those checks would take much of the host's time.
   bool are_known_apart = false;
   unsigned access_widths = 0;
   StateSize state_size;
@@ -282,6 +281,7 @@ inline void check_tables(Operation operation, const Tables& tables, bool on_gpu)
 }
 
 inline void check_apart(Operation operation, const Region& output, const Tables& tables) {
+  if (tables.are_known_apart) return;
   for (const TableInfo& table : tables.tables) {
     with_rows(table.matrix, table.format, [&](const auto& rows) {
       check_apart(operation, output, region(tables.is_set() ? "a table" : "table", rows));

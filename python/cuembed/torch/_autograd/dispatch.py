@@ -15,7 +15,7 @@ from .._tables.fused import fused_of
 from .node import CuembedLookup, Steps
 from .operators import record_lookup
 
-_PLAIN = (Parameter, Tensor)
+PLAIN_TYPES = (Parameter, Tensor)
 _requires_grad = attrgetter("requires_grad")
 _DIRECT_STEPS = Steps()
 # This skips `Function.apply`, which only adds support for torch.func. That never comes here.
@@ -27,12 +27,12 @@ def is_recorded() -> bool:
 
 
 def is_plain(tensor: object) -> bool:
-    return type(tensor) in _PLAIN
+    return type(tensor) in PLAIN_TYPES
 
 
 def is_direct(table: Tensor, indices: Tensor) -> bool:
     """False if the tensors may have no memory, or something records the call."""
-    are_plain = type(table) in _PLAIN and type(indices) in _PLAIN
+    are_plain = type(table) in PLAIN_TYPES and type(indices) in PLAIN_TYPES
     return are_plain and not is_recorded() and not table.is_meta
 
 
@@ -48,13 +48,10 @@ def run(tables: Sequence[Tensor], lookup: Lookup) -> Tensor:
 
 
 def run_directly(tables: Sequence[Tensor], lookup: Lookup) -> Tensor:
-    weights = lookup.weights
-    if torch.is_grad_enabled() and (
-        tables[0].requires_grad
-        or (weights is not None and weights.requires_grad)
-        or any(map(_requires_grad, tables))
-    ):
-        return _apply(_DIRECT_STEPS, lookup, None, weights, *tables)
+    if torch.is_grad_enabled():
+        weights = lookup.weights
+        if any(map(_requires_grad, tables)) or (weights is not None and weights.requires_grad):
+            return _apply(_DIRECT_STEPS, lookup, None, weights, *tables)
     return look_up(tables, lookup)[0]
 
 

@@ -12,18 +12,15 @@ import torch
 from torch import Tensor
 from torch.autograd import Function
 
-from ... import _core
-from .. import _private
 from .._grad.set_grads import SetGrads
 from .._lookup.calls import Lookup
 from .._tables.attached import Changes
 from .._tables.fused import fused_of, has_hooks, is_accumulating
+from .._tables.hooks import watch_for_hooks
 from .._tables.sets import BoundSet
 from . import requests
 from .batched import is_batched
 from .node import Fused, Steps, backward, forward, gradients_of_inputs
-
-_HOOKS = _private.backward_hooks, _private.post_accumulate_hooks
 
 
 class FusedSet(Steps):
@@ -33,24 +30,22 @@ class FusedSet(Steps):
         self.table_set, self.tables, self.needed = table_set, tables, needed
         self.grads = SetGrads(table_set, [pair for pair in enumerate(tables) if needed[pair[0]]])
         self.anchor = torch.zeros((), device=tables[0].device, requires_grad=True)
-        self._changes, self._are_fused = -1, False
-        self._read_hooks()
+        # The value of `Changes.count` at which `can_queue` last held.
+        self._checked_at = -1
         requests.watch(self)
+
+    def __del__(self) -> None:
+        self.grads.withdraw()
 
     def can_queue(self) -> bool:
         """Whether every trained table has a fused optimizer, and none has a hook."""
-        trained = self.grads.parameters
-        if self._changes != Changes.count:
-            self._changes, self._are_fused = Changes.count, all(map(fused_of, trained))
-        for descriptor, known in zip(_HOOKS, self._hooks, strict=True):
-            if not _core.attributes_are(trained, descriptor, known):
-                self._read_hooks()
-        return self._are_fused and not any(self._hook_dicts)
-
-    def _read_hooks(self) -> None:
-        """A table has None for its hooks until one is registered, and from then on a dict."""
-        self._hooks = [tuple(map(own.__get__, self.grads.parameters)) for own in _HOOKS]
-        self._hook_dicts = [hooks for own in self._hooks for hooks in own if hooks is not None]
+        if self._checked_at != (count := Changes.count):
+            trained = self.grads.parameters
+            if not all(map(fused_of, trained)) or not watch_for_hooks(trained):
+                self.grads.withdraw()
+                return False
+            self._checked_at = count
+        return True
 
     def run(self, lookup: Lookup) -> Tensor:
         return _apply(self, lookup, self.anchor, lookup.weights)

@@ -20,7 +20,7 @@ from .._grad.queue import Ranks
 from .._lookup.calls import Lookup, look_up, transpose_lookup, weights_gradient
 from .._lookup.gradients import Gradients
 from .._tables.cached import caches_of
-from .._tables.fused import fused_tables, has_fused_tables, has_hooks, refuse_replicas
+from .._tables.fused import fused_of, fused_tables, has_fused_tables, has_hooks, refuse_replicas
 from .._tables.sets import BoundSet
 from . import ownership
 from .batched import for_each_gradient, is_batched
@@ -43,8 +43,10 @@ class Steps:
         """Returns the output, and the transpose if it has made one."""
         if True not in needed:
             return look_up(tables, lookup)
-        ctx.is_watched = False
-        if not has_fused_tables():
+        # A lone table that has no fused optimizer is the commonest, and has the least time to
+        # spare.
+        if len(tables) == 1 and fused_of(tables[0]) is None:
+            ctx.is_watched = False
             return look_up(tables, lookup, True)
         refuse_replicas(tables)
         result = look_up(tables, lookup, True)
@@ -155,7 +157,7 @@ def gradients_of_inputs(
 ) -> Sequence[Tensor | None]:
     """The gradient of the weights, and then that of each table which has not had it queued."""
     if not torch.is_grad_enabled():
-        return _gradients(ctx, grad_output, needs_weights, needed, may_queue=True)
+        return _gradients(ctx, grad_output, needs_weights, needed, True)
     # This is `create_graph=True`. PyTorch's backward of a plain lookup is differentiable.
     tables, lookup = _saved(ctx)
     if lookup.mode == "concat":

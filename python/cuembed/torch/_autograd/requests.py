@@ -30,10 +30,6 @@ def watch(fused_set: Any) -> None:
     _install()
 
 
-def live_sets() -> list[Any]:
-    return list(_live)
-
-
 @cache
 def _install() -> None:
     _private.wrap_backward_passes(_run_pass)
@@ -46,7 +42,7 @@ def _run_pass(run: Callable[..., Any], /, *arguments: Any, **options: Any) -> An
     outputs, inputs = arguments[0], arguments[4]
     request = Request(options["accumulate_grad"], {id(_tensor_of(own)): [] for own in inputs})
     named = [
-        own for own in live_sets() if not request.gradients.keys().isdisjoint(map(id, own.tables))
+        own for own in list(_live) if not request.gradients.keys().isdisjoint(map(id, own.tables))
     ]
     nodes = _nodes_of(named, outputs) if named else []
     if not nodes:

@@ -1,29 +1,32 @@
 """The base class of the optimizers in `cuembed.torch.optim`."""
 
 import threading
+import weakref
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
+from torch.profiler import record_function
 
 from ..._optim.rules import Rule, checked_seed, number
 from ..._runtime.interrupts import run_to_the_end
 from .. import _private
-from .._autograd.requests import live_sets
 from .._grad import is_queued
-from .._grad.set_grads import clear_grads, scale_grads, split_shared
+from .._grad.set_grads import scale_grads, split_shared, withdraw_all
 from .._sharding.shard import shard_of
 from .._tables.cached import CachedWeight
 from .._tables.fused import FusedParameter
 from .._tables.sets import collections_of
 from . import saved_state
+from .clearing import Clearer
 from .planner import Membership, Planner
 from .saved_state import Group
 from .updates import Settings, State, Update, copy_state, initial_state
 
 _TABLE_TYPES = (torch.nn.Parameter, Tensor, CachedWeight)
+_UNMARKED = nullcontext()
 
 # Options that change the results of PyTorch's optimizer of the same name, and that ours lacks.
 _PYTORCH_OPTIONS = {
@@ -56,7 +59,9 @@ class FusedOptimizer(torch.optim.Optimizer):
         self._prepare_state()
 
     def _start(self) -> None:
-        self._planner = Planner()
+        self._planner, self._clearer = Planner(), Clearer()
+        # Without this optimizer, autograd would add its tables' gradients to the hidden ones.
+        weakref.finalize(self, withdraw_all).atexit = False
         self._lock = threading.RLock()
         self._is_built = True
         for table in self._tables():
@@ -91,8 +96,7 @@ class FusedOptimizer(torch.optim.Optimizer):
 
         As in PyTorch the gradients stay until `zero_grad`, of the optimizer or of the model.
         """
-        with torch.enable_grad():
-            loss = None if closure is None else closure()
+        loss = None if closure is None else torch.enable_grad()(closure)()
         if getattr(self, "found_inf", False):
             return loss
         divisor = getattr(self, "grad_scale", None)
@@ -109,13 +113,12 @@ class FusedOptimizer(torch.optim.Optimizer):
     @_private.disable_dynamo
     def zero_grad(self, set_to_none: bool = True) -> None:
         """As in PyTorch. It frees what backward has queued."""
-        if set_to_none and not _private.is_profiling():
-            for group in self.param_groups:
-                clear_grads(tuple(group["params"]))
-        else:
-            super().zero_grad(set_to_none)
-        for fused_set in live_sets():
-            fused_set.grads.release()
+        if not set_to_none:
+            return super().zero_grad(set_to_none)
+        # Marking the call for the profiler takes longer than the call.
+        label = f"Optimizer.zero_grad#{type(self).__name__}.zero_grad"
+        with self._lock, record_function(label) if _private.is_profiling() else _UNMARKED:
+            return self._clearer.clear(self.param_groups)
 
     def state_dict(self) -> dict[str, Any]:
         """As in PyTorch, its tensors are the live state. Only the step counts are copies.

@@ -1,6 +1,7 @@
 """Decides which tables are updated together, and which `Updater` holds each one's state."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import torch
@@ -17,6 +18,8 @@ from .updates import Settings, Update, Updater, copy_state
 Membership = tuple[BoundSet | None, int]
 # Returns None for a parameter that is not to be updated.
 Locator = Callable[[Tensor], Membership | None]
+
+_parameters = itemgetter("params")
 
 
 class _Listed(NamedTuple):
@@ -35,10 +38,10 @@ class _LastStep(NamedTuple):
     contents: bytes
     copies: list[Any]
     updaters: set[Updater]
-    # The updates that have `set_grads`, the parameters with no gradient, and all the others.
     updates: list[Update]
+    # The parameters that were not updated, by whether they had a gradient.
     idle: tuple[Tensor, ...]
-    others: list[_Listed]
+    skipped: list[Tensor]
 
 
 class Planner:
@@ -51,27 +54,17 @@ class Planner:
     def plan_step(self, optimizer: Any, settings: Sequence[Settings]) -> list[Update]:
         """The updates of the tables that have a gradient."""
         if (last := self._last) is not None and _holds(last, optimizer, settings):
-            others = self._plan(optimizer, settings, last.others, _by_gradient)
-            if self._last is last and not any(update.set_grads for update in others):
-                return last.updates + others
+            return last.updates
         updates = self.plan(optimizer, settings, _by_gradient)
-        whole = [update for update in updates if update.set_grads]
-        planned = {id(parameter) for update in whole for parameter in update.parameters}
-        rest = [own for own in _listed(optimizer) if id(own.parameter) not in planned]
-        idle = tuple(own.parameter for own in rest if own.parameter.grad is None)
+        planned = {id(parameter) for update in updates for parameter in update.parameters}
+        rest = [own.parameter for own in _listed(optimizer) if id(own.parameter) not in planned]
+        idle = tuple(parameter for parameter in rest if parameter.grad is None)
+        skipped = [parameter for parameter in rest if parameter.grad is not None]
         groups, state = optimizer.param_groups, optimizer.state
         containers = groups, state, *(group["params"] for group in groups), *state.values()
         snapshot = containers, _core.contents_of(containers), [own.copy() for own in containers]
-        busy = [own for own in rest if own.parameter.grad is not None]
-        self._last = _LastStep(*snapshot, set(self.updaters.values()), whole, idle, busy)
+        self._last = _LastStep(*snapshot, set(self.updaters.values()), updates, idle, skipped)
         return updates
-
-    def plan(self, optimizer: Any, settings: Sequence[Settings], locate: Locator) -> list[Update]:
-        """The updates of the parameters that `locate` finds. They get any state that they lack."""
-        for updater in set(self.updaters.values()):
-            if updater.has_moved() or not updater.is_exposed_by(optimizer.state):
-                self.dissolve(updater)
-        return self._plan(optimizer, settings, _listed(optimizer), locate)
 
     def dissolve(self, updater: Updater) -> None:
         """Drops an updater. Its tables keep their state, and get a new one when they need it."""
@@ -79,17 +72,15 @@ class Planner:
         for parameter in updater.parameters:
             self.updaters.pop(parameter, None)
 
-    def _plan(
-        self,
-        optimizer: Any,
-        settings: Sequence[Settings],
-        listed: Iterable[_Listed],
-        locate: Locator,
-    ) -> list[Update]:
+    def plan(self, optimizer: Any, settings: Sequence[Settings], locate: Locator) -> list[Update]:
+        """The updates of the parameters that `locate` finds. They get any state that they lack."""
+        for updater in set(self.updaters.values()):
+            if updater.has_moved() or not updater.is_exposed_by(optimizer.state):
+                self.dissolve(updater)
         # By the group and the set, or the position of a lone table, and then by the index in the
         # set.
         together: dict[tuple[int, BoundSet | int], dict[int, _Listed]] = {}
-        for own in listed:
+        for own in _listed(optimizer):
             if (membership := locate(own.parameter)) is None:
                 continue
             in_set = together.setdefault((own.group, membership[0] or own.position), {})
@@ -108,7 +99,7 @@ class Planner:
             for index, parameter in zip(indices, parameters, strict=True):
                 members[index] = updater.numbers[parameter]
             updater.select(table_set, tuple(members))
-            facts = table_set, tuple(members), table_set and _set_grads_of(parameters)
+            facts = table_set, indices, tuple(members), table_set and _set_grads_of(parameters)
             updates.append(Update(updater, group, tables[indices[0]].position, parameters, *facts))
         return updates
 
@@ -144,17 +135,31 @@ def _listed(optimizer: Any) -> list[_Listed]:
 
 
 def _holds(last: _LastStep, optimizer: Any, settings: Sequence[Settings]) -> bool:
-    groups, state, *lists = last.containers[: 2 + len(settings)]
-    if groups is not optimizer.param_groups or state is not optimizer.state:
+    groups, state = optimizer.param_groups, optimizer.state
+    containers = groups, state, *map(_parameters, groups), *last.containers[2 + len(groups) :]
+    if _core.contents_of(containers) != last.contents or not have_no_grads(last.idle):
         return False
-    if _core.contents_of(last.containers) != last.contents or not have_no_grads(last.idle):
+    if any(map(_by_gradient, last.skipped)) or any(map(Updater.has_moved, last.updaters)):
         return False
-    return (
-        all(group["params"] is own for group, own in zip(groups, lists, strict=True))
-        and all(update.updater.can_take(settings[update.group]) for update in last.updates)
-        and all(own and own.is_in_place() for own in {update.set_grads for update in last.updates})
-        and not any(map(Updater.has_moved, last.updaters))
-    )
+    in_place: set[SetGrads] = set()
+    for update in last.updates:
+        if not update.updater.can_take(settings[update.group]):
+            return False
+        if update.set_grads is None:
+            if not _is_still_located(update):
+                return False
+        elif update.set_grads not in in_place:
+            if not update.set_grads.is_in_place():
+                return False
+            in_place.add(update.set_grads)
+    return True
+
+
+def _is_still_located(update: Update) -> bool:
+    for parameter, index in zip(update.parameters, update.indices, strict=True):
+        if _by_gradient(parameter) != (update.table_set, index):
+            return False
+    return update.table_set is None or _set_grads_of(update.parameters) is None
 
 
 def _by_gradient(parameter: Tensor) -> Membership | None:

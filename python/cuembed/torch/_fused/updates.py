@@ -108,7 +108,6 @@ class Updater:
                 self._selections.clear()
             bound = table_set.bound if table_set else None
             known = _core.select_tables(FRAMEWORKS, self._optimizer._bound, bound, members)
-            known.trust()
             self._selections[table_set, members] = known
         return known
 
@@ -149,6 +148,7 @@ class Update(NamedTuple):
     # In the order of `table_set`, which is None for a lone table.
     parameters: list[Tensor]
     table_set: BoundSet | None
+    indices: list[int]
     members: Members
     # What fills all their `.grad` at once, if anything does.
     set_grads: SetGrads | None

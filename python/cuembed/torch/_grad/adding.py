@@ -49,25 +49,23 @@ def enqueue(
     with _lock:
         grads = [table.grad for _, table in tables]
         known = [grad._queue for grad in grads if is_queued(grad)]
-        earlier = iter(read(known, to_add=True))
-        queues, values = [], []
-        for (index, table), grad in zip(tables, grads, strict=True):
-            if is_queued(grad):
-                queue, value = grad._queue, next(earlier)
+        # A table may come twice, if it stands under two names.
+        values = dict(zip(known, read(known, to_add=True), strict=True))
+        for index, table in tables:
+            if is_queued(grad := table.grad):
+                queue = grad._queue
             else:
                 queue = Queue(Layout(table.shape, table.dtype, table.device))
-                value = EMPTY if grad is None else _adopted(grad, queue.layout)
+                values[queue] = EMPTY if grad is None else _adopted(grad, queue.layout)
                 table.grad = QueuedGrad(queue)
             queue.ranks = ranks
             if gradients is not None:
-                if value is EMPTY:
+                if values[queue] is EMPTY:
                     queue.table_set, queue.table_index = gradients.transposed.table_set, index
-                value = added(value, Term(gradients, index), queue.layout)
-            queues.append(queue)
-            values.append(value)
-        write(queues, values)
+                values[queue] = added(values[queue], Term(gradients, index), queue.layout)
+        write(list(values), list(values.values()))
         if known and gradients is not None:
-            shrink(queues)
+            shrink(list(values))
 
 
 def _adopted(grad: Tensor, layout: Layout) -> Value:

@@ -40,12 +40,14 @@ class SharedValue:
     queue that is written by itself takes a value of its own, and ends that.
     """
 
-    __slots__ = ("indices", "is_whole", "lookups", "owner")
+    __slots__ = ("indices", "is_hidden", "is_whole", "lookups", "owner")
 
     def __init__(self, indices: Sequence[int], owner: Callable[[], Any]) -> None:
         # The tables' indices in their set, and a weak reference to their `SetGrads`.
         self.indices, self.owner = indices, owner
         self.is_whole = True
+        # Whether `.grad` is None for the tables that still share it. See hiding.py.
+        self.is_hidden = False
         self.lookups: tuple[Gradients, ...] = ()
 
     def as_one_lookup(self) -> Gradients | None:

@@ -14,15 +14,20 @@ from typing import Any
 from torch import Tensor
 
 from ... import _core
+from .. import _private
 from .._lookup.accumulation import shrunk
 from .._lookup.gradients import Gradients, is_capturing
 from .._tables.sets import BoundSet
 from .adding import enqueue, lock
+from .hiding import GRAD, allow_hiding
 from .queue import Queue, SharedValue, scale
 from .tensor import QueuedGrad
 from .values import Layout
 
-_GRAD: Any = Tensor.grad
+# With fewer tables, clearing and setting each `.grad` takes too little time to matter.
+_LEAST_HIDDEN_TABLES = 32
+
+_live: "weakref.WeakValueDictionary[int, SetGrads]" = weakref.WeakValueDictionary()
 
 
 class SetGrads:
@@ -31,50 +36,91 @@ class SetGrads:
     def __init__(self, table_set: BoundSet, tables: Sequence[tuple[int, Tensor]]) -> None:
         self._table_set, self._tables = table_set, tables
         self.parameters = tuple(table for _, table in tables)
-        self._nothing = (None,) * len(tables)
+        self.ids = frozenset(map(id, self.parameters))
         self._let_go()
-
-    def _let_go(self) -> None:
-        """Leaves the present gradients to whoever holds them."""
-        self.shared = SharedValue([index for index, _ in self._tables], weakref.ref(self))
-        # The last table's gradient is not among these. It is new in each step and held only weakly,
-        # so that its end tells when `model.zero_grad()` has gone through the tables.
-        self._kept: tuple[QueuedGrad, ...] = ()
-        self._kept_queues: tuple[Queue, ...] = ()
-        self._last: Callable[[], QueuedGrad | None] = lambda: None
-        self._last_queue: Callable[[], Queue | None] = lambda: None
+        _live[id(self)] = self
 
     def enqueue(self, gradients: Gradients) -> None:
         with lock():
-            if _core.attributes_are(self.parameters, _GRAD, self._nothing):
+            shared = self.shared
+            if self._is_all_hidden():
+                shared.lookups, shared.is_hidden = (gradients,), False
+                return
+            self.withdraw()
+            if have_no_grads(self.parameters):
                 self._begin(gradients)
             elif self.is_in_place():
-                self.shared.lookups += (gradients,)
-                if (total := shrunk(self.shared.lookups)) is not None:
-                    self.shared.lookups = (total,)
+                shared.lookups += (gradients,)
+                if (total := shrunk(shared.lookups)) is not None:
+                    shared.lookups = (total,)
             else:
                 enqueue(self._tables, gradients)
 
     def is_in_place(self) -> bool:
         """Whether each table's `.grad` is its part of `shared`."""
-        last = self._last()
-        if last is None or not self.shared.is_whole or is_capturing(last):
+        last, shared = self._last(), self.shared
+        if last is None or shared.is_hidden or not shared.is_whole or is_capturing(last):
             return False
-        return _core.attributes_are(self.parameters, _GRAD, (*self._kept, last))
+        return _core.attributes_are(self.parameters, GRAD, (*self._kept, last))
+
+    def hide(self) -> bool:
+        """Makes each `.grad` read as None, and returns whether that was possible."""
+        with lock():
+            if self._is_all_hidden():
+                return True
+            if len(self.parameters) < _LEAST_HIDDEN_TABLES or not self.is_in_place():
+                return False
+            if not self._are_held(by_tables=1) or not self._has_only_its_table():
+                return False
+            allow_hiding()
+            self.shared.lookups, self.shared.is_hidden = (), True
+            return True
+
+    def withdraw(self) -> None:
+        """Really clears the hidden gradients, before something else may add to them."""
+        with lock():
+            if self.shared.is_hidden:
+                clear_grads(tuple(table for table in self.parameters if table.grad is None))
+                self.shared.is_hidden = False
+                if not self.shared.is_whole:
+                    self._let_go()
 
     def release(self) -> None:
-        """Frees the lookups if nothing else holds one of the gradients."""
+        """Frees the lookups if nothing holds one of the gradients any longer."""
         with lock():
+            if self.shared.is_hidden:
+                return
             if not self.shared.is_whole:
                 self._let_go()
-            # A queue is held by its tensor too, and by any view of that.
-            elif (
-                self.shared.lookups
-                and self._last_queue() is None
-                and _core.most_references(self._kept) <= 1
-                and _core.most_references(self._kept_queues) <= 2
-            ):
+            elif self.shared.lookups and self._last_queue() is None and self._are_held(by_tables=0):
                 self.shared.lookups = ()
+
+    def _is_all_hidden(self) -> bool:
+        if not self.shared.is_hidden or not self.shared.is_whole:
+            return False
+        # No one else can have got a hidden gradient, so one that was replaced has lost a holder.
+        return self._last() is not None and self._are_held(by_tables=1)
+
+    def _are_held(self, by_tables: int) -> bool:
+        """Whether Python holds the kept gradients only here. A view would hold a queue."""
+        return _core.references_are(self._kept, 1 + by_tables) and _core.references_are(
+            self._kept_queues, 2
+        )
+
+    def _has_only_its_table(self) -> bool:
+        """The same for the last gradient, and whether no other tensor has one for its `.grad`."""
+        is_last_free = _core.references_are((self._last(), self._last_queue()), 2)
+        return is_last_free and max(map(_private.use_count, (*self._kept, self._last()))) == 2
+
+    def _let_go(self) -> None:
+        """Leaves the present gradients to whoever holds them."""
+        self.shared = SharedValue([index for index, _ in self._tables], weakref.ref(self))
+        # The last table's gradient is not among these. It is held only weakly, so that its end
+        # tells when `model.zero_grad()` has gone through the tables.
+        self._kept: tuple[QueuedGrad, ...] = ()
+        self._kept_queues: tuple[Queue, ...] = ()
+        self._last: Callable[[], QueuedGrad | None] = lambda: None
+        self._last_queue: Callable[[], Queue | None] = lambda: None
 
     def _begin(self, gradients: Gradients) -> None:
         self.release()
@@ -87,7 +133,7 @@ class SetGrads:
         self._last = weakref.ref(last)
         self._last_queue = weakref.ref(last._queue, partial(_release, self.shared.owner))
         self.shared.lookups = (gradients,)
-        _core.set_attributes(self.parameters, _GRAD, (*self._kept, last))
+        _core.set_attributes(self.parameters, GRAD, (*self._kept, last))
 
     def _new_grad(self, indexed: tuple[int, Tensor]) -> QueuedGrad:
         index, table = indexed
@@ -103,12 +149,21 @@ def _release(owner: Callable[[], SetGrads | None], _: object) -> None:
         grads.release()
 
 
+def live_set_grads() -> list[SetGrads]:
+    return [own for ref in _live.valuerefs() if (own := ref()) is not None]
+
+
+def withdraw_all() -> None:
+    for own in live_set_grads():
+        own.withdraw()
+
+
 def clear_grads(parameters: tuple[Tensor, ...]) -> None:
-    _core.set_attributes(parameters, _GRAD, (None,) * len(parameters))
+    _core.set_attributes(parameters, GRAD, (None,) * len(parameters))
 
 
 def have_no_grads(parameters: tuple[Tensor, ...]) -> bool:
-    return _core.attributes_are(parameters, _GRAD, (None,) * len(parameters))
+    return _core.attributes_are(parameters, GRAD, (None,) * len(parameters))
 
 
 def split_shared(grads: Sequence[Any]) -> tuple[list[SharedValue], list[Any]]:

@@ -3,6 +3,7 @@
 The bindings take a lone table or a table set in the same call, so these go to them directly.
 """
 
+import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -13,7 +14,7 @@ from ... import _core
 from ..._arguments import OPEN_END, dtype_name
 from ..._frameworks import FRAMEWORKS
 from ..._ops.transpose import Transposed, transpose
-from .._tables.cached import bound_table
+from .._tables.cached import CachedWeight, bound_table
 from .._tables.sets import BoundSet, bind
 
 
@@ -74,6 +75,11 @@ class TransposedLookup(NamedTuple):
         return self.table_set.num_rows if self.table_set else [self.t.num_rows]
 
 
+# These take all the fields as one tuple. Unlike the classes themselves, they run no Python code.
+new_lookup = functools.partial(tuple.__new__, Lookup)
+_new_transposed = functools.partial(tuple.__new__, TransposedLookup)
+
+
 def look_up(
     tables: Sequence[Tensor],
     lookup: Lookup,
@@ -81,8 +87,12 @@ def look_up(
     out_dtype: torch.dtype | None = None,
 ) -> tuple[Tensor, TransposedLookup | None]:
     indices, _, weights, mode, padding_idx, by_freq, _, features, _, nan = lookup
-    table_set = None if features is None else bind(tables, features, mode)
-    source = table_set.bound if table_set else bound_table(tables[0])
+    table_set = None
+    source: Any = tables[0]
+    if features is not None:
+        source = (table_set := bind(tables, features, mode)).bound
+    elif type(source) is CachedWeight:
+        source = bound_table(source)
     skipped = None if mode == "concat" else padding_idx
     # One call makes both results, unless the transpose has other entries than the lookup.
     at_once = with_transpose and not by_freq and skipped is padding_idx
@@ -91,8 +101,8 @@ def look_up(
     batch = lookup.batch(mode, weights, skipped, nan)
     result = _core.forward(FRAMEWORKS, source, batch, None, dtype, None, at_once, None)
     if at_once:
-        facts = indices.numel(), weights is not None, table_set, None, "max" in mode
-        return result[0], TransposedLookup(Transposed(result[1]), *facts)
+        facts = indices.numel(), weights is not None, table_set, None, "max" in mode, None
+        return result[0], _new_transposed((Transposed(result[1]), *facts))
     return result, transpose_lookup(tables, tables[0].shape[0], lookup) if with_transpose else None
 
 

@@ -27,7 +27,7 @@ def announce_table_leaves(module: object) -> None:
 
 
 class Changes:
-    """Counts the changes, in any model, of a bag's settings and of the fused optimizers' tables.
+    """Counts the changes, in any model, of a bag's settings, a table's hooks or its optimizer.
 
     They are rare, so what depends on them compares this one number and not every table.
     """

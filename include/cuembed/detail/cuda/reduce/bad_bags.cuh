@@ -21,18 +21,29 @@ __device__ inline void fill_with_nan(const OutMatrix& m, int member, int count) 
 /// `await_forward()`.
 template <class Job, class Await>
 __device__ void search_and_fill(const Job& job, const Await& await_forward) {
-  const GridStride grid = grid_stride();
-  const std::int64_t nnz = job.bags().nnz;
-  bool has_bad_index = false;
+  // A block takes adjacent entries, which belong to few tables. Comparing an index with the rows of
+  // the smallest of those is far quicker than finding its own table.
+  const std::int64_t share = ceil_div<std::int64_t>(job.bags().nnz, gridDim.x);
+  const std::int64_t first = share * blockIdx.x;
+  const std::int64_t end = smaller<std::int64_t>(first + share, job.bags().nnz);
+  const std::uint64_t safe =
+      first < end ? job.safe_rows(static_cast<std::int32_t>(first), static_cast<std::int32_t>(end))
+                  : 0;
+  const auto is_suspect = [&](std::int64_t i) {
+    return static_cast<std::uint64_t>(job.bags().indices[i]) >= safe;
+  };
+  bool has_suspect = false;
 #pragma unroll 4
-  for (std::int64_t i = grid.first; i < nnz; i += grid.step) {
-    has_bad_index |= job.spoiled_by(static_cast<std::int32_t>(i)).rows != 0;
+  for (std::int64_t i = first + threadIdx.x; i < end; i += blockDim.x) has_suspect |= is_suspect(i);
+  bool has_bad_index = false;
+  for (std::int64_t i = first + threadIdx.x; has_suspect && i < end; i += blockDim.x) {
+    has_bad_index |= is_suspect(i) && job.spoiled_by(static_cast<std::int32_t>(i)).rows != 0;
   }
   const bool has_bad_cut = __syncthreads_or(check_bags(job.bags(), Reporter{}) ? 1 : 0) != 0;
   await_forward();
   // With a bad offset or bag id, no bag can be trusted.
   if (has_bad_cut) return fill_with_nan(job.out, threadIdx.x, blockDim.x);
-  for (std::int64_t i = grid.first; has_bad_index && i < nnz; i += grid.step) {
+  for (std::int64_t i = first + threadIdx.x; has_bad_index && i < end; i += blockDim.x) {
     fill_with_nan(job.spoiled_by(static_cast<std::int32_t>(i)), 0, 1);
   }
 }

@@ -106,7 +106,12 @@ struct ChunkWalker {
     for (; quads > 0; quads -= quads_in_flight, next += quads_in_flight) {
       if constexpr (decltype(job.sink)::may_update) {
         if (job.sink.is_fast != 0 && __any_sync(all_lanes, names_any(next->ends))) {
-          update_quad(*next, head);
+          // Each kind of load has its own copy of the code. Otherwise both are issued, with
+          // opposite predicates, and the second waits for the first and holds up the gradients'
+          // loads.
+          const bool is_once = sizeof(Loaded) == 16 * quad_items &&
+                               FastUpdate<Job, quad_items>::use_of_rows() == Use::once;
+          is_once ? update_quad(*next, head, Use::once) : update_quad(*next, head, Use::again);
           continue;
         }
       }
@@ -143,11 +148,13 @@ struct ChunkWalker {
     state = zeros_if(is_end, state);
   }
 
-  __device__ __forceinline__ void update_quad(const Staged& quad, std::uint32_t& head) {
+  __device__ __forceinline__ void update_quad(const Staged& quad, std::uint32_t& head, Use use) {
     static_assert(quads_in_flight == 1);
     const QuadRows ends = quad.ends;
-    FastUpdate<Job, quad_items> update(ends, columns.column);
+    FastUpdate<Job, quad_items> update(ends, columns.column, use);
     const Loaded loaded = quad.template load<N>(job.source, columns.column);
+    // This keeps the compiler from moving the rows' loads behind the first use of a gradient.
+    __syncwarp();
     const auto tags = quad.tags;
     vec<State, quad_items> sums;
     QuadRows finished = QuadRows::filled(no_segment);
@@ -188,7 +195,7 @@ struct ChunkWalker {
     // With narrower loads, the registers that the fast update takes cost more than it gains.
     if constexpr (decltype(job.sink)::may_update && sizeof(Loaded) == 16 * quad_items) {
       if (job.sink.is_fast != 0 && !job.sink.sink.has_row_state()) {
-        return FastUpdate<Job, 1>({segment}, columns.column)
+        return FastUpdate<Job, 1>({segment}, columns.column, FastUpdate<Job, 1>::use_of_rows())
             .update({segment}, columns.active, {whole});
       }
     }

@@ -87,11 +87,14 @@ class FastUpdate {
   using Real = Wide<T>;
   using Rows = vec<std::uint32_t, count>;
 
-  __device__ __forceinline__ FastUpdate(const Rows& rows, int column) : column_(column) {
+  /// The rows should not evict the gradient from the L2 cache. But a store to only some of a sector
+  /// needs that sector to stay there.
+  __device__ static Use use_of_rows() {
+    return Job::own().sink.fast.pitch % sector_bytes == 0 ? Use::once : Use::again;
+  }
+
+  __device__ __forceinline__ FastUpdate(const Rows& rows, int column, Use use) : column_(column) {
     const bool has_row_state = sink().has_row_state();
-    // The rows should not evict the gradient from the L2 cache. But a store to only some of a
-    // sector needs that sector to stay there.
-    const Use use = Job::own().sink.fast.pitch % sector_bytes == 0 ? Use::once : Use::again;
     CUEMBED_UNROLL
     for (int i = 0; i < count; ++i) {
       weights_[i] = load_words<N>(address(rows[i]), rows[i] != no_segment, use);

@@ -137,7 +137,7 @@ __device__ __forceinline__ vec<T, N> load_words(const T* address, bool wanted, U
   Word<vec<T, N>> word{};
   const auto* const source = in_global(reinterpret_cast<const Word<vec<T, N>>*>(address));
   if (wanted && use == Use::once) word = __ldcs(source);
-  if (wanted && use == Use::again) word = *source;
+  if (wanted && use == Use::again) word = __ldca(source);
   return bit_cast<vec<T, N>>(word);
 }
 
