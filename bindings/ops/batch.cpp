@@ -93,12 +93,17 @@ Bags Batch::read_layout(Call& call, const BatchArguments& given) {
 
 Shape Batch::leading_shape() const {
   const bool is_set = features_ > 0;
-  if (is_set && mode_ == Mode::concat) return {bags_.nnz()};
-  if (offsets_or_ids_ || (is_set && indices_.ndim() == 2))
-    return {bags_.batch() / bags_per_sample()};
-  Shape shape = indices_.shape();
-  if (is_set) shape.erase(shape.begin());
-  if (mode_ != Mode::concat) shape.pop_back();
+  Shape shape;
+  // This leaves room for the output's last axis.
+  shape.reserve(indices_.ndim() + 1);
+  if (is_set && mode_ == Mode::concat) {
+    shape.push_back(bags_.nnz());
+  } else if (offsets_or_ids_ || (is_set && indices_.ndim() == 2)) {
+    shape.push_back(bags_.batch() / bags_per_sample());
+  } else {
+    const int end = mode_ == Mode::concat ? indices_.ndim() : indices_.ndim() - 1;
+    for (int axis = is_set ? 1 : 0; axis < end; ++axis) shape.push_back(indices_.extent(axis));
+  }
   return shape;
 }
 

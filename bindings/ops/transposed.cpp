@@ -61,7 +61,9 @@ void BoundTransposed::check_made_for_lone_table(const Call& call) const {
 
 void BoundTransposed::check_gradient(const Call& call, const Array& gradient,
                                      std::int64_t output_width) const {
-  Shape expected = leading_shape;
+  Shape expected;
+  expected.reserve(leading_shape.size() + 1);
+  expected = leading_shape;
   expected.push_back(output_width);
   check_shape(call, "grad_output", gradient, expected);
 }

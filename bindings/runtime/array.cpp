@@ -197,15 +197,15 @@ bool Array::is_aligned() const {
 /// The one stride that walks the first `axes` axes in order, if there is one.
 std::optional<std::int64_t> Array::even_step(int axes, std::int64_t otherwise) const {
   if (tensor_.strides == nullptr || size() == 0) return otherwise;
-  std::optional<std::int64_t> step;
+  std::int64_t step = otherwise;
   std::int64_t walked = 1;
   for (int axis = axes - 1; axis >= 0; --axis) {
     if (extent(axis) == 1) continue;
-    if (!step) step = steps()[axis];
-    if (steps()[axis] != *step * walked) return {};
+    if (walked == 1) step = steps()[axis];
+    if (steps()[axis] != step * walked) return {};
     walked *= extent(axis);
   }
-  return step.value_or(otherwise);
+  return step;
 }
 
 bool Array::is_contiguous() const { return even_step(ndim(), 1) == 1; }

@@ -40,14 +40,18 @@ class DirectCalls {
     // PyTorch can take another device for the current one than CUDA does.
     const bool has_choice = device.on_gpu() && gpu::device_count() > 1;
     if (has_choice && nb::cast<int>(current_gpu_()) != device.gpu) return {};
-    Shape strides(shape.size(), 1);
-    for (std::size_t axis = shape.size(); axis > 1; --axis) {
-      const std::int64_t extent = std::max<std::int64_t>(shape[axis - 1], 1);
-      if (strides[axis - 1] > INT64_MAX / extent) return {};
-      strides[axis - 2] = strides[axis - 1] * extent;
+    const auto count = static_cast<Py_ssize_t>(shape.size());
+    const nb::object strides = nb::steal(PyTuple_New(count));
+    if (!strides.is_valid()) throw nb::python_error();
+    std::int64_t stride = 1;
+    for (Py_ssize_t axis = count - 1; axis >= 0; --axis) {
+      PyTuple_SetItem(strides.ptr(), axis, nb::int_(stride).release().ptr());
+      const std::int64_t extent = std::max<std::int64_t>(shape[axis], 1);
+      if (axis == 0) break;
+      if (stride > INT64_MAX / extent) return {};
+      stride *= extent;
     }
-    return (device.on_gpu() ? empty_on_gpu_ : empty_on_cpu_)(to_tuple(shape), to_tuple(strides),
-                                                             dtype);
+    return (device.on_gpu() ? empty_on_gpu_ : empty_on_cpu_)(to_tuple(shape), strides, dtype);
   }
 
  private:

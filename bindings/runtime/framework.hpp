@@ -43,8 +43,14 @@ struct Framework {
   static const Framework& of(nb::handle frameworks, nb::handle object) {
     // Never destroyed, and it keeps its types alive: another could take the address of one.
     static auto* known = new std::unordered_map<PyObject*, Framework>;
+    // A call asks several times, nearly always for one type. The GIL guards this.
+    static const std::pair<PyObject* const, Framework>* last = nullptr;
     const nb::handle type = object.type();
-    if (const auto found = known->find(type.ptr()); found != known->end()) return found->second;
+    if (last != nullptr && last->first == type.ptr()) return last->second;
+    if (const auto found = known->find(type.ptr()); found != known->end()) {
+      last = &*found;
+      return found->second;
+    }
     const Framework described = describe(type, nb::tuple(nb::object(frameworks[type])));
     return known->emplace(type.inc_ref().ptr(), described).first->second;
   }

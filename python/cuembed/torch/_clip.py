@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_compiling
 
 from ._grad import QueuedGrad
 from ._grad.operations import reduced
@@ -38,7 +39,7 @@ def clip_grad_norm_(
     given = [parameters] if isinstance(parameters, Tensor) else list(parameters)
     order = float(norm_type)
     with torch.no_grad():
-        sets, norms = _norms_of_sets(given) if order == 2 else ([], [])
+        sets, norms = _norms_of_sets(given) if order == 2 and not is_compiling() else ([], [])
     shards: dict[Any, list[Tensor]] = {}
     others: list[Tensor] = []
     for parameter in _without(given, sets):

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.autograd import Function
 
+from .. import _private
 from .._grad.set_grads import SetGrads
 from .._lookup.calls import Lookup
 from .._tables.attached import Changes
@@ -64,7 +65,9 @@ class CuembedFusedLookup(Function):
         ctx.request = None
         return forward(ctx, steps, steps.tables, lookup, ctx.needs_input_grad[3], steps.needed)
 
+    # A compiled function that calls `backward()` would otherwise trace this too.
     @staticmethod
+    @_private.disable_dynamo
     def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
         steps, needs_weights = ctx.steps, ctx.needs_input_grad[3]
         is_usual = (
