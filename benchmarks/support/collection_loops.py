@@ -39,6 +39,7 @@ class Model:
         self.keys = [f"t{number}" for number in range(len(self.works))]
         tables = {key: work.table for key, work in zip(self.keys, self.works, strict=True)}
         self.module = cuembed.torch.EmbeddingBagCollection(tables, mode="sum")
+        self._served = cuembed.torch.EmbeddingBagCollection(tables, mode="sum").eval()
         self.batch = keyed_bags(self.keys, self.works)
         self.grad_output = torch.cat([work.grad_output for work in self.works], dim=1)
         self.optimizer = cuembed.torch.optim.RowwiseAdagrad(self.module.parameters(), LR, eps=EPS)
@@ -52,8 +53,8 @@ class Model:
         return self.module(self.batch).values()
 
     def infer(self) -> Tensor:
-        with torch.inference_mode():
-            return self.look_up()
+        with torch.no_grad():
+            return self._served(self.batch).values()
 
     def train(self, look_up: Callable[[], Tensor] | None = None, then: Work = lambda: None) -> None:
         self.optimizer.zero_grad()
@@ -142,7 +143,7 @@ def fbgemm_loops(model: Model) -> dict[str, Work]:
     for own, work in zip(module.split_embedding_weights(), model.works, strict=True):
         own.copy_(work.table)
     look_up = partial(module, model.batch.values(), model.batch.offsets())
-    infer = torch.inference_mode()(lambda: look_up())
+    infer = torch.no_grad()(lambda: look_up())
     check_values("FBGEMM's output", look_up().detach(), model.infer().double(), is_peer=True)
     return {
         "FBGEMM training": lambda: look_up().backward(model.grad_output),

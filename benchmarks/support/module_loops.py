@@ -46,7 +46,7 @@ def _train(call: Callable[..., Tensor], table: Tensor, inputs: Any, grad_output:
 
 
 def _infer(module: nn.Module, inputs: Any) -> Tensor:
-    with torch.inference_mode():
+    with torch.no_grad():
         return module(*inputs)
 
 
