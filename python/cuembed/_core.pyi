@@ -110,7 +110,7 @@ def lone_table(frameworks: _Frameworks, operation: str, table: object, /) -> Tab
 def table_set(
     frameworks: _Frameworks,
     labelled_tables: list[tuple[str, object]],
-    features: list[tuple[int, object]],
+    features: Sequence[tuple[int, object]],
     stream: int | None,
     /,
 ) -> Tables: ...

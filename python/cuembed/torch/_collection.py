@@ -99,7 +99,8 @@ class EmbeddingBagCollection(BagCollection):
         return self._without_plan(features)
 
     def _eagerly(self, features: Any) -> KeyedEmbeddings:
-        attributes, bags = vars(self), self._modules["embedding_bags"]._modules
+        attributes: Any = vars(self)
+        bags = self._modules["embedding_bags"]._modules
         plan = attributes.get("_plan")
         if not isinstance(plan, SetPlan) or not plan.holds(bags, self.training):
             plan = attributes["_plan"] = self._new_plan(attributes.pop("_plan", None))

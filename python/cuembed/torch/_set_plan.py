@@ -16,7 +16,7 @@ from .. import _core
 from ._autograd.dispatch import is_inference, is_plain, run, run_directly
 from ._autograd.fused_set import FusedSet
 from ._lookup.calls import Lookup, look_up
-from ._lookup.features import in_order, key_numbers, unpack
+from ._lookup.features import key_numbers, read_batch, unpack
 from ._lookup.gradients import is_capturing
 from ._tables.attached import Attachment, Changes, when_table_leaves
 from ._tables.fused import fused_of
@@ -29,6 +29,8 @@ _MOST_KEY_ORDERS = 16
 
 
 class SetPlan(Attachment):
+    _fused: FusedSet | None = None
+
     def __init__(
         self, collection: Any, bags: Mapping[str, Any], table_set: BoundSet, earlier: object
     ) -> None:
@@ -46,10 +48,18 @@ class SetPlan(Attachment):
         self.widths = [self._tables[table].shape[1] for table in table_set.features]
         self._by_keys: dict[tuple[str, ...], BoundSet] = {}
         self._requires_grad: tuple[bool, ...] = ()
-        self._fused: FusedSet | None = None
         # Switching between train() and eval() makes a new plan, but can keep these.
         if isinstance(earlier, SetPlan) and earlier._is_for(table_set, self._tables):
-            self._by_keys, self._fused = earlier._by_keys, earlier._fused
+            self._by_keys, self._fused, earlier._fused = earlier._by_keys, earlier._fused, None
+
+    def __del__(self) -> None:
+        # The tables may be about to move, and an old graph can keep the `FusedSet` alive.
+        self._replace_fused(None)
+
+    def _replace_fused(self, fused: FusedSet | None) -> None:
+        if self._fused is not None:
+            self._fused.grads.withdraw()
+        self._fused = fused
 
     def holds(self, bags: Mapping[str, Any], training: bool) -> bool:
         return (
@@ -66,9 +76,7 @@ class SetPlan(Attachment):
         table_set = own if keys == self._features else self._set_for(keys, indices)
         if table_set is None:
             table_set = own
-            indices, offsets, weights, is_partial = in_order(
-                NAME, self._features, keys, indices, offsets, weights
-            )
+            indices, offsets, weights, is_partial = read_batch(NAME, self._features, features)
         options = self._sparse, table_set, is_partial, is_inference(self._training)
         lookup = Lookup(indices, offsets, weights, own.modes, None, False, *options)
         if not is_plain(indices):
@@ -110,9 +118,9 @@ class SetPlan(Attachment):
         trained = [table for table in self._tables if table.requires_grad]
         # A table that stands under two names gets two gradients, which autograd adds up.
         if not trained or not all(map(fused_of, trained)) or len(set(trained)) != len(trained):
-            self._fused = None
+            self._replace_fused(None)
         elif self._fused is None or self._fused.needed != needed:
-            self._fused = FusedSet(self._table_set, self._tables, needed)
+            self._replace_fused(FusedSet(self._table_set, self._tables, needed))
 
 
 def _forget_plan(collection: Callable[[], object], _: object) -> None:

@@ -335,6 +335,7 @@ AFTER_ZERO_GRAD = {
 def test_after_zero_grad_the_tables_have_no_gradient(pytorch, action, then_looks_up):
     twins, batch = Twins(pytorch.device), keyed_bags(pytorch.device)
     twins.step(batch)
+    old_graph = loss(twins.ours, batch)
 
     def run(model, optimizer):
         optimizer.zero_grad()
@@ -348,6 +349,7 @@ def test_after_zero_grad_the_tables_have_no_gradient(pytorch, action, then_looks
 
     twins.each(run)
     twins.step(batch)
+    del old_graph
     assert {type(own) for own in twins.ours.parameters()} == {nn.Parameter}
 
 

@@ -99,7 +99,7 @@ class Planner:
             for index, parameter in zip(indices, parameters, strict=True):
                 members[index] = updater.numbers[parameter]
             updater.select(table_set, tuple(members))
-            facts = table_set, indices, tuple(members), table_set and _set_grads_of(parameters)
+            facts = table_set, indices, tuple(members), _set_grads_of(parameters)
             updates.append(Update(updater, group, tables[indices[0]].position, parameters, *facts))
         return updates
 

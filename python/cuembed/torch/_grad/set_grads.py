@@ -171,9 +171,11 @@ def split_shared(grads: Sequence[Any]) -> tuple[list[SharedValue], list[Any]]:
     shares = list(map(getattr, grads, repeat("_shared"), repeat(None)))
     counts = Counter(shares)
     whole = [
-        own for own, count in counts.items() if own and own.is_whole and len(own.indices) == count
+        own
+        for own, count in counts.items()
+        if own and own.is_whole and own.lookups and len(own.indices) == count
     ]
-    if not whole or is_capturing(whole[0].lookups[0].grad_output):
+    if not whole or is_capturing(grads[shares.index(whole[0])]):
         return [], list(grads)
     others = [grad for grad, own in zip(grads, shares, strict=True) if own not in whole]
     has_repeats = len(set(map(id, grads))) - len(set(map(id, others))) != len(grads) - len(others)

@@ -48,17 +48,7 @@ def read_batch(
     caller: str, wanted: list[str], features: Any
 ) -> tuple[Tensor, Tensor, Tensor | None, bool]:
     """The wanted features' indices, offsets and weights, and whether unused indices follow."""
-    return in_order(caller, wanted, *unpack(caller, features))
-
-
-def in_order(
-    caller: str,
-    wanted: list[str],
-    keys: list[str],
-    indices: Tensor,
-    offsets: Tensor,
-    weights: Tensor | None,
-) -> tuple[Tensor, Tensor, Tensor | None, bool]:
+    keys, indices, offsets, weights = unpack(caller, features)
     if keys != wanted:
         indices, offsets, weights = _select(caller, wanted, keys, indices, offsets, weights)
     return indices, offsets, weights, len(keys) != len(wanted)

@@ -65,7 +65,7 @@ class Gradients:
     def dense(self, needed: Sequence[bool]) -> list[Tensor | None]:
         if self.transposed.unweighted is None and all(needed):
             t, table_set = self.transposed.t._bound, self.transposed.table_set
-            bound, outs = table_set and table_set.bound, (None,) * len(needed)
+            bound, outs = table_set.bound if table_set else None, (None,) * len(needed)
             return list(
                 _core.backward(FRAMEWORKS, bound, self.grad_output, t, outs, False, None, None)
             )
