@@ -5,6 +5,7 @@
 #include <array>
 #include <vector>
 
+#include "cuembed/detail/cpu/simd/prefetch.hpp"
 #include "ops/operations.hpp"
 #include "runtime/framework.hpp"
 
@@ -13,6 +14,13 @@ namespace {
 
 Py_ssize_t size_of(const nb::tuple& tuple) { return PyTuple_Size(tuple.ptr()); }
 PyObject* item(const nb::tuple& tuple, Py_ssize_t i) { return PyTuple_GetItem(tuple.ptr(), i); }
+
+/// Call this before using item i. Autograd's threads often leave a step on a core with cold caches,
+/// and a sweep would then wait for each object in turn.
+void prefetch_ahead(const nb::tuple& objects, Py_ssize_t i, Py_ssize_t count) {
+  constexpr Py_ssize_t distance = 8;
+  if (i + distance < count) detail::cpu::prefetch_line(item(objects, i + distance));
+}
 
 template <class Function>
 Function slot_of(nb::handle descriptor, int slot) {
@@ -28,6 +36,7 @@ bool attributes_are(const nb::tuple& objects, nb::handle descriptor, const nb::t
   const Py_ssize_t count = size_of(objects);
   if (count != size_of(values)) return false;
   for (Py_ssize_t i = 0; i < count; ++i) {
+    prefetch_ahead(objects, i, count);
     const nb::object value = nb::steal(get(descriptor.ptr(), item(objects, i), nullptr));
     if (!value.is_valid()) throw nb::python_error();
     if (value.ptr() != item(values, i)) return false;
@@ -49,6 +58,7 @@ void set_attributes(const nb::tuple& objects, nb::handle descriptor, const nb::t
 nb::bytes contents_of(const nb::tuple& containers) {
   std::vector<PyObject*> all;
   for (Py_ssize_t i = 0, count = size_of(containers); i < count; ++i) {
+    prefetch_ahead(containers, i, count);
     PyObject* const container = item(containers, i);
     if (PyDict_Check(container)) {
       PyObject* key = nullptr;
@@ -72,11 +82,13 @@ nb::bytes contents_of(const nb::tuple& containers) {
 /// Bytes that change with the address, shape, strides, type or device of any of the matrices. It is
 /// None unless all are matrices with a borrowed export.
 nb::object layouts_of(nb::handle frameworks, const nb::tuple& arrays) {
-  std::vector<std::array<std::int64_t, 6>> layouts(arrays.size());
+  const Py_ssize_t count = size_of(arrays);
+  std::vector<std::array<std::int64_t, 6>> layouts(count);
   const PyTypeObject* type = nullptr;
   const dlpack::ExchangeApi* api = nullptr;
-  for (std::size_t i = 0; i < layouts.size(); ++i) {
-    PyObject* const array = item(arrays, static_cast<Py_ssize_t>(i));
+  for (Py_ssize_t i = 0; i < count; ++i) {
+    prefetch_ahead(arrays, i, count);
+    PyObject* const array = item(arrays, i);
     if (Py_TYPE(array) != type) api = Framework::of(frameworks, array).api;
     type = Py_TYPE(array);
     dlpack::Tensor t{};
@@ -101,19 +113,22 @@ bool references_are(const nb::tuple& objects, Py_ssize_t each) {
   return true;
 }
 
-/// The object's attribute, or None if that has the type `kind` and the chain of attributes that
-/// `path` names leads from it to True.
-nb::object attribute_unless(nb::handle descriptor, nb::handle kind, const nb::tuple& path,
-                            nb::handle object) {
+/// Reads a tensor's `.grad` as python/cuembed/torch/_grad/hiding.py describes. `kind` is
+/// `QueuedGrad`.
+nb::object read_grad(nb::handle descriptor, nb::handle kind, nb::handle tensor) {
+  // These are never freed, since Python may be gone by then.
+  const auto name = [](const char* text) { return nb::handle(PyUnicode_InternFromString(text)); };
+  static const nb::handle queue = name("_queue"), shared = name("shared");
+  static const nb::handle is_hidden = name("is_hidden"), was_read = name("was_read");
   const auto get = slot_of<descrgetfunc>(descriptor, Py_tp_descr_get);
-  nb::object value = nb::steal(get(descriptor.ptr(), object.ptr(), nullptr));
-  if (!value.is_valid()) throw nb::python_error();
-  if (!value.type().is(kind)) return value;
-  nb::object reached = value;
-  for (Py_ssize_t i = 0, count = size_of(path); i < count && !reached.is_none(); ++i) {
-    reached = nb::getattr(reached, item(path, i));
-  }
-  return reached.ptr() == Py_True ? nb::none() : value;
+  nb::object grad = nb::steal(get(descriptor.ptr(), tensor.ptr(), nullptr));
+  if (!grad.is_valid()) throw nb::python_error();
+  if (!grad.type().is(kind)) return grad;
+  const nb::object value = nb::getattr(nb::getattr(grad, queue), shared);
+  if (value.is_none()) return grad;
+  if (nb::getattr(value, is_hidden).ptr() == Py_True) return nb::none();
+  nb::setattr(value, was_read, Py_True);
+  return grad;
 }
 
 }  // namespace
@@ -124,7 +139,7 @@ void bind_sweeps(nb::module_& module) {
   define(module, "contents_of", contents_of);
   define(module, "layouts_of", layouts_of);
   define(module, "references_are", references_are);
-  define(module, "attribute_unless", attribute_unless);
+  define(module, "read_grad", read_grad);
 }
 
 }  // namespace cuembed::python

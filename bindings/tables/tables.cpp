@@ -168,7 +168,9 @@ void BoundTables::check_updatable(const Call& call) const {
 }
 
 void BoundTables::mark_written() const {
-  for (const Group& group : groups_) group.framework.adapter.attr("mark_written")(group.objects);
+  for (const Group& group : groups_) {
+    if (!is_trusted_) group.framework.adapter.attr("mark_written")(group.objects);
+  }
   for (BoundCache* cache : caches_) cache->mark_written();
 }
 

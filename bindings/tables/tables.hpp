@@ -55,6 +55,7 @@ class BoundTables {
   /// For a caller that gave aliases which nothing else holds, so that they can neither move nor
   /// come to require grad, and whose outputs are always new. Calls then check nothing of each
   /// table.
+  /// After an update, the caller tells the framework that the tables were written.
   void trust() { is_trusted_ = description_->are_known_apart = true; }
 
   /// Checks that the tables are still what was imported, and orders `call` with their frameworks.

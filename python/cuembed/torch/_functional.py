@@ -7,13 +7,14 @@ from torch.overrides import handle_torch_function, has_torch_function_variadic
 
 from .._arguments import ONLY_STARTS
 from .._tables.cached import CachedTable
-from ._autograd.dispatch import PLAIN_TYPES, is_direct, is_plain, run, run_directly
-from ._lookup.calls import Lookup, new_lookup
+from ._autograd.dispatch import PLAIN_TYPES, is_direct, run, run_directly
+from ._lookup.calls import Lookup, new_lookup, serve
 from ._lookup.renorm import renorm, renorm_operator
 from ._private import is_intercepted, is_transformed
 from ._tables.cached import CachedWeight, as_weight
 
 _FLOAT_TYPES = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
+_USUAL_OFFSETS = (Tensor, type(None))
 
 
 def embedding(
@@ -41,19 +42,10 @@ def look_up_rows(*arguments: Any, nan_if_bad: bool = False) -> Tensor:
     """`embedding`, with `nan_if_bad`, which a module sets from its `training` flag."""
     input, weight, padding_idx, max_norm, norm_type, scale_grad_by_freq, sparse = arguments
     if padding_idx is None and max_norm is None and _is_usual(weight, input):
-        fields = (
-            input,
-            None,
-            None,
-            "concat",
-            None,
-            scale_grad_by_freq,
-            sparse,
-            None,
-            False,
-            nan_if_bad,
-        )
-        return run_directly((weight,), new_lookup(fields))
+        if not torch.is_grad_enabled():
+            return serve(weight, input, None, "concat", False, nan_if_bad)
+        usual = None, scale_grad_by_freq, sparse, None, False, nan_if_bad
+        return run_directly((weight,), new_lookup((input, None, None, "concat", *usual)))
     if has_torch_function_variadic(input, weight):
         return _overridden(embedding, look_up_rows, (input, weight), arguments, nan_if_bad)
     weight = _checked_weight("embedding", input, weight)
@@ -102,9 +94,7 @@ def look_up_bags(*arguments: Any, nan_if_bad: bool = False) -> Tensor:
     """`embedding_bag`, with `nan_if_bad`, which a module sets from its `training` flag."""
     input, weight, offsets, max_norm, norm_type, scale_grad_by_freq, mode, sparse = arguments[:8]
     weights, include_last_offset, padding_idx = arguments[8:]
-    is_usual = (
-        _is_usual(weight, input) and weights is None and (offsets is None or is_plain(offsets))
-    )
+    is_usual = _is_usual(weight, input) and weights is None and type(offsets) in _USUAL_OFFSETS
     if not is_usual:
         if has_torch_function_variadic(input, weight, offsets, weights):
             tensors = input, weight, offsets, weights
@@ -113,7 +103,8 @@ def look_up_bags(*arguments: Any, nan_if_bad: bool = False) -> Tensor:
         if is_transformed() or not is_readable(weight):
             return functional.embedding_bag(*arguments)
     is_eager = is_usual or is_direct(weight, input)
-    check_mode("embedding_bag", mode, weights is not None, scale_grad_by_freq, sparse)
+    if mode not in ("sum", "mean"):
+        check_mode("embedding_bag", mode, weights is not None, scale_grad_by_freq, sparse)
     if weights is not None and weights.shape != input.shape:
         raise ValueError(
             f"embedding_bag: per_sample_weights has shape {tuple(weights.shape)}, expected "
@@ -129,6 +120,8 @@ def look_up_bags(*arguments: Any, nan_if_bad: bool = False) -> Tensor:
         padding_idx = _padding_row("embedding_bag", padding_idx, weight)
     if max_norm is not None:
         _renorm(weight, input, max_norm, norm_type)
+    if is_usual and padding_idx is None and not torch.is_grad_enabled():
+        return serve(weight, input, offsets, mode, partial, nan_if_bad)
     options = padding_idx, scale_grad_by_freq, sparse, None, partial, nan_if_bad
     if is_usual:
         return run_directly((weight,), new_lookup((input, offsets, weights, mode, *options)))

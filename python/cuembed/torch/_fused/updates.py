@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import increment_version
 
 from ... import _core
 from ..._frameworks import FRAMEWORKS
@@ -127,7 +128,12 @@ class Updater:
         if (one := _only_lookup(update)) is not None:
             tables = self.select(one.transposed.table_set, update.members)
             _core.step(FRAMEWORKS, bound, tables, one.grad_output, one.transposed.t._bound, None)
-            return
+        else:
+            self._apply(update, divisor)
+        increment_version(update.parameters)
+
+    def _apply(self, update: "Update", divisor: Tensor | None) -> None:
+        bound = self._optimizer._bound
         grads = [parameter.grad for parameter in update.parameters]
         values = iter(read([grad._queue for grad in grads if is_queued(grad)]))
         each = [

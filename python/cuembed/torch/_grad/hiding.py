@@ -4,6 +4,9 @@ PyTorch takes a third of a microsecond to set and clear one `.grad`, which for a
 a third of the step. Only a class can change how an attribute is read, and tables must stay plain
 parameters. So the first time that this is needed, `Parameter.grad` becomes a property. It differs
 from PyTorch's own only for a hidden gradient. Code that bypasses it finds a gradient of zeros.
+
+The property also notes in the `SharedValue` when it hands out one of its gradients. Until then no
+one else can hold one, which makes it much quicker to check that all are still in place.
 """
 
 from functools import cache, partial
@@ -21,6 +24,6 @@ GRAD: Any = Tensor.grad
 
 @cache
 def allow_hiding() -> None:
-    read = partial(_core.attribute_unless, GRAD, QueuedGrad, ("_queue", "shared", "is_hidden"))
+    read = partial(_core.read_grad, GRAD, QueuedGrad)
     for kind in (nn.Parameter, CachedWeight):
-        kind.grad = property(read, GRAD.__set__, GRAD.__delete__, GRAD.__doc__)
+        kind.grad = kind._grad = property(read, GRAD.__set__, GRAD.__delete__, GRAD.__doc__)

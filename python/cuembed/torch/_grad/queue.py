@@ -40,7 +40,7 @@ class SharedValue:
     queue that is written by itself takes a value of its own, and ends that.
     """
 
-    __slots__ = ("indices", "is_hidden", "is_whole", "lookups", "owner")
+    __slots__ = ("indices", "is_hidden", "is_whole", "lookups", "owner", "was_read")
 
     def __init__(self, indices: Sequence[int], owner: Callable[[], Any]) -> None:
         # The tables' indices in their set, and a weak reference to their `SetGrads`.
@@ -48,6 +48,8 @@ class SharedValue:
         self.is_whole = True
         # Whether `.grad` is None for the tables that still share it. See hiding.py.
         self.is_hidden = False
+        # False only if no one has been given one of the gradients since they were last hidden.
+        self.was_read = True
         self.lookups: tuple[Gradients, ...] = ()
 
     def as_one_lookup(self) -> Gradients | None:

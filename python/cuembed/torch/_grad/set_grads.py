@@ -61,7 +61,9 @@ class SetGrads:
         last, shared = self._last(), self.shared
         if last is None or shared.is_hidden or not shared.is_whole or is_capturing(last):
             return False
-        return _core.attributes_are(self.parameters, GRAD, (*self._kept, last))
+        return self._is_untouched() or _core.attributes_are(
+            self.parameters, GRAD, (*self._kept, last)
+        )
 
     def hide(self) -> bool:
         """Makes each `.grad` read as None, and returns whether that was possible."""
@@ -70,10 +72,10 @@ class SetGrads:
                 return True
             if len(self.parameters) < _LEAST_HIDDEN_TABLES or not self.is_in_place():
                 return False
-            if not self._are_held(by_tables=1) or not self._has_only_its_table():
+            if self.shared.was_read and not self._are_held_only_by_tables():
                 return False
             allow_hiding()
-            self.shared.lookups, self.shared.is_hidden = (), True
+            self.shared.lookups, self.shared.is_hidden, self.shared.was_read = (), True, False
             return True
 
     def withdraw(self) -> None:
@@ -81,7 +83,7 @@ class SetGrads:
         with lock():
             if self.shared.is_hidden:
                 clear_grads(tuple(table for table in self.parameters if table.grad is None))
-                self.shared.is_hidden = False
+                self.shared.is_hidden, self.shared.was_read = False, True
                 if not self.shared.is_whole:
                     self._let_go()
 
@@ -96,10 +98,12 @@ class SetGrads:
                 self.shared.lookups = ()
 
     def _is_all_hidden(self) -> bool:
-        if not self.shared.is_hidden or not self.shared.is_whole:
-            return False
-        # No one else can have got a hidden gradient, so one that was replaced has lost a holder.
-        return self._last() is not None and self._are_held(by_tables=1)
+        return self.shared.is_hidden and self.shared.is_whole and self._is_untouched()
+
+    def _is_untouched(self) -> bool:
+        """If no one was given a gradient, one that was replaced has lost one of two holders."""
+        is_unread = not self.shared.was_read and self._last() is not None
+        return is_unread and _core.references_are(self._kept, 2)
 
     def _are_held(self, by_tables: int) -> bool:
         """Whether Python holds the kept gradients only here. A view would hold a queue."""
@@ -107,10 +111,11 @@ class SetGrads:
             self._kept_queues, 2
         )
 
-    def _has_only_its_table(self) -> bool:
-        """The same for the last gradient, and whether no other tensor has one for its `.grad`."""
-        is_last_free = _core.references_are((self._last(), self._last_queue()), 2)
-        return is_last_free and max(map(_private.use_count, (*self._kept, self._last()))) == 2
+    def _are_held_only_by_tables(self) -> bool:
+        """A second tensor that has one for its `.grad` shows only in PyTorch's own count."""
+        if not self._are_held(1) or not _core.references_are((self._last(), self._last_queue()), 2):
+            return False
+        return max(map(_private.use_count, (*self._kept, self._last()))) == 2
 
     def _let_go(self) -> None:
         """Leaves the present gradients to whoever holds them."""
@@ -132,7 +137,7 @@ class SetGrads:
         last = self._new_grad(self._tables[-1])
         self._last = weakref.ref(last)
         self._last_queue = weakref.ref(last._queue, partial(_release, self.shared.owner))
-        self.shared.lookups = (gradients,)
+        self.shared.lookups, self.shared.was_read = (gradients,), True
         _core.set_attributes(self.parameters, GRAD, (*self._kept, last))
 
     def _new_grad(self, indexed: tuple[int, Tensor]) -> QueuedGrad:

@@ -106,6 +106,21 @@ def look_up(
     return result, transpose_lookup(tables, tables[0].shape[0], lookup) if with_transpose else None
 
 
+def serve(
+    table: Tensor,
+    indices: Tensor,
+    offsets: Tensor | None,
+    mode: str,
+    partial: Any,
+    nan_if_bad: bool,
+) -> Tensor:
+    """`look_up` without grad, padding or weights, in a plain table, where each call counts."""
+    nan = nan_if_bad or torch.is_inference_mode_enabled()
+    partial = OPEN_END if partial is True else partial
+    batch = indices, offsets, mode, None, None, None, None, partial, nan
+    return _core.forward(FRAMEWORKS, table, batch, None, None, None, False, None)
+
+
 def transpose_lookup(tables: Sequence[Tensor], num_rows: int, lookup: Lookup) -> Any:
     """`num_rows` is a lone table's. Only mode "max", and a set that is not bound, need `tables`."""
     indices, _, weights, mode, padding_idx, by_freq, _, features, _, _ = lookup

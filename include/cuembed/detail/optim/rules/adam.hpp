@@ -46,7 +46,11 @@ struct Adam {
     CUEMBED_HD void operator()(Real& w, Real g, Real* state) const {
       state[0] += mean_gain * (g - state[0]);
       state[1] += square_gain * (g * g - state[1]);
-      w = detail::scaled_minus(kept, w, rate * detail::over_root(state[0], state[1], eps));
+      const Real direction = detail::over_root(state[0], state[1], eps);
+      // These two are the same formula. On a GPU each rounds another of its products, and a saved
+      // run resumes with the same bits only if each type keeps its own.
+      w = std::is_same_v<Real, double> ? detail::scaled_minus(-rate, direction, -(kept * w))
+                                       : detail::scaled_minus(kept, w, rate * direction);
     }
   };
 };
