@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <numeric>
+#include <optional>
 
 #include "cuembed/table_set.hpp"
 #include "ops/operations.hpp"
@@ -46,7 +47,7 @@ nb::list shapes_of(const BoundTables& tables) {
 }  // namespace
 
 BoundTables::BoundTables(Call& call, nb::handle table) {
-  description_.emplace(add(call, "table", table));
+  description_ = std::make_unique<detail::Tables>(add(call, "table", table));
 }
 
 BoundTables::BoundTables(Call& call, const nb::list& labelled, const nb::list& features) {
@@ -59,13 +60,14 @@ BoundTables::BoundTables(Call& call, const nb::list& labelled, const nb::list& f
   for (const nb::handle pair : features) {
     inputs.push_back({nb::cast<int>(pair[0]), read_mode(call, pair[1])});
   }
-  description_.emplace(tables, inputs);
+  description_ = std::make_unique<detail::Tables>(tables, inputs);
   upload(call);
 }
 
 BoundTables::BoundTables(Call& call, const BoundTables& source, const std::vector<int>& members,
                          detail::Tables description)
-    : description_(std::move(description)), is_trusted_(source.is_trusted_) {
+    : description_(std::make_unique<detail::Tables>(std::move(description))),
+      is_trusted_(source.is_trusted_) {
   if (description_->is_set()) PersistentArrays::refuse_under_capture(call);
   for (std::size_t i = 0; i < members.size(); ++i) {
     if (members[i] < 0) continue;

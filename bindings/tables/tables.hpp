@@ -1,7 +1,7 @@
 // The tables of a `TableSet`, or the one table of an optimizer: imported once, for many calls.
 #pragma once
 
-#include <optional>
+#include <memory>
 #include <set>
 #include <string>
 #include <vector>
@@ -88,7 +88,7 @@ class BoundTables {
   AddressRange addresses_;
   /// In an order that all sets share, so that no two wait for each other.
   std::set<BoundCache*> caches_;
-  std::optional<detail::Tables> description_;
+  std::unique_ptr<detail::Tables> description_;
   PersistentArrays storage_;
   bool is_trusted_ = false;
 };

@@ -1,4 +1,5 @@
 #include <cmath>
+#include <memory>
 
 #include "support/backend.hpp"
 #include "support/model.hpp"
@@ -94,10 +95,10 @@ TEST_P(Quantized, ASetMixesFormatsWithFloatTablesAndRefusesTraining) {
   const Batch batch = random_batch(model, Bags::Layout::csr, 20, 3);
   const DeviceBags bags(backend.where, batch);
   const Memory storage(backend.where, table_set_bytes(3, 4));
-  std::optional<TableSet<void>> set;
+  std::unique_ptr<TableSet<void>> set;
   backend.run(0, [&](const auto& device) {
-    set = TableSet<void>(device, {first.view, second.view, plain.as<float16>()}, model.features,
-                         storage.buffer());
+    set = std::make_unique<TableSet<void>>(TableSet<void>(
+        device, {first.view, second.view, plain.as<float16>()}, model.features, storage.buffer()));
   });
   const DeviceMatrix out(backend.where, 20, model.output_width());
   backend.run(forward_scratch_bytes(*set, bags.view),
@@ -116,9 +117,10 @@ TEST_P(Quantized, ASetOfOnlyQuantizedTablesMayMixFormatsToo) {
   const Batch batch = random_batch(model, Bags::Layout::fixed, 5, 3);
   const DeviceBags bags(backend.where, batch);
   const Memory storage(backend.where, table_set_bytes(2, 2));
-  std::optional<QuantizedTableSet> set;
+  std::unique_ptr<QuantizedTableSet> set;
   backend.run(0, [&](const auto& device) {
-    set = QuantizedTableSet(device, {first.view, second.view}, model.features, storage.buffer());
+    set = std::make_unique<QuantizedTableSet>(
+        QuantizedTableSet(device, {first.view, second.view}, model.features, storage.buffer()));
   });
   const DeviceMatrix out(backend.where, 5, 16);
   backend.run(forward_scratch_bytes(*set, bags.view),

@@ -92,6 +92,7 @@ std::string join_text(const Pieces&... pieces) {
 /// It is out of line, and takes string literals as pointers, so that the many checks share a few
 /// copies of it. That keeps them quick to compile.
 template <class... Pieces>
+// NOLINTNEXTLINE(performance-unnecessary-value-param)
 [[noreturn, gnu::cold, gnu::noinline]] void refuse(Operation operation, Pieces... pieces) {
   throw std::invalid_argument(join_text(name_of(operation), ": ", pieces...));
 }

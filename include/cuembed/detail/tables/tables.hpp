@@ -262,6 +262,7 @@ struct Tables {
 
 AnyTraits traits_for(const Tables&);
 
+// NOLINTNEXTLINE(bugprone-return-const-ref-from-parameter): callers pass their own argument.
 inline const Tables& as_tables(const Tables& tables) { return tables; }
 inline Tables as_tables(const Table& table) { return Tables(table); }
 

@@ -47,10 +47,16 @@ struct Adam {
       state[0] += mean_gain * (g - state[0]);
       state[1] += square_gain * (g * g - state[1]);
       const Real direction = detail::over_root(state[0], state[1], eps);
-      // These two are the same formula. On a GPU each rounds another of its products, and a saved
-      // run resumes with the same bits only if each type keeps its own.
-      w = std::is_same_v<Real, double> ? detail::scaled_minus(-rate, direction, -(kept * w))
-                                       : detail::scaled_minus(kept, w, rate * direction);
+#if defined(__CUDA_ARCH__)
+      // This is the same formula with its other product rounded, as it is in every release. A saved
+      // run would otherwise resume with other bits.
+      if constexpr (std::is_same_v<Real, double>) {
+        w = ::fma(-rate, direction, kept * w);
+      } else
+#endif
+      {
+        w = detail::scaled_minus(kept, w, rate * direction);
+      }
     }
   };
 };
