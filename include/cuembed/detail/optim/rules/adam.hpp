@@ -48,8 +48,8 @@ struct Adam {
       state[1] += square_gain * (g * g - state[1]);
       const Real direction = detail::over_root(state[0], state[1], eps);
 #if defined(__CUDA_ARCH__)
-      // This is the same formula with its other product rounded, as it is in every release. A saved
-      // run would otherwise resume with other bits.
+      // This is the same formula with `kept * w` rounded first. The fused multiply-add is written
+      // out so that every column rounds alike, whatever the compiler would choose for it.
       if constexpr (std::is_same_v<Real, double>) {
         w = ::fma(-rate, direction, kept * w);
       } else
