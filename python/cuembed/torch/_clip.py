@@ -102,7 +102,7 @@ def _without(parameters: list[Tensor], sets: list[SetGrads]) -> list[Tensor]:
 def _own_norm(tables: list[Tensor], order: float) -> Tensor:
     """The norm of the gradients of this rank's shards."""
     norm = torch.ops.aten.linalg_vector_norm.default
-    wide = torch.promote_types(tables[0].dtype, torch.float32)
+    wide = wide_type(tables[0].dtype)
     norms = [tables[0].new_zeros((), dtype=wide)]
     for grad in (table.grad for table in tables if table.grad is not None and table.numel()):
         is_queued = isinstance(grad, QueuedGrad)

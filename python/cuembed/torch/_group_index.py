@@ -10,6 +10,7 @@ from torch.library import custom_op
 from .._ops import group_index as _group_index
 from ._autograd.differentiable import check_tensors, define_operator, needs_grad
 from ._autograd.dispatch import is_direct
+from ._lookup.gradients import wide_type
 from ._private import foreach_zero
 
 
@@ -177,7 +178,7 @@ def group_index_add(
         CuembedGroupIndexAdd.apply(rows, *tables, *added)
         return
     # Autograd lets no operator write in place, and no function write to several views.
-    wide = [sums.to(torch.promote_types(sums.dtype, torch.float32)) for sums in added]
+    wide = [sums.to(wide_type(sums.dtype)) for sums in added]
     num_rows = [table.shape[0] for table in tables]
     for table, sums in zip(tables, _SCATTER(wide, rows, num_rows), strict=True):
         table.add_(sums)

@@ -184,7 +184,7 @@ def _exposed(view: Tensor, table: object) -> Tensor:
 def _stored(grad: Tensor, divisor: Tensor | None) -> SparseGrad | Tensor:
     divisor = None if divisor is None else divisor.to(grad.device)
     if grad.is_sparse:
-        rows = from_sparse(grad, Layout(grad.shape, grad.dtype, grad.device))
+        rows = from_sparse(grad, Layout.of(grad))
         if divisor is not None:
             rows.values.div_(divisor)
         return rows.stored(len(grad))

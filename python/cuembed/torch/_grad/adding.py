@@ -33,7 +33,7 @@ def new_gradient(
     table: Tensor, gradients: Gradients, index: int, ranks: Ranks | None = None
 ) -> QueuedGrad:
     """A lookup's gradient for autograd to accumulate, which lets the table's hooks see it."""
-    queue = Queue(Layout(table.shape, table.dtype, table.device))
+    queue = Queue(Layout.of(table))
     queue.table_set, queue.table_index, queue.ranks = gradients.transposed.table_set, index, ranks
     queue.write(Sum((Term(gradients, index),)))
     return QueuedGrad(queue)
@@ -55,7 +55,7 @@ def enqueue(
             if is_queued(grad := table.grad):
                 queue = grad._queue
             else:
-                queue = Queue(Layout(table.shape, table.dtype, table.device))
+                queue = Queue(Layout.of(table))
                 values[queue] = EMPTY if grad is None else _adopted(grad, queue.layout)
                 table.grad = QueuedGrad(queue)
             queue.ranks = ranks

@@ -142,7 +142,7 @@ class SetGrads:
 
     def _new_grad(self, indexed: tuple[int, Tensor]) -> QueuedGrad:
         index, table = indexed
-        queue = Queue(Layout(table.shape, table.dtype, table.device))
+        queue = Queue(Layout.of(table))
         queue.table_set, queue.table_index, queue.shared = self._table_set, index, self.shared
         grad = QueuedGrad(queue)
         grad._shared = self.shared

@@ -76,7 +76,7 @@ class QueuedGrad(Memoryless):
         if not isinstance(values, QueuedGrad):
             if values.dim() != 2 or values.layout != torch.strided:
                 raise TypeError("the data of a table's gradient must be a dense matrix")
-            layout = Layout(values.shape, values.dtype, values.device)
+            layout = Layout.of(values)
             values = holding(layout, Dense(values.detach().to(layout.stored_type()).contiguous()))
         Tensor.data.__set__(self, values)
         if self._shared is not None:

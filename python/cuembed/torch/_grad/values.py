@@ -23,6 +23,10 @@ class Layout(NamedTuple):
     dtype: torch.dtype
     device: torch.device
 
+    @classmethod
+    def of(cls, tensor: Tensor) -> "Layout":
+        return cls(tensor.shape, tensor.dtype, tensor.device)
+
     def stored_type(self) -> torch.dtype:
         return wide_type(self.dtype) if self.dtype.is_floating_point else self.dtype
 

@@ -36,7 +36,7 @@ def shrunk(lookups: Sequence[Gradients]) -> Gradients | None:
         return None
     transposed, first = _merged(lookups), lookups[0].grad_output
     rows = _core.most_rows(FRAMEWORKS, transposed.t._bound)
-    keys = len(transposed.table_set.order) if transposed.table_set else 1
+    keys = transposed.num_keys()
     row_bytes = first.shape[-1] * wide_type(first.dtype).itemsize + _ENTRY_BYTES * keys
     # A bad batch keeps its transpose, whose mark stops the update.
     if rows is None or 2 * rows * row_bytes > held:
@@ -52,8 +52,7 @@ def _can_merge(lookups: Sequence[Gradients]) -> bool:
     all_of = [each.transposed for each in lookups]
     if len(set(map(kind, lookups))) != 1 or any(t.has_winners or t.unweighted for t in all_of):
         return False
-    keys = len(all_of[0].table_set.order) if all_of[0].table_set else 1
-    bags = keys * sum(len(_as_matrix(each.grad_output)) for each in lookups)
+    bags = all_of[0].num_keys() * sum(len(_as_matrix(each.grad_output)) for each in lookups)
     return max(bags, sum(t.nnz for t in all_of)) < 2**31 - 1
 
 

@@ -74,6 +74,10 @@ class TransposedLookup(NamedTuple):
         """The row count of each table."""
         return self.table_set.num_rows if self.table_set else [self.t.num_rows]
 
+    def num_keys(self) -> int:
+        """How many keys the batch has, which is 1 for a lone table."""
+        return len(self.table_set.order) if self.table_set else 1
+
 
 # These take all the fields as one tuple. Unlike the classes themselves, they run no Python code.
 new_lookup = functools.partial(tuple.__new__, Lookup)
