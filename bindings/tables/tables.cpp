@@ -1,5 +1,6 @@
 #include "tables/tables.hpp"
 
+#include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
@@ -20,11 +21,12 @@ BoundTables import_lone_table(nb::handle frameworks, const std::string& operatio
 }
 
 BoundTables import_table_set(nb::handle frameworks, const nb::list& labelled,
-                             const nb::list& features, nb::handle stream) {
+                             const nb::list& features, const PaddingIndices& padding,
+                             nb::handle stream) {
   const nb::tuple first(labelled[0]);
   const auto label = nb::cast<std::string>(first[0]);
   Call call("TableSet", frameworks, {primary_array({first[1], label.c_str()})}, stream);
-  return {call, labelled, features};
+  return {call, labelled, features, padding};
 }
 
 /// See `Tables::reordered`.
@@ -50,7 +52,8 @@ BoundTables::BoundTables(Call& call, nb::handle table) {
   description_ = std::make_unique<detail::Tables>(add(call, "table", table));
 }
 
-BoundTables::BoundTables(Call& call, const nb::list& labelled, const nb::list& features) {
+BoundTables::BoundTables(Call& call, const nb::list& labelled, const nb::list& features,
+                         const PaddingIndices& padding) {
   PersistentArrays::refuse_under_capture(call);
   std::vector<detail::Table> tables;
   for (const nb::handle pair : labelled) {
@@ -60,7 +63,7 @@ BoundTables::BoundTables(Call& call, const nb::list& labelled, const nb::list& f
   for (const nb::handle pair : features) {
     inputs.push_back({nb::cast<int>(pair[0]), read_mode(call, pair[1])});
   }
-  description_ = std::make_unique<detail::Tables>(tables, inputs);
+  description_ = std::make_unique<detail::Tables>(tables, inputs, padding);
   upload(call);
 }
 

@@ -31,7 +31,8 @@ class BoundTables {
   /// A lone table.
   BoundTables(Call& call, nb::handle table);
   /// `labelled` holds (label, table) pairs, and `features` (table index, mode) pairs.
-  BoundTables(Call& call, const nb::list& labelled, const nb::list& features);
+  BoundTables(Call& call, const nb::list& labelled, const nb::list& features,
+              const PaddingIndices& padding);
   /// Another description of the tables of `source`. Its table i is their table `members[i]`, or
   /// blank if that is -1.
   BoundTables(Call& call, const BoundTables& source, const std::vector<int>& members,

@@ -60,6 +60,8 @@ struct AnyTable<const void> : detail::Table {
 /// index in the list. Several may name one table. Either all are `Mode::concat`, over tables of one
 /// width, or none is. A transpose takes fewer than 2^32 - 1 rows in all.
 ///
+/// `padding` gives tables their own `Bags::padding_idx`. The bags of such a set then have none.
+///
 /// T is the tables' element type. A `TableSet<void>` mixes types and quantized formats, and so
 /// compiles the kernels of them all.
 template <class T>
@@ -72,16 +74,16 @@ class TableSet : public detail::Tables {
   /// Describes the set in `storage`, which has `table_set_bytes` on `device` and must outlive it.
   template <class Device>
   TableSet(const Device& device, const std::vector<Plain>& all, const std::vector<Feature>& inputs,
-           Buffer storage)
-      : Tables(std::vector<detail::Table>(all.begin(), all.end()), inputs) {
+           Buffer storage, const PaddingIndices& padding = {})
+      : Tables(std::vector<detail::Table>(all.begin(), all.end()), inputs, padding) {
     detail::run_upload_set(device, *this, storage);
   }
 
   /// The same, with `CachedTable`s among the tables.
   template <class Device, class Table = AnyTable<T>>
   TableSet(const Device& device, const std::vector<Table>& all, const std::vector<Feature>& inputs,
-           Buffer storage)
-      : Tables(described({all.begin(), all.end()}), inputs) {
+           Buffer storage, const PaddingIndices& padding = {})
+      : Tables(described({all.begin(), all.end()}), inputs, padding) {
     detail::run_upload_set(device, *this, storage);
   }
 
@@ -98,8 +100,8 @@ class TableSet : public detail::Tables {
 };
 
 template <class Device, class T>
-TableSet(const Device&, const std::vector<Matrix<T>>&, const std::vector<Feature>&, Buffer)
-    -> TableSet<T>;
+TableSet(const Device&, const std::vector<Matrix<T>>&, const std::vector<Feature>&, Buffer,
+         const PaddingIndices& = {}) -> TableSet<T>;
 
 namespace detail {
 

@@ -111,6 +111,7 @@ def table_set(
     frameworks: _Frameworks,
     labelled_tables: list[tuple[str, object]],
     features: Sequence[tuple[int, object]],
+    padding: Sequence[int | None],
     stream: int | None,
     /,
 ) -> Tables: ...
@@ -193,6 +194,8 @@ def dense_to_jagged(
     offsets: object,
     total: object,
     bag_ids: object,
+    keeps_last: bool,
+    pads_left: bool,
     stream: int | None,
     /,
 ) -> Any: ...
@@ -202,6 +205,8 @@ def jagged_to_dense(
     offsets: object,
     max_length: object,
     pad: object,
+    keeps_last: bool,
+    pads_left: bool,
     stream: int | None,
     /,
 ) -> Any: ...
@@ -243,6 +248,17 @@ def xla_calls() -> dict[str, tuple[object, object, Callable[[dict[str, int], int
 def xla_storage_bytes(problem: dict[str, int], /) -> int: ...
 def xla_uses_gpu() -> bool: ...
 def xla_synchronize() -> None: ...
+def fill(
+    frameworks: _Frameworks,
+    table: object,
+    distribution: tuple[int, float, float],
+    seed: int,
+    name: bytes,
+    first_row: int,
+    row_step: int,
+    stream: int | None,
+    /,
+) -> None: ...
 def quantized_shape(frameworks: _Frameworks, table: _Packed, /) -> tuple[int, int]: ...
 def packed_row_bytes(frameworks: _Frameworks, width: object, format: object, /) -> int: ...
 def quantize(

@@ -42,10 +42,12 @@ class TableSet:
         mode: One for all features, or one for each. `"concat"` is for all or none, and needs tables
             of one width.
         features: The table of each feature, by its index or its name. By default one for each.
+        padding_idx: Each table's own index that is absent from its bags: a list with an integer or
+            None for every table, or a dict by name. The calls then take no `padding_idx`.
         stream: The CUDA stream to work on; by default the framework's current one.
     """
 
-    __slots__ = ("_bound", "_has_names", "_tables")
+    __slots__ = ("_bound", "_has_names", "_has_padding", "_tables")
 
     def __init__(
         self,
@@ -53,6 +55,7 @@ class TableSet:
         *,
         mode: Mode | Sequence[Mode],
         features: Iterable[SupportsIndex | str] | None = None,
+        padding_idx: PerTable[SupportsIndex | None] | None = None,
         stream: Stream | None = None,
     ) -> None:
         self._tables = _by_name(tables)
@@ -70,7 +73,9 @@ class TableSet:
             for name, table in self._tables.items()
         ]
         inputs = list(zip(numbers, modes, strict=True))
-        self._bound = _core.table_set(FRAMEWORKS, labelled, inputs, stream_handle(stream))
+        padding = _padding_indices(padding_idx, list(self._tables))
+        self._has_padding = any(index is not None for index in padding)
+        self._bound = _core.table_set(FRAMEWORKS, labelled, inputs, padding, stream_handle(stream))
 
     @property
     def tables(self) -> dict[str, Array]:
@@ -153,6 +158,10 @@ class TableSet:
         The tables must have fewer than 2**32 - 1 rows in all. With a feature of mode `"max"`, use
         `forward(..., return_transpose=True)`.
         """
+        if self._has_padding and padding_idx is not None:
+            raise ValueError(
+                "transpose: the set's tables have their own padding_idx, so the call takes none"
+            )
         batch = (indices, offsets, None, weights, padding_idx, bag_ids, batch_size, partial, False)
         return Transposed(_core.transpose(FRAMEWORKS, self._bound, batch, stream_handle(stream)))
 
@@ -232,6 +241,31 @@ def _by_name(tables: object) -> dict[str, Array]:
         if not isinstance(name, str):
             raise TypeError(f"TableSet: a table is named {name!r}, expected a string")
     return named
+
+
+def _padding_indices(given: object, names: list[str]) -> list[int | None]:
+    subject = "TableSet: padding_idx"
+    if given is None:
+        return []
+    if isinstance(given, Mapping):
+        if unknown := [name for name in given if name not in names]:
+            raise ValueError(f"{subject} names {unknown[0]!r}, which is not a table")
+        given = [given.get(name) for name in names]
+    if not isinstance(given, Sequence) or isinstance(given, str):
+        raise TypeError(
+            f"{subject} has type {type(given).__name__}, expected a list or a dict by table; one "
+            "index for all tables is an argument of forward"
+        )
+    if len(given) != len(names):
+        raise ValueError(
+            f"{subject} has {len(given)} entries, expected one for each of the {len(names)} tables"
+        )
+    for name, index in zip(names, given, strict=True):
+        if isinstance(index, bool) or not isinstance(index, SupportsIndex | None):
+            raise TypeError(f"{subject} is {index!r} for table {name!r}, expected an integer")
+        if index is not None and not -(2**63) <= operator.index(index) < 2**63:
+            raise ValueError(f"{subject} is {index} for table {name!r}, which is not an int64")
+    return [None if index is None else operator.index(index) for index in given]
 
 
 def _table_numbers(features: Iterable[SupportsIndex | str] | None, names: list[str]) -> list[int]:

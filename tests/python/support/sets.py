@@ -20,10 +20,13 @@ class Model:
     tables: list
     features: list
     modes: list
+    padding: list | None = None
 
     def on(self, target, dtype="float32", place=None):
         tables = [(place or target.put)(table, dtype) for table in self.tables]
-        return cuembed.TableSet(tables, mode=self.modes, features=self.features)
+        return cuembed.TableSet(
+            tables, mode=self.modes, features=self.features, padding_idx=self.padding
+        )
 
     def has_exact_sums(self, table):
         return (table, "mean") not in zip(self.features, self.modes, strict=True)
@@ -80,7 +83,8 @@ class SetReference:
         for feature, (number, mode) in enumerate(zip(model.features, model.modes, strict=True)):
             table, first_bag = model.tables[number], feature * samples
             at = np.flatnonzero((bags >= first_bag) & (bags < first_bag + samples))
-            own = Batch(batch.indices.ravel()[at], mode, padding_idx=batch.padding_idx)
+            padding_idx = model.padding[number] if model.padding else batch.padding_idx
+            own = Batch(batch.indices.ravel()[at], mode, padding_idx=padding_idx)
             if batch.weights is not None:
                 own.weights = batch.weights.ravel()[at]
             if not self.is_concat:

@@ -41,6 +41,45 @@ def test_modes_over_shared_and_unused_tables(backend, layout, modes, weighted, p
     check_set(backend, model, batch)
 
 
+@pytest.mark.parametrize(
+    ("layout", "modes"),
+    [*((layout, "max+sum+mean") for layout in LAYOUTS), ("fixed", "concat"), ("csr", "concat")],
+)
+def test_each_table_has_its_own_padding(backend, layout, modes):
+    rng = seeded(layout, modes)
+    model = make_model(rng, [(3, 8), (2, 8), (4, 8), (1, 8)], modes, features=[2, 0, 2, 3, 1, 0])
+    model.padding = [2, None, 1, 0]
+    check_set(backend, model, random_set_batch(rng, model, layout))
+
+
+def test_a_padding_outside_one_table_is_a_bad_index_of_another(backend):
+    arrays = {name: backend.put(counting_table(1)) for name in "ab"}
+    tables = cuembed.TableSet(arrays, mode="mean", padding_idx={"a": -1})
+    assert backend.get(tables.forward(backend.put([[-1, 3], [0, 2]]))).tolist() == [[4, 2]]
+    with pytest.raises(IndexError, match="index -1 at position 2, of feature 1"):
+        tables.forward(backend.put([[0, 3], [-1, 2]]))
+        cuembed.synchronize()
+    for call in (tables.forward, tables.transpose):
+        with pytest.raises(ValueError, match="own padding_idx, so the call takes none"):
+            call(backend.put([[0], [1]]), padding_idx=0)
+
+
+@pytest.mark.parametrize(
+    ("given", "message"),
+    [
+        (0, "expected a list or a dict"),
+        ([0], "1 entries"),
+        ({"c": 0}, "'c', which is not a table"),
+        ([0, 1.5], "1.5 for table 'b'"),
+        ([2**63, 0], "not an int64"),
+    ],
+)
+def test_a_bad_padding_is_refused(given, message):
+    arrays = {name: np.ones((2, 2), np.float32) for name in "ab"}
+    with pytest.raises((TypeError, ValueError), match=message):
+        cuembed.TableSet(arrays, mode="sum", padding_idx=given)
+
+
 @pytest.mark.parametrize("dtype", FLOATS)
 @pytest.mark.parametrize("width", WIDTHS)
 def test_one_width(backend, width, dtype):

@@ -45,7 +45,13 @@ struct TableLookups {
     const std::int32_t first_bag = feature * batch;
     Lookups own = all;
     own.feature = tables.features[feature].number;
-    own.num_rows = table_of(feature).matrix.rows;
+    const TableInfo table = table_of(feature);
+    own.num_rows = table.matrix.rows;
+    // A resolved batch has a padding of its own, which already stands for the table's.
+    if (!all.has_padding) {
+      own.has_padding = table.has_padding;
+      own.padding = table.padding;
+    }
     own.batch = batch;
     own.partial = true;
     own.first_position = all.begin_of(first_bag);
@@ -67,6 +73,7 @@ struct TableLookups {
     const int feature = tables.is_set() ? feature_of(position) : -1;
     if (feature >= 0 && !takes(feature)) return {};
     const TableInfo table = feature < 0 ? tables.lone_table : table_of(feature);
+    if (table.has_padding && index == table.padding) return {};
     if (index >= 0 && index < table.matrix.rows) return {index, feature, table};
     const int number = feature < 0 ? -1 : tables.features[feature].number;
     report(Fault{FaultKind::index, index, position, table.matrix.rows, number});
@@ -111,6 +118,9 @@ inline TableLookups make_lookups(Operation operation, const Tables& tables, cons
           " bags, which is no multiple of the ", features, " features");
   require(!tables.is_set() || !all.omits_last_offset, operation,
           "a set takes all the offsets, not omits_last_offset");
+  // A transpose reads its entries with `entry`, which can skip both.
+  require(!tables.has_padding || !all.has_padding || operation == Operation::transpose, operation,
+          "the set's tables have their own padding_idx, so the call takes none");
   require(!is_concat || all.layout != Layout::coo, operation,
           "mode concat pools nothing, so it takes no bag_ids");
   return {all, tables.view, all.batch / features, is_concat};

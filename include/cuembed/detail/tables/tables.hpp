@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <vector>
 
 #include "cuembed/detail/base/arena.hpp"
@@ -20,6 +21,9 @@ struct Feature {
   Mode mode;
 };
 
+/// For each table of a set, the index that is absent from its bags, if it has one. It may be empty.
+using PaddingIndices = std::vector<std::optional<std::int64_t>>;
+
 namespace detail {
 
 /// A `Table` as kernels see it.
@@ -35,6 +39,9 @@ struct TableInfo {
   StorageFormat format;
   /// The index of its step count among the optimizer's.
   int counter = 0;
+  /// In a set, the index that is absent from this table's bags.
+  bool has_padding = false;
+  std::int64_t padding = 0;
 
   /// Whether it only keeps the place of a table that an update leaves out.
   CUEMBED_HD bool is_blank() const { return matrix.width == 0; }
@@ -87,7 +94,8 @@ struct Tables {
   }
 
   /// A table set. Kernels can use it once `run_upload_set` has described it on their device.
-  Tables(const std::vector<Table>& all, const std::vector<Feature>& their_features) {
+  Tables(const std::vector<Table>& all, const std::vector<Feature>& their_features,
+         const PaddingIndices& padding = {}) {
     require(!all.empty() && !their_features.empty(), Operation::table_set, "there are ", all.size(),
             " tables and ", their_features.size(), " features, expected 1 or more of each");
     for (const Table& table : all) {
@@ -96,6 +104,14 @@ struct Tables {
       });
       add(table);
       add_to_fingerprint(table.matrix.rows, table.matrix.width);
+    }
+    require(padding.empty() || padding.size() == all.size(), Operation::table_set,
+            "padding_idx has ", padding.size(), " entries, expected one for each of the ",
+            all.size(), " tables");
+    for (std::size_t i = 0; i < padding.size(); ++i) {
+      tables[i].has_padding = padding[i].has_value();
+      tables[i].padding = padding[i].value_or(0);
+      has_padding = has_padding || tables[i].has_padding;
     }
     for (const Feature& feature : their_features) {
       check(feature);
@@ -180,6 +196,8 @@ struct Tables {
   DType dtype = DType::float32;
   bool has_quantized = false;
   bool is_reordered = false;
+  /// Whether some table has a padding index of its own.
+  bool has_padding = false;
   /// Whether the caller makes sure that the tables overlap no other array of a call and, for an
   /// update, not each other. With many tables, those checks would take much of the host's time.
   bool are_known_apart = false;
