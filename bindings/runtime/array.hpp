@@ -80,6 +80,7 @@ class Array {
   bool is_copy() const { return (flags_ & dlpack::copied) != 0; }
 
   std::string type_name() const;
+  int element_bits() const { return tensor_.dtype.bits; }
   bool holds_integers() const;
   bool holds_floats() const;
   bool holds_bytes() const;

@@ -6,6 +6,7 @@
 #include "cuembed/forward.hpp"
 #include "cuembed/gemv.hpp"
 #include "cuembed/group_index.hpp"
+#include "cuembed/init.hpp"
 #include "cuembed/jagged.hpp"
 #include "cuembed/optimizers.hpp"
 #include "cuembed/quantized.hpp"

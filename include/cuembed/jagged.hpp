@@ -7,7 +7,7 @@
 /// Sequence b is the rows of `values` from `offsets[b]` up to, but not including, `offsets[b + 1]`.
 /// There are `batch + 1` offsets, from 0 to `values.rows`, never falling. `values` and `dense` have
 /// one type and width, and do not overlap. Each conversion is the other's gradient, with a pad of
-/// 0.
+/// 0 and the same `Window`, which says which end of a sequence is cut and which is padded.
 ///
 /// None of these calls needs scratch. Errors are as in forward.hpp.
 #pragma once
@@ -21,20 +21,38 @@
 
 namespace cuembed {
 
-/// Writes all of `values`; a sequence's rows past the length of `dense` are zeros. Each row's
+/// Writes all of `values`; the rows that `dense` is too short for are zeros. Each row's
 /// sequence is searched for in the offsets, unless `ids` has them from `bag_ids`. On the GPU a row
 /// whose id disagrees with the offsets is zeros.
 template <class Device>
 void dense_to_jagged(const Device& device, const InDense& dense, InIntegers offsets,
-                     OutMatrix values, InIntegers ids = nullptr) {
-  detail::run_dense_to_jagged(device, dense, offsets, values, ids);
+                     OutMatrix values, InIntegers ids = nullptr, Window window = {}) {
+  detail::run_dense_to_jagged(device, dense, offsets, values, ids, window);
+}
+
+/// The same for integers of 16, 32 or 64 bits.
+template <class Device, class In, class Out, class = detail::SameInteger<In, Out>>
+void dense_to_jagged(const Device& device, const Dense<In>& dense, InIntegers offsets,
+                     Matrix<Out> values, InIntegers ids = nullptr, Window window = {}) {
+  detail::run_dense_to_jagged(device, detail::carried(dense), offsets, detail::carried(values), ids,
+                              window);
 }
 
 /// Writes all of `dense`. A short sequence is filled up with `pad`, and a long one is cut.
 template <class Device>
 void jagged_to_dense(const Device& device, InMatrix values, InIntegers offsets,
-                     const OutDense& dense, double pad = 0) {
-  detail::run_jagged_to_dense(device, values, offsets, dense, pad);
+                     const OutDense& dense, double pad = 0, Window window = {}) {
+  detail::run_jagged_to_dense(device, values, offsets, dense, detail::repeated(pad, values.dtype),
+                              window);
+}
+
+/// The same for integers of 16, 32 or 64 bits, such as ids.
+template <class Device, class In, class Out>
+void jagged_to_dense(const Device& device, Matrix<In> values, InIntegers offsets,
+                     const Dense<Out>& dense, detail::SameInteger<In, Out> pad = 0,
+                     Window window = {}) {
+  detail::run_jagged_to_dense(device, detail::carried(values), offsets, detail::carried(dense),
+                              detail::repeated_integer(pad), window);
 }
 
 /// Writes the sequence of each of the `total` rows to `ids`: offsets 0 2 2 3 give 0 0 2.

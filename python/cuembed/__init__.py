@@ -6,7 +6,8 @@
 Arrays are used where they lie, and results come in the caller's framework.
 """
 
-from . import _core, _released_modules, optim
+from . import _core, _released_modules, init, optim
+from ._arrow import from_arrow
 from ._checkpoint import load, save
 from ._ops.backward import backward, weights_grad
 from ._ops.forward import forward
@@ -36,11 +37,13 @@ __all__ = [
     "bag_ids",
     "dense_to_jagged",
     "forward",
+    "from_arrow",
     "gemv",
     "get_include",
     "get_num_threads",
     "group_index_add",
     "group_index_select",
+    "init",
     "jagged_to_dense",
     "load",
     "optim",

@@ -33,6 +33,7 @@ set(tests
   ops/gemv_test.cpp
   cuda/gpu_models_test.cpp
   ops/group_index_test.cpp
+  tables/init_test.cpp
   ops/jagged_test.cpp
   cuda/machine_code_test.cpp
   ops/misaligned_test.cpp

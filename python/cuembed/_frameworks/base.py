@@ -65,6 +65,10 @@ class Adapter(ABC):
     def convert(self, array: Array, integers: bool, on_gpu: bool) -> Array:
         """A contiguous copy on the same device, of any framework, that the kernels can read."""
 
+    def contiguous(self, array: Array, dtype: str) -> Array:
+        """A contiguous, aligned copy in that type, on the same device."""
+        return array.astype(dtype, order="C")
+
     def example_on_gpu(self, device: int | None) -> Array | None:
         """An array on that GPU or the current one, if this framework can write there."""
         return None

@@ -80,6 +80,10 @@ class GenericAdapter(Adapter):
         adapter, view = shared_view(array)
         return adapter.convert(view, integers, on_gpu)
 
+    def contiguous(self, array: Array, dtype: str) -> Array:
+        adapter, view = shared_view(array)
+        return adapter.contiguous(view, dtype)
+
     def upload(self, like: Array, host: Array) -> Array:
         if hasattr(like, "__array_namespace__"):
             return self.namespace(like).asarray(host, device=like.device)

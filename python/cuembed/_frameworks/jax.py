@@ -46,6 +46,9 @@ class JaxAdapter(Adapter):
         # This converts on the host, as JAX may have no int64 and would wrap. Its calls wait anyway.
         return self.from_list(array, np.asarray(array), integers, on_gpu)
 
+    def contiguous(self, array: Array, dtype: str) -> Array:
+        return jnp.array(array, _dtype_for(dtype))
+
     def upload(self, like: Array, host: Array) -> Array:
         if host.dtype == np.int64:
             host = narrow(host, _dtype_for("index").type)

@@ -63,6 +63,9 @@ class TorchAdapter(Adapter):
             copy.masked_fill_(copy < 0, torch.iinfo(torch.int64).max)
         return copy
 
+    def contiguous(self, array: Array, dtype: str) -> Array:
+        return _copy(array, _dtype_for(dtype))
+
     def example_on_gpu(self, device: int | None) -> Array | None:
         has_cuda = torch.cuda.is_available()
         return torch.empty(0, device=torch.device("cuda", device)) if has_cuda else None

@@ -98,6 +98,28 @@ TEST_P(Jagged, WildOffsetsAreReportedAndLeadNowhere) {
   for (const double x : values.read().values) EXPECT_TRUE(x == 0 || x == 1);
 }
 
+TEST_P(Jagged, KeepsTheNewestIdsAndPadsOnTheLeft) {
+  const Where where = backend.where;
+  constexpr std::int64_t large = INT64_MAX - 2;
+  const DeviceIntegers offsets(where, {0, 3, 3, 4}, false);
+  const DeviceIntegers ids(where, {1, 2, large, -1}, true);
+  const DeviceIntegers padded(where, 6, true);
+  const DeviceIntegers back(where, 4, true);
+  const auto data = [](const DeviceIntegers& array) {
+    return static_cast<std::int64_t*>(array.view().data);
+  };
+  const cuembed::Dense<std::int64_t> dense{data(padded), 3, 2, 1};
+  const Window newest{Keep::last, PaddingSide::left};
+  backend.run(0, [&](const auto& device) {
+    jagged_to_dense(device, Matrix<const std::int64_t>{data(ids), 4, 1}, offsets.input(), dense, -7,
+                    newest);
+    dense_to_jagged(device, dense, offsets.input(), Matrix<std::int64_t>{data(back), 4, 1}, nullptr,
+                    newest);
+  });
+  EXPECT_EQ(padded.read(), (Integers{2, large, -7, -7, -7, -1}));
+  EXPECT_EQ(back.read(), (Integers{0, 2, large, -1}));
+}
+
 TEST(JaggedArguments, AreRefusedByName) {
   const Backend backend(Where::cpu);
   float numbers[32] = {};

@@ -192,7 +192,7 @@ def test_bad_arguments_are_named(backend):
         (ValueError, "offsets has 2 entries, but the 2 sequences", lambda: unpad(dense, [0, 1])),
         (ValueError, r"dense has shape \(4,\)", lambda: unpad(values[0], [0, 1])),
         (ValueError, "width of 1 or more", lambda: unpad(dense[:, :, :0], [0, 1, 2])),
-        (TypeError, "dense has type int64", lambda: unpad(backend.put([[1]]), [0, 1])),
+        (TypeError, "dense has type bool", lambda: unpad(backend.put([[True]]), [0, 1])),
         (ValueError, "total is -1", lambda: unpad(dense, [0, 1, 2], total=-1)),
         (TypeError, "total has type float", lambda: unpad(dense, [0, 1, 2], total=2.0)),
         (ValueError, "bag_ids has shape", lambda: unpad(dense, [0, 1, 2], total=2, bag_ids=[0])),

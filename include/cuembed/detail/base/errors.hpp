@@ -31,6 +31,7 @@ enum class Operation : std::uint8_t {
   dequantize,
   cached_table,
   prefetch,
+  fill,
   // From here on, the jagged operations, whose offsets count rows and not indices.
   dense_to_jagged,
   jagged_to_dense,
@@ -76,6 +77,7 @@ inline const char* name_of(Operation operation) {
                                    "dequantize",
                                    "CachedTable",
                                    "prefetch",
+                                   "fill",
                                    "dense_to_jagged",
                                    "jagged_to_dense",
                                    "bag_ids"};

@@ -57,10 +57,18 @@ inline int access_width(const InDense& dense) {
   return smaller(access_width(dense.first), access_width(across));
 }
 
+/// The dense step at which a sequence of `rows` starts. It is negative if its first rows are cut.
+CUEMBED_HD std::int64_t first_step(Window window, std::int64_t rows, std::int64_t length) {
+  const bool ends_at_end =
+      rows > length ? window.keep == Keep::last : window.padding_side == PaddingSide::left;
+  return ends_at_end ? length - rows : 0;
+}
+
 /// Row copy: dense to jagged. The key of a jagged row is its sequence.
 struct Unpad {
   Sequences sequences;
   InDense dense;
+  Window window;
 
   int access_width() const { return detail::access_width(dense); }
   CUEMBED_HD static std::uint64_t fill() { return 0; }
@@ -74,7 +82,14 @@ struct Unpad {
   template <class Report>
   CUEMBED_HD const void* locate(std::int64_t row, std::int64_t sequence,
                                 const Report& /*report*/) const {
-    const std::int64_t step = row - sequences.begin_of(sequence);
+    const std::int64_t begin = sequences.begin_of(sequence);
+    std::int64_t step = row - begin;
+    // The default window needs no length, which spares it the load of a second offset.
+    if (window.keep != Keep::first || window.padding_side != PaddingSide::right) {
+      const std::int64_t end =
+          sequences.begin_of(smaller<std::int64_t>(sequence + 1, sequences.batch));
+      step += first_step(window, end - begin, dense.first.rows);
+    }
     const bool is_there = sequence < sequences.batch && step >= 0 && step < dense.first.rows;
     return is_there ? dense.row(sequence, step) : nullptr;
   }
@@ -137,6 +152,7 @@ struct Pad {
   InMatrix values;
   Divisor length;
   std::uint64_t pattern;
+  Window window;
 
   int access_width() const { return detail::access_width(values); }
   CUEMBED_HD std::uint64_t fill() const { return pattern; }
@@ -145,8 +161,11 @@ struct Pad {
 
   CUEMBED_HD std::int64_t read(std::int64_t i, std::int64_t /*earlier*/) const {
     const std::int64_t sequence = quotient(i, length);
-    const std::int64_t row = sequences.begin_of(sequence) + (i - sequence * length.value());
-    return row < sequences.begin_of(sequence + 1) ? row : no_key;
+    const std::int64_t begin = sequences.begin_of(sequence);
+    const std::int64_t end = sequences.begin_of(sequence + 1);
+    const std::int64_t step = i - sequence * length.value();
+    const std::int64_t row = begin + step - first_step(window, end - begin, length.value());
+    return row >= begin && row < end ? row : no_key;
   }
 
   template <class Report>

@@ -19,7 +19,7 @@
 //   copy_rows(job, out), reduce_rows(lookups, job)   see engine/row_jobs.hpp
 //   copy_group(group, nan_if_bad), for_each(count, function)
 //   score_rows(source, vector, out), score_columns(source, vector, out)
-//   run_row_teams(rows, width, job)      see tables/quantized/packing.hpp
+//   run_row_teams(rows, width, job)      see engine/row_teams.hpp
 //   run_list(size, mapping, job)         see tables/cache/lists.hpp
 //   check_reachable(region)              throws if the device cannot read that host memory
 #pragma once
@@ -38,6 +38,12 @@ namespace cuembed {
 struct IndexSelect;
 template <class T>
 struct IndexAdd;
+struct Window;
+
+namespace init {
+struct Distribution;
+struct Rows;
+}  // namespace init
 
 }  // namespace cuembed
 
@@ -170,11 +176,13 @@ void run_group_add(const Device& device, const std::vector<IndexAdd<T>>& group, 
 
 template <class Device>
 void run_dense_to_jagged(const Device& device, const UntypedDense<const void>& dense,
-                         InIntegers offsets, OutMatrix values, InIntegers bag_ids);
+                         InIntegers offsets, OutMatrix values, InIntegers bag_ids,
+                         const Window& window);
 
+/// `pad` is 8 bytes of the padding's elements.
 template <class Device>
 void run_jagged_to_dense(const Device& device, InMatrix values, InIntegers offsets,
-                         const UntypedDense<void>& dense, double pad);
+                         const UntypedDense<void>& dense, std::uint64_t pad, const Window& window);
 
 template <class Device>
 void run_bag_ids(const Device& device, InIntegers offsets, std::int64_t batch, OutIntegers ids,
@@ -188,6 +196,10 @@ void run_gemv(const Device& device, Matrix<const T> matrix, bool transposed, InF
 template <class Device, class T>
 QuantizedMatrix run_quantize(const Device& device, Matrix<const T> table, Quantization format,
                              Matrix<std::uint8_t> packed);
+
+template <class Device>
+void run_fill(const Device& device, OutMatrix table, const init::Distribution& distribution,
+              const init::Rows& rows);
 
 template <class Device>
 void run_dequantize(const Device& device, const QuantizedMatrix& table, OutMatrix out);

@@ -36,7 +36,10 @@ inline Region region(const InDense& dense) {
 }
 
 /// Checks what the two directions share.
-inline void check_conversion(Operation operation, const InDense& dense, InMatrix values) {
+inline void check_conversion(Operation operation, const InDense& dense, InMatrix values,
+                             Window window) {
+  require(window.keep <= Keep::last && window.padding_side <= PaddingSide::left, operation,
+          "the window has an unknown keep or padding_side");
   InMatrix first = dense.first;
   require(first.rows >= 0 && first.rows <= INT32_MAX, operation, "dense has length ", first.rows,
           ", expected 0 to 2^31 - 1");
@@ -65,10 +68,10 @@ inline void check_rows_apart(Operation operation, const InDense& dense) {
 
 template <class Device>
 void run_dense_to_jagged(const Device& device, const InDense& dense, InIntegers offsets,
-                         OutMatrix values, InIntegers bag_ids) {
+                         OutMatrix values, InIntegers bag_ids, const Window& window) {
   constexpr Operation operation = Operation::dense_to_jagged;
   const Sequences sequences = make_sequences(operation, offsets, dense.batch, values.rows);
-  check_conversion(operation, dense, values);
+  check_conversion(operation, dense, values, window);
   check_output(operation, "values", values, values.rows, values.width);
   for (const Region& input :
        {region(dense), region(sequences), region("bag_ids", bag_ids, values.rows)}) {
@@ -76,8 +79,8 @@ void run_dense_to_jagged(const Device& device, const InDense& dense, InIntegers 
   }
 
   Context<Device> context(device, operation);
-  if (!bag_ids) return copy_rows(context, Unpad{sequences, dense}, values);
-  const UnpadByIds job{{sequences, dense}, bag_ids};
+  if (!bag_ids) return copy_rows(context, Unpad{sequences, dense, window}, values);
+  const UnpadByIds job{{sequences, dense, window}, bag_ids};
   if constexpr (!Context<Device>::on_gpu) {
     run_checks(context, sequences);
     check_range(
@@ -87,27 +90,19 @@ void run_dense_to_jagged(const Device& device, const InDense& dense, InIntegers 
   copy_rows(context, job, values);
 }
 
-/// Eight bytes of `value`s.
-inline std::uint64_t repeated(double value, DType dtype) {
-  return with_dtype(dtype, [&](auto type) {
-    using T = typename decltype(type)::type;
-    return bit_cast<std::uint64_t>(vec<T, 8 / sizeof(T)>::filled(cast<T>(value)));
-  });
-}
-
 template <class Device>
 void run_jagged_to_dense(const Device& device, InMatrix values, InIntegers offsets,
-                         const OutDense& dense, double pad) {
+                         const OutDense& dense, std::uint64_t pad, const Window& window) {
   constexpr Operation operation = Operation::jagged_to_dense;
   const Sequences sequences = make_sequences(operation, offsets, dense.batch, values.rows);
-  check_conversion(operation, dense, values);
+  check_conversion(operation, dense, values, window);
   check_rows_apart(operation, dense);
   check_apart(operation, region(dense), region("values", values));
   check_apart(operation, region(dense), region(sequences));
 
   Context<Device> context(device, operation);
   const DenseRows out{dense};
-  copy_rows(context, Pad{sequences, values, out.length, repeated(pad, values.dtype)}, out);
+  copy_rows(context, Pad{sequences, values, out.length, pad, window}, out);
 }
 
 /// Call i checks offset i, and writes `rows_each` ids, between which `lanes` calls take turns.

@@ -1,4 +1,4 @@
-// Runs a job of tables/quantized/packing.hpp on each row, with one thread to a row.
+// Runs a job of engine/row_teams.hpp on each row, with one thread to a row.
 #pragma once
 
 #include <cstdint>
