@@ -17,6 +17,7 @@ template Transposed run_forward<AnyTraits>(const ThisDevice&, const Tables&, con
 template Transposed run_transpose<AnyTraits>(const ThisDevice&, const Tables&, const Bags&, Buffer);
 template Transposed run_merge(const ThisDevice&, const Tables&, const std::vector<Transposed>&,
                               const MergedBatch&, Buffer);
+template Transposed run_scatter(const ThisDevice&, const Transposed&, const ScatteredRows&, Buffer);
 template void run_weights_grad<AnyTraits>(const ThisDevice&, InMatrix, const Tables&, const Bags&,
                                           OutFloats);
 template void run_to_coo(const ThisDevice&, const Transposed&, OutIntegers, OutIntegers, OutFloats);

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 
+#include "cuembed/detail/tables/scattered_rows.hpp"
 #include "cuembed/optimizers.hpp"
 #include "ops/operations.hpp"
 #include "ops/transposed.hpp"
@@ -201,6 +202,41 @@ void call_step(nb::handle frameworks, const BoundOptimizer& optimizer, nb::handl
                    });
 }
 
+/// A step whose gradient, of mode concat, lies in several arrays. If they cannot be read where they
+/// lie, it does nothing and returns false.
+bool call_scattered_step(nb::handle frameworks, const BoundOptimizer& optimizer,
+                         const BoundTables& tables, const nb::tuple& pieces,
+                         const BoundTransposed& t) {
+  const detail::Tables& described = tables.description();
+  const nb::object first = pieces[0];
+  Call call = tables.start_call("step", frameworks, {first, "grad_output"}, nb::none());
+  const auto leases = optimizer.use_in(call, tables);
+  t.check_made_for(call, described);
+  t.use_in(call);
+  std::vector<Array> arrays;
+  std::vector<InMatrix> matrices;
+  for (const nb::handle piece : pieces) {
+    arrays.push_back(read_gradient(call, piece));
+    matrices.push_back(arrays.back().matrix());
+  }
+  const auto rows = detail::ScatteredRows::of(matrices);
+  if (!rows || rows->spanning.dtype != described.dtype) {
+    if (call.device().on_gpu()) call.finish();
+    return false;
+  }
+  const std::int64_t nnz = t.transposed.nnz();
+  detail::Arena arena;
+  rows->lay_out(arena, nnz);
+  const Array storage = call.allocate_bytes(arena.bytes_needed());
+  const auto scratch_bytes = [&] { return step_scratch_bytes(described, rows->spanning, nnz); };
+  optimizer.update(call, tables, scratch_bytes, rows->spanning,
+                   [&](const auto& device, const auto& own, auto typed) {
+                     step(device, own, described, typed,
+                          detail::run_scatter(device, t.transposed, *rows, storage.bytes()));
+                   });
+  return true;
+}
+
 /// One table's gradient, from (values, rows, mark, row count). A dense one has only the first.
 struct Gradient {
   Gradient(Call& call, const BoundTables::Table& table, nb::handle given)
@@ -271,6 +307,7 @@ void bind_optimizer(nb::module_& module) {
   define(module, "retune", retune);
   define(module, "write_state", write_state);
   define(module, "step", call_step);
+  define(module, "scattered_step", call_scattered_step);
   define(module, "apply", call_apply);
 }
 

@@ -249,6 +249,11 @@ struct TransposedAccess {
     return t;
   }
 
+  static Transposed with_bags(Transposed t, std::uint32_t* bags) {
+    t.view_.bags = bags;
+    return t;
+  }
+
   static const TransposeShape& shape(const Transposed& t) { return t.shape_; }
   static bool has_weights(const Transposed& t) {
     return t.view_.weights || t.view_.factor != nullptr;

@@ -110,6 +110,13 @@ template <class Device>
 Transposed run_merge(const Device& device, const Tables& tables, const std::vector<Transposed>& all,
                      const MergedBatch& merged, Buffer storage);
 
+struct ScatteredRows;
+
+/// The transpose by which a step reads `rows.spanning`. It points into `storage`, and into `t`'s.
+template <class Device>
+Transposed run_scatter(const Device& device, const Transposed& t, const ScatteredRows& rows,
+                       Buffer storage);
+
 template <class Traits, class Device>
 void run_weights_grad(const Device& device, InMatrix grad_output, const Tables& tables,
                       const Bags& bags, OutFloats out);

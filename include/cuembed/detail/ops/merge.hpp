@@ -1,10 +1,12 @@
-// Makes one transpose of several, so that the gradients of several lookups take one pass.
+// Transposes that are made from others. One of several lets the gradients of several lookups take
+// one pass, and one for scattered rows lets a gradient be read where it lies.
 #pragma once
 
 #include <vector>
 
 #include "cuembed/detail/ops/transpose.hpp"
 #include "cuembed/detail/tables/merged_batch.hpp"
+#include "cuembed/detail/tables/scattered_rows.hpp"
 
 namespace cuembed::detail {
 
@@ -77,6 +79,40 @@ Transposed run_merge(const Device& device, const Tables& tables, const std::vect
   for (const Transposed& t : all)
     for_each(context, 1, InheritFaultyMark{t.summary(), view.summary});
   return result;
+}
+
+struct WriteScatteredRow {
+  TransposedView from;
+  ScatteredRows::Storage to;
+  int piece_count;
+  std::int32_t step;
+
+  CUEMBED_HD void operator()(std::int32_t entry) const {
+    if (entry >= from.summary->entries) return;
+    const auto position = static_cast<std::int32_t>(from.bags[entry]);
+    const ScatteredRows::Piece piece = to.pieces[last_where(
+        piece_count, [&](int i) { return to.pieces[i].first_position <= position; })];
+    to.bags[entry] = piece.first_row + (position - piece.first_position) * step;
+  }
+};
+
+template <class Device>
+Transposed run_scatter(const Device& device, const Transposed& t, const ScatteredRows& rows,
+                       Buffer storage) {
+  using Ctx = Context<Device>;
+  constexpr Operation operation = Operation::step;
+  const TransposedView& from = TransposedAccess::view(operation, t, Ctx::on_gpu);
+  require(t.mode() == Mode::concat && t.output_rows() == rows.spanning.rows, operation,
+          "the gradient's pieces are not the rows of a lookup of mode concat");
+  Arena arena(storage.data);
+  const ScatteredRows::Storage to = rows.lay_out(arena, t.nnz());
+  check_storage(operation, storage, arena, "the gradient's rows");
+
+  Ctx context(device, operation);
+  upload(context, rows.pieces, to.pieces);
+  for_each(context, t.nnz(),
+           WriteScatteredRow{from, to, static_cast<int>(rows.pieces.size()), rows.step});
+  return TransposedAccess::with_bags(t, to.bags);
 }
 
 }  // namespace cuembed::detail
