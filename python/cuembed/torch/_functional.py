@@ -12,8 +12,8 @@ from ._lookup.calls import Lookup, new_lookup, serve
 from ._lookup.renorm import renorm, renorm_operator
 from ._private import is_intercepted, is_transformed
 from ._tables.cached import CachedWeight, as_weight
+from ._tables.config import FLOAT_TYPES
 
-_FLOAT_TYPES = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
 _USUAL_OFFSETS = (Tensor, type(None))
 
 
@@ -52,7 +52,7 @@ def look_up_rows(*arguments: Any, nan_if_bad: bool = False) -> Tensor:
     if input.is_nested or is_transformed() or not is_readable(weight):
         return functional.embedding(*arguments)
     if padding_idx is not None:
-        padding_idx = _padding_row("embedding", padding_idx, weight)
+        padding_idx = padding_row("embedding", padding_idx, weight)
     if max_norm is not None:
         _renorm(weight, input, max_norm, norm_type)
     options = padding_idx, scale_grad_by_freq, sparse, None, False, nan_if_bad
@@ -117,7 +117,7 @@ def look_up_bags(*arguments: Any, nan_if_bad: bool = False) -> Tensor:
         input, offsets, weights = _unnest(input, weights)
         partial = bool(include_last_offset)
     if padding_idx is not None:
-        padding_idx = _padding_row("embedding_bag", padding_idx, weight)
+        padding_idx = padding_row("embedding_bag", padding_idx, weight)
     if max_norm is not None:
         _renorm(weight, input, max_norm, norm_type)
     if is_usual and padding_idx is None and not torch.is_grad_enabled():
@@ -139,10 +139,7 @@ def _is_usual(weight: Any, input: Any) -> bool:
         return False
     strides = weight.stride()
     return (
-        len(strides) == 2
-        and strides[1] == 1
-        and weight.dtype in _FLOAT_TYPES
-        and weight.numel() > 0
+        len(strides) == 2 and strides[1] == 1 and weight.dtype in FLOAT_TYPES and weight.numel() > 0
     )
 
 
@@ -155,7 +152,7 @@ def _overridden(public: Any, own: Any, tensors: Any, arguments: Any, nan_if_bad:
 
 def is_readable(weight: Tensor) -> bool:
     """Whether our kernels take this matrix. PyTorch's own look up any other."""
-    if weight.dtype not in _FLOAT_TYPES or weight.layout is not torch.strided:
+    if weight.dtype not in FLOAT_TYPES or weight.layout is not torch.strided:
         return False
     width = weight.shape[1]
     return bool(width == 1 or (width > 1 and weight.stride(1) == 1))
@@ -213,7 +210,7 @@ def _unnest(input: Tensor, weights: Tensor | None) -> tuple[Tensor, Tensor, Tens
     return input.values(), input.offsets(), None if weights is None else weights.values()
 
 
-def _padding_row(operation: str, padding_idx: int, weight: Tensor) -> int:
+def padding_row(operation: str, padding_idx: int, weight: Tensor) -> int:
     rows = weight.shape[0]
     if not -rows <= padding_idx < rows:
         raise ValueError(

@@ -4,11 +4,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..init import Initializer
 from . import _private
 from ._autograd.dispatch import is_inference
 from ._functional import look_up_bags, look_up_rows
 from ._tables.attached import Changes, announce_table_leaves
 from ._tables.cached import CachedWeight, as_weight
+from ._tables.config import draw_seed, initialize
 from ._tables.moves import TableModule
 
 _WATCHED = {
@@ -27,8 +29,32 @@ def _taking_caches(theirs: Any) -> Any:
     return classmethod(from_pretrained)
 
 
+def _as_declared(theirs: Any) -> Any:
+    """PyTorch's `reset_parameters`, or for a collection's table its own initializer."""
+
+    @wraps(theirs)
+    def reset_parameters(self: Any) -> None:
+        if self._declared is None:
+            return theirs(self)
+        initializer, name = self._declared
+        return initialize(self.weight, initializer, draw_seed(), name, self.padding_idx)
+
+    return reset_parameters
+
+
 class _DropIn(TableModule):
     """What the two modules add to PyTorch's, apart from `forward`."""
+
+    # For a table that a collection has made: its initializer and its name.
+    _declared: tuple[Initializer, str] | None = None
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        # A collection reads its submodules' settings again only after one has changed.
+        if name == "__class__" or (name in _WATCHED and vars(self).get(name, value) is not value):
+            Changes.count += 1
+        if name == "weight":
+            announce_table_leaves(self)
+        super().__setattr__(name, value)
 
     def _save_to_state_dict(
         self, destination: dict[str, Any], prefix: str, keep_vars: bool
@@ -71,6 +97,7 @@ class Embedding(nn.Embedding, _DropIn):
     """`torch.nn.Embedding`, computed by `cuembed.torch.embedding`."""
 
     from_pretrained = _taking_caches(nn.Embedding.from_pretrained)
+    reset_parameters = _as_declared(nn.Embedding.reset_parameters)
 
     def forward(self, input: Tensor) -> Tensor:
         return look_up_rows(
@@ -89,17 +116,14 @@ class EmbeddingBag(nn.EmbeddingBag, _DropIn):
     """`torch.nn.EmbeddingBag`, computed by `cuembed.torch.embedding_bag`."""
 
     from_pretrained = _taking_caches(nn.EmbeddingBag.from_pretrained)
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        # A collection reads its bags' settings again only after one has changed.
-        if name == "__class__" or (name in _WATCHED and vars(self).get(name, value) is not value):
-            Changes.count += 1
-        if name == "weight":
-            announce_table_leaves(self)
-        super().__setattr__(name, value)
+    reset_parameters = _as_declared(nn.EmbeddingBag.reset_parameters)
 
     def forward(
-        self, input: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None
+        self,
+        input: Tensor,
+        offsets: Tensor | None = None,
+        per_sample_weights: Tensor | None = None,
+        _mode: str | None = None,
     ) -> Tensor:
         return look_up_bags(
             input,
@@ -108,7 +132,7 @@ class EmbeddingBag(nn.EmbeddingBag, _DropIn):
             self.max_norm,
             self.norm_type,
             self.scale_grad_by_freq,
-            self.mode,
+            _mode or self.mode,
             self.sparse,
             per_sample_weights,
             self.include_last_offset,

@@ -200,5 +200,5 @@ def test_bad_arguments():
         EmbeddingBagCollection(TABLES, mode="concat")
     with pytest.raises(ValueError, match=r"expected \(rows, width\)"):
         EmbeddingBagCollection({"a": 5}, mode="sum")
-    with pytest.raises(ValueError, match="named 'items'"):
-        EmbeddingBagCollection({"items": (5, 2)}, mode="sum")
+    with pytest.raises(ValueError, match="named 'training'"):
+        EmbeddingBagCollection({"training": (5, 2)}, mode="sum")

@@ -80,10 +80,15 @@ TABLES = {"users": (ROWS, 4), "films": (ROWS + 5, 8), "tags": (ROWS, 3)}
 FEATURES = {"user": "users", "seen": "films", "bought": "films", "tag": "tags"}
 
 
+def unit_normal(rows, width, **options):
+    return cuembed.torch.TableConfig(rows, width, init=cuembed.init.Normal(1), **options)
+
+
 def collection(device, mode="sum", **options):
     torch.manual_seed(0)
+    tables = {name: unit_normal(*shape) for name, shape in TABLES.items()}
     return cuembed.torch.EmbeddingBagCollection(
-        TABLES, mode=mode, features=FEATURES, device=device, **options
+        tables, mode=mode, features=FEATURES, device=device, **options
     )
 
 

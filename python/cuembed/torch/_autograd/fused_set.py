@@ -14,7 +14,8 @@ from torch.autograd import Function
 
 from .. import _private
 from .._grad.set_grads import SetGrads
-from .._lookup.calls import Lookup
+from .._lookup.calls import Lookup, cut
+from .._lookup.gradients import Gradients, ScatteredGradients
 from .._tables.attached import Changes
 from .._tables.fused import fused_of, has_hooks, is_accumulating
 from .._tables.hooks import watch_for_hooks
@@ -22,6 +23,7 @@ from .._tables.sets import BoundSet
 from . import requests
 from .batched import is_batched
 from .node import Fused, Steps, backward, forward, gradients_of_inputs
+from .ownership import owned, owned_pieces
 
 
 class FusedSet(Steps):
@@ -48,8 +50,9 @@ class FusedSet(Steps):
             self._checked_at = count
         return True
 
-    def run(self, lookup: Lookup) -> Tensor:
-        return _apply(self, lookup, self.anchor, lookup.weights)
+    def run(self, lookup: Lookup, sizes: Sequence[int] | None) -> Any:
+        """With `sizes` the node itself cuts the output, so that autograd joins no gradients."""
+        return _apply(self, lookup, self.anchor, lookup.weights, sizes)
 
     def fused_tables(self, ctx: Any, count: int) -> Fused:
         if ctx.request is not None and not ctx.request.accumulates:
@@ -61,27 +64,39 @@ class FusedSet(Steps):
 
 class CuembedFusedLookup(Function):
     @staticmethod
-    def forward(ctx: Any, steps: FusedSet, lookup: Lookup, anchor: Tensor, weights: Any) -> Tensor:
+    def forward(
+        ctx: Any, steps: FusedSet, lookup: Lookup, anchor: Tensor, weights: Any, sizes: Any
+    ) -> Any:
         ctx.request = None
-        return forward(ctx, steps, steps.tables, lookup, ctx.needs_input_grad[3], steps.needed)
+        out = forward(ctx, steps, steps.tables, lookup, ctx.needs_input_grad[3], steps.needed)
+        return out if sizes is None else cut(out, sizes)
 
     # A compiled function that calls `backward()` would otherwise trace this too.
     @staticmethod
     @_private.disable_dynamo
-    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         steps, needs_weights = ctx.steps, ctx.needs_input_grad[3]
         is_usual = (
-            ctx.request is None and not torch.is_grad_enabled() and not is_batched(grad_output)
+            ctx.request is None and not torch.is_grad_enabled() and not any(map(is_batched, grads))
         )
         if is_usual and _reaches_tables(ctx) and steps.can_queue():
-            of_weights, transposed = backward(ctx, grad_output, needs_weights, True)
-            steps.grads.enqueue(steps.gradients(ctx, grad_output, transposed, True))
+            # Only a pooled lookup has weights, and it has one output.
+            of_weights, transposed = backward(ctx, grads[0], needs_weights, True)
+            steps.grads.enqueue(_queued(ctx, grads, transposed))
         else:
-            of_weights, *of_tables = gradients_of_inputs(
-                ctx, grad_output, needs_weights, _wanted(ctx)
-            )
+            whole = grads[0] if len(grads) == 1 else torch.cat(grads)
+            of_weights, *of_tables = gradients_of_inputs(ctx, whole, needs_weights, _wanted(ctx))
             _hand_over(ctx, of_tables)
-        return None, None, None, of_weights
+        return None, None, None, of_weights, None
+
+
+def _queued(ctx: Any, grads: Sequence[Tensor], transposed: Any) -> Gradients:
+    if len(grads) == 1:
+        return Gradients(owned(ctx, grads[0]), transposed)
+    kept = owned_pieces(ctx, grads)
+    return (
+        Gradients(kept[0], transposed) if len(kept) == 1 else ScatteredGradients(kept, transposed)
+    )
 
 
 # This skips `Function.apply`, which only adds support for torch.func. That never comes here.

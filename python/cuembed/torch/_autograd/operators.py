@@ -20,6 +20,7 @@ from .._grad import enqueue
 from .._lookup.calls import Lookup, look_up, transpose_lookup, weights_gradient
 from .._lookup.gradients import Gradients
 from .._tables.fused import fused_parameters, has_hooks, is_accumulating, refuse_replicas
+from .._tables.sets import read_description
 from .node import CuembedLookup, Fused, Steps
 from .sparse_sums import SparseSum
 
@@ -73,10 +74,13 @@ def _define_lookup(name: str, has_ticket: bool, can_be_replayed: bool = False) -
 
 def _empty_output(tables: list[Tensor], lookup: Lookup) -> Tensor:
     indices, offsets, features = lookup.indices, lookup.offsets, lookup.features or [0]
-    if offsets is None:
-        leading = indices.shape if lookup.mode == "concat" else indices.shape[:-1]
+    modes, _, order = read_description(lookup.mode)
+    if modes[0] == "concat":
+        leading, features = indices.shape, features[:1]
+    elif offsets is None:
+        leading = indices.shape[:-1]
     else:
-        leading = ((offsets.shape[0] - 1) // len(features),)
+        leading = ((offsets.shape[0] - 1) // len(order or features),)
     dtype = reduce(torch.promote_types, {table.dtype for table in tables})
     return tables[0].new_empty((*leading, sum(tables[i].shape[1] for i in features)), dtype=dtype)
 

@@ -127,7 +127,9 @@ class Updater:
         self._lr.fill_(lr.reshape(()) if isinstance(lr, Tensor) else lr)
         if (one := _only_lookup(update)) is not None:
             tables = self.select(one.transposed.table_set, update.members)
-            _core.step(FRAMEWORKS, bound, tables, one.grad_output, one.transposed.t._bound, None)
+            t, pieces = one.transposed.t._bound, one.pieces
+            if not pieces or not _core.scattered_step(FRAMEWORKS, bound, tables, pieces, t):
+                _core.step(FRAMEWORKS, bound, tables, one.grad_output, t, None)
         else:
             self._apply(update, divisor)
         increment_version(update.parameters)
@@ -193,10 +195,13 @@ def _stored(grad: Tensor, divisor: Tensor | None) -> SparseGrad | Tensor:
 
 
 def copy_state(target: State, source: Mapping[str, Any]) -> None:
-    """Copies tensors or numbers. What `source` lacks is left as it is."""
+    """Copies tensors or numbers. What `source` lacks stays as it is, as do a table's new rows."""
     with torch.no_grad():
         for name, own in target.items():
             if isinstance(given := source.get(name), int | float):
                 own.fill_(given)
             elif given is not None:
-                own.copy_(torch.as_tensor(given).to_dense())
+                given = torch.as_tensor(given).to_dense()
+                if own.dim() and given.dim() and len(own) != len(given):
+                    own, given = own[: len(given)], given[: len(own)]
+                own.copy_(given)

@@ -62,11 +62,16 @@ def _cannot_overflow(lookups: Collection[Gradients]) -> bool:
     """Whether no sum can overflow even if a row is named by every entry. It sums no rows."""
     if any(each.transposed.is_weighted for each in lookups):
         return False
-    bounds = [_bound(each) for each in lookups if each.grad_output.numel()]
+    bounds = [
+        _bound(each, rows)
+        for each in lookups
+        for rows in each.pieces or [each.grad_output]
+        if rows.numel()
+    ]
     return not bounds or bool(torch.stack(bounds).sum() < _SAFE_SUM)
 
 
-def _bound(lookup: Gradients) -> Tensor:
+def _bound(lookup: Gradients, rows: Tensor) -> Tensor:
     nnz, factor = lookup.transposed.nnz, lookup.transposed.factor
-    bound = torch.stack(lookup.grad_output.aminmax()).double().abs().sum() * nnz
+    bound = torch.stack(rows.aminmax()).double().abs().sum() * nnz
     return bound if factor is None else bound * factor.float().abs()

@@ -38,6 +38,8 @@ def shrunk(lookups: Sequence[Gradients]) -> Gradients | None:
     rows = _core.most_rows(FRAMEWORKS, transposed.t._bound)
     keys = transposed.num_keys()
     row_bytes = first.shape[-1] * wide_type(first.dtype).itemsize + _ENTRY_BYTES * keys
+    if transposed.table_set and not transposed.table_set.is_pooled:
+        row_bytes += (keys - 1) * (row_bytes - _ENTRY_BYTES * keys)
     # A bad batch keeps its transpose, whose mark stops the update.
     if rows is None or 2 * rows * row_bytes > held:
         return None
@@ -82,10 +84,13 @@ def _summed(gradients: Gradients, rows: int) -> Gradients:
     if table_set is None:
         t = transpose_rows(grads[0].rows, grads[0].shape[0])
         return Gradients(grads[0].values, TransposedLookup(t, rows))
-    values = torch.cat([grads[table].values for table in table_set.features], 1)
     unlisted = {table: grad.rows for table, grad in enumerate(grads)}
     absent = torch.full_like(grads[0].rows, -1)
     tables = [table_set.features[feature] if feature >= 0 else -1 for feature in table_set.order]
+    if table_set.is_pooled:
+        values = torch.cat([grads[table].values for table in table_set.features], 1)
+    else:
+        values = torch.cat([grads[table].values for table in tables])
     indices = torch.stack([unlisted.pop(table, absent) for table in tables]).unsqueeze(-1)
     batch = indices, None, None, None, -1, None, None, False, False
     t = Transposed(_core.transpose(FRAMEWORKS, table_set.bound, batch, None))

@@ -25,7 +25,7 @@ class Lookup(NamedTuple):
     # They include the end of the last bag, unless `partial` says otherwise.
     offsets: Tensor | None
     weights: Tensor | None
-    # A table set has one for each feature, joined by spaces, since schemas take no list of strings.
+    # For a table set, this is from `describe_set`.
     mode: Any
     # In "concat" that row is looked up like any other, and only gets no gradient.
     padding_idx: int | None = None
@@ -93,13 +93,14 @@ def look_up(
     indices, _, weights, mode, padding_idx, by_freq, _, features, _, nan = lookup
     table_set = None
     source: Any = tables[0]
-    if features is not None:
-        source = (table_set := bind(tables, features, mode)).bound
-    elif type(source) is CachedWeight:
-        source = bound_table(source)
     skipped = None if mode == "concat" else padding_idx
     # One call makes both results, unless the transpose has other entries than the lookup.
     at_once = with_transpose and not by_freq and skipped is padding_idx
+    if features is not None:
+        source = (table_set := bind(tables, features, mode)).for_lookups
+        at_once = at_once and source is table_set.bound
+    elif type(source) is CachedWeight:
+        source = bound_table(source)
     nan = not at_once and (nan or torch.is_inference_mode_enabled())
     dtype = out_dtype and dtype_name(out_dtype)
     batch = lookup.batch(mode, weights, skipped, nan)
@@ -108,6 +109,11 @@ def look_up(
         facts = indices.numel(), weights is not None, table_set, None, "max" in mode, None
         return result[0], _new_transposed((Transposed(result[1]), *facts))
     return result, transpose_lookup(tables, tables[0].shape[0], lookup) if with_transpose else None
+
+
+def cut(out: Tensor, sizes: Sequence[int]) -> tuple[Tensor, ...]:
+    """An unpooled output's rows for each key. Unlike views, each may be changed in place."""
+    return out.unsafe_split_with_sizes(sizes)
 
 
 def serve(

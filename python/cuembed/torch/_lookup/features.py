@@ -1,60 +1,26 @@
-"""Reads the named tables and the keyed batches that the collections take."""
+"""Reads the keyed batches that the collections take."""
 
-from collections.abc import Mapping, Sequence
+from collections import Counter
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 
-def read_names(
-    caller: str,
-    tables: Mapping[str, object],
-    features: Mapping[str, str] | None,
-    mode: str | Mapping[str, str],
-) -> tuple[Mapping[str, str], Mapping[str, str]]:
-    """The table of each feature, and the mode of each table."""
-    if not isinstance(tables, Mapping) or not isinstance(features, Mapping | None):
-        raise TypeError(f"{caller}: tables and features must be dicts by name")
-    features = {name: name for name in tables} if features is None else features
-    modes = mode if isinstance(mode, Mapping) else dict.fromkeys(tables, mode)
-    if not features:
-        raise ValueError(f"{caller}: there are no features, expected 1 or more")
-    taken = nn.ModuleDict()
-    for name in tables:
-        if not isinstance(name, str) or not name or "." in name or hasattr(taken, name):
-            raise ValueError(
-                f"{caller}: a table is named {name!r}, expected a name for a submodule: a string "
-                "with no dot that is not an attribute of nn.ModuleDict"
-            )
-    for feature, name in features.items():
-        if name not in tables:
-            raise ValueError(f"{caller}: feature {feature!r} names {name!r}, which is not a table")
-    if set(modes) != set(tables):
-        raise ValueError(f"{caller}: mode names {sorted(modes)}, expected {sorted(tables)}")
-    return features, modes
-
-
-def shape_of(caller: str, name: str, table: object) -> tuple[int, int]:
-    shape = table.shape if isinstance(table, Tensor) else table
-    if not isinstance(shape, Sequence) or len(shape) != 2:
-        raise ValueError(
-            f"{caller}: table {name!r} is {shape!r}, expected (rows, width) or a matrix"
-        )
-    return shape[0], shape[1]
-
-
 def read_batch(
-    caller: str, wanted: list[str], features: Any
+    caller: str, wanted: list[str], features: Any, is_weighted: bool | None = None
 ) -> tuple[Tensor, Tensor, Tensor | None, bool]:
     """The wanted features' indices, offsets and weights, and whether unused indices follow."""
-    keys, indices, offsets, weights = unpack(caller, features)
-    if keys != wanted:
-        indices, offsets, weights = _select(caller, wanted, keys, indices, offsets, weights)
-    return indices, offsets, weights, len(keys) != len(wanted)
+    keys, indices, offsets, weights = unpack(caller, features, is_weighted)
+    has_repeats = len(set(wanted)) != len(wanted)
+    if keys != wanted or has_repeats:
+        indices, offsets, weights = select(caller, wanted, keys, indices, offsets, weights)
+    return indices, offsets, weights, len(keys) != len(wanted) or has_repeats
 
 
-def unpack(caller: str, features: Any) -> tuple[list[str], Tensor, Tensor, Tensor | None]:
+def unpack(
+    caller: str, features: Any, is_weighted: bool | None = None
+) -> tuple[list[str], Tensor, Tensor, Tensor | None]:
     has_offsets = hasattr(features, "offsets")
     if not hasattr(features, "keys") or not (has_offsets or hasattr(features, "lengths")):
         raise TypeError(
@@ -70,7 +36,10 @@ def unpack(caller: str, features: Any) -> tuple[list[str], Tensor, Tensor, Tenso
             f"{caller}: offsets has shape {tuple(offsets.shape)}, expected {len(keys)} keys * "
             "batch + 1 entries"
         )
-    weights = features.weights_or_none() if hasattr(features, "weights_or_none") else None
+    takes_weights = (is_weighted is None or is_weighted) and hasattr(features, "weights_or_none")
+    weights = features.weights_or_none() if takes_weights else None
+    if is_weighted and weights is None:
+        raise ValueError(f"{caller}: is_weighted is True, but the batch has no weights")
     indices = features.values()
     if isinstance(weights, Tensor) and weights.shape != indices.shape:
         raise ValueError(
@@ -93,7 +62,31 @@ def key_numbers(caller: str, wanted: list[str], keys: list[str]) -> dict[str, in
     return numbers
 
 
-def _select(
+def key_order(caller: str, wanted: list[str], keys: list[str]) -> list[int]:
+    """The feature that reads each key of a batch, or -1.
+
+    A table set has one feature for a key. If several want the same key, this lists the keys that
+    many times, for the batch that `repeated` makes.
+    """
+    numbers, order = key_numbers(caller, wanted, keys), [-1] * len(keys)
+    for feature, key in enumerate(wanted):
+        place = numbers[key]
+        if place >= len(order):
+            order += [-1] * len(keys)
+        order[place], numbers[key] = feature, place + len(keys)
+    return order
+
+
+def repeated(
+    copies: int, indices: Tensor, offsets: Tensor, weights: Tensor | None
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    """The batch several times over."""
+    later = [offsets[1:].long() + copy * indices.shape[0] for copy in range(1, copies)]
+    weights = None if weights is None else torch.cat([weights] * copies)
+    return torch.cat([indices] * copies), torch.cat([offsets, *later]), weights
+
+
+def select(
     caller: str,
     wanted: list[str],
     keys: list[str],
@@ -109,7 +102,7 @@ def _select(
     if nnz == 0:
         return indices, moved, weights
     starts = offsets_of(cuts[:, -1] - cuts[:, 0])[:-1]
-    positions = torch.arange(nnz, device=indices.device)
+    positions = torch.arange(nnz * max(Counter(wanted).values()), device=indices.device)
     feature = (torch.searchsorted(starts, positions, right=True) - 1).clamp(min=0)
     sources = positions + (cuts[:, 0] - starts)[feature]
     inside = sources.clamp(0, nnz - 1)

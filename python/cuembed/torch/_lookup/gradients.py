@@ -53,6 +53,8 @@ class Gradients:
     """
 
     __slots__ = ("_sums", "count", "grad_output", "transposed")
+    # See `ScatteredGradients`.
+    pieces: tuple[Tensor, ...] = ()
 
     def __init__(self, grad_output: Tensor, transposed: TransposedLookup, count: int = 1) -> None:
         # How many lookups' output gradients lie one below the other in `grad_output`.
@@ -118,12 +120,14 @@ class Gradients:
     def scaled(self, operation: Callable[[Tensor, Any], Tensor], factor: Any) -> "Gradients":
         """Only the transpose's factor changes, so the output's gradient is not read or rounded."""
         own = self.transposed
-        total = (
-            self.grad_output.new_ones((), dtype=torch.float64) if own.factor is None else own.factor
-        )
+        like = self.pieces[0] if self.pieces else self.grad_output
+        total = like.new_ones((), dtype=torch.float64) if own.factor is None else own.factor
         total = operation(total, factor)
         t = Transposed(_core.scaled(FRAMEWORKS, own.t._bound, total))
-        return Gradients(self.grad_output, own._replace(t=t, factor=total), self.count)
+        own = own._replace(t=t, factor=total)
+        if pieces := self.pieces:
+            return ScatteredGradients(pieces, own)
+        return Gradients(self.grad_output, own, self.count)
 
     def squared_norms(self) -> Tensor | None:
         """The sum of the squares of each of a set's gradients, or None if only `sums` can tell."""
@@ -146,3 +150,23 @@ class Gradients:
         return backward_each(
             bound, self.grad_output, t, True, capacities or unset, unset, False, dtype, None
         )
+
+
+class ScatteredGradients(Gradients):
+    """Those of an unpooled table set, whose features' gradients came as tensors of their own.
+
+    A fused step reads these `pieces` where they lie. They are joined when something else needs it.
+    """
+
+    __slots__ = ("pieces",)
+
+    def __init__(self, pieces: tuple[Tensor, ...], transposed: TransposedLookup) -> None:
+        self.pieces, self.transposed, self.count, self._sums = pieces, transposed, 1, None
+
+    def __getattr__(self, name: str) -> Any:
+        if name != "grad_output":
+            raise AttributeError(name)
+        if pieces := self.pieces:
+            with torch.inference_mode(False), torch.no_grad():
+                self.grad_output, self.pieces = torch.cat(pieces), ()
+        return self.grad_output

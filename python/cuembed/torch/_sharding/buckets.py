@@ -51,8 +51,10 @@ def spans(starts: Tensor, sizes: Tensor, total: int) -> Tensor:
     return shifts.add_(torch.arange(total, device=cuts.device))
 
 
-def read_own_batch(names: list[str], features: Any, device: torch.device) -> Batch:
-    indices, offsets, weights, is_partial = read_batch(NAME, names, features)
+def read_own_batch(
+    names: list[str], features: Any, device: torch.device, is_weighted: bool | None
+) -> Batch:
+    indices, offsets, weights, is_partial = read_batch(NAME, names, features, is_weighted)
     _check_array("values", indices, device, "integers")
     _check_array("offsets", offsets, device, "integers")
     if weights is not None:

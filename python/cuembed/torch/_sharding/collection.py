@@ -7,8 +7,11 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from .. import _private
-from .._collection import BagCollection
+from .._collection import Collection
 from .._keyed import KeyedEmbeddings
+from .._lookup.declared import Features
+from .._tables.config import TableConfig, config_of, draw_seed
+from .._tables.names import module_dict
 from .._tables.sets import BoundSet, remember
 from .buckets import NAME
 from .ddp import watch_for_ddp
@@ -21,7 +24,7 @@ from .shard import Shard, ShardedBag
 _numbers = itertools.count()
 
 
-class ShardedEmbeddingBagCollection(BagCollection):
+class ShardedEmbeddingBagCollection(Collection):
     """An `EmbeddingBagCollection` whose tables are spread over the ranks of `torch.distributed`.
 
     Each rank brings its own batch, of any size, and gets that batch's results. Every rank must
@@ -33,9 +36,11 @@ class ShardedEmbeddingBagCollection(BagCollection):
     has it as a `DTensor` of the whole, for `torch.distributed.checkpoint`.
 
     Args:
-        tables: For each name, `(rows, width)` of a new table drawn from N(0, 1), or a tensor from
-            which each rank copies its shard. A memory-mapped one is read only there.
-        mode, features: As for `EmbeddingBagCollection`.
+        tables: For each name, the `TableConfig` or the `(rows, width)` of a new table, or a tensor
+            from which each rank copies its shard. A memory-mapped one is read only there. All have
+            one type, and none a `padding_idx`.
+        mode, features, is_weighted: As for `EmbeddingBagCollection`. The features of one table
+            have one mode.
         placement, lookups, batch_size, memory: As for `ShardingPlan`, which `placement` may be.
         process_group: The ranks; by default all.
         device: This rank's; by default PyTorch's default device.
@@ -47,10 +52,11 @@ class ShardedEmbeddingBagCollection(BagCollection):
 
     def __init__(
         self,
-        tables: Mapping[str, tuple[int, int] | Tensor],
+        tables: Mapping[str, tuple[int, int] | TableConfig | Tensor],
         *,
         mode: str | Mapping[str, str],
-        features: Mapping[str, str] | None = None,
+        features: Features | None = None,
+        is_weighted: bool | None = None,
         placement: str | Placement | Mapping[str, str | Placement] | None = None,
         lookups: Mapping[str, float] | None = None,
         batch_size: int = 1024,
@@ -79,13 +85,13 @@ class ShardedEmbeddingBagCollection(BagCollection):
             layout = (
                 self.plan._tables,
                 list(self.plan),
-                list(self.plan._features.items()),
+                self.plan._features,
+                {name: own.init for name, own in tables.items() if isinstance(own, TableConfig)},
                 self.plan._dtype,
             )
         except Exception as caught:
             error = caught
-        seed = int(torch.randint(2**31, (), device="cpu"))
-        own = describe(error), layout, seed, next(_numbers)
+        own = describe(error), layout, draw_seed(), next(_numbers)
         messages, layouts, seeds, numbers = zip(*peers.gather(own), strict=True)
         if any(messages):
             raise_shared(messages, error)
@@ -93,8 +99,8 @@ class ShardedEmbeddingBagCollection(BagCollection):
             raise ValueError(
                 f"{NAME}: rank {differing[0]} has other tables, features or placements than rank 0"
             )
-        _fill(self.embedding_bags, tables, seeds[0], peers)
-        self._pooling = Pooling(dict(self.embedding_bags), self.plan._features, peers)
+        _fill(self._table_modules(), tables, seeds[0], peers)
+        self._pooling = Pooling(self._table_modules(), self.plan._features, peers, is_weighted)
         peers.collection = numbers[0]
         remember(self)
         watch_for_ddp()
@@ -113,18 +119,19 @@ class ShardedEmbeddingBagCollection(BagCollection):
         widths = [table.width for table in self._pooling.routes.tables]
         return KeyedEmbeddings(self._pooling.features, widths, self._pooling(features))
 
-    def _bound_set(self) -> tuple[BoundSet, list[Tensor]] | None:
-        return self._pooling.shards.bound_set()
+    def _bound_sets(self) -> list[tuple[BoundSet, list[Tensor]]]:
+        own = self._pooling.shards.bound_set()
+        return [] if own is None else [own]
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
         """Checks all the tables before their own modules load any."""
-        for name, bag in self.embedding_bags.items():
+        for name, bag in self._table_modules().items():
             if isinstance(given := state_dict.get(f"{prefix}embedding_bags.{name}.weight"), Tensor):
                 bag._shard.own_shard(given)
         super()._load_from_state_dict(state_dict, prefix, *rest)
 
     def __getstate__(self) -> Any:
-        return next(iter(self.embedding_bags.values())).__getstate__()
+        return next(iter(self._table_modules().values())).__getstate__()
 
     def extra_repr(self) -> str:
         return f"features={self._pooling.features}"
@@ -135,16 +142,15 @@ def _allocate(plan: ShardingPlan, peers: Peers) -> nn.ModuleDict:
     if device.type not in ("cpu", "cuda"):
         raise ValueError(f"{NAME}: the device is {device}, expected the CPU or a CUDA device")
     shards = {name: Shard(plan._tables[name], peers) for name in plan}
-    return nn.ModuleDict({name: ShardedBag(shards[name], device, plan._dtype) for name in plan})
+    return module_dict({name: ShardedBag(shards[name], device, plan._dtype) for name in plan})
 
 
-def _fill(bags: nn.ModuleDict, tables: Mapping[str, object], seed: int, peers: Peers) -> None:
-    seeds = itertools.count(seed)
+def _fill(bags: Mapping[str, Any], tables: Mapping[str, object], seed: int, peers: Peers) -> None:
     for name, given in tables.items():
         shard, own = bags[name]._shard, bags[name].weight.detach()
         if isinstance(given, Tensor):
             own.copy_(shard.cut(given.detach()))
         else:
-            shard.draw(own, seeds)
+            shard.draw(own, config_of(NAME, name, given)._initializer(), seed)
         if shard.table.placement.kind == "replicated":
             dist.broadcast(own, group=peers.group, group_src=0)

@@ -12,7 +12,8 @@ from torch import Tensor
 
 from ..._optim.rules import number
 from .._functional import check_mode
-from .._lookup.features import read_names, shape_of
+from .._lookup.declared import Feature, Features, read_features, read_modes
+from .._tables.config import FLOAT_TYPES, TableConfig, config_of
 from .placement import Placement, Table, filled_shards
 
 _NAME = "ShardingPlan"
@@ -37,24 +38,25 @@ class ShardingPlan(Mapping[str, Placement]):
 
     def __init__(
         self,
-        tables: Mapping[str, tuple[int, int] | Tensor],
+        tables: Mapping[str, tuple[int, int] | TableConfig | Tensor],
         world_size: int,
         *,
         mode: str | Mapping[str, str],
-        features: Mapping[str, str] | None = None,
+        features: Features | None = None,
         dtype: torch.dtype | None = None,
         placement: str | Placement | Mapping[str, str | Placement] | None = None,
         lookups: Mapping[str, float] | None = None,
         batch_size: int = 1024,
         memory: float | None = None,
     ) -> None:
-        self._features, modes = read_names(_NAME, tables, features, mode)
+        self._features = read_features(_NAME, tables, features)
+        modes = _modes_by_table(tables, self._features, mode)
         self._world_size = _count("world_size", world_size, least=1)
         self._dtype = _common_dtype(tables, dtype)
         self._lookups = _lookups_by_table(self._features, lookups or {})
         self._unplaced = {name: _unplaced(name, tables[name], modes[name]) for name in tables}
         fixed = _read_overrides(placement, tables)
-        bags = Counter(self._features.values())
+        bags = Counter(feature.table for feature in self._features)
         batch = _count("batch_size", batch_size, least=1)
         chosen = {
             name: self._choose(table, batch * bags[name])
@@ -199,10 +201,28 @@ def _check_placement(table: Table, placement: Placement, everyone: tuple[int, ..
 
 def _unplaced(name: str, table: object, mode: str) -> Table:
     check_mode(_NAME, mode, False, False, False)
-    rows, width = shape_of(_NAME, name, table)
-    rows = _count(f"the row count of table {name!r}", rows, least=0)
-    width = _count(f"the width of table {name!r}", width, least=1)
-    return Table(name, rows, width, mode, Placement("table_wise"))
+    config = config_of(_NAME, name, table)
+    if config.padding_idx is not None:
+        raise NotImplementedError(
+            f"{_NAME}: table {name!r} has a padding_idx, which a sharded table does not take; "
+            "leave the padding out of the bags"
+        )
+    return Table(name, config.rows, config.width, mode, Placement("table_wise"))
+
+
+def _modes_by_table(
+    tables: Mapping[str, object], features: list[Feature], mode: str | Mapping[str, str]
+) -> dict[str, str]:
+    by_table, own_modes = read_modes(_NAME, tables, features, mode)
+    used: dict[str, str] = {}
+    for feature, own in zip(features, own_modes, strict=True):
+        wanted = own or by_table[feature.table]
+        if (other := used.setdefault(feature.table, wanted)) != wanted:
+            raise NotImplementedError(
+                f"{_NAME}: the features of table {feature.table!r} have the modes {other!r} and "
+                f"{wanted!r}, but a sharded table has one for all"
+            )
+    return by_table | used
 
 
 def _count(subject: str, given: int, least: int) -> int:
@@ -214,21 +234,25 @@ def _count(subject: str, given: int, least: int) -> int:
 
 
 def _common_dtype(tables: Mapping[str, object], given: torch.dtype | None) -> torch.dtype:
-    found = {given} if given else {t.dtype for t in tables.values() if isinstance(t, Tensor)}
-    if len(found) > 1 or not found <= {torch.float32, torch.float64, torch.float16, torch.bfloat16}:
+    of_tensors = {t.dtype for t in tables.values() if isinstance(t, Tensor)}
+    default = {given} if given else of_tensors or {torch.get_default_dtype()}
+    declared = {t.dtype if isinstance(t, TableConfig) else None for t in tables.values()}
+    found = {own for own in declared if own} | (default if None in declared else set())
+    if len(found) > 1 or not found.issubset(FLOAT_TYPES):
         raise TypeError(
             f"{_NAME}: the tables are {' and '.join(sorted(map(str, found)))}, expected one of "
             "float32, float64, float16 and bfloat16 for all"
         )
-    return found.pop() if found else torch.get_default_dtype()
+    return found.pop()
 
 
-def _lookups_by_table(features: Mapping[str, str], given: Mapping[str, float]) -> dict[str, float]:
-    if unknown := [name for name in given if name not in features]:
+def _lookups_by_table(features: list[Feature], given: Mapping[str, float]) -> dict[str, float]:
+    keys = {feature.key for feature in features}
+    if unknown := [name for name in given if name not in keys]:
         raise ValueError(f"{_NAME}: lookups names {unknown[0]!r}, which is not a feature")
     lookups: dict[str, float] = defaultdict(float)
-    for feature, table in features.items():
-        lookups[table] += number(f"{_NAME}: lookups[{feature!r}]", given.get(feature, 1))
+    for _, key, table in features:
+        lookups[table] += number(f"{_NAME}: lookups[{key!r}]", given.get(key, 1))
     return lookups
 
 

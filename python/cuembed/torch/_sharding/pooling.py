@@ -1,7 +1,7 @@
 """One forward pass: buckets go out, results come back, and the columns are put in order."""
 
 import zlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from .._autograd.dispatch import run
 from .._lookup.calls import Lookup
+from .._lookup.declared import Feature
 from .._lookup.features import offsets_of
 from .._lookup.gradients import is_capturing, wide_type
 from .._private import is_transformed
@@ -22,11 +23,17 @@ from .shard import ShardedBag, shard_of
 
 class Pooling:
     def __init__(
-        self, bags: Mapping[str, ShardedBag], features: Mapping[str, str], peers: Peers
+        self,
+        bags: Mapping[str, ShardedBag],
+        features: Sequence[Feature],
+        peers: Peers,
+        is_weighted: bool | None,
     ) -> None:
-        self.features = list(features)
+        self.features = [feature.name for feature in features]
+        self._keys = [feature.key for feature in features]
+        self._is_weighted = is_weighted
         self._bags, self._peers = list(bags.values()), peers
-        by_feature = [bags[name] for name in features.values()]
+        by_feature = [bags[feature.table] for feature in features]
         self.routes = Routes([bag._shard.table for bag in by_feature], peers.size)
         self._replicas = LocalTables(
             [bag for bag in self._bags if bag._shard.table.placement.kind == "replicated"],
@@ -89,7 +96,7 @@ class Pooling:
                 "rank's shard belongs there; leave the collection out of fully_shard with "
                 "ignored_params"
             )
-        batch = read_own_batch(self.features, features, table.device)
+        batch = read_own_batch(self._keys, features, table.device, self._is_weighted)
         if batch.weights is not None and any(t.mode == "max" for t in self.routes.tables):
             raise ValueError(f"{NAME}: the batch has weights, which mode 'max' does not take")
         return batch

@@ -1,20 +1,22 @@
 """One rank's shard of a table, and how checkpoints see the whole table through it."""
 
 import importlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
+from functools import partial
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
 
 from ..._optim.rules import Rule
+from ...init import Initializer
 from .._tables.attached import Attachment
 from .._tables.host_view import alone
 from .buckets import NAME
 from .exchange import Peers
 from .placement import Table
 
-# New tables are drawn in blocks of about this many numbers.
+# A new column-wise table is drawn in blocks of about this many numbers.
 _BLOCK = 2**20
 # Setting these options of `nn.EmbeddingBag` would have no effect, so it is refused.
 _SETTINGS = ("max_norm", "mode", "norm_type", "padding_idx", "scale_grad_by_freq", "sparse")
@@ -40,18 +42,16 @@ class Shard(Attachment):
         ranges = self.rows, self.columns
         return whole[tuple(slice(r.start, r.stop) for r in ranges[: whole.dim()])]
 
-    def draw(self, target: Tensor, seeds: Iterator[int]) -> None:
-        """Fills `target` from N(0, 1), with numbers that do not depend on the placement."""
-        rows, width = self.table.rows, self.table.width
-        block = max(1, _BLOCK // width)
-        generator = torch.Generator(target.device)
-        for start, seed in zip(range(0, rows, block), seeds, strict=False):
-            low, high = max(start, self.rows.start), min(start + block, self.rows.stop)
-            if low < high:
-                drawn = target.new_empty(min(block, rows - start), width)
-                drawn.normal_(generator=generator.manual_seed(seed))
-                own = drawn[low - start : high - start, self.columns.start : self.columns.stop]
-                target[low - self.rows.start : high - self.rows.start] = own
+    def draw(self, target: Tensor, initializer: Initializer, seed: int) -> None:
+        """Fills `target` with the numbers that it would have in the whole table."""
+        fill = partial(initializer.fill, seed=seed, name=self.table.name)
+        if len(self.columns) == self.table.width:
+            fill(target, first_row=self.rows.start)
+            return
+        block = max(1, _BLOCK // self.table.width)
+        for number, own in enumerate(target.split(block)):
+            drawn = fill(own.new_empty(len(own), self.columns.stop), first_row=number * block)
+            own.copy_(drawn[:, self.columns.start :])
 
     def as_whole(self, own: Tensor) -> Tensor:
         """A `DTensor` over `own`, which is the shard, its state or its step count."""

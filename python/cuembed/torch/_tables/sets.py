@@ -4,6 +4,7 @@ import copy
 import itertools
 import weakref
 from collections.abc import Container, Sequence
+from functools import partial
 from operator import attrgetter
 from typing import Any, Protocol
 
@@ -30,14 +31,42 @@ class Aliases:
         return self._memory == _memory_of(parameters)
 
 
+def describe_set(modes: Sequence[str], padding: Sequence[int | None]) -> str:
+    """A table set's settings as the operators take them, whose schemas have no lists of strings.
+
+    It reads "modes|padding|order", with a mode for each feature, an index or "None" for each table,
+    and what `in_order` adds. Programs that were exported earlier have only the modes.
+    """
+    has_padding = any(index is not None for index in padding)
+    return f"{' '.join(modes)}|{' '.join(map(str, padding)) if has_padding else ''}|"
+
+
+def in_order(description: str, order: Sequence[int]) -> str:
+    """Describes the same set, `reordered`."""
+    return description + " ".join(map(str, order))
+
+
+def read_description(description: str) -> tuple[list[Any], list[int | None], list[int]]:
+    modes, padding, order, *_ = map(str.split, f"{description}||".split("|"))
+    return modes, [None if own == "None" else int(own) for own in padding], list(map(int, order))
+
+
 class BoundSet(Aliases):
     """A `TableSet` over the memory of some parameters. Ask `still_are` before a call reads rows."""
 
     def __init__(self, parameters: Sequence[Tensor], features: Sequence[int], modes: str) -> None:
+        """`modes` is from `describe_set`."""
         super().__init__(parameters)
-        each: Any = modes.split()
-        self.bound = TableSet(list(map(table_of, self.tables)), mode=each, features=features)._bound
+        each, padding, _ = read_description(modes)
+        make = partial(TableSet, list(map(table_of, self.tables)), mode=each, features=features)
+        # The first sorts a batch and the second looks it up. They differ for an unpooled set with
+        # padding, whose row is read like any other and only gets no gradient, as in PyTorch.
+        self.bound = self.for_lookups = make(padding_idx=padding or None)._bound
+        self.is_pooled = each[0] != "concat"
+        if padding and not self.is_pooled:
+            self.for_lookups = make()._bound
         self.bound.trust()
+        self.for_lookups.trust()
         self.features, self.modes = features, modes
         self.num_rows = [table.shape[0] for table in self.tables]
         # For each key of a batch, its feature or -1.
@@ -47,7 +76,9 @@ class BoundSet(Aliases):
     def reordered(self, order: Sequence[int]) -> "BoundSet":
         """The same set and output, for batches with other keys or in another order."""
         result = copy.copy(self)
-        result.bound = _core.reordered_set(FRAMEWORKS, self.bound, order)
+        result.bound = result.for_lookups = _core.reordered_set(FRAMEWORKS, self.bound, order)
+        if self.for_lookups is not self.bound:
+            result.for_lookups = _core.reordered_set(FRAMEWORKS, self.for_lookups, order)
         result.order, result._original = order, self
         return result
 
@@ -77,7 +108,11 @@ def bind(parameters: Sequence[Tensor], features: Sequence[int] | BoundSet, modes
     known: dict[Any, BoundSet] = attributes["_cuembed_sets"].by_features
     key = tuple(features), modes
     if key not in known or not known[key].still_are(parameters):
-        known[key] = BoundSet(parameters, features, modes)
+        if order := read_description(modes)[2]:
+            unordered = modes[: modes.rindex("|") + 1]
+            known[key] = bind(parameters, features, unordered).reordered(order)
+        else:
+            known[key] = BoundSet(parameters, features, modes)
     return known[key]
 
 
@@ -94,12 +129,12 @@ def forget_moved_sets(parameters: Sequence[Tensor]) -> None:
 
 
 class Collection(Protocol):
-    """A module that looks its tables up as a table set."""
+    """A module that looks its tables up as table sets."""
 
     def _tables_by_name(self) -> dict[str, Tensor]: ...
 
-    def _bound_set(self) -> tuple[BoundSet, list[Tensor]] | None:
-        """The table set that a training lookup would use now, with its tables in their order."""
+    def _bound_sets(self) -> list[tuple[BoundSet, list[Tensor]]]:
+        """The table sets that a training lookup would use now, each with its tables in order."""
 
 
 _collections: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary()

@@ -1,0 +1,1 @@
+"""The collection for sequence models, and its results."""
