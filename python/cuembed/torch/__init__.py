@@ -10,7 +10,7 @@
 from . import optim
 from ._clip import clip_grad_norm_
 from ._collection import EmbeddingBagCollection
-from ._convert import convert
+from ._convert import convert, revert
 from ._functional import embedding, embedding_bag
 from ._gemv import gemv
 from ._group_index import group_index_add, group_index_select
@@ -20,16 +20,22 @@ from ._modules import Embedding, EmbeddingBag
 from ._sharding.collection import ShardedEmbeddingBagCollection
 from ._sharding.placement import Placement
 from ._sharding.plan import ShardingPlan
+from ._tables.config import TableConfig
+from ._unpooled.collection import EmbeddingCollection
+from ._unpooled.results import JaggedEmbeddings
 
 __all__ = [
     "Embedding",
     "EmbeddingBag",
     "EmbeddingBagCollection",
+    "EmbeddingCollection",
+    "JaggedEmbeddings",
     "KeyedBags",
     "KeyedEmbeddings",
     "Placement",
     "ShardedEmbeddingBagCollection",
     "ShardingPlan",
+    "TableConfig",
     "bag_ids",
     "clip_grad_norm_",
     "convert",
@@ -41,4 +47,5 @@ __all__ = [
     "group_index_select",
     "jagged_to_dense",
     "optim",
+    "revert",
 ]

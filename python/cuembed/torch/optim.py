@@ -7,6 +7,9 @@
 They update only the rows that were looked up, by the formulas in `cuembed.optim`, and keep float32
 state. `seed` and `stochastic_rounding` say how 16-bit tables are rounded. `lr` may be a tensor on
 the tables' device, whose changes a CUDA graph of `step` sees.
+
+`Combined` makes one optimizer of a fused one and one of PyTorch's, and `split_parameters` says
+which parameters each gets.
 """
 
 from collections.abc import Iterable, Sequence
@@ -14,9 +17,19 @@ from typing import Any
 
 from torch import Tensor
 
+from ._fused.combined import Combined, split_parameters
 from ._fused.optimizer import FusedOptimizer as _FusedOptimizer
 
-__all__ = ["SGD", "Adagrad", "Adam", "Ftrl", "RowwiseAdagrad", "RowwiseAdam"]
+__all__ = [
+    "SGD",
+    "Adagrad",
+    "Adam",
+    "Combined",
+    "Ftrl",
+    "RowwiseAdagrad",
+    "RowwiseAdam",
+    "split_parameters",
+]
 
 
 class SGD(_FusedOptimizer):

@@ -13,6 +13,7 @@ PAGES = ["README.md", *(f"docs/{page.name}" for page in sorted((ROOT / "docs").g
 # The only pages with such blocks. Those of vec.md run in test_vec_compilers.py, and tests/consumers
 # tries each way of install.md. Any page may have pycon, and cpp, which doc_snippets.cmake checks.
 OTHER_BLOCKS = {"python": ["docs/sharding.md", "docs/vec.md"], "cmake": ["docs/install.md"]}
+OPTIONAL_PACKAGES = ["pyarrow", "torchrec", "transformers"]
 FENCED = re.compile(r"^ *```(\w*)\n(.*?)^ *```$", re.DOTALL | re.MULTILINE)
 
 
@@ -29,6 +30,9 @@ def pages_with_session(on_gpu):
 
 
 def run_examples(page, on_gpu):
+    for package in OPTIONAL_PACKAGES:
+        if re.search(rf"^>>> import .*\b{package}\b", session(page, on_gpu), re.MULTILINE):
+            pytest.importorskip(package)
     # The imports of a page stand in its first block, which is for the CPU.
     names = {"cuembed": cuembed} if on_gpu else {}
     examples = doctest.DocTestParser().get_doctest(session(page, on_gpu), names, page, None, 0)

@@ -88,7 +88,7 @@ def test_convert_keeps_parameters_ties_and_hooks():
 
 class Scaled(nn.Embedding):
     def forward(self, input):
-        return 3 * super().forward(input)
+        return 3 * nn.functional.embedding(input, self.weight)
 
 
 class Ones(nn.Embedding):

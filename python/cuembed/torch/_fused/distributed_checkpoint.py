@@ -58,21 +58,36 @@ def _fit_optimizers(given: Any, prefix: str, stored: Mapping[str, Any]) -> None:
             _fit_optimizers(value, f"{prefix}{key}.", stored)
     # Without that key, PyTorch reports that the checkpoint has no such optimizer.
     elif f"{prefix}param_groups.0.params" in stored:
-        _fit(given, _entries(stored, f"{prefix}state."), _entries(stored, f"{prefix}tables."))
+        keys = [key for group in given["param_groups"] for key in group["params"]]
+        if all(isinstance(key, int) for key in keys):
+            _fit(given, _entries(stored, f"{prefix}state."), _entries(stored, f"{prefix}tables."))
+        else:
+            _add_dense_state(given, f"{prefix}state.", stored)
 
 
 def _is_ours(given: Mapping[str, Any]) -> bool:
+    """A `Combined` also has groups of other optimizers."""
     groups = given.get("param_groups")
     return (
         isinstance(groups, list)
         and "state" in given
-        and all(
-            isinstance(group, Mapping)
-            and {"seed", "stochastic_rounding", "params"} <= group.keys()
-            and all(isinstance(key, int) for key in group["params"])
-            for group in groups
-        )
+        and all(isinstance(group, Mapping) and "params" in group for group in groups)
+        and any(map(_is_fused, groups))
     )
+
+
+def _is_fused(group: Mapping[str, Any]) -> bool:
+    return {"seed", "stochastic_rounding"} <= group.keys()
+
+
+def _add_dense_state(given: Mapping[str, Any], prefix: str, stored: Mapping[str, Any]) -> None:
+    """`get_state_dict` makes state only if there is none, but a `Combined` has its tables'."""
+    groups = [group for group in given["param_groups"] if not _is_fused(group)]
+    lacking = {key for group in groups for key in group["params"]} - set(given["state"])
+    for key, description in stored.items():
+        parameter, _, name = key.removeprefix(prefix).rpartition(".")
+        if key.startswith(prefix) and parameter in lacking:
+            given["state"].setdefault(parameter, {})[name] = _target(None, description)
 
 
 def _entries(stored: Mapping[str, Any], prefix: str) -> dict[str, dict[str, Any]]:
@@ -106,6 +121,6 @@ def _fit(
 
 
 def _target(live: Any, description: Any) -> Any:
-    if live is not None:
+    if live is not None or not hasattr(description, "size"):
         return live
     return torch.empty(description.size, dtype=description.properties.dtype, device="cpu")

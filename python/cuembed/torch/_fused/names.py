@@ -15,7 +15,10 @@ def stored_names(tables: Mapping[Any, Mapping[str, object]], count: int) -> Name
 
 def match(own: Names, stored: Names) -> list[int]:
     """Each table's position in `stored`. Tables whose names are not there keep their order."""
-    positions = {name: i for i, name in enumerate(stored) if name is not None}
-    by_name = [positions.pop(name, None) if name else None for name in own]
+    # The optimizers of a `Combined` may each have a table of the same name.
+    positions: dict[str | None, list[int]] = {}
+    for position, name in enumerate(stored):
+        positions.setdefault(name, []).append(position)
+    by_name = [positions[name].pop(0) if name and positions.get(name) else None for name in own]
     others = iter(sorted(set(range(len(stored))) - set(by_name)))
     return [next(others) if position is None else position for position in by_name]

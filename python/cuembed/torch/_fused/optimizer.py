@@ -135,7 +135,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         """Copies in place, so that a CUDA graph of `step` sees the loaded state.
 
         State goes to the table of the same name, if both have one, and otherwise by position. It
-        also takes that of PyTorch's optimizer of the same rule.
+        also takes that of PyTorch's optimizer of the same rule, and TorchRec's row-wise Adagrad's.
         """
         loaded: dict[Tensor, State] = {}
         rates = [group["lr"] for group in self.param_groups]
@@ -216,8 +216,8 @@ class FusedOptimizer(torch.optim.Optimizer):
             for collection in collections_of(wanted):
                 # Tables that cannot form a table set yet get their state one by one.
                 with suppress(TypeError, ValueError):
-                    table_set, members = collection._bound_set() or (None, [])
-                    found |= {p: (table_set, i) for i, p in enumerate(members) if p in wanted}
+                    for table_set, members in collection._bound_sets():
+                        found |= {p: (table_set, i) for i, p in enumerate(members) if p in wanted}
             self._planner.plan(self, self._settings(), found.get)
             for table in self._tables() if tables is None else tables:
                 if shard_of(table):

@@ -7,6 +7,7 @@ that `torch.distributed.checkpoint` knows before it loads; see `distributed_chec
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from itertools import count
 from typing import Any
 
 import torch
@@ -16,7 +17,7 @@ from ..._optim.rules import Rule
 from .._sharding.shard import shard_of
 from .._tables.host_view import alone
 from .._tables.sets import collections_of
-from . import distributed_checkpoint
+from . import distributed_checkpoint, torchrec_state
 from .names import Names, match, stored_names
 from .updates import State, state_arrays
 
@@ -30,15 +31,19 @@ def _parameter_names(groups: Sequence[Group]) -> Names:
     ]
 
 
-def _names(optimizer: Any) -> Names:
-    """A table's name in its collection or, failing that, its parameter's."""
+def _collection_names(optimizer: Any) -> Names:
     tables = optimizer._tables()
     in_collections = {
         table: name
         for collection in collections_of(set(tables))
         for name, table in collection._tables_by_name().items()
     }
-    names = [in_collections.get(table) for table in tables]
+    return [in_collections.get(table) for table in tables]
+
+
+def _names(optimizer: Any) -> Names:
+    """A table's name in its collection or, failing that, its parameter's."""
+    names = _collection_names(optimizer)
     counts = Counter(names)
     others = _parameter_names(optimizer.param_groups)
     return [n if n and counts[n] == 1 else other for n, other in zip(names, others, strict=True)]
@@ -79,6 +84,8 @@ def _unaliased(name: str, own: Any) -> Any:
 
 def read(optimizer: Any, given: Mapping[str, Any]) -> tuple[list[Group], dict[Tensor, State]]:
     """The parameter groups in the optimizer's own order, and each table's checked state."""
+    if torchrec_state.is_from_torchrec(given):
+        given = _from_torchrec(optimizer, given)
     own_groups, tables = optimizer.param_groups, optimizer._tables()
     # Loading adds an option of PyTorch's to the defaults, which other checkpoints would then lack.
     defaults = {key: value for key, value in optimizer.defaults.items() if key != "differentiable"}
@@ -109,6 +116,18 @@ def read(optimizer: Any, given: Mapping[str, Any]) -> tuple[list[Group], dict[Te
     return groups, _unshared(optimizer, states)
 
 
+def _from_torchrec(optimizer: Any, given: Mapping[str, Any]) -> dict[str, Any]:
+    """A state dict with those sums, and with the options that the optimizer has now."""
+    names = _parameter_names(optimizer.param_groups), _collection_names(optimizer)
+    sums, numbers = torchrec_state.row_sums(given, optimizer._rule_name, *names), count()
+    groups = [
+        {name: own for name, own in group.items() if name != "param_names"}
+        | {"params": [next(numbers) for _ in group["params"]]}
+        for group in optimizer.param_groups
+    ]
+    return {"state": {i: {"row_sum": own} for i, own in sums.items()}, "param_groups": groups}
+
+
 def _sources(optimizer: Any, given: Mapping[str, Any], keys: list[Any]) -> Sequence[int]:
     """For each of the optimizer's tables, the position of its state in `given`."""
     # set_state_dict has matched them already, and keys them by name.
@@ -120,6 +139,9 @@ def _sources(optimizer: Any, given: Mapping[str, Any], keys: list[Any]) -> Seque
 
 
 def _checked(optimizer: Any, table: Tensor, rule: Rule, state: Mapping[str, Any]) -> State:
+    if rule.name == "RowwiseAdagrad" and getattr(state.get("sum"), "shape", ())[1:] == (1,):
+        # TorchRec's RowWiseAdagrad keeps the sums as a column.
+        state = {"row_sum": state["sum"][:, 0], "step": state.get("step", 0)}
     found = {
         key: tuple(own.shape) for key, own in state.items() if key != "step" and own is not None
     }
