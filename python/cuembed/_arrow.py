@@ -91,7 +91,7 @@ def _labelled(data: Any) -> tuple[Any, list[Any]]:
     if isinstance(data, Mapping):
         return data, list(data)
     for library in ("pandas", "polars"):
-        if isinstance(data, getattr(sys.modules.get(library), "DataFrame", ())):
+        if issubclass(type(data), getattr(sys.modules.get(library), "DataFrame", ())):
             return data, list(data.columns)
     if not isinstance(data, pa.Table | pa.RecordBatch):
         try:

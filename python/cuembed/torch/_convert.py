@@ -61,7 +61,7 @@ def revert(model: _Model) -> _Model:
         if hasattr(module, "_tables_by_name"):
             _leave("revert", name, module, "it is one of cuembed's own collections")
             kept.update(module.modules())
-        elif not isinstance(module, tuple(_replacements().values())):
+        elif not issubclass(type(module), tuple(_replacements().values())):
             continue
         elif any(isinstance(parameter, CachedWeight) for parameter in module.parameters()):
             _leave("revert", name, module, "it has a cached table, which only cuembed can read")
@@ -72,6 +72,9 @@ def revert(model: _Model) -> _Model:
             _change_class(module, _original)
             for attribute in [own for own in vars(module) if own.startswith("_cuembed_")]:
                 del vars(module)[attribute]
+            # A table set that stayed would hold the table's memory after a move.
+            for parameter in module.parameters():
+                vars(parameter).pop("_cuembed_sets", None)
     return model
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import accumulate, pairwise
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
@@ -13,7 +13,7 @@ from ._lookup.features import offsets_of
 from ._lookup.named_bags import join_bags
 from ._private import GetAttrKey, is_fake, register_pytree_node
 
-_Device = torch.device | str | int
+_Device: TypeAlias = torch.device | str | int
 
 
 class KeyedBags:

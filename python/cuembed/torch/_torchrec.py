@@ -10,6 +10,7 @@ from typing import Any, ClassVar
 
 from torch import Tensor, nn
 
+from . import _private
 from ._collection import EmbeddingBagCollection
 from ._tables.moves import TableModule
 from ._unpooled.collection import EmbeddingCollection
@@ -39,6 +40,8 @@ class _Converted(ABC, TableModule):
 
     def _twin_takes(self, features: Any) -> bool:
         """Otherwise TorchRec's own `forward` runs, which calls the converted tables one by one."""
+        if _private.is_transformed():
+            return False
         if self._cuembed_twin._modules[self._holder] is not self._modules[self._holder]:
             return False
         if not isinstance(features, sys.modules[_MODULES].KeyedJaggedTensor):

@@ -1,7 +1,9 @@
 """`Combined`, against its optimizers used one by one, and tables that are resized."""
 
 import copy
+import os
 import pickle
+from unittest import mock
 
 import pytest
 
@@ -130,6 +132,18 @@ def test_an_overflow_anywhere_skips_every_optimizer(pytorch, dtype):
     assert scaler.get_scale() == 16
 
 
+def test_a_scaled_and_clipped_step_is_the_unscaled_one(pytorch):
+    (ours, combined), (theirs, plain) = new(pytorch.device), new(pytorch.device)
+    scaler = torch.amp.GradScaler(ours.gate.device.type, init_scale=64)
+    scaler.scale(loss(ours, batch(pytorch.device))).backward()
+    scaler.unscale_(combined)
+    loss(theirs, batch(pytorch.device)).backward()
+    assert_close(*(nn.utils.clip_grad_norm_(own.parameters(), 0.5) for own in (ours, theirs)))
+    scaler.step(combined)
+    plain.step()
+    assert_close(combined.state_dict()["state"], plain.state_dict()["state"])
+
+
 def test_a_closure_and_hooks_run_once():
     (model, optimizer), calls = new("cpu"), []
     for when in ("step_post", "state_dict_pre", "load_state_dict_post"):
@@ -213,6 +227,7 @@ def test_resize_token_embeddings(pytorch, tied):
 
 @pytest.mark.filterwarnings("ignore:.*pin_memory")
 @pytest.mark.parametrize("tied", [False, True])
+@mock.patch.dict(os.environ)  # Accelerate keeps its settings there.
 def test_hugging_faces_trainer(pytorch, tied, tmp_path):
     pytest.importorskip("accelerate")
     transformers = pytest.importorskip("transformers")
@@ -221,7 +236,7 @@ def test_hugging_faces_trainer(pytorch, tied, tmp_path):
         tmp_path,
         **{"max_steps": 8, "save_steps": 4, "per_device_train_batch_size": 4, "logging_steps": 1},
         **{"gradient_accumulation_steps": 2, "max_grad_norm": 0.1, "warmup_steps": 2},
-        **{"use_cpu": not pytorch.on_gpu, "fp16" if pytorch.on_gpu else "bf16": True},
+        **{"use_cpu": not pytorch.on_gpu, "bf16": True},
         **{"report_to": [], "disable_tqdm": True},
     )
 

@@ -139,6 +139,27 @@ def test_keys_with_batch_sizes_of_their_own():
     assert_same(convert(copy.deepcopy(theirs)), theirs, features)
 
 
+def test_it_runs_under_torch_func():
+    theirs, features = pooled(), jagged()
+    expected = torch.autograd.grad(loss_of(theirs(features)), list(theirs.parameters()))
+    ours = convert(pooled())
+    found = torch.func.grad(lambda own: loss_of(torch.func.functional_call(ours, own, (features,))))
+    assert_close(list(found(theirs.state_dict()).values()), list(expected))
+
+
+@pytest.mark.parametrize("make", [pooled, unpooled])
+def test_it_is_exported_with_its_own_keys(make):
+    class OneFeature(nn.Sequential):
+        def forward(self, features):
+            return self[0](features)["g"] if make is pooled else self[0](features)["g"].values()
+
+    theirs, features = OneFeature(make()), jagged()
+    bags = KeyedBags(KEYS, features.values(), features.offsets())
+    program = torch.export.export(convert(copy.deepcopy(theirs)), (bags,))
+    assert list(program.state_dict) == list(theirs.state_dict())
+    assert_close(program.module()(bags), theirs(features))
+
+
 class Doubled(torchrec.EmbeddingBagCollection):
     def forward(self, features):
         result = super().forward(features)
