@@ -6,11 +6,11 @@ from functools import partial
 from statistics import geometric_mean
 
 import torch
-from support import collection_loops, module_loops
-from support.cases import EAGER_SETS, EVERYDAY_MODULES, TINY_SETS, shrunken
-from support.timing import loop_times
+from support import collection_loops, module_loops, sequence_loops
+from support.cases import EAGER_SETS, EVERYDAY_MODULES, SEQUENCES, TINY_SETS, shrunken
+from support.timing import GpuTimer, loop_times
 
-PARTS = ("sets", "tables", "extras", "modules", "compile")
+PARTS = ("sets", "sequences", "tables", "extras", "modules", "compile")
 
 
 def verdict(what: str, found: float, bound: float, is_most: bool = False) -> None:
@@ -42,6 +42,18 @@ def measure_sets(device: torch.device, rounds: int) -> None:
             verdict("inference against FBGEMM", times["FBGEMM inference"] / times["inference"], 1.1)
     if ratios:
         verdict("training against FBGEMM, geometric mean", geometric_mean(ratios), 1.8)
+
+
+def measure_sequences(device: torch.device, rounds: int) -> None:
+    case = SEQUENCES if device.type == "cuda" else shrunken(SEQUENCES)
+    model = sequence_loops.Sequences(case, device)
+    loops = {"module": model.module, "with held gradients": model.with_held_gradients}
+    times = show(case.name, loop_times(loops | {"plain set": model.plain_set}, rounds))
+    if device.type == "cuda":
+        times |= show("  GPU time", {"plain set": GpuTimer(rounds).time(model.plain_set)})
+        verdict(
+            "against the plain set's GPU time", times["module"] / times["plain set"], 1.15, True
+        )
 
 
 def measure_tables(device: torch.device, rounds: int) -> None:
@@ -94,7 +106,14 @@ def main() -> int:
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     where = torch.cuda.get_device_name() if device.type == "cuda" else "CPU, with smaller sets"
     print(f"{where}, PyTorch {torch.__version__}; microseconds a step, by wall clock")
-    measures = measure_sets, measure_tables, measure_extras, measure_modules, measure_compiled
+    measures = (
+        measure_sets,
+        measure_sequences,
+        measure_tables,
+        measure_extras,
+        measure_modules,
+        measure_compiled,
+    )
     for part, measure in zip(PARTS, measures, strict=True):
         if part in args.parts:
             torch.manual_seed(0)

@@ -106,6 +106,8 @@ EAGER_SETS = [
     SetCase("ranking-1000", float16, 1_024, RANKING),
 ]
 TRAIN = [*SUITE, *(case for case in EAGER_SETS if case.name in ("dlrm", "many-tables"))]
+# Unpooled: each of a table's bags is one row of the result.
+SEQUENCES = SetCase("sequences", float32, 104_857, ((1_677_721, 128, 1),) * 10)
 # Their steps cost the GPU next to nothing, and so show the host's time.
 TINY_SETS = [SetCase(f"{n} tables", float32, 2, ((100, 16, 1),) * n) for n in (4, 1_000)]
 

@@ -52,8 +52,6 @@ class LocalCollection(Collection):
 
     _name: ClassVar[str]
     _kind: ClassVar[Any]
-    # Where a compiled graph may break, a collection of this many features is left out of it.
-    _least_uncompiled: ClassVar[int]
 
     def __init__(
         self,
@@ -102,7 +100,9 @@ class LocalCollection(Collection):
             )
         if not is_recorded():
             return self._eagerly(features)
-        if len(self._features) >= self._least_uncompiled and _private.may_break_graph():
+        # The compiler can fuse nothing with a lookup, and its guards and wrappers take longer than
+        # cutting the graph does.
+        if _private.may_break_graph():
             return _uncompiled(self, features)
         return self._look_up(features, self._declared_sets())
 
@@ -199,9 +199,6 @@ class EmbeddingBagCollection(LocalCollection):
     """
 
     _name, _kind = NAME, EmbeddingBag
-    # The compiler's guards and wrappers take some microseconds for each table, in every step. From
-    # this count on, that is more than cutting the graph costs.
-    _least_uncompiled = 16
 
     def __init__(
         self,

@@ -6,7 +6,7 @@ training step. Names that only save time are optional.
 
 import sys
 from collections.abc import Callable, Iterable
-from functools import partial
+from functools import partial, wraps
 from pkgutil import resolve_name
 from typing import Any
 
@@ -101,6 +101,10 @@ if _missing:
     )
 
 _storage_users = _optional("torch._C:_storage_Use_Count")
+_step_hooks = [
+    _optional(f"torch.optim.optimizer:_global_optimizer_{when}_hooks") for when in ("pre", "post")
+]
+_step_wrapper_code = torch.optim.Optimizer.profile_hook_step(lambda: None).__code__
 _has_exporting_flag = hasattr(torch.compiler, "_is_exporting_flag")
 _foreach_types = _optional("torch.utils._foreach_utils:_foreach_supported_types")
 
@@ -154,9 +158,29 @@ def wrap_backward_passes(wrapper: Callable[..., Any]) -> None:
     torch.autograd._engine_run_backward = torch.autograd.graph._engine_run_backward = wrapped
 
 
-def storage_users(tensor: Tensor) -> int | None:
-    """How many tensors and other objects hold its memory, or None if PyTorch does not tell."""
-    storage = tensor.untyped_storage()
+def skip_idle_step_hooks(kind: Any) -> None:
+    """Makes an optimizer class's `step` bypass PyTorch's wrapper while that has nothing to do.
+
+    The wrapper runs the step's hooks, and marks it for the profiler even if none is running. That
+    takes longer than the update of a few tables.
+    """
+    hooked = kind.step
+    plain = getattr(hooked, "__wrapped__", None)
+    is_wrappers = getattr(hooked, "__code__", None) is _step_wrapper_code
+    if not is_wrappers or plain is None or _step_hooks[0] is None or _step_hooks[1] is None:
+        return
+
+    @wraps(hooked)
+    def step(self: Any, *arguments: Any, **options: Any) -> Any:
+        has_hooks = self._optimizer_step_pre_hooks or self._optimizer_step_post_hooks
+        is_watched = is_dynamo_compiling() or has_hooks or any(_step_hooks) or is_profiling()
+        return (hooked if is_watched else plain)(self, *arguments, **options)
+
+    kind.step = step
+
+
+def storage_users(storage: Any) -> int | None:
+    """How many tensors and other objects hold it, or None if PyTorch does not tell."""
     return _storage_users(storage._cdata) if _storage_users and hasattr(storage, "_cdata") else None
 
 

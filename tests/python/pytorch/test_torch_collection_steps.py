@@ -513,10 +513,10 @@ def test_other_keys_are_read_in_place_and_not_checked(pytorch):
 
 
 @pytest.mark.parametrize("fullgraph", [False, True])
-def test_many_tables_are_left_out_of_a_graph_that_may_break(pytorch, fullgraph):
-    keys, graphs = [f"t{number}" for number in range(16)], []
+def test_a_collection_is_left_out_of_a_graph_that_may_break(pytorch, fullgraph):
+    keys, graphs = [f"t{number}" for number in range(2)], []
     ours = EmbeddingBagCollection(dict.fromkeys(keys, (5, 4)), mode="sum", device=pytorch.device)
-    eager, offsets = copy.deepcopy(ours), torch.arange(17, device=pytorch.device)
+    eager, offsets = copy.deepcopy(ours), torch.arange(3, device=pytorch.device)
     torch.compiler.reset()
     compiled = torch.compile(
         lambda batch: loss(ours, batch),

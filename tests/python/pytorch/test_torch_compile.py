@@ -135,6 +135,30 @@ def test_a_collection(pytorch, kind):
     assert_same_parameters(ours, theirs)
 
 
+def test_a_collection_trains_on_keys_in_any_order_without_copying_them(pytorch):
+    ours, graphs = collection(pytorch.device), []
+    theirs = Separate(ours)
+    optimizers = optim.SGD(ours.parameters(), 0.01), torch.optim.SGD(theirs.parameters(), 0.01)
+    whole = compiled(ours, lambda graph, _: graphs.append(graph) or graph)
+    orders = ["tag", "user", "other", "seen", "bought"], ["bought", "seen", "user", "tag"]
+    held = []
+    for step, runs in enumerate([[whole], [whole, whole], [ours, whole], [whole, ours], [whole]]):
+        for seed, run in enumerate(runs):
+            features = keyed_bags(pytorch.device, seed, orders[(step + seed) % 2])
+            run(features).values().square().sum().backward()
+            theirs(features).square().sum().backward()
+        if step % 2:
+            held.append([model.embedding_bags["tags"].weight.grad for model in (ours, theirs)])
+        for optimizer in optimizers:
+            optimizer.step()
+            optimizer.zero_grad()
+    assert_same_parameters(ours, theirs)
+    for found, expected in held:
+        assert_close(found.to_dense(), expected)
+    lookups = [n for own in graphs for n in own.graph.nodes if "set_lookup" in str(n.target)]
+    assert [node.args[3].op for node in lookups] == ["placeholder"] * 2
+
+
 def sorts_in_backward(value, **options):
     spy = mock.patch.object(operators, "transpose_lookup", wraps=operators.transpose_lookup)
     with spy as transpose:

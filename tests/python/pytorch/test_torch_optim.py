@@ -20,6 +20,10 @@ from support.torch_models import (
 )
 from torch import nn
 from torch.optim import lr_scheduler
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
@@ -431,3 +435,34 @@ def test_bad_arguments():
     adagrad = torch.optim.Adagrad(model.tables())
     with pytest.raises(ValueError, match=r"expects {'row_sum'"):
         optim.RowwiseAdagrad(model.tables()).load_state_dict(adagrad.state_dict())
+
+
+def test_a_steps_hooks_and_the_profiler_see_it():
+    table = cuembed.torch.Embedding(3, 2)
+    optimizer, seen = optim.SGD(table.parameters(), 1), []
+    registers = (
+        optimizer.register_step_pre_hook,
+        optimizer.register_step_post_hook,
+        register_optimizer_step_pre_hook,
+        register_optimizer_step_post_hook,
+    )
+    for register in registers:
+        with register(lambda *_, register=register: seen.append(register)):
+            optim.SGD(cuembed.torch.Embedding(3, 2).parameters(), 1)
+            optimizer.step()
+        optimizer.step()
+    assert seen == list(registers)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        optimizer.step()
+    assert "Optimizer.step#SGD.step" in [event.name for event in profile.events()]
+
+
+def test_the_rate_may_change_and_come_back(pytorch):
+    rows = torch.zeros(1, 1, device=pytorch.device)
+    table = cuembed.torch.Embedding.from_pretrained(rows, freeze=False)
+    optimizer = optim.SGD(table.parameters(), 1)
+    table(torch.tensor([0], device=pytorch.device)).sum().backward()
+    for rate in (1, 1, 10, torch.tensor(100.0, device=pytorch.device), 10):
+        optimizer.param_groups[0]["lr"] = rate
+        optimizer.step()
+    assert rows.item() == -122

@@ -332,3 +332,23 @@ def test_a_step_does_not_wait_and_can_be_captured(torch_gpu, model, keys):
     graph.replay()
     step(theirs, optimizers[1])
     assert_close(ours.state_dict(), theirs.state_dict(), rtol=1e-4, atol=1e-5)
+
+
+def test_results_work_as_torchrecs_do():
+    torchrec = pytest.importorskip("torchrec")
+    ours, bags = twins("cpu", "one width", need_indices=True)[0], keyed_bags("cpu", keys=KEYS)
+    results = ours(torchrec.KeyedJaggedTensor(KEYS, bags.values(), lengths=bags.lengths()))
+    assert_close(rows_of(results), rows_of(ours(bags)))
+    theirs = {
+        name: torchrec.JaggedTensor(own.values(), own.weights(), own.lengths())
+        for name, own in results.items()
+    }
+    public = [name for name in vars(torchrec.JaggedTensor) if not name.startswith("_")]
+    makers = ["empty", "empty_like", "from_dense", "from_dense_lengths", "copy_"]
+    assert [
+        name for name in public if not hasattr(results["seen"], name) and name not in makers
+    ] == []
+    for method in ("offsets", "to_dense", "to_dense_weights", "to_padded_dense"):
+        assert_close(*(getattr(each["shown"], method)() for each in (results, theirs)))
+    joined = [torchrec.KeyedJaggedTensor.from_jt_dict(each) for each in (results, theirs)]
+    assert_close(*([own.values(), own.lengths(), own.weights()] for own in joined))

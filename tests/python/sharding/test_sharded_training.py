@@ -25,7 +25,16 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
-from cuembed.torch import KeyedBags, Placement, ShardedEmbeddingBagCollection, optim
+from cuembed.init import Normal
+from cuembed.torch import (
+    EmbeddingBagCollection,
+    KeyedBags,
+    Placement,
+    ShardedEmbeddingBagCollection,
+    ShardingPlan,
+    TableConfig,
+    optim,
+)
 
 
 def train_both(device, placement, rule="adam", weighted=False, mode=MODES, frozen=(), **drawing):
@@ -309,3 +318,45 @@ def convert_and_train(device):
 
 def test_it_moves_to_another_type_and_device(few_ranks):
     few_ranks.run(convert_and_train)
+
+
+def train_declared_tables(device, placement):
+    tables = {"items": TableConfig(41, 7, init=Normal(2)), "user.id": (30, 4)}
+    features = {"user": ["items", "user.id"], "tag": "user.id"}
+    options = {"mode": {"user@items": "mean", "user.id": "sum"}, "features": features}
+    options |= {"is_weighted": False, "device": device}
+    torch.manual_seed(3)
+    ours = ShardedEmbeddingBagCollection(tables, placement=placement, **options)
+    torch.manual_seed(3)
+    alone = EmbeddingBagCollection(tables, **options)
+    assert_same_tables(ours, alone, rtol=0, atol=0)
+    ours.load_state_dict(ours.state_dict())
+
+    def batch_of(rank):
+        bags = draw(device, rank, 0, weighted=True)
+        bags.values().remainder_(30)
+        return bags
+
+    assert_close(*(m(batch_of(dist.get_rank())).to_dict() for m in (ours, alone)))
+    step_sharded(ours, optim.SGD(ours.parameters(), 0.1), batch_of)
+    step_single(alone, optim.SGD(alone.parameters(), 0.1), batch_of)
+    assert_same_tables(ours, alone)
+
+
+@pytest.mark.parametrize("placement", ["table_wise", "row_wise", "column_wise", "replicated"])
+def test_declared_tables_start_and_train_as_in_one_process(few_ranks, placement):
+    few_ranks.run(train_declared_tables, placement)
+
+
+@pytest.mark.parametrize(
+    ("table", "mode", "message"),
+    [
+        (TableConfig(4, 2, padding_idx=0), "sum", "has a padding_idx"),
+        (TableConfig(4, 2, dtype=torch.float16), "sum", "float16 and torch.float32"),
+        ((4, 2), {"f": "sum", "g": "mean", "b": "sum"}, "modes 'sum' and 'mean'"),
+    ],
+)
+def test_declarations_that_a_sharded_table_cannot_have(table, mode, message):
+    features = {"f": "a", "g": "a", "h": "b"}
+    with pytest.raises((NotImplementedError, TypeError), match=message):
+        ShardingPlan({"a": table, "b": (4, 2)}, 2, mode=mode, features=features)

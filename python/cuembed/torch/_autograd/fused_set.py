@@ -90,7 +90,7 @@ class CuembedFusedLookup(Function):
         return None, None, None, of_weights, None
 
 
-def _queued(ctx: Any, grads: Sequence[Tensor], transposed: Any) -> Gradients:
+def _queued(ctx: Any, grads: tuple[Tensor, ...], transposed: Any) -> Gradients:
     if len(grads) == 1:
         return Gradients(owned(ctx, grads[0]), transposed)
     kept = owned_pieces(ctx, grads)

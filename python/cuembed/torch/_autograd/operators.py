@@ -17,10 +17,11 @@ from torch import Tensor, library
 
 from .. import _private
 from .._grad import enqueue
+from .._grad.set_grads import SetGrads
 from .._lookup.calls import Lookup, look_up, transpose_lookup, weights_gradient
-from .._lookup.gradients import Gradients
-from .._tables.fused import fused_parameters, has_hooks, is_accumulating, refuse_replicas
-from .._tables.sets import read_description
+from .._lookup.gradients import Gradients, is_capturing
+from .._tables.fused import fused_of, fused_parameters, has_hooks, is_accumulating, refuse_replicas
+from .._tables.sets import BoundSet, read_description
 from .node import CuembedLookup, Fused, Steps
 from .sparse_sums import SparseSum
 
@@ -142,8 +143,25 @@ def _queue(anchor: Tensor, keys: list[int], grad: Tensor, *arguments: Any) -> Te
             )
         if id(parameter) not in nodes or is_accumulating(nodes[id(parameter)]):
             queued.append((index, parameter))
-    enqueue(queued, gradients)
+    table_set = gradients.transposed.table_set
+    # A CUDA graph's gradients must each know their capture.
+    if (
+        table_set is None
+        or is_capturing(grad)
+        or len({id(p) for _, p in queued}) < max(len(queued), 2)
+    ):
+        enqueue(queued, gradients)
+    else:
+        _set_grads(table_set.original(), queued).enqueue(gradients)
     return torch.zeros_like(anchor)
+
+
+def _set_grads(table_set: BoundSet, tables: list[tuple[int, Tensor]]) -> SetGrads:
+    """The same gradients serve every step, so that the optimizer takes the tables together."""
+    first: Any = fused_of(tables[0][1])
+    if first.set_grads is None or not first.set_grads.is_for(table_set, tables):
+        first.set_grads = SetGrads(table_set, tables, may_hide=False)
+    return first.set_grads
 
 
 _DENSE_SCHEMA = f"(bool[] needed, {_BACKWARD}) -> Tensor[]"

@@ -5,7 +5,6 @@ is copied, unless nothing else holds its memory.
 """
 
 from collections import Counter
-from collections.abc import Sequence
 from functools import cache
 from itertools import compress
 from typing import Any
@@ -37,18 +36,23 @@ def _new_aliases(grads: tuple[Tensor | None, ...]) -> tuple[Tensor | None, ...] 
 
 def owned(node: Any, grad: Tensor) -> Tensor:
     """`grad` itself if nothing else holds its memory, and otherwise a copy."""
-    if node.is_watched and _is_held_only_by(grad, 1):
+    if node.is_watched and _is_plain(grad) and _is_held_only_by(grad.untyped_storage(), 1):
         return grad
     return grad.clone(memory_format=torch.contiguous_format)
 
 
-def owned_pieces(node: Any, grads: Sequence[Tensor]) -> tuple[Tensor, ...]:
+def owned_pieces(node: Any, grads: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
     """`owned` for the gradients of several outputs. It joins them if most must be copied anyway."""
-    if node.is_watched and all(type(grad) is Tensor for grad in grads):
+    if node.is_watched:
+        storages = [grad.untyped_storage() if _is_plain(grad) else None for grad in grads]
         # The gradients of outputs that were concatenated are views of one tensor.
-        addresses = [grad.untyped_storage().data_ptr() for grad in grads]
-        counts = Counter(addresses)
-        are_kept = list(map(_is_held_only_by, grads, map(counts.get, addresses)))
+        counts = Counter(storages)
+        alone = {
+            own for own, count in counts.items() if own is not None and _is_held_only_by(own, count)
+        }
+        are_kept = [own in alone for own in storages]
+        if all(are_kept):
+            return grads
         if 2 * sum(map(len, compress(grads, are_kept))) > sum(map(len, grads)):
             return tuple(
                 grad if is_kept else grad.clone(memory_format=torch.contiguous_format)
@@ -57,16 +61,18 @@ def owned_pieces(node: Any, grads: Sequence[Tensor]) -> tuple[Tensor, ...]:
     return (torch.cat(grads),)
 
 
-def _is_held_only_by(grad: Tensor, count: Any) -> bool:
-    """Whether `count` tensors, of which `grad` is one, are all that hold its memory."""
-    if type(grad) is not Tensor or not grad.is_contiguous():
-        return False
-    users = _private.storage_users(grad)
-    is_alone = users is not None and users - count + 1 == _users_of_new_tensor()
+def _is_plain(grad: Tensor) -> bool:
+    return type(grad) is Tensor and grad.is_contiguous()
+
+
+def _is_held_only_by(storage: Any, tensors: int) -> bool:
+    users = _private.storage_users(storage)
     # Memory that cannot be resized belongs to something else, such as a NumPy array.
-    return is_alone and grad.untyped_storage().resizable()
+    return users is not None and users == _other_users() + tensors and storage.resizable()
 
 
 @cache
-def _users_of_new_tensor() -> int | None:
-    return _private.storage_users(torch.empty(0, device="cpu"))
+def _other_users() -> int:
+    """What the use count of a storage shows beside its tensors."""
+    tensor = torch.empty(0, device="cpu")
+    return (_private.storage_users(tensor.untyped_storage()) or 0) - 1

@@ -63,6 +63,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         # Without this optimizer, autograd would add its tables' gradients to the hidden ones.
         weakref.finalize(self, withdraw_all).atexit = False
         self._lock = threading.RLock()
+        _private.skip_idle_step_hooks(type(self))
         self._is_built = True
         for table in self._tables():
             FusedParameter(table, self)

@@ -19,7 +19,7 @@ from .._grad.queue import common_lookups, read, read_without_sums
 from .._grad.set_grads import SetGrads
 from .._grad.values import Layout, from_sparse, stored
 from .._lookup.accumulation import combined
-from .._lookup.gradients import Gradients, wide_type
+from .._lookup.gradients import Gradients, is_capturing, wide_type
 from .._tables.cached import table_of
 from .._tables.host_view import HostView, alone
 from .._tables.sets import Aliases, BoundSet
@@ -64,6 +64,8 @@ class Updater:
         self._aliases = Aliases(parameters)
         self._settings = rule, seed, stochastic_rounding = settings
         self._seed_in_use = seed
+        self._lr_in_use: float | None = None
+        self._was_captured = False
         tables = list(map(table_of, self._aliases.tables))
         table = tables[0] if len(tables) == 1 else TableSet(tables, mode="sum")
         rounding = {"seed": seed, "stochastic_rounding": stochastic_rounding}
@@ -122,9 +124,7 @@ class Updater:
         if (seed := settings.seed ^ update.position) != self._seed_in_use:
             self._seed.fill_(seed)
             self._seed_in_use = seed
-        # The rate is written in every step. A graph's replay may have overwritten it, and a graph
-        # that is being captured must record the copy from a rate that is a tensor.
-        self._lr.fill_(lr.reshape(()) if isinstance(lr, Tensor) else lr)
+        self._write_rate(lr)
         if (one := _only_lookup(update)) is not None:
             tables = self.select(one.transposed.table_set, update.members)
             t, pieces = one.transposed.t._bound, one.pieces
@@ -133,6 +133,16 @@ class Updater:
         else:
             self._apply(update, divisor)
         increment_version(update.parameters)
+
+    def _write_rate(self, lr: Any) -> None:
+        # A graph records the write, so from then on a replay may overwrite the rate at any time.
+        self._was_captured = self._was_captured or is_capturing(self._lr)
+        if isinstance(lr, Tensor):
+            self._lr.fill_(lr.reshape(()))
+            self._lr_in_use = None
+        elif self._was_captured or lr != self._lr_in_use:
+            self._lr.fill_(lr)
+            self._lr_in_use = lr
 
     def _apply(self, update: "Update", divisor: Tensor | None) -> None:
         bound = self._optimizer._bound

@@ -31,10 +31,16 @@ _live: "weakref.WeakValueDictionary[int, SetGrads]" = weakref.WeakValueDictionar
 
 
 class SetGrads:
-    """`tables` has each trained table with its index in the set."""
+    """`tables` has each trained table with its index in the set.
 
-    def __init__(self, table_set: BoundSet, tables: Sequence[tuple[int, Tensor]]) -> None:
+    With `may_hide`, the owner must call `withdraw` before anything else may add to a `.grad`.
+    """
+
+    def __init__(
+        self, table_set: BoundSet, tables: Sequence[tuple[int, Tensor]], may_hide: bool = True
+    ) -> None:
         self._table_set, self._tables = table_set, tables
+        self._hides = may_hide and len(tables) >= _LEAST_HIDDEN_TABLES
         self.parameters = tuple(table for _, table in tables)
         self.ids = frozenset(map(id, self.parameters))
         self._let_go()
@@ -56,6 +62,12 @@ class SetGrads:
             else:
                 enqueue(self._tables, gradients)
 
+    def is_for(self, table_set: BoundSet, tables: Sequence[tuple[int, Tensor]]) -> bool:
+        if table_set is not self._table_set or len(tables) != len(self._tables):
+            return False
+        pairs = zip(tables, self._tables, strict=True)
+        return all(one[0] == other[0] and one[1] is other[1] for one, other in pairs)
+
     def is_in_place(self) -> bool:
         """Whether each table's `.grad` is its part of `shared`."""
         last, shared = self._last(), self.shared
@@ -70,7 +82,7 @@ class SetGrads:
         with lock():
             if self._is_all_hidden():
                 return True
-            if len(self.parameters) < _LEAST_HIDDEN_TABLES or not self.is_in_place():
+            if not self._hides or not self.is_in_place():
                 return False
             if self.shared.was_read and not self._are_held_only_by_tables():
                 return False

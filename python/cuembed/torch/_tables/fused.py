@@ -28,6 +28,8 @@ class FusedParameter(Attachment):
         # gradient for this dummy tensor, which keeps it in the graph.
         device = "cpu" if parameter.is_meta else parameter.device
         self.anchor = torch.zeros((), device=device, requires_grad=True)
+        # The `SetGrads` of a compiled lookup in which this is the first trained table.
+        self.set_grads: Any = None
         _by_key[self.key] = vars(parameter)["_cuembed_fused"] = self
         weakref.finalize(optimizer, self._release).atexit = False
         _keys_in_use.add(self.key)
@@ -35,6 +37,7 @@ class FusedParameter(Attachment):
 
     def _release(self) -> None:
         _keys_in_use.discard(self.key)
+        self.set_grads = None
         if fused_of(self.parameter) is self:
             del vars(self.parameter)["_cuembed_fused"]
             Changes.count += 1

@@ -30,6 +30,7 @@ class TableModule(nn.Module):
         by_optimizer: dict[Any, list[Tensor]] = {}
         for table in tables:
             if (fused := fused_of(table)) and (optimizer := fused.optimizer()):
+                fused.set_grads = None
                 by_optimizer.setdefault(optimizer, []).append(table)
         for optimizer, own in by_optimizer.items():
             optimizer._prepare_state(own)

@@ -31,8 +31,6 @@ class EmbeddingCollection(LocalCollection):
     """
 
     _name, _kind, _holder = NAME, Embedding, "embeddings"
-    # The results' sizes depend on the data, so a graph that may break would do so here anyway.
-    _least_uncompiled = 1
 
     def __init__(
         self,
