@@ -9,6 +9,7 @@ Arrays are used where they lie, and results come in the caller's framework.
 from . import _core, _released_modules, init, optim
 from ._arrow import from_arrow
 from ._checkpoint import load, save
+from ._checkpoint.loading import LoadReport
 from ._ops.backward import backward, weights_grad
 from ._ops.forward import forward
 from ._ops.gemv import gemv
@@ -29,6 +30,7 @@ _released_modules.register()
 
 __all__ = [
     "CachedTable",
+    "LoadReport",
     "QuantizedTable",
     "SparseGrad",
     "TableSet",

@@ -3,16 +3,19 @@
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
-from .._optim.optimizer import Optimizer
 from .._runtime import synchronize
-from .._table_set import Tables
 from .contents import Contents
 from .files import FilePath, path_from, reading, replacing
 from .format import Reader, write
+from .loading import Loading
+from .subject import subject_of
 
 
-def save(path: FilePath, table_or_tables: Tables, optimizer: Optimizer | None = None) -> None:
+def save(
+    path: FilePath, table_or_tables: object, optimizer: object = None, *, state: object = None
+) -> None:
     """Writes tables, and the state of their optimizer, to a safetensors file.
 
     It first waits for the GPU. The data goes a block at a time, and the new file takes the place of
@@ -22,8 +25,13 @@ def save(path: FilePath, table_or_tables: Tables, optimizer: Optimizer | None = 
         path: The file, in a folder that exists.
         table_or_tables: One table, which is stored as `"table"`; a list, as `"0"`, `"1"`, ...; a
             `{name: table}` dict; or a `TableSet`. A table may be a `QuantizedTable`, or a
-            `CachedTable`, which is flushed.
-        optimizer: An optimizer of these tables, or of some of them.
+            `CachedTable`, which is flushed. Or a PyTorch module, whose tables are stored under
+            their keys in its state dict; or a JAX pytree, for each `cuembed.jax.TableSet` in it.
+            A model's other parameters are not stored.
+        optimizer: An optimizer of these tables, or of some of them, from `cuembed.optim`,
+            `cuembed.torch.optim` or `cuembed.jax.optim`. Of a `Combined`, only the tables' state
+            is stored.
+        state: A JAX optimizer's state.
 
     Raises:
         OSError: The file could not be written. An earlier one is unchanged.
@@ -33,13 +41,20 @@ def save(path: FilePath, table_or_tables: Tables, optimizer: Optimizer | None = 
     """
     with _named_errors("save"):
         path = path_from(path)
-        contents = Contents(table_or_tables, optimizer)
+        contents = Contents(subject_of(table_or_tables, optimizer, state))
     _wait("save", contents)
     with _named_errors("save", path), replacing(path) as file:
-        write(file, contents.arrays, contents.packings)
+        write(file, contents.arrays(), contents.packings)
 
 
-def load(path: FilePath, table_or_tables: Tables, optimizer: Optimizer | None = None) -> None:
+def load(
+    path: FilePath,
+    table_or_tables: object,
+    optimizer: object = None,
+    *,
+    state: object = None,
+    partial: bool = False,
+) -> Any:
     """Reads a safetensors file into tables, and into the state of their optimizer, in place.
 
     The file must hold these tables, with their shapes and types, and may hold others. They are
@@ -51,6 +66,15 @@ def load(path: FilePath, table_or_tables: Tables, optimizer: Optimizer | None = 
         table_or_tables: As for `save`. Tables are matched by name. A `CachedTable` is emptied.
         optimizer: Gets its state, step count and seed from the file, and keeps its `lr` and other
             hyperparameters. Without one, stored state is ignored.
+        state: A JAX optimizer's state. That optimizer keeps its seed too.
+        partial: Starts a changed model from the file. A table that the file lacks is left alone,
+            and so is state that it lacks. A longer table takes the stored rows and their state at
+            its top. A shorter one, or another width, type or rule, is still an error.
+
+    Returns:
+        None, or with `partial` a `LoadReport` of what was loaded and what was left. JAX's arrays
+        cannot change, so for a JAX optimizer or table set it is the new `(tables, state)`, or with
+        `partial` `(tables, state, report)`.
 
     Raises:
         OSError: The file could not be read.
@@ -62,16 +86,18 @@ def load(path: FilePath, table_or_tables: Tables, optimizer: Optimizer | None = 
     """
     with _named_errors("load"):
         path = path_from(path)
-        contents = Contents(table_or_tables, optimizer)
-        targets = contents.targets()
+        subject = subject_of(table_or_tables, optimizer, state)
+        subject.prepare_to_load(bool(partial))
+        contents = Contents(subject)
+        contents.check_writable()
     _wait("load", contents)
     with _named_errors("load", path), reading(path) as file:
-        reader = Reader(file)
-        contents.check_against(reader)
-        reader.verify(targets)
-        contents.sync_caches(will_write=True)
-        reader.copy_to(targets)
+        loading = Loading(contents, Reader(file), bool(partial))
+        loading.run()
     contents.wait()
+    if new := subject.loaded():
+        return (*new, loading.report) if partial else new
+    return loading.report if partial else None
 
 
 def _wait(operation: str, contents: Contents) -> None:

@@ -1,5 +1,6 @@
 """Copies blocks of any framework's arrays to and from the host, bit for bit."""
 
+import copy
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Iterator
@@ -39,6 +40,13 @@ class BlockArray(ABC):
         self.itemsize: int = array.dtype.itemsize
         self.nbytes = math.prod(self.shape) * self.itemsize
         self._integer = f"int{8 * self.itemsize}"
+
+    def top(self, rows: int) -> "BlockArray":
+        """The first rows."""
+        part = copy.copy(self)
+        part.shape = (rows, *self.shape[1:])
+        part.nbytes = math.prod(part.shape) * self.itemsize
+        return part
 
     def blocks(self) -> Iterator[Block]:
         """In row-major order. A block is some whole rows, or a piece of one row."""
@@ -90,7 +98,11 @@ class BlockArray(ABC):
     def why_read_only(self) -> str | None:
         if not self._owner.is_mutable:
             name = self._owner.name
-            return f"every {name} array is immutable; load into a NumPy array, and give {name} that"
+            other = ", or give a cuembed.jax.TableSet, for a new one" if name == "JAX" else ""
+            return (
+                f"every {name} array is immutable; load into a NumPy array, and give {name} "
+                f"that{other}"
+            )
         reach = self.itemsize
         for step, extent in sorted((abs(step), extent) for step, extent in self._axes()):
             if extent > 1 and step < reach and self.nbytes > 0:
@@ -187,7 +199,7 @@ class _CuPyArray(BlockArray):
         return self._as_matrix(self.array.view(self._integer))
 
 
-class _JaxArray(BlockArray):
+class JaxArray(BlockArray):
     def read(self, block: Block, buffer: Buffer) -> None:
         from jax import lax
 
@@ -212,11 +224,13 @@ _CLASSES: dict[str, type[BlockArray]] = {
     "numpy": _NumPyArray,
     "torch": _TorchArray,
     "cupy": _CuPyArray,
-    "jax": _JaxArray,
+    "jax": JaxArray,
 }
 
 
 def block_array(array: Array) -> BlockArray:
+    if isinstance(array, BlockArray):
+        return array
     adapter = owner = FRAMEWORKS[type(array)][0]
     if owner is None:
         raise TypeError(f"got a {type(array).__name__}, expected an array with __dlpack__")

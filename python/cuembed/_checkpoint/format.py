@@ -1,9 +1,10 @@
 """A checkpoint's bytes: safetensors, with a format version and a checksum for each array."""
 
 import zlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from io import BufferedReader, BufferedWriter
+from typing import TypeAlias
 
 from .._runtime.interrupts import run_to_the_end
 from . import header
@@ -13,6 +14,9 @@ _VERSION = "1"
 _VERSION_KEY = "cuembed.format_version"
 _CHECKSUM_PREFIX = "cuembed.crc32."
 _PACKING_PREFIX = "cuembed.quantized."
+
+# Arrays, each with its key in the file.
+Copies: TypeAlias = Sequence[tuple[str, BlockArray]]
 
 
 def write(
@@ -66,7 +70,7 @@ class Reader:
         """None for a float table, and for packed rows that another program stored."""
         return self._metadata.get(_PACKING_PREFIX + key)
 
-    def verify(self, arrays: Mapping[str, BlockArray]) -> None:
+    def verify(self, arrays: Copies) -> None:
         """Checks the arrays' checksums. Arrays that another program stored have none."""
         for key, array in self._in_file_order(arrays):
             if (expected := self._metadata.get(_CHECKSUM_PREFIX + key)) is None:
@@ -80,22 +84,21 @@ class Reader:
                     f"{found}, expected {expected}"
                 )
 
-    def copy_to(self, arrays: Mapping[str, BlockArray]) -> None:
+    def copy_to(self, arrays: Copies, then: Sequence[Callable[[], None]] = ()) -> None:
         """Finishes even if it is interrupted, so that no table is left half loaded."""
 
         def copy(key: str, array: BlockArray, block: Block) -> None:
             array.write(block, self._read(key, array, block))
 
-        run_to_the_end(
-            [
-                partial(copy, key, array, block)
-                for key, array in self._in_file_order(arrays)
-                for block in array.blocks()
-            ]
-        )
+        steps = [
+            partial(copy, key, array, block)
+            for key, array in self._in_file_order(arrays)
+            for block in array.blocks()
+        ]
+        run_to_the_end([*steps, *then])
 
-    def _in_file_order(self, arrays: Mapping[str, BlockArray]) -> list[tuple[str, BlockArray]]:
-        return sorted(arrays.items(), key=lambda item: self.entries[item[0]].start)
+    def _in_file_order(self, arrays: Copies) -> Copies:
+        return sorted(arrays, key=lambda item: self.entries[item[0]].start)
 
     def _read(self, key: str, array: BlockArray, block: Block) -> Buffer:
         buffer = array.buffer_for(block, self._memory)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
-from functools import partial
+from functools import partial as bind
 from typing import Any, SupportsFloat, TypeAlias
 
 import numpy as np
@@ -105,7 +105,7 @@ class Optimizer:
     @lr.setter
     def lr(self, lr: SupportsFloat) -> None:
         value, array = number("lr", lr), self._state["lr"]
-        write = partial(FRAMEWORKS.adapter_of(array).fill, array, value)
+        write = bind(FRAMEWORKS.adapter_of(array).fill, array, value)
         _core.write_state(FRAMEWORKS, self._bound, "lr", write, False, None)
         self._lr = value
 
@@ -167,10 +167,18 @@ class Optimizer:
             cache.flush()
         return dict(self._state)
 
-    def load_state_dict(self, state: Mapping[str, Array], *, stream: Stream | None = None) -> None:
+    def load_state_dict(
+        self, state: Mapping[str, Array], *, partial: bool = False, stream: Stream | None = None
+    ) -> None:
         """Copies a `state_dict` in place: the state, the step count, the seed and the rate.
 
         Its arrays may be of any framework and on any device. On a GPU this waits.
+
+        Args:
+            partial: Takes the state of an optimizer whose tables have changed since. A table that
+                it lacks keeps its state, a longer one gets it in its first rows, and the state of
+                other tables is ignored.
+            stream: The CUDA stream to work on; by default the framework's current one.
 
         Raises:
             ValueError: It has other names, shapes or types. Nothing is changed.
@@ -179,19 +187,20 @@ class Optimizer:
             raise TypeError(
                 f"load_state_dict: state has type {type(state).__name__}, expected a dict"
             )
-        if difference := name_difference(state, self._state):
+        given, targets = self._shared_with(state) if partial else (state, self._state)
+        if difference := name_difference(given, targets):
             raise ValueError(f"load_state_dict: the state is a different optimizer's: {difference}")
 
         def write() -> None:
-            sources = {key: _source(key, state[key], own) for key, own in self._state.items()}
+            sources = {key: _source(key, given[key], own) for key, own in targets.items()}
             lr = number("load_state_dict: lr", sources["lr"])
             if (step := int(sources["step"])) < 0:
                 raise ValueError(f"load_state_dict: step is {step}, expected 0 or more")
             copies = [
-                partial(FRAMEWORKS.adapter_of(own).assign, own, sources[key])
-                for key, own in self._state.items()
+                bind(FRAMEWORKS.adapter_of(own).assign, own, sources[key])
+                for key, own in targets.items()
             ]
-            run_to_the_end([*copies, partial(setattr, self, "_lr", lr)])
+            run_to_the_end([*copies, bind(setattr, self, "_lr", lr)])
 
         handle = stream_handle(stream)
         # The state of a cached table is written on the host, so its cache must hold none.
@@ -200,11 +209,27 @@ class Optimizer:
         # This waits, since the caller may free the sources as soon as it returns.
         _core.write_state(FRAMEWORKS, self._bound, "load_state_dict", write, True, handle)
 
+    def _shared_with(self, state: Mapping[str, Any]) -> tuple[dict[str, Array], dict[str, Array]]:
+        """Both states without the tables that one lacks, and ours cut to the other's rows."""
+        tables = {_table_of(key) for key in state} & set(self._tables) | {None}
+        given = {key: array for key, array in state.items() if _table_of(key) in tables}
+        own = {key: array for key, array in self._state.items() if _table_of(key) in tables}
+        for key in given.keys() & own.keys():
+            if (shape := np.shape(given[key])) and own[key].ndim and shape[0] < own[key].shape[0]:
+                own[key] = own[key][: shape[0], ...]
+        return given, own
+
     def _caches(self) -> list[CachedTable]:
         return [table for table in self._tables.values() if isinstance(table, CachedTable)]
 
     def __repr__(self) -> str:
         return f"<cuembed.optim.{type(self).__name__} with lr {self._lr}>"
+
+
+def _table_of(key: object) -> str | None:
+    """None for the step count, the seed and the rate."""
+    table, dot, _ = str(key).rpartition(".")
+    return table if dot else None
 
 
 def _start_state(

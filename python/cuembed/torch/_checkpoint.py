@@ -1,0 +1,137 @@
+"""Modules and fused optimizers, as `cuembed.save` and `cuembed.load` see them."""
+
+from collections.abc import Collection
+from functools import partial
+from typing import Any
+
+from torch import Tensor, nn
+
+from .._checkpoint.subject import Counters, Subject, Trained, named
+from ._fused.combined import Combined
+from ._fused.optimizer import FusedOptimizer
+from ._fused.saved_state import Group
+from ._fused.updates import State, state_arrays
+from ._sharding.shard import shard_of
+from ._tables.cached import CachedWeight, table_of
+from ._tables.fused import fused_of
+from ._tables.host_view import HostView
+
+
+def subject_of(tables: Any, optimizer: Any, state: object) -> Subject | None:
+    is_ours = isinstance(tables, nn.Module) or isinstance(optimizer, FusedOptimizer | Combined)
+    if is_ours or any(type(table) is CachedWeight for table in named(tables).values()):
+        return _TorchSubject(tables, optimizer, state)
+    return None
+
+
+class _TorchSubject(Subject):
+    def __init__(self, tables: Any, optimizer: Any, state: object) -> None:
+        found, aliases = (
+            _tables_of(tables) if isinstance(tables, nn.Module) else (named(tables), {})
+        )
+        for name, table in found.items():
+            if shard_of(table) or hasattr(table, "to_local"):
+                raise TypeError(
+                    f"table {name!r} is sharded, and a file holds only whole tables; use "
+                    "torch.distributed.checkpoint"
+                )
+        super().__init__({name: table_of(table) for name, table in found.items()}, optimizer, state)
+        self.aliases = aliases
+        self._names = {id(table): name for name, table in found.items()}
+        members = optimizer.optimizers if isinstance(optimizer, Combined) else [optimizer]
+        self._fused = [own for own in members if isinstance(own, FusedOptimizer)]
+        if isinstance(optimizer, Combined):
+            self._check_dense([own for own in members if own not in self._fused])
+
+    def _check_dense(self, optimizers: list[Any]) -> None:
+        for own in optimizers:
+            for parameter in (p for group in own.param_groups for p in group["params"]):
+                if id(parameter) in self._names:
+                    raise TypeError(
+                        f"table {self._names[id(parameter)]!r} is updated by PyTorch's "
+                        f"{type(own).__name__}, whose state a file cannot hold; give the table to "
+                        "a fused optimizer, or leave the optimizer out and use its state_dict"
+                    )
+
+    def _listed(self) -> list[tuple[str, FusedOptimizer, Group, Tensor]]:
+        each = [(o, g, p) for o in self._fused for g in o.param_groups for p in g["params"]]
+        return [(f"parameter {number}", *own) for number, own in enumerate(each)]
+
+    def trained(self) -> list[Trained]:
+        if not self._fused:
+            return super().trained()
+        for optimizer in self._fused:
+            optimizer._prepare_state()
+        found = []
+        for label, optimizer, group, table in self._listed():
+            state = optimizer.state.get(table) or {}
+            kinds = state_arrays(optimizer._rule(group))
+            arrays = {kinds[key].name: _plain(state[key]) for key in kinds if state}
+            # SGD keeps its buffer while a schedule holds the momentum at 0.
+            if state.get("momentum_buffer") is not None:
+                arrays["momentum"] = _plain(state["momentum_buffer"])
+            counters = partial(_read, state, group), partial(_write, state, group)
+            found.append(
+                Trained(label, table_of(table), arrays if state else None, label, *counters)
+            )
+        return found
+
+    def rate(self) -> float:
+        return float(self._fused[0].param_groups[0]["lr"]) if self._fused else super().rate()
+
+    def make_state(self, labels: Collection[str]) -> None:
+        for label, optimizer, _, table in self._listed():
+            if label in labels:
+                # The optimizer completes the state of any table that has some.
+                optimizer.state[table] = {"step": 0}
+
+
+def _plain(array: Tensor) -> Tensor:
+    """The caller flushes and empties a cached table's cache, once for all its arrays."""
+    return array._plain() if isinstance(array, HostView) else array
+
+
+def _read(state: State, group: Group) -> Counters:
+    return Counters(int(state.get("step", 0)), int(group["seed"]))
+
+
+def _write(state: State, group: Group, counters: Counters) -> None:
+    if state:
+        state["step"].fill_(counters.step)
+    group["seed"] = counters.seed
+
+
+def _tables_of(model: nn.Module) -> tuple[dict[str, Tensor], dict[str, list[str]]]:
+    """A model's tables under their keys in its state dict, and the other names of each."""
+    if isinstance(model, nn.parallel.DistributedDataParallel):
+        model = model.module
+    for name, module in model.named_modules():
+        if (
+            isinstance(module, nn.Embedding | nn.EmbeddingBag)
+            and "weight" not in module._parameters
+        ):
+            raise TypeError(
+                f"the weight of module {name!r} is computed, as by a parametrization, so it is no "
+                "table; save the model's state_dict"
+            )
+    # A tied table has several keys. It is saved under the first that is an embedding module's.
+    keys: dict[Tensor, list[str]] = {}
+    others: dict[Tensor, list[str]] = {}
+    for prefix, module in model.named_modules(remove_duplicate=False):
+        is_embedding = isinstance(module, nn.Embedding | nn.EmbeddingBag)
+        for key, table in module.named_parameters(prefix, recurse=False):
+            is_table = (is_embedding and table is module.weight) or shard_of(table)
+            # torch.compile wraps a module under this name.
+            key = key.replace("_orig_mod.", "")
+            (keys if is_table else others).setdefault(table, []).append(key)
+    keys |= {table: [] for table in others if table not in keys and fused_of(table)}
+    if not keys:
+        raise ValueError(f"the {type(model).__name__} holds no embedding table")
+    # A file from a lone array or a `TableSet` has the bare names.
+    bare = model._tables_by_name() if hasattr(model, "_tables_by_name") else {}
+    if isinstance(model, nn.Embedding | nn.EmbeddingBag):
+        bare = {"table": model.weight}
+    for name, table in bare.items():
+        others.setdefault(table, []).append(name)
+    names = {table: own + others.get(table, []) for table, own in keys.items()}
+    return {own[0]: table for table, own in names.items()}, {n[0]: n[1:] for n in names.values()}
