@@ -176,6 +176,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--cases", nargs="+", default=["*"], metavar="PATTERN")
     parser.add_argument("--repeats", type=int, default=15, help="of which the median is taken")
+    parser.add_argument("--flax", action="store_true", help="time a Flax model's step instead")
     args = parser.parse_args()
     # PyTorch makes the inputs and checks the results, and needs memory for that.
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
@@ -186,6 +187,12 @@ def main() -> int:
         parser.error("--repeats must be positive, and --cases match one in support/cases.py")
     timer = GpuTimer(args.repeats) if on_gpu else Timer(args.repeats)
     print(f"{jax.devices()[0].device_kind}, JAX {jax.__version__}")
+    if args.flax:
+        from support import flax_steps
+
+        for name, time in flax_steps.measure(timer).items():
+            print(f"{name}: {time:.0f} microseconds a step")
+        return 0
     print(f"Microseconds, waited for / looped. An empty program takes {empty_program(timer)}")
 
     results = []

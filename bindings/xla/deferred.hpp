@@ -12,7 +12,7 @@
 #include <vector>
 
 #include "cuembed/detail/base/devices.hpp"
-#include "cuembed/detail/base/lookups.hpp"
+#include "cuembed/detail/tables/lookups.hpp"
 
 namespace cuembed::python::xla {
 
@@ -53,19 +53,31 @@ class DeferredError {
 /// A copy of some bags with their bad entries made absent. The GPU treats them so by itself.
 class SanitizedBags {
  public:
-  SanitizedBags(const Bags& given, std::int64_t num_rows) : bags_(given) {
-    const detail::Lookups lookups =
-        detail::make_lookups(detail::Operation::forward, given, Mode::sum, num_rows);
-    for (std::int32_t i = 0; i < lookups.nnz; ++i) {
-      indices_.push_back(lookups.is_present(lookups.indices[i]) ? lookups.indices[i] : -1);
+  SanitizedBags(const detail::Tables& tables, const Bags& given) : bags_(given) {
+    const detail::TableLookups batch =
+        detail::make_lookups(detail::Operation::forward, tables, given);
+    const detail::Lookups& all = batch.all;
+    const bool is_fixed = given.layout() == Bags::Layout::fixed;
+    for (std::int64_t i = 0; !is_fixed && i <= all.batch; ++i) {
+      offsets_.push_back(detail::larger(i > 0 ? offsets_.back() : 0, all.offset(i)));
     }
-    if (given.layout() == Bags::Layout::fixed) {
-      bags_ = FixedBags(indices_.data(), lookups.batch, lookups.hotness);
-    } else {
-      for (std::int64_t i = 0; i <= lookups.batch; ++i) {
-        offsets_.push_back(detail::larger(i > 0 ? offsets_.back() : 0, lookups.offset(i)));
+    const auto start_of = [&](std::int64_t feature) {
+      return is_fixed ? feature * batch.batch * all.hotness : offsets_[feature * batch.batch];
+    };
+    indices_.resize(all.nnz, -1);
+    for (int feature = 0; feature < tables.feature_count(); ++feature) {
+      const detail::TableInfo& table = tables.tables[tables.features[feature].table];
+      for (std::int64_t i = start_of(feature); i < start_of(feature + 1); ++i) {
+        const std::int64_t index = all.indices[i];
+        const bool is_padding =
+            all.is_padding(index) || (table.has_padding && index == table.padding);
+        if (!is_padding && index >= 0 && index < table.matrix.rows) indices_[i] = index;
       }
-      bags_ = CsrBags(indices_.data(), lookups.nnz, offsets_.data(), lookups.batch);
+    }
+    if (is_fixed) {
+      bags_ = FixedBags(indices_.data(), all.batch, all.hotness);
+    } else {
+      bags_ = CsrBags(indices_.data(), all.nnz, offsets_.data(), all.batch);
       bags_.partial = true;
     }
     bags_.weights = given.weights;
@@ -80,16 +92,19 @@ class SanitizedBags {
   Bags bags_;
 };
 
-/// Calls `run(bags, are_sanitized)`. If the CPU refuses the bags and the program `defers` its
-/// errors, it calls it again without the bad entries.
+/// Calls `run(tables, bags, are_sanitized)`. If the CPU refuses the bags and the program `defers`
+/// its errors, it calls it again without the bad entries.
 template <class Device, class Run>
-void run_or_defer(bool defers, const Bags& bags, std::int64_t num_rows, const Run& run) {
-  if (!defers || !std::is_same_v<Device, Cpu>) return run(bags, false);
+void run_or_defer(bool defers, const detail::Tables& tables, const Bags& bags, const Run& run) {
+  if (!defers || !std::is_same_v<Device, Cpu>) return run(tables, bags, false);
   try {
-    run(bags, false);
+    run(tables, bags, false);
   } catch (const std::logic_error&) {
+    // The sanitized bags' padding stands for that of each table too.
+    detail::Tables unpadded = tables;
+    unpadded.has_padding = false;
     // An error that was not about the entries comes again here, and fails the program.
-    run(SanitizedBags(bags, num_rows).get(), true);
+    run(unpadded, SanitizedBags(tables, bags).get(), true);
     DeferredError::catch_from([] { throw; });
   }
 }

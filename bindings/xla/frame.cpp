@@ -73,6 +73,14 @@ std::vector<double> Frame::numbers(std::string_view name) const {
   return {first, first + found->count};
 }
 
+std::vector<std::int64_t> Frame::integers(std::string_view name) const {
+  const auto* found = static_cast<const abi::Numbers*>(find(name, abi::AttributeKind::array));
+  if (found == nullptr) return {};
+  if (found->element != abi::Element::s64) malformed("has another type in ", name);
+  const auto* first = static_cast<const std::int64_t*>(found->data);
+  return {first, first + found->count};
+}
+
 std::string_view Frame::text(std::string_view name) const {
   return view(*static_cast<const abi::Text*>(attribute(name, abi::AttributeKind::text)));
 }
@@ -82,12 +90,18 @@ Operand Frame::next(const abi::Buffers& buffers, std::int64_t& taken) {
   return Operand(*buffers.items[taken++]);
 }
 
-const void* Frame::attribute(std::string_view name, abi::AttributeKind kind) const {
+const void* Frame::find(std::string_view name, abi::AttributeKind kind) const {
   const abi::Attributes& all = frame_.attributes;
   for (std::int64_t i = 0; i < all.count; ++i) {
     if (all.kinds[i] == kind && view(*all.names[i]) == name) return all.values[i];
   }
-  malformed("lacks the attribute ", name);
+  return nullptr;
+}
+
+const void* Frame::attribute(std::string_view name, abi::AttributeKind kind) const {
+  const void* const found = find(name, kind);
+  if (found == nullptr) malformed("lacks the attribute ", name);
+  return found;
 }
 
 }  // namespace cuembed::python::xla

@@ -41,10 +41,14 @@ class Frame {
 
   std::int64_t integer(std::string_view name) const;
   std::vector<double> numbers(std::string_view name) const;
+  /// Empty if the call has no such attribute.
+  std::vector<std::int64_t> integers(std::string_view name) const;
   std::string_view text(std::string_view name) const;
 
  private:
   static Operand next(const abi::Buffers& buffers, std::int64_t& taken);
+  /// Null if there is none.
+  const void* find(std::string_view name, abi::AttributeKind kind) const;
   const void* attribute(std::string_view name, abi::AttributeKind kind) const;
 
   const abi::CallFrame& frame_;

@@ -1,6 +1,9 @@
 // The functions that XLA calls, and what Python needs to register them and size their buffers.
+#include <nanobind/stl/vector.h>
+
 #include <stdexcept>
 #include <string>
+#include <vector>
 
 #include "runtime/call.hpp"
 #include "xla/calls.hpp"
@@ -42,10 +45,12 @@ abi::Error* make_error(const abi::CallFrame& call, abi::ErrorCode code, const ch
 template <class Operation, bool on_gpu>
 abi::Error* execute(const abi::CallFrame& call) {
   Frame frame(call);
-  const Problem problem([&](const char* name) { return frame.integer(name); });
-  [[maybe_unused]] const Buffer scratch = frame.result().bytes();
+  const Problem problem([&](const char* name) { return frame.integer(name); },
+                        frame.integers("tables"), frame.integers("features"));
+  const Buffer room = frame.result().bytes();
+  const Buffer description{room.data, problem.description_bytes()};
   if constexpr (!on_gpu) {
-    Operation::run(Cpu{cpu_threads()}, frame, problem);
+    Operation::run(Request<Cpu>{{cpu_threads()}, frame, problem, description});
   } else if constexpr (gpu::is_built) {
     abi::GetStreamArguments query{{sizeof(query)}, call.context, nullptr};
     if (abi::Error* error = call.api->get_stream(&query)) return error;
@@ -58,7 +63,9 @@ abi::Error* execute(const abi::CallFrame& call) {
                           " (this error is an earlier lookup's, on the same GPU; the present "
                           "lookup did not run)");
     }
-    Operation::run(Cuda{stream, scratch, fault_record()}, frame, problem);
+    const Buffer scratch{static_cast<char*>(room.data) + description.bytes,
+                         room.bytes - description.bytes};
+    Operation::run(Request<Cuda>{{stream, scratch, fault_record()}, frame, problem, description});
     if (frame.integer("is_blocking") != 0) {
       defers(frame) ? DeferredError::catch_from([&] { finish(stream); }) : finish(stream);
     }
@@ -83,7 +90,11 @@ abi::Error* handler(const abi::CallFrame* call) noexcept {
 }
 
 Problem read_problem(const nb::dict& numbers) {
-  return Problem([&](const char* name) { return nb::cast<std::int64_t>(numbers[name]); });
+  const auto list = [&](const char* name) {
+    return nb::cast<std::vector<std::int64_t>>(numbers[name]);
+  };
+  return {[&](const char* name) { return nb::cast<std::int64_t>(numbers[name]); }, list("tables"),
+          list("features")};
 }
 
 /// Adds (CPU handler, CUDA handler, scratch function) under the operation's name.
@@ -94,7 +105,9 @@ void add(nb::dict& calls) {
     return nb::capsule(address);
   };
   const auto scratch_bytes = [](const nb::dict& numbers, int first_type) {
-    return Operation::scratch_bytes(read_problem(numbers), static_cast<DType>(first_type));
+    const Problem problem = read_problem(numbers);
+    return problem.description_bytes() +
+           Operation::scratch_bytes(problem, problem.shapes(), static_cast<DType>(first_type));
   };
   calls[Operation::name] =
       nb::make_tuple(capsule(&handler<Operation, false>), capsule(&handler<Operation, true>),

@@ -16,7 +16,7 @@ namespace cuembed::python::xla {
 
 /// A multiple of the GPU's alignment, as `scan` and `vmap` stack such buffers.
 inline std::size_t storage_bytes(const Problem& problem) {
-  const std::size_t bytes = transposed_bytes(problem.outline(), problem.mode, problem.table.width);
+  const std::size_t bytes = transposed_bytes(problem.shapes(), problem.outline());
   return detail::round_up<std::size_t>(bytes, 256);
 }
 
@@ -44,18 +44,17 @@ void store_transpose(Buffer storage, const Make& make) {
 template <class Device>
 class StoredTranspose {
  public:
-  StoredTranspose(detail::Operation operation, const Problem& problem, Buffer storage) {
+  StoredTranspose(detail::Operation operation, const Problem& problem, const detail::Tables& tables,
+                  Buffer storage) {
     if (skipped_bytes<Device>(storage) != 0) {
       copy_.reset(new char[storage.bytes + detail::Arena::alignment]);
       storage.data =
           std::memcpy(detail::Arena(copy_.get()).take<char>(0), storage.data, storage.bytes);
     }
-    const auto table =
-        detail::Tables::of_shape(problem.table.rows, problem.table.width, problem.mode);
-    const detail::Lookups lookups = detail::make_lookups(operation, table, problem.outline()).all;
-    transposed_ = detail::TransposedAccess::make(operation, lookups,
-                                                 detail::transpose_shape(table, lookups.batch),
-                                                 storage, std::is_same_v<Device, Cuda>);
+    const detail::TableLookups lookups = detail::make_lookups(operation, tables, problem.outline());
+    transposed_ = detail::TransposedAccess::make(
+        operation, lookups.all, detail::transpose_shape(tables, lookups.output_rows()), storage,
+        std::is_same_v<Device, Cuda>);
   }
 
   const Transposed& get() const { return transposed_; }

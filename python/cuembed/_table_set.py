@@ -61,13 +61,7 @@ class TableSet:
         self._tables = _by_name(tables)
         self._has_names = isinstance(tables, Mapping)
         numbers = _table_numbers(features, list(self._tables))
-        is_each = isinstance(mode, Sequence) and not isinstance(mode, str)
-        modes = list(mode) if is_each else [mode] * len(numbers)
-        if len(modes) != len(numbers):
-            raise ValueError(
-                f"TableSet: mode has {len(modes)} entries, expected one for each of the "
-                f"{len(numbers)} features"
-            )
+        modes = _feature_modes(mode, len(numbers))
         labelled = [
             (f"table {name!r}" if self._has_names else f"table {name}", bound_or_itself(table))
             for name, table in self._tables.items()
@@ -241,6 +235,16 @@ def _by_name(tables: object) -> dict[str, Array]:
         if not isinstance(name, str):
             raise TypeError(f"TableSet: a table is named {name!r}, expected a string")
     return named
+
+
+def _feature_modes(mode: Any, count: int) -> list[Any]:
+    is_each = isinstance(mode, Sequence) and not isinstance(mode, str)
+    modes = list(mode) if is_each else [mode] * count
+    if len(modes) != count:
+        raise ValueError(
+            f"TableSet: mode has {len(modes)} entries, expected one for each of the {count} features"
+        )
+    return modes
 
 
 def _padding_indices(given: object, names: list[str]) -> list[int | None]:

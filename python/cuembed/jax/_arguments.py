@@ -2,7 +2,7 @@
 
 import math
 import operator
-from typing import Any, NamedTuple, SupportsIndex
+from typing import Any, NamedTuple, SupportsIndex, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -16,12 +16,30 @@ MODES = ("sum", "mean", "max", "concat")
 LOOKUP = "embedding_bag"
 
 
+# A lone table, or a tuple of those of a set.
+Tables: TypeAlias = Any
+
+
+class SetLayout(NamedTuple):
+    # Each feature's table and mode.
+    features: tuple[tuple[int, str], ...]
+    # Each table's own padding index.
+    padding: tuple[int | None, ...]
+
+    def mode(self) -> str:
+        """The mode that decides what a batch may hold."""
+        modes = [mode for _, mode in self.features]
+        return "max" if "max" in modes else modes[0]
+
+
 class Options(NamedTuple):
     mode: str
     padding_idx: int | None
     partial: bool
     # Whether the caller has asked for the transpose, which only an update needs.
     is_training: bool = False
+    # None for a lone table.
+    layout: SetLayout | None = None
 
 
 class Bags(NamedTuple):
@@ -29,10 +47,31 @@ class Bags(NamedTuple):
     offsets: Array | None
     weights: Array | None
 
-    def leading_shape(self, mode: str) -> tuple[int, ...]:
+    def leading_shape(self, options: Options) -> tuple[int, ...]:
+        """That of the bags. To a lone table's concat, each index is one."""
         if self.offsets is not None:
             return (self.offsets.shape[0] - 1,)
-        return tuple(self.indices.shape if mode == "concat" else self.indices.shape[:-1])
+        is_plain = options.mode == "concat" and options.layout is None
+        return tuple(self.indices.shape if is_plain else self.indices.shape[:-1])
+
+
+def output_type(tables: Tables, bags: Bags, options: Options) -> jax.ShapeDtypeStruct:
+    leading = bags.leading_shape(options)
+    if options.layout is None:
+        return jax.ShapeDtypeStruct((*leading, tables.shape[1]), tables.dtype)
+    widths = [tables[number].shape[1] for number, _ in options.layout.features]
+    if options.mode == "concat":
+        return jax.ShapeDtypeStruct((bags.indices.size, widths[0]), common_type(tables))
+    batch = math.prod(leading) // len(widths)
+    return jax.ShapeDtypeStruct((batch, sum(widths)), common_type(tables))
+
+
+def common_type(tables: Tables) -> Any:
+    """The narrowest float type that holds the numbers of every table."""
+    types = {table.dtype for table in jax.tree.leaves(tables)}
+    if len(types) == 1:
+        return types.pop()
+    return np.dtype(np.float64 if np.dtype(np.float64) in types else np.float32)
 
 
 class Problem(NamedTuple):
@@ -49,16 +88,41 @@ class Problem(NamedTuple):
     weights_type: int
     has_padding: bool
     padding_idx: int
+    # These two are empty for a lone table. Of a set, the fields above describe the first table.
+    # Each table's type, rows, width, `has_padding` and `padding_idx`.
+    tables: tuple[tuple[int, ...], ...] = ()
+    # Each feature's table and mode.
+    features: tuple[tuple[int, int], ...] = ()
+
+    def table_types(self) -> list[jax.ShapeDtypeStruct]:
+        return [
+            jax.ShapeDtypeStruct((rows, width), jnp.dtype(FLOAT_TYPES[code]))
+            for code, rows, width, *_ in self.tables or [(self.table_type, self.rows, self.width)]
+        ]
+
+    def numbers(self) -> dict[str, Any]:
+        """The fields as the bindings take them, with the last two flat."""
+        return self._asdict() | {
+            "tables": [number for table in self.tables for number in table],
+            "features": [number for feature in self.features for number in feature],
+        }
 
     @classmethod
-    def of(cls, table: Array, bags: Bags, options: Options) -> "Problem":
+    def of(cls, tables: Tables, bags: Bags, options: Options) -> "Problem":
+        table = tables if options.layout is None else tables[0]
+        features, padding = options.layout or ((), ())
         return cls(
+            tables=tuple(
+                (float_code(tables[i].dtype), *tables[i].shape, int(index is not None), index or 0)
+                for i, index in enumerate(padding)
+            ),
+            features=tuple((number, MODES.index(mode)) for number, mode in features),
             mode=MODES.index(options.mode),
             table_type=float_code(table.dtype),
             rows=table.shape[0],
             width=table.shape[1],
             nnz=bags.indices.size,
-            batch=math.prod(bags.leading_shape(options.mode)),
+            batch=math.prod(bags.leading_shape(options)),
             has_offsets=bags.offsets is not None,
             partial=options.partial,
             weights_type=-1 if bags.weights is None else float_code(bags.weights.dtype),
@@ -99,19 +163,47 @@ def read_floats(operation: str, name: str, given: Any) -> Array:
 def read_bags(
     indices: Any, offsets: Any, mode: Any, weights: Any, padding_idx: Any, partial: Any
 ) -> tuple[Bags, Options]:
+    """For a table set, `mode` is its `SetLayout`."""
+    layout = mode if isinstance(mode, SetLayout) else None
+    operation, mode = ("forward", layout.mode()) if layout else (LOOKUP, mode)
     if not isinstance(mode, str) or mode not in MODES:
-        raise ValueError(f"{LOOKUP}: mode is {mode!r}, expected one of {MODES}")
-    indices = _read_integers("indices", indices)
-    padding = _read_padding(padding_idx, indices.dtype)
+        raise ValueError(f"{operation}: mode is {mode!r}, expected one of {MODES}")
+    indices = _read_integers(operation, "indices", indices)
+    padding = _read_padding(operation, padding_idx, indices.dtype)
+    if layout:
+        if padding_idx is not None and any(own is not None for own in layout.padding):
+            raise ValueError(
+                "forward: the set's tables have their own padding_idx, so the call takes none"
+            )
+        own = (_read_padding(operation, index, indices.dtype) for index in layout.padding)
+        layout = layout._replace(padding=tuple(own))
     bags = Bags(
         _signed(indices),
-        None if offsets is None else _signed(_read_integers("offsets", offsets)),
-        None if weights is None else read_floats(LOOKUP, "weights", weights),
+        None if offsets is None else read_indices(operation, "offsets", offsets),
+        None if weights is None else read_floats(operation, "weights", weights),
     )
-    options = Options(mode, padding, bool(partial))
-    if problem := _shape_problem(bags, options):
-        raise ValueError(f"{LOOKUP}: {problem}")
+    options = Options(mode, padding, bool(partial), layout=layout)
+    if problem := _shape_problem(bags, options) or _set_problem(bags, options):
+        raise ValueError(f"{operation}: {problem}")
     return bags, options
+
+
+def read_indices(operation: str, name: str, given: Any) -> Array:
+    return _signed(_read_integers(operation, name, given))
+
+
+def _set_problem(bags: Bags, options: Options) -> str | None:
+    if options.layout is None:
+        return None
+    features, shape = len(options.layout.features), bags.indices.shape
+    if bags.offsets is None and len(shape) != 2 and (len(shape) != 3 or shape[0] != features):
+        return (
+            f"indices has shape {shape}, expected ({features}, batch, hotness) or "
+            f"({features} * batch, hotness) for the {features} features, or offsets with it"
+        )
+    if (count := math.prod(bags.leading_shape(options))) % features:
+        return f"there are {count} bags, which is no multiple of the {features} features"
+    return None
 
 
 def _shape_problem(bags: Bags, options: Options) -> str | None:
@@ -123,13 +215,13 @@ def _shape_problem(bags: Bags, options: Options) -> str | None:
     if offsets is None:
         if options.partial:
             return "partial applies only to bags with offsets"
-        if indices.ndim < 2 and options.mode != "concat":
+        if indices.ndim < 2 and options.mode != "concat" and options.layout is None:
             return (
                 f"indices has shape {indices.shape} and nothing cuts it into bags: give offsets, "
                 "or indices of shape (batch, hotness), such as indices[None] for one bag; for a "
                 "plain lookup use mode 'concat'"
             )
-    elif options.mode == "concat":
+    elif options.mode == "concat" and options.layout is None:
         return "mode concat pools nothing, so it takes no offsets"
     elif indices.ndim != 1:
         return f"indices has shape {indices.shape}, expected one axis with offsets"
@@ -151,10 +243,10 @@ def _from_host(operation: str, name: str, given: Any, integers: bool) -> Array:
     return jnp.asarray(host)
 
 
-def _read_integers(name: str, given: Any) -> Array:
-    array = given if isinstance(given, jax.Array) else _from_host(LOOKUP, name, given, True)
+def _read_integers(operation: str, name: str, given: Any) -> Array:
+    array = given if isinstance(given, jax.Array) else _from_host(operation, name, given, True)
     if not jnp.issubdtype(array.dtype, jnp.integer):
-        raise TypeError(f"{LOOKUP}: {name} has type {array.dtype}, expected integers")
+        raise TypeError(f"{operation}: {name} has type {array.dtype}, expected integers")
     return array
 
 
@@ -169,14 +261,14 @@ def _signed(array: Array) -> Array:
     return array.astype(_signed_type(array.dtype))
 
 
-def _read_padding(given: Any, index_type: Any) -> int | None:
+def _read_padding(operation: str, given: Any, index_type: Any) -> int | None:
     """The padding index as the kernels see it among signed indices, or None if none equals it."""
     if given is None:
         return None
     if isinstance(given, bool | jax.core.Tracer) or not isinstance(given, SupportsIndex):
         raise TypeError(
-            f"{LOOKUP}: padding_idx has type {type(given).__name__}, expected an integer that is "
-            "known while tracing: under jit, make it a static argument"
+            f"{operation}: padding_idx has type {type(given).__name__}, expected an integer that "
+            "is known while tracing: under jit, make it a static argument"
         )
     value, limits = operator.index(given), jnp.iinfo(index_type)
     if not limits.min <= value <= limits.max:

@@ -4,6 +4,7 @@ A `custom_vjp` alone would be mapped together with its backward pass, and `grad(
 make a whole gradient of the table for each example.
 """
 
+import math
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -15,12 +16,12 @@ from jax.interpreters import ad, batching, mlir
 
 from .._types import Array
 from . import _calls, _gradients
-from ._arguments import Bags, Options
+from ._arguments import Bags, Options, Tables
 
 _PRIMITIVE = Primitive("cuembed_embedding_bag")
 
 
-def look_up(table: Array, bags: Bags, options: Options) -> Array:
+def look_up(table: Tables, bags: Bags, options: Options) -> Array:
     arrays, tree = jax.tree.flatten((table, bags))
     return _PRIMITIVE.bind(*arrays, tree=tree, options=options)
 
@@ -59,14 +60,35 @@ def _map(
         inputs = (own.get(i, array) for i, array in enumerate(arrays))
         return _PRIMITIVE.bind(*inputs, tree=tree, options=options)
 
-    if 0 in mapped or count == 0:
+    table, bags = tree.unflatten(arrays)
+    tables = len(jax.tree.leaves(table))
+    # A set's batch is feature-major, so only its fixed, pooled bags can be joined by a transpose.
+    can_join = options.layout is None or (bags.offsets is None and options.mode != "concat")
+    if min(mapped) < tables or count == 0 or not can_join:
         return jax.lax.map(look_up_one, mapped), 0
     stacked = (
         mapped[i] if i in mapped else jnp.broadcast_to(arrays[i], (count, *arrays[i].shape))
-        for i in range(1, len(arrays))
+        for i in range(tables, len(arrays))
     )
-    table, bags = tree.unflatten([arrays[0], *stacked])
+    table, bags = tree.unflatten([*arrays[:tables], *stacked])
+    if options.layout is not None:
+        return _look_up_in_set(table, bags, options), 0
     return (look_up if bags.offsets is None else _look_up_ragged)(table, bags, options), 0
+
+
+def _look_up_in_set(tables: Tables, bags: Bags, options: Options) -> Array:
+    """Gives each feature the bags of all examples."""
+    assert options.layout is not None
+    count, *leading, hotness = bags.indices.shape
+    features = len(options.layout.features)
+    batch = math.prod(leading) // features
+
+    def join(array: Array) -> Array:
+        by_feature = array.reshape(count, features, batch, hotness).swapaxes(0, 1)
+        return by_feature.reshape(features, count * batch, hotness)
+
+    out = look_up(tables, jax.tree.map(join, bags), options)
+    return out.reshape(count, batch, out.shape[1])
 
 
 def _look_up_ragged(table: Array, bags: Bags, options: Options) -> Array:

@@ -9,69 +9,62 @@ import numpy as np
 
 from .. import _core
 from .._types import Array
-from ._arguments import Bags, Options, Problem
+from ._arguments import Bags, Options, Problem, Tables, output_type
 from ._ffi import call
 
 
 @partial(
     jax.tree_util.register_dataclass,
-    data_fields=["_storage"],
+    data_fields=["_storage", "_after"],
     meta_fields=["_problem", "_output_shape"],
 )
 @dataclass(frozen=True, repr=False, eq=False)
 class Transposed:
     """A batch sorted by table row, for an optimizer's `step`. It is an opaque pytree.
 
-    `embedding_bag(..., return_transpose=True)` makes it.
+    `embedding_bag` and `TableSet.forward` make it, with `return_transpose=True`.
     """
 
     _storage: Array
     _problem: Problem
     _output_shape: tuple[int, ...]
+    # Arrays that must have been computed before an update starts.
+    _after: tuple[Array, ...] = ()
 
     def __repr__(self) -> str:
         return f"<cuembed.jax.Transposed of {self._problem.nnz} indices>"
 
 
 def storage_type(problem: Problem) -> jax.ShapeDtypeStruct:
-    return jax.ShapeDtypeStruct((_core.xla_storage_bytes(problem._asdict()),), np.uint8)
+    return jax.ShapeDtypeStruct((_core.xla_storage_bytes(problem.numbers()),), np.uint8)
 
 
-def _output_type(table: Array, bags: Bags, options: Options) -> jax.ShapeDtypeStruct:
-    return jax.ShapeDtypeStruct((*bags.leading_shape(options.mode), table.shape[1]), table.dtype)
+def forward(tables: Tables, bags: Bags, options: Options) -> Array:
+    problem = Problem.of(tables, bags, options)
+    results = [output_type(tables, bags, options)]
+    return call("forward", problem, [tables, bags], results, is_training=options.is_training)[0]
 
 
-def forward(table: Array, bags: Bags, options: Options) -> Array:
-    problem = Problem.of(table, bags, options)
-    results = [_output_type(table, bags, options)]
-    return call("forward", problem, [table, *bags], results, is_training=options.is_training)[0]
-
-
-def forward_and_transpose(table: Array, bags: Bags, options: Options) -> tuple[Array, Transposed]:
-    problem = Problem.of(table, bags, options)
-    results = [_output_type(table, bags, options), storage_type(problem)]
+def forward_and_transpose(tables: Tables, bags: Bags, options: Options) -> tuple[Array, Transposed]:
+    problem = Problem.of(tables, bags, options)
+    results = [output_type(tables, bags, options), storage_type(problem)]
     out, storage = call(
-        "forward_and_transpose", problem, [table, *bags], results, is_training=options.is_training
+        "forward_and_transpose", problem, [tables, bags], results, is_training=options.is_training
     )
     return out, Transposed(storage, problem, out.shape)
 
 
-def backward(grad_output: Array, t: Transposed) -> Array:
-    result = jax.ShapeDtypeStruct((t._problem.rows, t._problem.width), grad_output.dtype)
-    return call("backward", t._problem, [grad_output, t._storage], [result])[0]
+def backward(grad_output: Array, t: Transposed) -> Tables:
+    grads = call("backward", t._problem, [grad_output, t._storage], t._problem.table_types())
+    return tuple(grads) if t._problem.tables else grads[0]
 
 
-def weights_grad(grad_output: Array, table: Array, bags: Bags, options: Options) -> Array:
+def weights_grad(grad_output: Array, tables: Tables, bags: Bags, options: Options) -> Array:
     assert bags.weights is not None
-    problem = Problem.of(table, bags, options)
+    problem = Problem.of(tables, bags, options)
     result = jax.ShapeDtypeStruct(bags.weights.shape, bags.weights.dtype)
-    return call(
-        "weights_grad",
-        problem,
-        [grad_output, table, *bags],
-        [result],
-        is_training=options.is_training,
-    )[0]
+    operands = [grad_output, tables, bags]
+    return call("weights_grad", problem, operands, [result], is_training=options.is_training)[0]
 
 
 def step(
@@ -82,5 +75,6 @@ def step(
     updated: Sequence[Array],
     attributes: Mapping[str, object],
 ) -> list[Array]:
-    """`updated` is the table, the count and, if the rule keeps any, the state."""
-    return call("step", t._problem, [grad_output, t._storage, lr, seed], (), updated, attributes)
+    """`updated` is the tables, the count and, if the rule keeps any, the state."""
+    operands = [grad_output, t._storage, lr, seed]
+    return call("step", t._problem, operands, (), updated, attributes, after=t._after)

@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import jax
 import numpy as np
@@ -37,19 +38,21 @@ _register()
 def call(
     name: str,
     problem: Problem,
-    operands: Sequence[Array | None],
+    operands: Sequence[Any],
     results: Sequence[jax.ShapeDtypeStruct] = (),
     updated: Sequence[Array] = (),
     attributes: Mapping[str, object] | None = None,
     is_training: bool = True,
+    after: Sequence[Array] = (),
 ) -> list[Array]:
     """Returns the `results`, then the new values of the `updated` arrays, which XLA aliases.
 
-    A bad entry fails the program only if the call is not `is_training`, and nothing is donated.
+    The operands are the leaves of `operands`. The call waits for `after`, but does not read it.
+        A bad entry fails the program only if the call is not `is_training`, and nothing is donated.
     """
     watch_programs()
-    numbers = problem._asdict()
-    given = [operand for operand in operands if operand is not None]
+    numbers = problem.numbers()
+    given = jax.tree.leaves(operands)
     refuse_split([*given, *updated])
     # XLA gives a call no scratch memory, so the scratch is its first result.
     scratch_bytes = _CALLS[name][2](numbers, float_code(given[0].dtype))
@@ -60,11 +63,14 @@ def call(
         input_output_aliases={len(given) + i: len(shapes) + i for i in range(len(updated))},
         vmap_method="sequential",
     )
+    # The call of a lone table has no attribute for these.
+    lists = {key: np.array(numbers.pop(key), np.int64) for key in ("tables", "features")}
+    attributes = {**(lists if problem.tables else {}), **(attributes or {})}
     numbers["is_blocking"] = os.environ.get("CUEMBED_BLOCKING", "") not in ("", "0")
 
     def run(defers: bool) -> list[Array]:
         integers = {key: np.int64(value) for key, value in (numbers | {"defers": defers}).items()}
-        _, *outputs = custom_call(*given, *updated, **integers, **(attributes or {}))
+        _, *outputs = custom_call(*given, *updated, *after, **integers, **attributes)
         return vary_alike(outputs, [*given, *updated])
 
     if is_training:

@@ -7,35 +7,36 @@ from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 
 from .._types import Array
 from . import _calls
-from ._arguments import Bags, Options
+from ._arguments import Bags, Options, Tables
 from ._calls import Transposed
 
 _Result = tuple[Array, Transposed | None]
 # What the table's gradient needs, and what the weights' does. Each is None if that is not wanted.
-_Saved = tuple[Transposed | None, tuple[Array, Bags] | None]
+_Saved = tuple[Transposed | None, tuple[Tables, Bags] | None]
 
 
-def _run(options: Options, transposes: bool, table: Array, bags: Bags) -> _Result:
+def _run(options: Options, transposes: bool, table: Tables, bags: Bags) -> _Result:
     if transposes:
         return _calls.forward_and_transpose(table, bags, options)
     return _calls.forward(table, bags, options), None
 
 
-def _look_up(options: Options, table: Array, bags: Bags) -> _Result:
+def _look_up(options: Options, table: Tables, bags: Bags) -> _Result:
     return _run(options, options.is_training, table, bags)
 
 
 def _look_up_and_save(options: Options, table: Any, bags: Any) -> tuple[_Result, _Saved]:
     weights_move = bags.weights is not None and bags.weights.perturbed
+    tables_move = any(each.perturbed for each in jax.tree.leaves(table))
     inputs = custom_vjp_primal_tree_values((table, bags))
-    out, t = _run(options, options.is_training or table.perturbed, *inputs)
-    saved = (t if table.perturbed else None, inputs if weights_move else None)
+    out, t = _run(options, options.is_training or tables_move, *inputs)
+    saved = (t if tables_move else None, inputs if weights_move else None)
     return (out, t if options.is_training else None), saved
 
 
 def _pull_back(
     options: Options, saved: _Saved, gradients: tuple[Array, Any]
-) -> tuple[Array | None, Bags | None]:
+) -> tuple[Tables | None, Bags | None]:
     (t, inputs), (grad_output, _) = saved, gradients
     if isinstance(grad_output, SymbolicZero):
         return None, None

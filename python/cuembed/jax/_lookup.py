@@ -7,7 +7,7 @@ import jax
 
 from .._types import Array, ArrayLike, Mode
 from . import _batching, _gradients
-from ._arguments import LOOKUP, Bags, Options, read_bags, read_table
+from ._arguments import LOOKUP, Bags, Options, Tables, read_bags, read_table
 from ._calls import Transposed
 from ._sharding import vary_alike
 
@@ -78,12 +78,13 @@ def embedding_bag(
     """
     table = read_table(LOOKUP, table)
     bags, options = read_bags(indices, offsets, mode, weights, padding_idx, partial)
-    return _embedding_bag(table, bags, options._replace(is_training=bool(return_transpose)))
+    return look_up(table, bags, options._replace(is_training=bool(return_transpose)))
 
 
 @bind(jax.jit, static_argnums=2, inline=True)
-def _embedding_bag(table: Array, bags: Bags, options: Options) -> Any:
-    table, *arrays = vary_alike([table, *bags], [table, *bags])
+def look_up(tables: Tables, bags: Bags, options: Options) -> Any:
+    arrays, tree = jax.tree.flatten((tables, bags))
+    tables, bags = tree.unflatten(vary_alike(arrays, arrays))
     if options.is_training:
-        return _gradients.look_up(options, table, Bags(*arrays))
-    return _batching.look_up(table, Bags(*arrays), options)
+        return _gradients.look_up(options, tables, bags)
+    return _batching.look_up(tables, bags, options)

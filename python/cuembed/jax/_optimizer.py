@@ -1,6 +1,6 @@
 """The base class of the optimizers in `cuembed.jax.optim`, and their state."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple, SupportsFloat, TypeAlias
 
@@ -12,16 +12,17 @@ from .. import _core
 from .._optim.rules import Rule, checked_seed, number
 from .._types import Array, ArrayLike
 from . import _calls
-from ._arguments import read_floats, read_table
+from ._arguments import common_type, read_floats, read_table
 from ._calls import Transposed
 from ._sharding import vary_alike
+from ._table_set import TableSet
 
 Rate: TypeAlias = SupportsFloat | Callable[[Array], Array]
 """A number, which may be traced, or a schedule: a function of the updates made so far."""
 
 
 class State(NamedTuple):
-    """An optimizer's state for one table, which `init` makes and `step` advances.
+    """An optimizer's state for one table or table set, which `init` makes and `step` advances.
 
     Attributes:
         counter: The updates made so far, as the low and the high uint32 of a 64-bit number.
@@ -37,12 +38,44 @@ class State(NamedTuple):
         return self.counter[..., 0].astype(np.int32)
 
 
-def _moments_shape(rule: Rule, table: Array) -> tuple[int, ...] | None:
+def moments_sizes(rule: Rule, tables: Sequence[Array]) -> Any:
+    """`[arrays, tables]`: the floats that each table takes in each of the rule's arrays.
+
+    The moments hold those stretches in row-major order.
+    """
+    layouts = [_core.state_layout(*rule, table.shape) for table in tables]
+    return np.array([np.diff([*starts, floats]) for floats, (starts,) in layouts], np.int64).T
+
+
+def _moments_shape(rule: Rule, tables: Sequence[Array]) -> tuple[int, ...] | None:
     """The kernels take one flat buffer. If all its arrays are per element, each is a row of it."""
-    arrays, (floats, _) = rule.state_arrays(), _core.state_layout(*rule, table.shape)
+    arrays, floats = rule.state_arrays(), int(moments_sizes(rule, tables).sum())
     if any(array.is_per_row for array in arrays):
         return (floats,)
     return (len(arrays), floats // len(arrays)) if arrays else None
+
+
+def check_state(operation: str, rule: Rule, tables: Sequence[Array], state: object) -> None:
+    if not isinstance(state, State):
+        raise TypeError(
+            f"{operation}: state has type {type(state).__name__}, expected that of init"
+        )
+    shape = _moments_shape(rule, tables)
+    found = [None if own is None else f"{own.dtype}{list(own.shape)}" for own in state]
+    expected = ["uint32[2]", None if shape is None else f"float32{list(shape)}"]
+    if found != expected:
+        raise ValueError(
+            f"{operation}: state holds {found}, but {rule.name} keeps {expected} for "
+            + ("this table" if len(tables) == 1 else "these tables")
+        )
+
+
+def _read_tables(operation: str, given: object) -> tuple[Array, ...]:
+    return (
+        given._checked(operation)
+        if isinstance(given, TableSet)
+        else (read_table(operation, given),)
+    )
 
 
 @partial(jax.jit, static_argnums=(1, 2), inline=True)
@@ -75,21 +108,21 @@ class Optimizer:
         self._seed = checked_seed(rule_name, arguments["seed"])
         self._is_stochastic = bool(arguments["stochastic_rounding"])
 
-    def init(self, table: Array) -> State:
-        """The state before the first update of `table`."""
-        table = read_table("init", table)
+    def init(self, table: Array | TableSet) -> State:
+        """The state before the first update of a table or a `TableSet`."""
+        tables = _read_tables("init", table)
+        table = tables[0]
         is_on_one_device = not isinstance(table, jax.core.Tracer) and len(table.devices()) == 1
         put = partial(jnp.array, device=table.device if is_on_one_device else None)
         moments = None
-        if shape := _moments_shape(self._rule, table):
-            floats, (starts,) = _core.state_layout(*self._rule, table.shape)
+        if shape := _moments_shape(self._rule, tables):
             values = [array.initial_value for array in self._rule.state_arrays()]
-            counts = tuple(np.diff([*starts, floats]).tolist())
+            counts = tuple(moments_sizes(self._rule, tables).sum(axis=1).tolist())
             moments = _repeat(put(np.array(values, np.float32)), counts, shape)
-        return State(*vary_alike([put(np.zeros(2, np.uint32)), moments], [table]))
+        return State(*vary_alike([put(np.zeros(2, np.uint32)), moments], tables))
 
     def step(
-        self, table: Array, state: State, grad_output: ArrayLike, t: Transposed
+        self, table: Array | TableSet, state: State, grad_output: ArrayLike, t: Transposed
     ) -> tuple[Array, State]:
         """Runs backward and the update in one pass, and stores no gradient.
 
@@ -97,37 +130,26 @@ class Optimizer:
         copies them first. A `t` made from bad input changes no row, state or step count.
 
         Args:
-            table: The table that was looked up.
+            table: The table or the `TableSet` that was looked up.
             state: From `init`, or from the step before.
             grad_output: The gradient of the lookup's output.
-            t: From `embedding_bag(..., return_transpose=True)`.
+            t: From that lookup, with `return_transpose=True`.
 
         Returns:
-            The new table and the new state.
+            The new table or set, and the new state.
         """
-        table = read_table("step", table)
-        self._check_state(table, state)
+        tables = _read_tables("step", table)
+        check_state("step", self._rule, tables, state)
         gradient = read_floats("step", "grad_output", grad_output)
-        _check_transpose(table, gradient, t)
+        _check_transpose(tables, isinstance(table, TableSet), gradient, t)
         lr = _read_rate(self._rule.name, self._lr(state.step)) if callable(self._lr) else self._lr
         # Converted here, a Python float keeps all its digits.
         rate = _words(np.float64(lr)) if isinstance(lr, float) else _float64_words(lr)
         seed = _words(np.int64(self._seed))
-        table, state = _step(
-            table, state, gradient, t, rate, seed, *self._rule, self._is_stochastic
+        tables, state = _step(
+            tables, state, gradient, t, rate, seed, *self._rule, self._is_stochastic
         )
-        return table, state
-
-    def _check_state(self, table: Array, state: object) -> None:
-        if not isinstance(state, State):
-            raise TypeError(f"step: state has type {type(state).__name__}, expected that of init")
-        shape = _moments_shape(self._rule, table)
-        found = [None if own is None else f"{own.dtype}{list(own.shape)}" for own in state]
-        expected = ["uint32[2]", None if shape is None else f"float32{list(shape)}"]
-        if found != expected:
-            raise ValueError(
-                f"step: state holds {found}, but {self._rule.name} keeps {expected} for this table"
-            )
+        return table._with_arrays(tables) if isinstance(table, TableSet) else tables[0], state
 
     def __repr__(self) -> str:
         return f"<cuembed.jax.optim.{type(self).__name__} with lr {self._lr}>"
@@ -135,7 +157,7 @@ class Optimizer:
 
 @partial(jax.jit, static_argnums=(6, 7, 8), inline=True)
 def _step(
-    table: Array,
+    tables: tuple[Array, ...],
     state: State,
     gradient: Array,
     t: Transposed,
@@ -145,31 +167,40 @@ def _step(
     hyperparameters: tuple[float, ...],
     is_stochastic: bool,
 ) -> Any:
-    if gradient.dtype != table.dtype:
-        gradient = gradient.astype(jnp.promote_types(table.dtype, np.float32))
+    if gradient.dtype != (dtype := common_type(tables)):
+        gradient = gradient.astype(jnp.promote_types(dtype, np.float32))
     attributes = {
         "rule": rule,
         "hyperparameters": np.array(hyperparameters, np.float64),
         "is_stochastic": np.int64(is_stochastic),
     }
-    arrays, tree = jax.tree.flatten((table, state))
+    arrays, tree = jax.tree.flatten((tables, state))
     return tree.unflatten(_calls.step(gradient, t, rate, seed, arrays, attributes))
 
 
-def _check_transpose(table: Array, gradient: Array, t: object) -> None:
+def _check_transpose(tables: Sequence[Array], is_set: bool, gradient: Array, t: object) -> None:
     if not isinstance(t, Transposed):
         raise TypeError(
             f"step: t has type {type(t).__name__}, expected what cuembed.jax.embedding_bag "
-            "returns with return_transpose=True"
+            "or TableSet.forward returns with return_transpose=True"
         )
     if t._storage.shape != _calls.storage_type(t._problem).shape:
         raise ValueError("step: t holds several batches; step through them under vmap or scan")
-    if (made_for := (t._problem.rows, t._problem.width)) != table.shape:
-        raise ValueError(f"step: t was made for a table of shape {made_for}, not {table.shape}")
+    made_for = _describe(t._problem.table_types(), bool(t._problem.tables))
+    if made_for != (given := _describe(tables, is_set)):
+        raise ValueError(
+            f"step: t was made for {made_for}, not {given.removeprefix('a table of shape ')}"
+        )
     if gradient.shape != t._output_shape:
         raise ValueError(
             f"step: grad_output has shape {gradient.shape}, expected the lookup's {t._output_shape}"
         )
+
+
+def _describe(tables: Sequence[Array], is_set: bool) -> str:
+    if not is_set:
+        return f"a table of shape {tables[0].shape}"
+    return "a set of " + ", ".join(f"{table.dtype}{list(table.shape)}" for table in tables)
 
 
 def _read_rate(rule: str, lr: Any) -> float | Array:

@@ -15,9 +15,21 @@ from collections.abc import Sequence
 from typing import SupportsIndex
 
 from . import _optimizer
+from ._models.combined import Combined, CombinedState
 from ._optimizer import Optimizer, State
 
-__all__ = ["SGD", "Adagrad", "Adam", "Ftrl", "Optimizer", "RowwiseAdagrad", "RowwiseAdam", "State"]
+__all__ = [
+    "SGD",
+    "Adagrad",
+    "Adam",
+    "Combined",
+    "CombinedState",
+    "Ftrl",
+    "Optimizer",
+    "RowwiseAdagrad",
+    "RowwiseAdam",
+    "State",
+]
 
 
 class SGD(Optimizer):

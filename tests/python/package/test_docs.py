@@ -12,8 +12,11 @@ ROOT = Path(__file__).parents[3]
 PAGES = ["README.md", *(f"docs/{page.name}" for page in sorted((ROOT / "docs").glob("*.md")))]
 # The only pages with such blocks. Those of vec.md run in test_vec_compilers.py, and tests/consumers
 # tries each way of install.md. Any page may have pycon, and cpp, which doc_snippets.cmake checks.
-OTHER_BLOCKS = {"python": ["docs/sharding.md", "docs/vec.md"], "cmake": ["docs/install.md"]}
-OPTIONAL_PACKAGES = ["pyarrow", "torchrec", "transformers"]
+OTHER_BLOCKS = {
+    "python": ["docs/jax.md", "docs/sharding.md", "docs/vec.md"],
+    "cmake": ["docs/install.md"],
+}
+OPTIONAL_PACKAGES = ["jax", "pyarrow", "torchrec", "transformers"]
 FENCED = re.compile(r"^ *```(\w*)\n(.*?)^ *```$", re.DOTALL | re.MULTILINE)
 
 
@@ -55,6 +58,13 @@ def test_jax_examples(jax_target):
     assert not session("docs/jax.md", on_gpu=True)
     with jax_target.jax.default_device(jax_target.device):
         run_examples("docs/jax.md", on_gpu=False)
+
+
+def test_the_flax_recipe(jax_target):
+    pytest.importorskip("flax")
+    (code,) = blocks("docs/jax.md", "python")
+    with jax_target.jax.default_device(jax_target.device):
+        exec(code, {"__name__": __name__})
 
 
 def run_on_rank(device, code, folder):

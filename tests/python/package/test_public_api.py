@@ -19,7 +19,8 @@ import cuembed
 
 LINES = (Path(__file__).parents[1] / "data" / "public_api.txt").read_text().splitlines()
 MODULES = [
-    f"cuembed{part}" for part in ("", ".optim", ".torch", ".torch.optim", ".jax", ".jax.optim")
+    f"cuembed{part}"
+    for part in ("", ".init", ".optim", ".torch", ".torch.optim", ".jax", ".jax.flax", ".jax.optim")
 ]
 # Only the library makes these.
 OPAQUE = ("Optimizer", "SparseGrad", "State", "Transposed")
@@ -30,7 +31,7 @@ VARIADIC = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
 
 def load(module):
     if framework := re.match(r"cuembed\.(torch|jax)\b", module):
-        pytest.importorskip(framework[1])
+        pytest.importorskip("flax" if module.endswith(".flax") else framework[1])
     return importlib.import_module(module)
 
 

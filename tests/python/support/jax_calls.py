@@ -1,5 +1,6 @@
 """Batches as `cuembed.jax` takes them."""
 
+import re
 from contextlib import contextmanager
 
 import jax
@@ -52,3 +53,9 @@ def reported(match):
     with pytest.raises((jax.errors.JaxRuntimeError, IndexError, ValueError), match=match):
         yield
         cuembed.synchronize()
+
+
+def copies(compiled, *shapes):
+    """Those of the shapes of which the program copies an array."""
+    text = compiled.as_text()
+    return [s for s in shapes if re.search(rf"\[{','.join(map(str, s))}\]\S* copy\(", text)]

@@ -8,7 +8,7 @@ import numpy as np
 from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from cuembed.jax import embedding_bag, optim
+from cuembed.jax import TableSet, embedding_bag, optim, value_and_grad
 
 jax.config.update("jax_num_cpu_devices", 2)
 mesh = Mesh(np.array(jax.devices()), ("x",))
@@ -51,6 +51,18 @@ def train_columns(table):
 
 
 assert_same(jax.jit(train_columns)(table), table - 0.5 * expected[1][0])
+
+
+@partial(jax.shard_map, mesh=mesh, in_specs=P(None, "x"), out_specs=P(None, "x"))
+def train_set(table):
+    tables, optimizer = TableSet([table], mode="sum"), optim.SGD(0.5)
+    _, grad = value_and_grad(lambda own: jnp.sum(own.forward(indices, weights=weights) ** 2))(
+        tables
+    )
+    return optimizer.step(tables, optimizer.init(tables), grad.grad_output, grad.t)[0].tables["0"]
+
+
+assert_same(jax.jit(train_set)(table), table - 0.5 * expected[1][0])
 
 explicit = Mesh(mesh.devices, ("x",), axis_types=(AxisType.Explicit,))
 arrays = jax.device_put(

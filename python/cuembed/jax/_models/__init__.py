@@ -1,0 +1,1 @@
+"""Whole models: their gradients, their optimizer, and a Flax module."""

@@ -1,0 +1,140 @@
+"""Many tables as one pytree, with one lookup for all their features."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple, SupportsIndex
+
+import jax
+
+from .._table_set import _by_name, _feature_modes, _padding_indices, _table_numbers
+from .._types import Array, ArrayLike, Mode, PerTable
+from ._arguments import MODES, Bags, Options, SetLayout, read_bags, read_table
+from ._lookup import look_up
+
+
+class _Static(NamedTuple):
+    names: tuple[str, ...]
+    layout: SetLayout
+    # Inside `value_and_grad`, what records the set's lookup.
+    recorder: Any = None
+
+
+@jax.tree_util.register_pytree_with_keys_class
+class TableSet:
+    """`cuembed.TableSet` as a pytree, whose leaves are the tables. All else is static.
+
+    The optimizers of `cuembed.jax.optim` take one in place of a table. A table that several
+    features share then gets one update, with the sum of their gradients.
+
+    Args:
+        tables: A list, or a `{name: table}` dict, whose order is kept. Their float types may
+            differ; the output is then float32, or float64 if a table is.
+        mode: One for all features, or one for each. `"concat"` is for all or none, and needs tables
+            of one width.
+        features: The table of each feature, by its index or its name. By default one for each.
+        padding_idx: Each table's own index that is absent from its bags, in a list or by name.
+    """
+
+    __slots__ = ("_arrays", "_static")
+
+    def __init__(
+        self,
+        tables: PerTable[Array],
+        *,
+        mode: Mode | Sequence[Mode],
+        features: Iterable[SupportsIndex | str] | None = None,
+        padding_idx: PerTable[SupportsIndex | None] | None = None,
+    ) -> None:
+        named = _by_name(tables)
+        numbers = _table_numbers(features, list(named))
+        modes = _feature_modes(mode, len(numbers))
+        if not numbers:
+            raise ValueError("TableSet: features is empty, expected 1 or more")
+        if unknown := [each for each in modes if each not in MODES]:
+            raise ValueError(f"TableSet: mode is {unknown[0]!r}, expected one of {MODES}")
+        padding = _padding_indices(padding_idx, list(named)) or [None] * len(named)
+        layout = SetLayout(tuple(zip(numbers, modes, strict=True)), tuple(padding))
+        self._arrays, self._static = tuple(named.values()), _Static(tuple(named), layout)
+        self._arrays = self._checked("TableSet")
+        widths = {self._arrays[number].shape[1] for number in numbers}
+        if "concat" in modes and (len(set(modes)) > 1 or len(widths) > 1):
+            raise ValueError(
+                "TableSet: mode concat gives a row for each index, so all features have it or "
+                "none, and their tables have one width"
+            )
+
+    @property
+    def tables(self) -> dict[str, Array]:
+        """The tables by name, in order. Those of a list are named `"0"`, `"1"`, ..."""
+        return dict(zip(self._static.names, self._arrays, strict=True))
+
+    def forward(
+        self,
+        indices: ArrayLike,
+        offsets: ArrayLike | None = None,
+        *,
+        weights: ArrayLike | None = None,
+        padding_idx: SupportsIndex | None = None,
+        partial: bool = False,
+        return_transpose: bool = False,
+    ) -> Any:
+        """Looks up and pools every feature's bags, in one custom call.
+
+        The keywords, the gradients and the errors are those of `embedding_bag`.
+
+        Args:
+            indices: Feature-major: `[features, batch, hotness]` or `[features * batch, hotness]`,
+                or `[nnz]` with `offsets`.
+            offsets: `[features * batch + 1]`.
+
+        Returns:
+            `[batch, sum of the features' widths]`, with the features side by side, or
+            `[nnz, width]` for `"concat"`. With `return_transpose`, that and a `Transposed`.
+        """
+        layout, recorder = self._static.layout, self._static.recorder
+        bags, options = read_bags(indices, offsets, layout, weights, padding_idx, partial)
+        if recorder and not return_transpose and recorder.can_record(self._arrays):
+            return recorder.look_up(bags, options)
+        return self._look_up(bags, options._replace(is_training=bool(return_transpose)))
+
+    def _look_up(self, bags: Bags, options: Options) -> Any:
+        return look_up(self._checked("forward"), bags, options)
+
+    def _checked(self, operation: str) -> tuple[Array, ...]:
+        """A tree map may have put anything in the place of the tables."""
+        return tuple(read_table(f"{operation}: {n!r}", table) for n, table in self.tables.items())
+
+    def _with_arrays(self, arrays: Iterable[Array], recorder: Any = None) -> "TableSet":
+        return self.tree_unflatten(self._static._replace(recorder=recorder), arrays)
+
+    def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Array]], _Static]:
+        keys = map(jax.tree_util.DictKey, self._static.names)
+        return list(zip(keys, self._arrays, strict=True)), self._static
+
+    def tree_flatten(self) -> tuple[tuple[Array, ...], _Static]:
+        return self._arrays, self._static
+
+    @classmethod
+    def tree_unflatten(cls, static: _Static, arrays: Iterable[Array]) -> "TableSet":
+        made = object.__new__(cls)
+        made._arrays, made._static = tuple(arrays), static
+        return made
+
+    def __repr__(self) -> str:
+        return f"<cuembed.jax.TableSet of {len(self._arrays)} tables>"
+
+
+def is_table_set(node: object) -> bool:
+    return isinstance(node, TableSet)
+
+
+def split_sets(tree: Any) -> tuple[list[TableSet], Any]:
+    """The table sets in a pytree, and the tree with None in their places."""
+    sets = list(filter(is_table_set, jax.tree.leaves(tree, is_table_set)))
+    return sets, jax.tree.map(lambda x: None if is_table_set(x) else x, tree, is_leaf=is_table_set)
+
+
+def join_sets(like: Any, sets: Iterable[Any], rest: Any) -> Any:
+    """The inverse of `split_sets(like)`. Anything may stand for a set."""
+    nodes, structure = jax.tree.flatten(like, is_table_set)
+    ours, others = iter(sets), iter(jax.tree.leaves(rest))
+    return structure.unflatten([next(ours if is_table_set(node) else others) for node in nodes])
