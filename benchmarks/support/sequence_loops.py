@@ -23,12 +23,13 @@ class HalfSquares(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, *rows: Tensor) -> Tensor:
-        ctx.rows = [own.detach() for own in rows]
+        ctx.rows = rows
         return rows[0].new_empty(())
 
     @staticmethod
     def backward(ctx: Any, _: Tensor) -> tuple[Tensor, ...]:
-        return tuple(vars(ctx).pop("rows"))
+        rows, ctx.rows = ctx.rows, ()
+        return rows
 
 
 class Sequences:

@@ -1,6 +1,6 @@
 from collections.abc import Mapping, Sequence
 from itertools import pairwise
-from typing import Any, ClassVar, TypeAlias
+from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias
 
 import torch
 from torch import Tensor, nn
@@ -93,7 +93,19 @@ class LocalCollection(Collection):
     def _as_sets(self, modules: list[Any]) -> list[DeclaredSet]:
         raise NotImplementedError
 
-    def _run(self, features: Any) -> Any:
+    # No subclass wraps this, since a compiled graph that breaks here pays for every Python frame.
+    def forward(self, features: Any) -> Any:
+        """Looks up every feature.
+
+        Args:
+            features: A `KeyedBags`, TorchRec's `KeyedJaggedTensor`, or anything with `keys()`,
+                `values()`, and `offsets()` or `lengths()`. It may have other keys too, and any
+                order.
+
+        Raises:
+            IndexError, ValueError: As for `embedding_bag`. A bad index is reported with its
+                feature's index in the output, or if that is unpooled among those of its width.
+        """
         if _private.is_transformed():
             raise NotImplementedError(
                 f"{self._name} does not run under torch.func or forward-mode AD"
@@ -191,8 +203,8 @@ class EmbeddingBagCollection(LocalCollection):
         features: The table of each key of a batch, in the order of the output: a dict, or a list of
             `(key, table)`. A key with several tables, as in `{"f": ["a", "b"]}`, gives the features
             `f@a` and `f@b`. By default each table is a feature of its own name.
-        is_weighted: False ignores a batch's weights, and True requires them. By default they are
-            used if there are any.
+        is_weighted: By default, weights from a batch's `weights_or_none()` multiply the rows. False
+            ignores them, and True requires them.
         sparse: Gives sparse gradients.
         device, dtype: Those of the new tables. All tables share the device. If their types differ,
             the result is float32, or float64 if a table is.
@@ -226,19 +238,9 @@ class EmbeddingBagCollection(LocalCollection):
         added = {"_keys": names, "_own_modes": [None] * len(names), "_is_weighted": None}
         super().__setstate__(added | state)
 
-    def forward(self, features: Any) -> KeyedEmbeddings:
-        """Pools every feature's bags.
+    if TYPE_CHECKING:
 
-        Args:
-            features: A `KeyedBags`, TorchRec's `KeyedJaggedTensor`, or anything with `keys()`,
-                `values()`, and `offsets()` or `lengths()`. Weights from its `weights_or_none()`
-                multiply the rows. It may have other keys too, and any order.
-
-        Raises:
-            IndexError, ValueError: As for `embedding_bag`. A bad index is reported with its
-                feature's index in the output.
-        """
-        return self._run(features)
+        def forward(self, features: Any) -> KeyedEmbeddings: ...
 
     def _as_sets(self, modules: list[Any]) -> list[DeclaredSet]:
         each = zip(self._own_modes, self._places, strict=True)

@@ -41,7 +41,7 @@ make_subclass = _needed("torch:Tensor._make_subclass")
 make_wrapper_subclass = _needed("torch:Tensor._make_wrapper_subclass")
 no_torch_function = _needed("torch._C:_disabled_torch_function_impl")
 as_plain_tensors = _needed("torch._C:DisableTorchFunctionSubclass")
-is_fake = _needed("torch._subclasses.fake_tensor:is_fake")
+_is_fake = _needed("torch._subclasses.fake_tensor:is_fake")
 is_batched = _needed("torch._C:_functorch.is_legacy_batchedtensor")
 tree_leaves = _needed("torch.utils._pytree:tree_leaves")
 tree_map_only = _needed("torch.utils._pytree:tree_map_only")
@@ -107,6 +107,11 @@ _step_hooks = [
 _step_wrapper_code = torch.optim.Optimizer.profile_hook_step(lambda: None).__code__
 _has_exporting_flag = hasattr(torch.compiler, "_is_exporting_flag")
 _foreach_types = _optional("torch.utils._foreach_utils:_foreach_supported_types")
+
+
+def is_fake(tensor: Tensor) -> bool:
+    """PyTorch's own test takes microseconds even for a plain tensor."""
+    return type(tensor) is not Tensor and bool(_is_fake(tensor))
 
 
 def is_transformed() -> bool:

@@ -21,7 +21,7 @@ from .._tables.fused import fused_of, has_hooks, is_accumulating
 from .._tables.hooks import watch_for_hooks
 from .._tables.sets import BoundSet
 from . import requests
-from .batched import is_batched
+from .batched import any_batched
 from .node import Fused, Steps, backward, forward, gradients_of_inputs
 from .ownership import owned, owned_pieces
 
@@ -76,9 +76,7 @@ class CuembedFusedLookup(Function):
     @_private.disable_dynamo
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         steps, needs_weights = ctx.steps, ctx.needs_input_grad[3]
-        is_usual = (
-            ctx.request is None and not torch.is_grad_enabled() and not any(map(is_batched, grads))
-        )
+        is_usual = ctx.request is None and not torch.is_grad_enabled() and not any_batched(grads)
         if is_usual and _reaches_tables(ctx) and steps.can_queue():
             # Only a pooled lookup has weights, and it has one output.
             of_weights, transposed = backward(ctx, grads[0], needs_weights, True)

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from .. import _private
 from .._tables.fused import fused_of
-from .batched import is_batched
+from .batched import any_batched
 
 # A smaller gradient is copied in less time than it takes to find out whether it has to be.
 _LEAST_KEPT_BYTES = 1 << 20
@@ -29,7 +29,7 @@ def watch(node: Any, out: Tensor, table: Tensor) -> None:
 
 def _new_aliases(grads: tuple[Tensor | None, ...]) -> tuple[Tensor | None, ...] | None:
     """Autograd then drops the originals, so any other holder shows in the storage's use count."""
-    if torch.is_grad_enabled() or any(grad is not None and is_batched(grad) for grad in grads):
+    if torch.is_grad_enabled() or any_batched([grad for grad in grads if grad is not None]):
         return None
     return tuple([None if grad is None else grad.detach() for grad in grads])
 

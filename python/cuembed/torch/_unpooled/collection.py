@@ -1,6 +1,6 @@
 from collections.abc import Sequence
 from itertools import pairwise
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -23,6 +23,9 @@ class EmbeddingCollection(LocalCollection):
     The tables of one width and type are looked up together, by a `cuembed.TableSet`. Table `name`
     is the parameter `embeddings.<name>.weight`, as in TorchRec. Every setting of that submodule is
     honoured. With one other than `padding_idx`, the features are looked up one by one.
+
+    A batch's weights are ignored. Unless its `length_per_key_or_none()` gives each key's count of
+    indices, a call waits for the GPU once.
 
     Args:
         tables, features, sparse, device, dtype: As for `EmbeddingBagCollection`. Each result has
@@ -47,18 +50,9 @@ class EmbeddingCollection(LocalCollection):
         super().__init__(tables, declared, options, device, dtype)
         self._need_indices = bool(need_indices)
 
-    def forward(self, features: Any) -> dict[str, JaggedEmbeddings]:
-        """Looks up every feature's indices.
+    if TYPE_CHECKING:
 
-        Args:
-            features: As for `EmbeddingBagCollection`, but its weights are ignored. Unless its
-                `length_per_key_or_none()` gives each key's count of indices, this waits for the GPU
-                once.
-
-        Raises:
-            IndexError, ValueError: As for `embedding`, or the offsets are bad.
-        """
-        return self._run(features)
+        def forward(self, features: Any) -> dict[str, JaggedEmbeddings]: ...
 
     def _as_sets(self, modules: list[Any]) -> list[DeclaredSet]:
         alike: dict[tuple[int, torch.dtype], list[int]] = {}

@@ -30,8 +30,8 @@ class JaggedEmbeddings:
 
         Its own offsets take a launch, so they are made only if they are asked for.
         """
-        result = JaggedEmbeddings(values, bags[0], weights)
-        result._offsets, result._bags = None, bags
+        result = JaggedEmbeddings.__new__(JaggedEmbeddings)
+        result._values, result._weights, result._offsets, result._bags = values, weights, None, bags
         return result
 
     def values(self) -> Tensor:
