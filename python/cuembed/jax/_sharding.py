@@ -18,7 +18,7 @@ def refuse_split(arrays: Sequence[Array]) -> None:
             )
 
 
-def _axes(array: Array) -> frozenset[Any]:
+def varying_axes(array: Array) -> frozenset[Any]:
     """Under `shard_map`, the mesh axes along which its values differ."""
     kind = jax.typeof(array)
     # JAX 0.10 moved this attribute.
@@ -30,13 +30,14 @@ def vary_alike(arrays: Sequence[Array | None], others: Sequence[Array | None]) -
 
     JAX then sums the gradient of a replicated array over those axes, as for its own operations.
     """
-    wanted = frozenset().union(*(_axes(other) for other in others if other is not None))
+    wanted = frozenset().union(*(varying_axes(other) for other in others if other is not None))
+    return [None if array is None else vary(array, wanted) for array in arrays]
 
-    def vary(array: Array) -> Array:
-        if array is None or not (axes := tuple(sorted(wanted - _axes(array), key=str))):
-            return array
-        if jax.__version_info__ >= (0, 8, 2):
-            return jax.lax.pcast(array, axes, to="varying")
-        return jax.lax.pvary(array, axes)
 
-    return [vary(array) for array in arrays]
+def vary(array: Array, wanted: frozenset[Any]) -> Array:
+    """Marks `array` as varying along these mesh axes."""
+    if not (axes := tuple(sorted(wanted - varying_axes(array), key=str))):
+        return array
+    if jax.__version_info__ >= (0, 8, 2):
+        return jax.lax.pcast(array, axes, to="varying")
+    return jax.lax.pvary(array, axes)

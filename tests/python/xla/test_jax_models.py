@@ -155,7 +155,7 @@ def test_a_table_set_is_a_parameter_of_nnx_too():
             self.scale = nnx.Param(jnp.array(3.0))
 
         def __call__(self, ids):
-            return (self.bags.get_value().forward(ids) * self.scale[...]).sum()
+            return (self.bags.forward(ids) * self.scale[...]).sum()
 
     graph, params = nnx.split(Summed())
     optimizer = optim.Combined(optim.SGD(1), optax.sgd(1))

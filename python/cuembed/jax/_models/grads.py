@@ -17,6 +17,7 @@ from jax.custom_derivatives import SymbolicZero
 from ..._types import Array
 from .._arguments import Bags, Options
 from .._calls import Transposed
+from .._sharding import vary, varying_axes
 from .._table_set import TableSet, join_sets, split_sets
 
 
@@ -44,20 +45,23 @@ def value_and_grad(loss: Callable[..., Any], *, has_aux: bool = False) -> Callab
     def differentiate(params: Any, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
         sets, dense = split_sets(params)
 
+        recorders: list[_Recorder] = []
+
         def run(dense: Any, zeros: Sequence[Array | None], probe: Array) -> Any:
-            recorders = [_Recorder(*pair, probe) for pair in zip(sets, zeros, strict=True)]
+            recorders[:] = [_Recorder(*pair, probe) for pair in zip(sets, zeros, strict=True)]
             recording = join_sets(params, [each.table_set for each in recorders], dense)
             result = loss(recording, *args, **kwargs)
             value, aux = result if has_aux else (result, None)
-            return value, (aux, [each.output for each in recorders], [each.t for each in recorders])
+            return value, (aux, [each.t for each in recorders])
 
-        # A first trace, which runs nothing, finds the shapes of the lookups' outputs.
+        # A first trace, which runs nothing, finds the types of the lookups' outputs.
         probe = jnp.zeros(())
-        types = jax.eval_shape(lambda *given: run(*given)[1][1], dense, [None] * len(sets), probe)
-        zeros = jax.tree.map(jnp.zeros_like, types)
-        (value, (aux, _, transposes)), grads = jax.value_and_grad(run, (0, 1, 2), has_aux=True)(
+        jax.eval_shape(run, dense, [None] * len(sets), probe)
+        zeros = [each.new_zeros() for each in recorders]
+        (value, (aux, transposes)), grads = jax.value_and_grad(run, (0, 1, 2), has_aux=True)(
             dense, zeros, probe
         )
+        recorders.clear()
         dense_grads, output_grads, _ = grads
         # The gradient of learned weights reads the tables. Unless an update is known to come after
         # all that may depend on that, XLA copies the tables for it.
@@ -86,7 +90,8 @@ class _Recorder:
         self._guarded = _guard(given._static.names, probe, given._arrays)
         self._trace = _trace_state()
         self.table_set = given._with_arrays(self._guarded, recorder=self)
-        self.output: Array | None = None
+        # The output's shape, its type, and the mesh axes along which it varies.
+        self._output_type: tuple[Any, Any, frozenset[Any]] | None = None
         self.t: Transposed | None = None
 
     def can_record(self, arrays: Sequence[Array]) -> bool:
@@ -95,8 +100,16 @@ class _Recorder:
         return self.t is None and are_unchanged and _trace_state() == self._trace
 
     def look_up(self, bags: Bags, options: Options) -> Array:
-        self.output, self.t = self._given._look_up(bags, options._replace(is_training=True))
-        return self.output if self._zeros is None else self.output + self._zeros
+        out, self.t = self._given._look_up(bags, options._replace(is_training=True))
+        self._output_type = out.shape, out.dtype, varying_axes(out)
+        return out if self._zeros is None else out + self._zeros
+
+    def new_zeros(self) -> Array | None:
+        """Under `shard_map` they vary as the output does, or JAX would sum their gradient."""
+        if self._output_type is None:
+            return None
+        shape, dtype, axes = self._output_type
+        return vary(jnp.zeros(shape, dtype), axes)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))

@@ -136,4 +136,5 @@ def _restore(like: TableSet, stored: Mapping[str, Array]) -> TableSet:
     return like.tree_unflatten(like._static, [stored[name] for name in like.tables])
 
 
-serialization.register_serialization_state(TableSet, lambda own: own.tables, _restore)
+_register: Any = serialization.register_serialization_state
+_register(TableSet, lambda own: own.tables, _restore)
