@@ -138,5 +138,22 @@ TEST_P(Sets, MoreTablesThanOneLaunchCanDescribeMatchTheReference) {
   expect_every_call_matches(backend, model, random_batch(model, Layout::csr, 2, 2));
 }
 
+TEST(SetPadding, EachTableHasItsOwn) {
+  float rows[] = {1, 10, 100};
+  const Matrix<float> table{rows, 3, 1};
+  std::vector<char> storage(table_set_bytes(2, 2));
+  const TableSet<float> set(Cpu{}, {table, table}, {{0, Mode::sum}, {1, Mode::mean}},
+                            {storage.data(), storage.size()}, {std::nullopt, 0});
+  const int indices[] = {0, 1, 0, 2};
+  FixedBags bags{indices, 2, 2};
+  float pooled[2] = {};
+  const Matrix<float> out{pooled, 1, 2};
+  forward(Cpu{}, set, bags, out);
+  EXPECT_EQ(pooled[0], 11);
+  EXPECT_EQ(pooled[1], 100);
+  bags.padding_idx = 1;
+  EXPECT_THROW(forward(Cpu{}, set, bags, out), std::invalid_argument);
+}
+
 }  // namespace
 }  // namespace cuembed::test

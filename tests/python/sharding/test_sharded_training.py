@@ -360,3 +360,19 @@ def test_declarations_that_a_sharded_table_cannot_have(table, mode, message):
     features = {"f": "a", "g": "a", "h": "b"}
     with pytest.raises((NotImplementedError, TypeError), match=message):
         ShardingPlan({"a": table, "b": (4, 2)}, 2, mode=mode, features=features)
+
+
+def ignore_an_unread_key(device, placement):
+    ours, alone = sharded(device, placement), single(device)
+    bags = draw(device, dist.get_rank(), 0, 4, weighted=True, keys=["other", *list(FEATURES)[::-1]])
+    unread = bags.length_per_key()[0]
+    bags.values()[:unread] = torch.arange(unread, device=device) * 10**12 - 5
+    weights = bags.weights_or_none().requires_grad_()
+    results = [model.requires_grad_(False)(bags) for model in (ours, alone)]
+    assert_close(*(own.to_dict() for own in results))
+    assert_close(*(torch.autograd.grad(loss_of(own), weights) for own in results))
+
+
+@pytest.mark.parametrize("placement", ["table_wise", "mixed"])
+def test_the_indices_of_an_unread_key_may_be_anything(few_ranks, placement):
+    few_ranks.run(ignore_an_unread_key, placement)

@@ -136,7 +136,9 @@ def whole_tables(ranks, placement, axis):
 
 def test_no_rank_builds_a_whole_table_and_the_placement_changes_no_number(ranks_of):
     a, b = whole_tables(ranks_of("gloo-cpu-2"), "table_wise", None)
-    assert abs(a.mean()) < 0.01 and abs(a.std() - 1) < 0.01
+    # Uniform within 1 / sqrt(rows) has a variance of 1 / (3 rows).
+    unit = a * (3 * len(a)) ** 0.5
+    assert abs(unit.mean()) < 0.01 and abs(unit.std() - 1) < 0.01
     assert len(torch.cat([a, b])[:, :4].contiguous().view(torch.int64).sum(1).unique()) == 600_000
     for size, placement, axis in [(3, "row_wise", 0), (4, "row_wise", 0), (3, "column_wise", 1)]:
         found = whole_tables(ranks_of(f"gloo-cpu-{size}"), placement, axis)

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from .._tables.names import check_names
 
@@ -39,7 +39,7 @@ def read_features(
 
 def _pairs(caller: str, features: Features) -> list[tuple[str, str]]:
     if isinstance(features, Mapping):
-        pairs = []
+        pairs: list[Any] = []
         for key, own in features.items():
             tables = own if isinstance(own, list | tuple) else [own]
             if not tables:

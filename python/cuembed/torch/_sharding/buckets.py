@@ -8,7 +8,7 @@ from torch import Tensor
 from ..._ops.jagged import bag_ids
 from ..._ops.transpose import transpose
 from ..._runtime import synchronize
-from .._lookup.features import offsets_of, read_batch
+from .._lookup.features import key_order, offsets_of, repeated, unpack
 from .routes import Routes
 
 NAME = "ShardedEmbeddingBagCollection"
@@ -19,26 +19,35 @@ class Batch(NamedTuple):
     offsets: Tensor
     weights: Tensor | None
     size: int
+    # The feature of each key or -1, and the key of each feature. None if the keys are the features.
+    order: tuple[Tensor, Tensor] | None
+
+    def by_feature(self, of_bags: Tensor, features: int) -> Tensor:
+        """From a number for each bag, those of the features, as `[features, size]`."""
+        if self.order is None:
+            return of_bags.view(features, self.size)
+        return of_bags.view(len(self.order[0]), self.size)[self.order[1]]
 
 
 class Buckets(NamedTuple):
     # The length of each bag, as [buckets, batch].
     lengths: Tensor
-    # Where each bucket starts in `rows`, and the last one ends.
-    cuts: Tensor
-    # The indices, bucket after bucket, each counted from its bucket's first row.
+    # Where each bucket starts in `rows`, and how many it has.
+    starts: Tensor
+    counts: Tensor
+    # The indices, bucket by bucket, each counted from its bucket's first row.
     rows: Tensor
     # The position in the batch of each of `rows`; None if they have not moved.
     sources: Tensor | None
 
     def sizes(self, buckets: Tensor) -> Tensor:
-        return self.cuts.diff()[buckets]
+        return self.counts[buckets]
 
     def take(
         self, buckets: Tensor, total: int, weights: Tensor | None
     ) -> tuple[Tensor, Tensor, Tensor | None]:
         """The rows, bag lengths and weights of these buckets, which have `total` rows in all."""
-        positions = spans(self.cuts[buckets], self.sizes(buckets), total)
+        positions = spans(self.starts[buckets], self.sizes(buckets), total)
         if weights is not None:
             weights = weights[positions if self.sources is None else self.sources[positions]]
         return self.rows[positions], self.lengths[buckets], weights
@@ -54,18 +63,21 @@ def spans(starts: Tensor, sizes: Tensor, total: int) -> Tensor:
 def read_own_batch(
     names: list[str], features: Any, device: torch.device, is_weighted: bool | None
 ) -> Batch:
-    indices, offsets, weights, is_partial = read_batch(NAME, names, features, is_weighted)
+    keys, indices, offsets, weights = unpack(NAME, features, is_weighted)
     _check_array("values", indices, device, "integers")
     _check_array("offsets", offsets, device, "integers")
     if weights is not None:
         _check_array("weights", weights, device, "floats")
     if indices.dim() != 1:
         raise ValueError(f"{NAME}: values has shape {tuple(indices.shape)}, expected one axis")
-    used = slice(max(0, int(offsets[-1])) if is_partial else None)
-    size = (len(offsets) - 1) // len(names)
-    return Batch(
-        indices[used].long(), offsets.long(), weights if weights is None else weights[used], size
-    )
+    size, order = (len(offsets) - 1) // len(keys), key_order(NAME, names, keys)
+    if len(order) > len(keys):
+        indices, offsets, weights = repeated(len(order) // len(keys), indices, offsets, weights)
+    both = None
+    if order != list(range(len(names))):
+        places = sorted(range(len(order)), key=order.__getitem__)[-len(names) :]
+        both = torch.tensor(order, device=device), torch.tensor(places, device=device)
+    return Batch(indices.long(), offsets.long(), weights, size, both)
 
 
 def _check_array(name: str, array: Tensor, device: torch.device, expected: str) -> None:
@@ -79,29 +91,35 @@ def _check_array(name: str, array: Tensor, device: torch.device, expected: str) 
 
 def sort_into_buckets(batch: Batch, routes: Routes, names: list[str]) -> Buckets:
     """Raises at once for a bad index or offset, so that none leaves its rank."""
-    indices, offsets, _, size = batch
+    indices, offsets, _, size, order = batch
     tensors = routes.tensors(indices.device)
     bags = bag_ids(offsets, total=len(indices))
     if indices.is_cuda:
         synchronize(torch.cuda.current_stream(indices.device))
-    features = bags // max(size, 1)
-    is_bad = (indices < 0) | (indices >= tensors.rows[features])
+    keys = bags // max(size, 1)
+    features = keys if order is None else order[0][keys]
+    is_bad = ((indices < 0) | (indices >= tensors.rows[features])) & (features >= 0)
     if is_bad.any():
         position = int(is_bad.nonzero()[0])
-        feature = int(features[position])
+        feature, start = int(features[position]), int(offsets[keys[position] * size])
         raise IndexError(
-            f"{NAME}: index {int(indices[position])} at position "
-            f"{position - int(offsets[feature * size])} of feature {names[feature]!r} is out of "
-            f"range for a table of {routes.tables[feature].rows} rows"
+            f"{NAME}: index {int(indices[position])} at position {position - start} of feature "
+            f"{names[feature]!r} is out of range for a table of {routes.tables[feature].rows} rows"
         )
     if routes.buckets == len(names):
-        lengths = offsets.diff().view(routes.buckets, size)
-        return Buckets(lengths, offsets_of(lengths.sum(1)), indices, None)
+        lengths = batch.by_feature(offsets.diff(), len(names))
+        # The sum is each feature's first offset, or 0 in a batch of no samples.
+        starts = batch.by_feature(offsets[:-1], len(names))[:, :1].sum(1)
+        return Buckets(lengths, starts, lengths.sum(1), indices, None)
     bucket_rows = tensors.bucket_rows[features]
     buckets = tensors.first_bucket[features] + indices // bucket_rows
-    # The transpose is a stable sort, here on the few bits of a bucket's number.
-    buckets, sources, _ = transpose(buckets, num_rows=routes.buckets, mode="concat").to_coo()
-    new_bags = buckets * size + (bags - features * size)[sources]
+    if order is not None:
+        buckets.masked_fill_(features < 0, routes.buckets)
+    # The transpose is a stable sort, here on the few bits of a bucket's number. The indices of keys
+    # that no feature reads come last.
+    buckets, sources, _ = transpose(buckets, num_rows=routes.buckets + 1, mode="concat").to_coo()
+    new_bags = buckets * size + (bags - keys * size)[sources]
     every_bag = torch.arange(routes.buckets * size + 1, device=indices.device)
     lengths = torch.searchsorted(new_bags, every_bag).diff().view(routes.buckets, size)
-    return Buckets(lengths, offsets_of(lengths.sum(1)), (indices % bucket_rows)[sources], sources)
+    counts, rows = lengths.sum(1), (indices % bucket_rows)[sources]
+    return Buckets(lengths, offsets_of(counts)[:-1], counts, rows, sources)

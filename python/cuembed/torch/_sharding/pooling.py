@@ -182,7 +182,7 @@ def _divided(sums: Tensor, batch: Batch, divisors: Tensor, features: int) -> Ten
         totals = run(
             [one], Lookup(torch.zeros_like(batch.indices), batch.offsets, batch.weights, "sum")
         )
-    totals = nn.functional.pad(totals.view(features, batch.size).T, (1, 0), value=1)
+    totals = nn.functional.pad(batch.by_feature(totals, features).T, (1, 0), value=1)
     totals = totals.to(sums.dtype)[:, divisors]
     is_zero = totals == 0
     return sums.masked_fill(is_zero, 0) / totals.masked_fill(is_zero, 1)
