@@ -43,7 +43,13 @@ CUEMBED_HD vec<T, N> load_elements(const T* address) {
 
 template <class T, int N>
 CUEMBED_HD void store_elements(T* address, const vec<T, N>& values) {
+#if defined(__CUDA_ARCH__)
+  // A memcpy would store single bytes.
+  CUEMBED_UNROLL
+  for (int i = 0; i < N; ++i) address[i] = values[i];
+#else
   memcpy(address, &values, sizeof(values));
+#endif
 }
 
 }  // namespace cuembed::detail
