@@ -14,7 +14,8 @@ from .workload import Workload
 class Ours:
     def __init__(self, work: Workload) -> None:
         self._work = work
-        hotness = work.case.hotness
+        # On the CPU we are compared with PyTorch alone, so we get the same offsets as it does.
+        hotness = work.case.hotness if work.table.is_cuda else None
         self._bags: tuple[Any, ...] = (
             (work.indices, work.offsets) if hotness is None else (work.indices.view(-1, hotness),)
         )

@@ -41,6 +41,7 @@ TARGETS = {
     ],
     "cpu": [
         Target("forward_vs_torch", geometric_mean, 1.1),
+        Target("forward_vs_torch", min, 0.85),
         Target("step_vs_torch", geometric_mean, 3),
     ],
     "torch": [
