@@ -193,6 +193,42 @@ def test_a_resized_table_trains_as_if_it_had_always_had_that_size(pytorch, rule,
     assert_close(optimizers[0].state[table], expected, **EXACT)
 
 
+@pytest.mark.parametrize("rows", [3, 8])
+def test_a_run_resumes_in_a_table_that_was_resized_after_its_optimizer_was_made(pytorch, rows):
+    trained, resized = (Embedding(size, 2, device=pytorch.device) for size in (rows, 5))
+    earlier, optimizer = (optim.Adam(own.parameters()) for own in (trained, resized))
+    trained(torch.arange(rows, device=pytorch.device)).sum().backward()
+    earlier.step()
+    resized.weight.data = trained.weight.detach().clone()
+    optimizer.load_state_dict(earlier.state_dict())
+    assert_close(optimizer.state_dict()["state"], earlier.state_dict()["state"], **EXACT)
+
+
+@pytest.mark.parametrize(("width", "new_width"), [(1, 3), (3, 1), (2, 3)])
+def test_state_does_not_follow_a_change_of_width(pytorch, width, new_width):
+    rows, ids = Embedding(5, width, device=pytorch.device), torch.tensor([1], device=pytorch.device)
+    optimizer = optim.Adagrad(rows.parameters(), lr=1)
+    rows.weight.data = torch.zeros(5, new_width, device=pytorch.device)
+    rows(ids).sum().backward()
+    with pytest.raises(ValueError, match="change of width"):
+        optimizer.step()
+    assert not rows.weight.any()
+    del optimizer.state[rows.weight]
+    optimizer.step()
+    assert rows.weight[1].tolist() == pytest.approx([-1] * new_width)
+
+
+def test_a_state_that_the_fused_optimizer_refuses_leaves_the_others_alone():
+    model = twins("cpu")[1]
+    tables, others = split_parameters(model)
+    earlier = Combined(torch.optim.Adam(others), optim.Adam(tables))
+    train(model, [earlier], [0])
+    optimizer = Combined(dense := torch.optim.Adam(others), optim.Adagrad(tables))
+    with pytest.raises(ValueError, match="Adagrad expects"):
+        optimizer.load_state_dict(earlier.state_dict())
+    assert not dense.state
+
+
 def gpt2(tied):
     transformers = pytest.importorskip("transformers")
     torch.manual_seed(0)

@@ -132,7 +132,9 @@ class Combined(Optimizer):
             return {"state": {}, "param_groups": given["param_groups"]}
 
         def hand_out(_: object) -> None:
-            for own, part in zip(self.optimizers, _parted(taken, self.optimizers), strict=True):
+            each = zip(self.optimizers, _parted(taken, self.optimizers), strict=True)
+            # Only the fused optimizers check their state, so they refuse before the others load.
+            for own, part in sorted(each, key=lambda pair: not isinstance(pair[0], FusedOptimizer)):
                 own.load_state_dict(part)
 
         with (

@@ -242,6 +242,10 @@ class FusedOptimizer(torch.optim.Optimizer):
         for table, state in loaded.items():
             self.state[table] = dict(state)
         for updater in set(self._planner.updaters.values()):
+            # The state of a table that has been resized would not fit the arrays that it had.
+            if updater.has_moved():
+                self._planner.dissolve(updater)
+                continue
             for table, own in zip(updater.parameters, updater.states, strict=True):
                 state = loaded.get(table, {})
                 copy_state(own, dict.fromkeys(own, 0) | initial[table] | state)

@@ -212,6 +212,17 @@ def copy_state(target: State, source: Mapping[str, Any]) -> None:
                 own.fill_(given)
             elif given is not None:
                 given = torch.as_tensor(given).to_dense()
-                if own.dim() and given.dim() and len(own) != len(given):
+                if own.dim() and given.dim():
+                    _check_width(name, own, given)
                     own, given = own[: len(given)], given[: len(own)]
                 own.copy_(given)
+
+
+def _check_width(name: str, own: Tensor, given: Tensor) -> None:
+    """`copy_` would repeat a single column, and so invent state for the others."""
+    if own.shape[1:] != given.shape[1:]:
+        raise ValueError(
+            f"a table needs {name!r} of shape {tuple(own.shape)}, but its optimizer has "
+            f"{tuple(given.shape)}. State cannot follow a change of width; to start it afresh, "
+            "use del optimizer.state[table]"
+        )
