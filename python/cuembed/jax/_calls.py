@@ -10,7 +10,7 @@ import numpy as np
 from .. import _core
 from .._types import Array
 from ._arguments import Bags, Options, Problem, Tables, output_type
-from ._ffi import call
+from ._xla.ffi import call
 
 
 @partial(

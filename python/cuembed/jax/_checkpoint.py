@@ -3,6 +3,7 @@
 JAX's arrays are immutable, so a load goes into NumPy arrays, which then go to the device.
 """
 
+import logging
 import math
 from collections.abc import Mapping
 from functools import partial
@@ -18,6 +19,8 @@ from .._types import Array
 from ._models.combined import Combined, CombinedState
 from ._optimizer import Optimizer, State, check_state, moments_sizes
 from ._table_set import TableSet, is_table_set, join_sets, split_sets
+
+_log = logging.getLogger("cuembed")
 
 
 def subject_of(tables: Any, optimizer: Any, state: object) -> Subject | None:
@@ -87,7 +90,7 @@ class _JaxSubject(Subject):
         for owner, (group, state) in enumerate(zip(self._groups, self._states, strict=True)):
             sizes = moments_sizes(self._own._rule, list(group.values()))
             starts = (np.cumsum(sizes) - sizes.ravel()).reshape(sizes.shape)
-            counters = partial(_read, state, self._own._seed), partial(_write, state)
+            counters = partial(_read, state, self._own._seed), partial(self._write, group, state)
             for number, (name, table) in enumerate(group.items()):
                 arrays = {
                     kind.name: _window(state.moments, int(start), kind.shape_for(table.shape))
@@ -95,6 +98,18 @@ class _JaxSubject(Subject):
                 }
                 found.append(Trained(name, None, arrays, owner, *counters))
         return found
+
+    def _write(self, group: Mapping[str, Array], state: State, counters: Counters) -> None:
+        """The seed is a setting of the optimizer, which a compiled step may already hold."""
+        state.counter.view(np.int64)[0] = counters.step
+        rounds = self._own._is_stochastic and any(own.itemsize == 2 for own in group.values())
+        if rounds and counters.seed != self._own._seed:
+            _log.warning(
+                "cuembed.load: the optimizer's seed is %d, so it will not round as the saved run "
+                "did; for that, make it with seed=%d",
+                self._own._seed,
+                counters.seed,
+            )
 
     def rate(self) -> float:
         lr = self._own._lr
@@ -143,11 +158,6 @@ def _put(host: Array, like: Any) -> Array:
 
 def _read(state: State, seed: int) -> Counters:
     return Counters(int(np.array(state.counter).view(np.int64)[0]), seed)
-
-
-def _write(state: State, counters: Counters) -> None:
-    """The seed is a setting of the optimizer, and no part of the state."""
-    state.counter.view(np.int64)[0] = counters.step
 
 
 def _window(moments: Any, start: int, shape: tuple[int, ...]) -> Array:

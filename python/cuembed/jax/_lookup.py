@@ -9,7 +9,7 @@ from .._types import Array, ArrayLike, Mode
 from . import _batching, _gradients
 from ._arguments import LOOKUP, Bags, Options, Tables, read_bags, read_table
 from ._calls import Transposed
-from ._sharding import vary_alike
+from ._xla.sharding import vary_alike
 
 
 @overload

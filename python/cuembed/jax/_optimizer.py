@@ -14,8 +14,8 @@ from .._types import Array, ArrayLike
 from . import _calls
 from ._arguments import common_type, read_floats, read_table
 from ._calls import Transposed
-from ._sharding import vary_alike
 from ._table_set import TableSet
+from ._xla.sharding import vary_alike
 
 Rate: TypeAlias = SupportsFloat | Callable[[Array], Array]
 """A number, which may be traced, or a schedule: a function of the updates made so far."""

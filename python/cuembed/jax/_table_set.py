@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, SupportsIndex
 
 import jax
 
-from .._table_set import _by_name, _feature_modes, _padding_indices, _table_numbers
+from .._tables.set_arguments import read_set
 from .._types import Array, ArrayLike, Mode, PerTable
 from ._arguments import MODES, Bags, Options, SetLayout, read_bags, read_table
 from ._lookup import look_up
@@ -44,18 +44,16 @@ class TableSet:
         features: Iterable[SupportsIndex | str] | None = None,
         padding_idx: PerTable[SupportsIndex | None] | None = None,
     ) -> None:
-        named = _by_name(tables)
-        numbers = _table_numbers(features, list(named))
-        modes = _feature_modes(mode, len(numbers))
-        if not numbers:
+        named, pairs, padding = read_set(tables, mode, features, padding_idx)
+        modes = [own for _, own in pairs]
+        if not pairs:
             raise ValueError("TableSet: features is empty, expected 1 or more")
         if unknown := [each for each in modes if each not in MODES]:
             raise ValueError(f"TableSet: mode is {unknown[0]!r}, expected one of {MODES}")
-        padding = _padding_indices(padding_idx, list(named)) or [None] * len(named)
-        layout = SetLayout(tuple(zip(numbers, modes, strict=True)), tuple(padding))
+        layout = SetLayout(tuple(pairs), tuple(padding or [None] * len(named)))
         self._arrays, self._static = tuple(named.values()), _Static(tuple(named), layout)
         self._arrays = self._checked("TableSet")
-        widths = {self._arrays[number].shape[1] for number in numbers}
+        widths = {self._arrays[number].shape[1] for number, _ in pairs}
         if "concat" in modes and (len(set(modes)) > 1 or len(widths) > 1):
             raise ValueError(
                 "TableSet: mode concat gives a row for each index, so all features have it or "
@@ -105,6 +103,10 @@ class TableSet:
 
     def _with_arrays(self, arrays: Iterable[Array], recorder: Any = None) -> "TableSet":
         return self.tree_unflatten(self._static._replace(recorder=recorder), arrays)
+
+    def _with_features_of(self, other: "TableSet") -> "TableSet":
+        """`other` has the same tables, and other features, modes or padding."""
+        return self.tree_unflatten(self._static._replace(layout=other._static.layout), self._arrays)
 
     def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Array]], _Static]:
         keys = map(jax.tree_util.DictKey, self._static.names)

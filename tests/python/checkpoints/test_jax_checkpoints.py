@@ -47,6 +47,17 @@ def test_a_resumed_run_has_the_bits_of_an_unbroken_one(jax_target, path, rule, m
     assert_same(step(optimizer, *resumed), step(optimizer, tables, state))
 
 
+@pytest.mark.parametrize(
+    ("dtype", "seed", "warns"),
+    [("bfloat16", 0, True), ("bfloat16", 3, False), ("float32", 0, False)],
+)
+def test_a_seed_that_would_round_otherwise_is_named(jax_target, path, caplog, dtype, seed, warns):
+    tables, state = start(jax_target, earlier := optim.SGD(0.1, seed=3), dtype=dtype)
+    cuembed.save(path, tables, earlier, state=state)
+    cuembed.load(path, tables, optim.SGD(0.1, seed=seed), state=state)
+    assert ("seed=3" in caplog.text) == warns
+
+
 def test_the_file_is_that_of_the_other_optimizers(jax_target, path):
     optimizer = optim.RowwiseAdam(0.1, seed=3)
     tables, state = step(optimizer, *start(jax_target, optimizer, dtype="float32"))

@@ -54,10 +54,14 @@ def batch(seed):
     return {"user": user, "item": item, "history": history}
 
 
+# A compiled program is kept with its function, so the tests share this one.
+init = jax.jit(Model().init)
+
+
 @pytest.fixture
 def params(jax_target):
     with jax.default_device(jax_target.device), jax.default_matmul_precision("highest"):
-        yield jax.jit(Model().init)(jax.random.key(0), batch(0))["params"]
+        yield init(jax.random.key(0), batch(0))["params"]
 
 
 def trainer(optimizer, loss=loss):
@@ -79,9 +83,10 @@ def test_it_trains_as_plain_jax_does_with_optax_alone(params):
     expected = jax.tree.map(jnp.copy, params)
     state, plain_state = optimizer.init(params), plain.init(expected)
     train = jax.jit(trainer(optimizer), donate_argnums=(0, 1))
+    plain_grads = jax.jit(jax.value_and_grad(plain_loss))
     for ids in map(batch, range(4)):
         value, params, state = train(params, state, ids)
-        plain_value, grads = jax.value_and_grad(plain_loss)(expected, ids)
+        plain_value, grads = plain_grads(expected, ids)
         updates, plain_state = plain.update(grads, plain_state)
         expected = optax.apply_updates(expected, updates)
         assert_trees_close((value, params), (plain_value, expected))
@@ -105,8 +110,31 @@ def test_it_runs_without_jit_and_inside_scan(params):
     assert_trees_close(train(*train(*carry, batch(0))[1:], batch(1))[1:], scanned)
 
 
+def test_a_module_with_other_features_takes_the_same_parameters(params):
+    bags, ids = params["bags"], batch(0)
+    user, item = bags["table_set"].tables.values()
+    other = EmbeddingBagCollection(SHAPES, "max", {"history": "item", "user": "user"})
+    ids["history"] = ids["item"]
+    expected = {"history": item[ids["item"]], "user": user[ids["user"]]}
+    assert_trees_close(other.apply({"params": bags}, ids), expected)
+
+    optimizer = optim.Combined(optim.SGD(1), optax.sgd(1))
+    train = trainer(optimizer, lambda own, ids: other.apply({"params": own}, ids)["history"].sum())
+    trained = jax.jit(train)(bags, optimizer.init(bags), ids)[1]["table_set"].tables
+    assert_trees_close(trained, {"user": user, "item": item.at[ids["item"]].add(-1)})
+    renamed = EmbeddingBagCollection({"who": SHAPES["user"], "item": SHAPES["item"]}, "sum")
+    with pytest.raises(ValueError, match="other tables"):
+        renamed.apply({"params": bags}, ids)
+
+
+def test_flax_tabulates_the_model():
+    assert "float32[53,4]" in Model().tabulate(
+        jax.random.key(0), batch(0), console_kwargs={"width": 200, "color_system": None}
+    )
+
+
 def test_jax_grad_gives_dense_gradients(params):
-    assert_trees_close(jax.grad(loss)(params, batch(0)), jax.grad(plain_loss)(params, batch(0)))
+    assert_trees_close(*(jax.jit(jax.grad(own))(params, batch(0)) for own in (loss, plain_loss)))
 
 
 IDS = np.array([[0, 1]])

@@ -17,8 +17,8 @@ from jax.custom_derivatives import SymbolicZero
 from ..._types import Array
 from .._arguments import Bags, Options
 from .._calls import Transposed
-from .._sharding import vary, varying_axes
 from .._table_set import TableSet, join_sets, split_sets
+from .._xla.sharding import vary, varying_axes
 
 
 @dataclass(frozen=True, eq=False)

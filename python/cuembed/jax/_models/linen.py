@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+import yaml
 from flax import linen, serialization
 
 from ..._arguments import name_difference
@@ -43,7 +44,9 @@ class EmbeddingBagCollection(linen.Module):
     param_dtype: Any = jnp.float32
 
     def setup(self) -> None:
-        self.table_set = self.param("table_set", self._new_set)
+        stored = self.param("table_set", self._new_set)
+        # The parameters may be those of a module with other features, as one for serving has.
+        self.table_set = stored._with_features_of(self._set_of(stored.tables))
 
     def __call__(
         self, ids: Mapping[str, ArrayLike], weights: Mapping[str, ArrayLike] | None = None
@@ -83,16 +86,22 @@ class EmbeddingBagCollection(linen.Module):
 
     @linen.nowrap
     def _new_set(self, key: Array) -> TableSet:
-        features, mode, padding = self._features(), self.mode, self.padding_idx
-        if isinstance(mode, Mapping):
-            if difference := name_difference(mode, features):
-                raise ValueError(f"{_NAME}: mode must name every feature: {difference}")
-            mode = [mode[name] for name in features]
         keys = jax.random.split(key, len(self.tables))
         tables = {
             name: self.embedding_init(own, tuple(shape), self.param_dtype)
             for (name, shape), own in zip(self.tables.items(), keys, strict=True)
         }
+        return self._set_of(tables)
+
+    @linen.nowrap
+    def _set_of(self, tables: Mapping[str, Array]) -> TableSet:
+        if difference := name_difference(tables, self.tables):
+            raise ValueError(f"{_NAME}: the parameter holds other tables: {difference}")
+        features, mode, padding = self._features(), self.mode, self.padding_idx
+        if isinstance(mode, Mapping):
+            if difference := name_difference(mode, features):
+                raise ValueError(f"{_NAME}: mode must name every feature: {difference}")
+            mode = [mode[name] for name in features]
         each = padding if isinstance(padding, Mapping) else [padding] * len(tables)
         return TableSet(tables, mode=mode, features=list(features.values()), padding_idx=each)
 
@@ -138,3 +147,5 @@ def _restore(like: TableSet, stored: Mapping[str, Array]) -> TableSet:
 
 _register: Any = serialization.register_serialization_state
 _register(TableSet, lambda own: own.tables, _restore)
+# `Module.tabulate` prints the parameters as YAML, which Flax itself requires.
+yaml.SafeDumper.add_representer(TableSet, lambda dumper, own: dumper.represent_dict(own.tables))

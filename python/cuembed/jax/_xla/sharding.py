@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 
-from .._types import Array
+from ..._types import Array
 
 
 def refuse_split(arrays: Sequence[Array]) -> None:

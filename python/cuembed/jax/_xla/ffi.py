@@ -9,11 +9,11 @@ from typing import Any
 import jax
 import numpy as np
 
-from .. import _core
-from .._types import Array
-from ._arguments import Problem, float_code
-from ._faults import program_donates, watch_programs
-from ._sharding import refuse_split, vary_alike
+from ... import _core
+from ..._types import Array
+from .._arguments import Problem, float_code
+from .faults import program_donates, watch_programs
+from .sharding import refuse_split, vary_alike
 
 _CALLS = _core.xla_calls()
 

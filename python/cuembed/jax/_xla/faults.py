@@ -15,8 +15,8 @@ import numpy as np
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
-from .._runtime import WAITS_FOR_PROGRAMS
-from .._types import Array
+from ..._runtime import WAITS_FOR_PROGRAMS
+from ..._types import Array
 
 _process = os.getpid()
 _DONATES = Primitive("cuembed_program_donates")

@@ -1,0 +1,1 @@
+"""How a custom call reaches XLA: its registration, its devices and its errors."""
