@@ -128,7 +128,8 @@ def _tables_of(model: nn.Module) -> tuple[dict[str, Tensor], dict[str, list[str]
     if not keys:
         raise ValueError(f"the {type(model).__name__} holds no embedding table")
     # A file from a lone array or a `TableSet` has the bare names.
-    bare = model._tables_by_name() if hasattr(model, "_tables_by_name") else {}
+    collection = getattr(model, "_cuembed_twin", model)
+    bare = collection._tables_by_name() if hasattr(collection, "_tables_by_name") else {}
     if isinstance(model, nn.Embedding | nn.EmbeddingBag):
         bare = {"table": model.weight}
     for name, table in bare.items():

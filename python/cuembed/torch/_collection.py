@@ -74,7 +74,7 @@ class LocalCollection(Collection):
                 initialize(table, config._initializer(), seed, name, config.padding_idx)
             own = self._kind(*shape, padding_idx=config.padding_idx, _weight=table, **options[name])
             if is_new:
-                own._declared = config._initializer(), name
+                own._cuembed_declared = config._initializer(), name
             elif isinstance(table, nn.Parameter):
                 own.weight = table
             modules[name] = own

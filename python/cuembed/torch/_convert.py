@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
 from . import _torchrec
+from ._collection import Collection
 from ._functional import is_readable
 from ._modules import Embedding, EmbeddingBag
 from ._tables.cached import CachedWeight
@@ -54,28 +55,35 @@ def revert(model: _Model) -> _Model:
     Returns:
         `model`.
     """
+    ours = [pair for pair in _named_modules("revert", model) if _is_ours(pair[1])]
+    # A table's module may also stand elsewhere in the model, and come before its collection.
     kept: set[nn.Module] = set()
-    for name, module in _named_modules("revert", model):
-        if module in kept:
-            continue
-        if hasattr(module, "_tables_by_name"):
-            _leave("revert", name, module, "it is one of cuembed's own collections")
+    for name, module in ours:
+        if module not in kept and (reason := _why_kept(module)):
+            _leave("revert", name, module, reason)
             kept.update(module.modules())
-        elif not issubclass(type(module), tuple(_replacements().values())):
-            continue
-        elif any(isinstance(parameter, CachedWeight) for parameter in module.parameters()):
-            _leave("revert", name, module, "it has a cached table, which only cuembed can read")
-            kept.update(module.modules())
-        elif _original(parametrize.type_before_parametrizations(module)) is None:
-            _leave("revert", name, module, "its class derives from cuembed's")
-        else:
-            _change_class(module, _original)
-            for attribute in [own for own in vars(module) if own.startswith("_cuembed_")]:
-                del vars(module)[attribute]
-            # A table set that stayed would hold the table's memory after a move.
-            for parameter in module.parameters():
-                vars(parameter).pop("_cuembed_sets", None)
+    for module in (module for _, module in ours if module not in kept):
+        _change_class(module, _original)
+        for attribute in [own for own in vars(module) if own.startswith("_cuembed_")]:
+            del vars(module)[attribute]
+        # A table set that stayed would hold the table's memory after a move.
+        for parameter in module.parameters():
+            vars(parameter).pop("_cuembed_sets", None)
     return model
+
+
+def _is_ours(module: nn.Module) -> bool:
+    return issubclass(type(module), (Collection, *_replacements().values()))
+
+
+def _why_kept(module: nn.Module) -> str | None:
+    if isinstance(module, Collection):
+        return "it is one of cuembed's own collections"
+    if any(isinstance(parameter, CachedWeight) for parameter in module.parameters()):
+        return "it has a cached table, which only cuembed can read"
+    if _original(parametrize.type_before_parametrizations(module)) is None:
+        return "its class derives from cuembed's"
+    return None
 
 
 def _named_modules(caller: str, model: object) -> list[tuple[str, nn.Module]]:

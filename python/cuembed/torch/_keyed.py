@@ -268,3 +268,5 @@ def _register(kind: type, tensors: Sequence[str], others: Sequence[str]) -> None
 
 _register(KeyedBags, ["_values", "_offsets", "_weights"], ["_keys"])
 _register(KeyedEmbeddings, ["_values"], ["_keys", "_widths"])
+# These are plain data. A saved exported program holds its example batch, and loads it this way.
+torch.serialization.add_safe_globals([KeyedBags, KeyedEmbeddings])

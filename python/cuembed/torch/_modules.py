@@ -34,9 +34,9 @@ def _as_declared(theirs: Any) -> Any:
 
     @wraps(theirs)
     def reset_parameters(self: Any) -> None:
-        if self._declared is None:
+        if self._cuembed_declared is None:
             return theirs(self)
-        initializer, name = self._declared
+        initializer, name = self._cuembed_declared
         return initialize(self.weight, initializer, draw_seed(), name, self.padding_idx)
 
     return reset_parameters
@@ -46,7 +46,7 @@ class _DropIn(TableModule):
     """What the two modules add to PyTorch's, apart from `forward`."""
 
     # For a table that a collection has made: its initializer and its name.
-    _declared: tuple[Initializer, str] | None = None
+    _cuembed_declared: tuple[Initializer, str] | None = None
 
     def __setattr__(self, name: str, value: Any) -> None:
         # A collection reads its submodules' settings again only after one has changed.

@@ -113,7 +113,12 @@ def test_other_pickled_objects_still_work(path):
     for name, found in stored["names"].items():
         assert found is getattr(ct, name)
     # `weights_only` allows a class only under the module name that it has today.
-    named = set(torch.serialization.get_unsafe_globals_in_checkpoint(path))
+    allowed = torch.serialization.get_safe_globals()
+    torch.serialization.clear_safe_globals()
+    try:
+        named = set(torch.serialization.get_unsafe_globals_in_checkpoint(path))
+    finally:
+        torch.serialization.add_safe_globals(allowed)
     classes = [kind for kind in stored["names"].values() if isinstance(kind, type)]
     assert {f"{kind.__module__}.{kind.__name__}" for kind in classes} <= named
 

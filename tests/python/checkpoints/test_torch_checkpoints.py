@@ -145,12 +145,12 @@ def test_parameters_may_come_in_a_dict(path):
     assert "__optimizer__.words.sum" in safetensors.numpy.load_file(path)
 
 
-def test_a_plain_model_needs_no_import(path):
-    program = path.with_name("program.py")
-    program.write_text(
-        f"import cuembed, torch\ncuembed.save({str(path)!r}, torch.nn.EmbeddingBag(3, 2))"
+def test_a_plain_model_needs_no_import_and_brings_none_of_torchrec(path):
+    code = (
+        "import cuembed, sys, torch; bag = torch.nn.EmbeddingBag(3, 2); "
+        f"cuembed.save({str(path)!r}, bag); cuembed.torch.convert(bag); print(*sys.modules)"
     )
-    run_python(str(program))
+    assert "torchrec" not in run_python("-c", code).split()
     assert list(safetensors.numpy.load_file(path)) == ["weight"]
 
 

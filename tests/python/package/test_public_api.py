@@ -1,7 +1,7 @@
 """Programs written against a release keep working: public_api.txt lists what they may use.
 
 Adding a name, or a parameter with a default, passes. To freeze additions, append the lines that
-`python tests/python/package/test_public_api.py` prints. Never change or delete a line.
+`python -m package.test_public_api` prints in tests/python. Never change or delete a line.
 """
 
 import importlib

@@ -132,6 +132,17 @@ def test_revert_leaves_what_pytorch_cannot_run(caplog):
         assert reason in line
 
 
+def test_revert_leaves_a_collections_table_wherever_else_it_stands():
+    tables = collection("cpu")
+    model = revert(nn.Sequential(tables.embedding_bags["users"], tables))
+    assert type(model[0]) is EmbeddingBag
+
+
+def test_a_table_that_a_collection_made_is_pickled_without_cuembed():
+    table = cuembed.torch.EmbeddingCollection({"a": (3, 2)}).embeddings["a"]
+    assert b"cuembed" not in pickle.dumps(revert(table))
+
+
 def bart(transformers):
     sizes = {"layers": 1, "attention_heads": 2, "ffn_dim": 16}
     options = {f"{side}_{name}": n for name, n in sizes.items() for side in ("encoder", "decoder")}

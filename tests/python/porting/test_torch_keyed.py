@@ -12,7 +12,7 @@ from torch import tensor  # noqa: E402
 from torch.testing import assert_close  # noqa: E402
 from torch.utils.data import DataLoader  # noqa: E402
 
-from cuembed.torch import KeyedBags, KeyedEmbeddings  # noqa: E402
+from cuembed.torch import EmbeddingCollection, KeyedBags, KeyedEmbeddings  # noqa: E402
 
 LARGE = 2**62 + 1
 BAGS = {"user": [5, 9, LARGE], "seen": [[1, 2], [], [LARGE]]}
@@ -135,3 +135,12 @@ def test_a_batch_is_made_and_its_result_regrouped_under_the_compiler(pytorch):
         assert_close(run(batch.values(), batch.lengths()), expected)
     assert pooled.offset_per_key() == [0, 4, 12, 20, 23]
     assert pooled.to("cpu").device().type == "cpu"
+
+
+def test_a_batch_and_its_results_load_as_weights_only(tmp_path):
+    batch = keyed_bags("cpu")
+    rows = EmbeddingCollection(dict.fromkeys(batch.keys(), (100, 2)))(batch)
+    saved = [batch, collection("cpu")(batch), *rows.values()]
+    torch.save(saved, tmp_path / "batch.pt")
+    loaded = torch.load(tmp_path / "batch.pt", weights_only=True)
+    assert_close([own.values() for own in loaded], [own.values() for own in saved])

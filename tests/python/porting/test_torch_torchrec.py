@@ -8,7 +8,6 @@ import pytest
 torch = pytest.importorskip("torch")
 torchrec = pytest.importorskip("torchrec")
 
-from support.programs import run_python  # noqa: E402
 from support.torch_models import collection, keyed_bags  # noqa: E402
 from torch import nn  # noqa: E402
 from torch.testing import assert_close  # noqa: E402
@@ -17,6 +16,7 @@ from torchrec.models.dlrm import DLRM  # noqa: E402
 from torchrec.modules.regroup import KTRegroupAsDict  # noqa: E402
 from torchrec.optim.rowwise_adagrad import RowWiseAdagrad  # noqa: E402
 
+import cuembed  # noqa: E402
 from cuembed.torch import EmbeddingBag, KeyedBags, convert, optim, revert  # noqa: E402
 
 # "f" is looked up in two tables, which are not neighbours, and "c" is named for its table.
@@ -330,6 +330,8 @@ def test_a_batch_is_made_of_jagged_tensors():
         assert_close(getattr(ours, name)(), getattr(features, name)(), check_dtype=False)
 
 
-def test_converting_does_not_import_torchrec():
-    code = "import sys, torch, cuembed.torch; cuembed.torch.convert(torch.nn.Embedding(2, 2))"
-    assert "torchrec" not in run_python("-c", f"{code}; print(*sys.modules)").split()
+def test_it_loads_the_file_of_a_table_set(tmp_path):
+    tables = {name: torch.randn(ROWS, 4) for name in FEATURES}
+    cuembed.save(tmp_path / "tables", cuembed.TableSet(tables, mode="sum"))
+    cuembed.load(tmp_path / "tables", ours := convert(unpooled()))
+    assert_close({name: own.weight for name, own in ours.embeddings.items()}, tables)

@@ -221,6 +221,15 @@ def test_results_may_be_changed_in_place_or_left_unused(pytorch, kind):
     assert_close(ours.state_dict(), theirs.state_dict())
 
 
+def test_an_unused_result_has_a_gradient_only_beside_a_used_one_of_its_width():
+    ours = EmbeddingCollection({"used": (3, 2), "alike": (3, 2), "wider": (3, 4)})
+    ours(KeyedBags.from_dict({key: [1] for key in ours.embeddings}))[
+        "used"
+    ].values().sum().backward()
+    assert not ours.embeddings["alike"].weight.grad.any()
+    assert ours.embeddings["wider"].weight.grad is None
+
+
 def test_each_result_has_its_tables_type_and_its_own_bags(pytorch):
     ours = twins(pytorch.device, need_indices=True)[0]
     ours.embeddings["users"].half()

@@ -33,6 +33,29 @@ def test_tables_in_and_beyond_the_caches(rows, padding_idx):
     )
 
 
+@pytest.mark.parametrize("mode", ["sum", "mean"])
+@pytest.mark.parametrize("dtype", [np.float32, np.float16])
+@pytest.mark.parametrize("width", [7, 50, 136])
+def test_uneven_bags_on_any_threads_and_into_any_type(set_threads, width, dtype, mode):
+    # The lengths change abruptly, so that the guess at a chunk's first bag errs both ways.
+    rng = seeded(width)
+    lengths = np.concatenate([[1] * 3_000, [5_000], [0] * 3_000, rng.integers(300, size=60), [0]])
+    offsets = np.concatenate([[0], lengths.cumsum()])
+    indices = rng.integers(100, size=offsets[-1])
+    table = rng.integers(-4, 5, (100, width)).astype(dtype)
+    totals = np.vstack([np.zeros(width), table[indices].cumsum(0, np.float64)])
+    exact = np.diff(totals[offsets], axis=0).astype(np.float32)
+    if mode == "mean":
+        exact /= np.maximum(lengths, 1).astype(np.float32)[:, None]
+    for threads in (1, 2, 7):
+        set_threads(threads)
+        for out_dtype in (np.float32, np.float16):
+            padded = np.full((len(lengths), width + 1), np.nan, out_dtype)
+            cuembed.forward(table, indices, offsets, mode=mode, out=padded[:, :width])
+            np.testing.assert_array_equal(padded[:, :width], exact.astype(out_dtype))
+            assert np.isnan(padded[:, -1]).all()
+
+
 @pytest.mark.parametrize(("shift", "gap"), [(0, 0), (4, 0), (1, 0), (0, 3)])
 def test_a_plain_lookup_too_large_to_cache(shift, gap):
     rows, width = 70_000, 64

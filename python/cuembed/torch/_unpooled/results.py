@@ -134,3 +134,4 @@ register_pytree_node(
     serialized_type_name="cuembed.torch.JaggedEmbeddings",
     flatten_with_keys_fn=_flatten_with_keys,
 )
+torch.serialization.add_safe_globals([JaggedEmbeddings])
