@@ -83,6 +83,14 @@ def run_training(case: Case | SetCase, result: report.Result, timer: Timer) -> N
 def run_forward(case: Case, result: report.Result, args: argparse.Namespace, timer: Timer) -> None:
     work = make_workload(case, torch.device("cpu" if args.set == "cpu" else "cuda"))
     exact = exact_forward(work)
+    if args.set == "cpu" and not args.no_torch:
+        both: dict[str, Ours | PyTorch] = {"ours": Ours(work), "torch": PyTorch(work)}
+        for name, library in both.items():
+            with recording_failure(result, name):
+                measure.check_forward(library, exact)
+        times = timer.in_turns({name: library.forward for name, library in both.items()})
+        result.figures |= {f"{name}_forward": median for name, median in times.items()}
+        return
     with recording_failure(result, "ours"):
         result.add("ours", measure.measure_forward(Ours(work), exact, timer))
     if not args.no_torch:

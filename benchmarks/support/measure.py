@@ -43,8 +43,12 @@ def measure_stages(library: Ours | PointerApi, exact: Step, timer: Timer, is_pee
     return figures
 
 
-def measure_forward(library: Ours | PyTorch, exact: Tensor, timer: Timer) -> Figures:
+def check_forward(library: Ours | PyTorch, exact: Tensor) -> None:
     check_values("the output", library.forward(), exact, is_peer=isinstance(library, PyTorch))
+
+
+def measure_forward(library: Ours | PyTorch, exact: Tensor, timer: Timer) -> Figures:
+    check_forward(library, exact)
     return {"forward": timer.time(library.forward)}
 
 

@@ -41,6 +41,14 @@ class Timer:
     def time(self, work: Work, repeats: int | None = None) -> float:
         return self.wall_clock(work, repeats)
 
+    def in_turns(self, works: dict[str, Work]) -> dict[str, float]:
+        """By wall clock. Taking turns, all meet the same heap and the same slow spells."""
+        rounds = [
+            {name: self.wall_clock(work, repeats=1) for name, work in works.items()}
+            for _ in range(self.repeats)
+        ]
+        return {name: statistics.median(times[name] for times in rounds) for name in works}
+
 
 class GpuTimer(Timer):
     def __init__(self, repeats: int) -> None:
