@@ -40,9 +40,8 @@ inline constexpr std::int64_t min_chunk_steps = 64;
 
 // The inner loops.
 
-/// Short segments are reduced in groups, whose source rows and sums stay in L1. Against one segment
+/// Short segments are reduced in groups, whose sums stay in L1. Against one segment
 /// at a time, the backward of narrow rows is 1.3 to 1.5 times faster.
-inline constexpr std::int64_t group_source_bytes = 16 << 10;
 inline constexpr int min_group_entries = 8;
 inline constexpr int max_group_entries = 256;
 inline constexpr int max_group_rows = 32;
@@ -54,12 +53,17 @@ inline constexpr int buffered_entries = 1024;
 // Prefetching.
 
 /// The furthest that any processor looks ahead, in rows.
-inline constexpr int max_lead = 48;
+inline constexpr int max_lead = 96;
 inline constexpr int min_prefetch_rows = 2;
-/// A table up to this size is mostly in L3. For it, fewer rows in flight and no TLB warming are 5
-/// to 15% faster.
+/// A table up to this size is mostly in L3. It is faster without TLB warming.
 inline constexpr std::int64_t near_bytes = 32 << 20;
-inline constexpr int near_prefetch_rows = 16;
+/// A lean loop has so few instructions for each new row that its own prefetches keep several page
+/// walks going. That is a sum over rows up to this wide, which are one tile, or over float32 rows
+/// up to the second width in bags of this many entries on average. Wider rows are a tenth faster
+/// with TLB warming on the Zen 3.
+inline constexpr int lean_width = 64;
+inline constexpr int lean_float_width = 512;
+inline constexpr int lean_bag_entries = 4;
 /// The TLB is warmed for this many rows at a time (see simd/prefetch.hpp); 16 to 64 are alike.
 inline constexpr int burst = 32;
 /// A row that is read from end to end needs only its start prefetched.
@@ -74,26 +78,47 @@ inline constexpr int update_lead_columns = 256;
 static_assert(max_group_entries + max_lead + decode_entries <= buffered_entries &&
               burst <= decode_entries);
 
+/// How one kind of loop reads ahead.
+struct Lookahead {
+  /// How far ahead of the arithmetic the lines of rows are prefetched, in how many rows at most,
+  /// and in how many for a table within `near_bytes`.
+  std::int64_t prefetch_bytes;
+  int prefetch_rows;
+  int near_prefetch_rows;
+  /// How many rows ahead the TLB is warmed, or 0 for never.
+  int tlb_lead;
+  /// The source rows of a gather-reduce's group take at most this much.
+  std::int64_t group_source_bytes;
+};
+
 /// What differs from one processor's memory system to another's.
 struct Memory {
   /// An array up to this size is not prefetched, which would cost a fifth of a lookup in it.
   std::int64_t cached_bytes;
-  /// How far ahead of the arithmetic the lines of rows are prefetched, and in how many rows at
-  /// most.
-  std::int64_t prefetch_bytes;
-  int prefetch_rows;
-  /// How many rows ahead the TLB is warmed, or 0 for never.
-  int tlb_lead;
   /// A row copy writes an output of this size or more past the caches.
   std::int64_t streamed_bytes;
+  /// For row copies, scores and backward.
+  Lookahead rows;
+  /// For pooling, and for pooling whose loop is lean (see `lean_width`).
+  Lookahead bags;
+  Lookahead lean_bags;
 };
 
 /// The Xeon's L3 is hardly faster than its memory, so streaming 8 MB is 1.6 times faster than
-/// caching it. TLB warming loses 3%.
-inline constexpr Memory xeon{1 << 20, 16 << 10, max_lead, 0, 4 << 20};
+/// caching it. TLB warming loses 3%. For a near table, 16 rows in flight are 5 to 15% faster than
+/// more.
+inline constexpr Lookahead xeon_rows{16 << 10, 48, 16, 0, 16 << 10};
+inline constexpr Memory xeon{1 << 20, 4 << 20, xeon_rows, xeon_rows, xeon_rows};
+
 /// For all other processors, as measured on the Zen 3. There TLB warming gains 5 to 10% on large
-/// tables.
-inline constexpr Memory general{512 << 10, 8 << 10, 32, max_lead, 16 << 20};
+/// tables, and 20% in pooling 16-bit rows of several tiles, but it costs a lean loop about 10%.
+/// Pooling rows of 16 or 32 bytes is 1.4 times faster with 64 in flight than with 16. Groups of 32
+/// kB cost 16-bit rows of 1 kB 15%. A lean loop over rows of 1 kB gains 10% from groups of 128 kB.
+inline constexpr Memory general{512 << 10,
+                                16 << 20,
+                                {8 << 10, 32, 16, 48, 16 << 10},
+                                {16 << 10, 64, 64, max_lead, 16 << 10},
+                                {16 << 10, 64, 64, 0, 128 << 10}};
 
 inline const Memory& memory() {
 #if defined(__GNUC__) && defined(__x86_64__) && !defined(__CUDA_ARCH__)

@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <type_traits>
 
+#include "cuembed/detail/cpu/reduce/direct_rows.hpp"
 #include "cuembed/detail/cpu/reduce/partial_rows.hpp"
 #include "cuembed/detail/cpu/simd/prefetch.hpp"
 
@@ -14,6 +15,10 @@ template <class State, class = void>
 inline constexpr bool has_total = false;
 template <class State>
 inline constexpr bool has_total<State, std::void_t<decltype(State::total)>> = true;
+
+/// Larger states than float sums would spill from a tile of many blocks.
+template <class Reducer>
+inline constexpr bool has_small_states = sizeof(typename Reducer::template State<8>) <= 48;
 
 template <class Math, int N, class Source>
 auto read_columns(const Source& source, typename Source::Row row, int column) {
@@ -39,13 +44,12 @@ auto read_columns(const WonColumns<T>& source, typename WonColumns<T>::Row row, 
 /// Reduces a group of entries, a tile of columns at a time so that the sums stay in registers.
 /// Meanwhile it prefetches the same columns of the entry that is `ahead` further on, unless that is
 /// 0.
-template <class Math, class Source, class Reducer>
+template <class Math, class Source, class Reducer, class Direct>
 struct AddGroup {
   template <int N>
   using State = typename Reducer::template State<N>;
 
-  // Larger states than float sums would spill from a tile of many blocks.
-  static constexpr int widest_tile = sizeof(State<8>) <= 48 ? Math::tile_blocks : 2;
+  static constexpr int widest_tile = has_small_states<Reducer> ? Math::tile_blocks : 2;
   using Row = typename Source::Row;
   // A source that inherits `read` from `MatrixRows` has plain rows, and only then are the types
   // equal.
@@ -61,8 +65,12 @@ struct AddGroup {
   PartialRows<Reducer> rows;
   int row_count;
   int ahead;
+  /// Whether the last byte of a tile needs a prefetch of its own.
+  bool straddles;
   /// If this is false, the entries are added to what the rows already hold.
   bool starts_rows;
+  /// If there are any, these take the results in place of `rows`.
+  Direct direct;
 
   void operator()() const {
     const AddGroup group = *this;  // Stores cannot alias a local copy.
@@ -74,7 +82,7 @@ struct AddGroup {
       });
     }
     group.add_blocks<widest_tile>(0);
-    own.copy_rests_from_blocks(group.row_count);
+    if (!group.direct) own.copy_rests_from_blocks(group.row_count);
   }
 
   /// A tile that is more than half full is cheaper than several smaller ones.
@@ -108,34 +116,51 @@ struct AddGroup {
         for (int k = 0; k < Blocks; ++k) states[k] = saved(row, k);
       }
       for (const std::int64_t end = ends[row]; entry < end; ++entry) {
-        if (ahead != 0) prefetch_tile<n>(later[entry], column, offsets);
-        const Row from = at_tile(located[entry], column);
-        const int first = has_plain_rows ? 0 : column;
-        const auto tag = tags[entry];
+        if (ahead != 0) {
+          add_entry<true>(located[entry], later[entry], tags[entry], column, offsets, states);
+        } else {
+          add_entry<false>(located[entry], {}, tags[entry], column, offsets, states);
+        }
+      }
+      if constexpr (has_total<Tile>) {
+        // All the totals are equal, and so the compiler keeps only one.
         CUEMBED_CPU_UNROLL
-        for (int k = 0; k < Blocks; ++k) {
-          states[k].template add<Math>(read_columns<Math, n>(source, from, first + offsets[k]),
-                                       tag);
+        for (int k = 1; k < Blocks; ++k) states[k].total = states[0].total;
+      }
+      if constexpr (!std::is_same_v<Direct, NoDirectRows>) {
+        if (direct) {
+          direct.template write<Math, n>(row, column, offsets, states);
+          continue;
         }
       }
       CUEMBED_CPU_UNROLL
-      for (int k = 0; k < Blocks; ++k) {
-        // All the totals are equal, and so the compiler keeps only one.
-        if constexpr (has_total<Tile>) states[k].total = states[0].total;
-        saved(row, k) = states[k];
-      }
+      for (int k = 0; k < Blocks; ++k) saved(row, k) = states[k];
     }
   }
 
-  template <int N, int Blocks>
-  void prefetch_tile(Row row, int column, const int (&offsets)[Blocks]) const {
-    constexpr int blocks_a_line =
-        std::max<int>(8 * tuning::cache_line / (N * Source::column_bits), 1);
-    const void* first = opaque(offset_address(source.address(row), byte_offset(column)));
+  /// Each prefetch follows a load. With them all in front, rows of 512 bytes or more from memory
+  /// take about 5% longer on the Zen 3.
+  template <bool prefetches, class Tile, int Blocks>
+  void add_entry(Row row, Row later, typename Reducer::Tag tag, int column,
+                 const int (&offsets)[Blocks], Tile (&states)[Blocks]) const {
+    constexpr int n = columns_of<Tile>;
+    constexpr int block_bits = n * Source::column_bits;
+    constexpr int blocks_a_line = std::max<int>(8 * tuning::cache_line / block_bits, 1);
+    const Row from = at_tile(row, column);
+    const int first = has_plain_rows ? 0 : column;
+    const void* wanted = nullptr;
+    if (prefetches) wanted = opaque(offset_address(source.address(later), byte_offset(column)));
     CUEMBED_CPU_UNROLL
-    for (int k = 0; k < Blocks; k += blocks_a_line) prefetch_line(first, byte_offset(offsets[k]));
-    prefetch_line(first, byte_offset(offsets[Blocks - 1]) + (N * Source::column_bits - 1) / 8);
-    if constexpr (is_quantized<Source>) prefetch_line(row.tail, Source::tail_bytes - 1);
+    for (int k = 0; k < Blocks; ++k) {
+      states[k].template add<Math>(read_columns<Math, n>(source, from, first + offsets[k]), tag);
+      if (prefetches && k % blocks_a_line == 0) {
+        if constexpr (has_plain_rows && has_small_states<Reducer>) keep_accesses_in_order();
+        prefetch_line(wanted, byte_offset(offsets[k]));
+      }
+    }
+    if (!prefetches) return;
+    if (straddles) prefetch_line(wanted, byte_offset(offsets[Blocks - 1]) + (block_bits - 1) / 8);
+    if constexpr (is_quantized<Source>) prefetch_line(later.tail, Source::tail_bytes - 1);
   }
 
   static std::int64_t byte_offset(int column) {

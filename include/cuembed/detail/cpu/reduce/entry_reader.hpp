@@ -1,4 +1,4 @@
-// How a thread of the gather-reduce engine gets through a chunk's entries.
+// How a thread of the gather-reduce engine gets through its entries.
 #pragma once
 
 #include <algorithm>
@@ -6,60 +6,41 @@
 #include <utility>
 
 #include "cuembed/detail/cpu/reduce/add_group.hpp"
-#include "cuembed/detail/cpu/reduce/segments.hpp"
+#include "cuembed/detail/cpu/reduce/pace.hpp"
 
 namespace cuembed::detail::cpu {
 
-/// How the entries of one gather-reduce are read. None of it changes a bit of the result.
-struct Pace {
-  Pace(std::int64_t row_bytes, std::int64_t source_rows)
-      : group_entries(static_cast<int>(
-            std::clamp<std::int64_t>(tuning::group_source_bytes / row_bytes,
-                                     tuning::min_group_entries, tuning::max_group_entries))) {
-    const tuning::Memory& memory = tuning::memory();
-    if (fits(source_rows, row_bytes, memory.cached_bytes)) return;
-    ahead = prefetch_distance(row_bytes);
-    if (fits(source_rows, row_bytes, tuning::near_bytes)) {
-      ahead = std::min(ahead, tuning::near_prefetch_rows);
-    } else {
-      tlb_lead = memory.tlb_lead;
-    }
-  }
-
-  int group_entries;
-  /// How many entries ahead to prefetch whole rows, and to warm the TLB. Both are 0 for no
-  /// prefetching.
-  int ahead = 0;
-  int tlb_lead = 0;
-};
-
-/// Reads the entries of a chunk in order. They are decoded a block at a time, well ahead of their
-/// use. An absent one reads `zeros`, so that the inner loops have no test.
-template <class Math, class Walk, class Source, class Reducer>
+/// Reads entries in order, up to `end` at most. They are decoded a block at a time, well ahead of
+/// their use. An absent one reads `zeros`, so that the inner loops have no test.
+template <class Math, class Walk, class Source, class Reducer, class Direct>
 class EntryReader {
  public:
   EntryReader(const Walk& walk, const Source& source, const void* zeros, Pace pace,
-              std::int64_t begin, std::int64_t end)
-      : walk_(walk),
-        source_(source),
-        absent_(Source::stand_in(zeros, 0)),
-        pace_(pace),
-        end_(end),
-        buffer_begin_(begin) {}
+              std::int64_t end)
+      : walk_(walk), source_(source), absent_(Source::stand_in(zeros, 0)), pace_(pace), end_(end) {}
+
+  /// Goes on from this entry. If that is the next one anyway, what was read ahead is kept.
+  void seek(std::int64_t entry) {
+    if (entry == next()) return;
+    buffer_begin_ = entry;
+    used_ = warmed_ = decoded_ = 0;
+    is_fresh_ = true;
+  }
 
   std::int64_t next() const { return buffer_begin_ + used_; }
 
   /// Reduces at most `Pace::group_entries` entries, cut as `AddGroup::ends` says.
   void reduce_group(const int* ends, int count, const PartialRows<Reducer>& rows,
-                    bool starts_rows = true) {
+                    const Direct& direct, bool starts_rows = true) {
     Math::run([&] {
       const int entries = ends[count - 1];
       decode(entries + std::max(pace_.ahead, pace_.tlb_lead));
       if (is_fresh_) prefetch_first_rows();
       if (pace_.tlb_lead > 0) warm_tlb_until(used_ + entries + pace_.tlb_lead);
       const int first = std::exchange(used_, used_ + entries);
-      Math::run(AddGroup<Math, Source, Reducer>{source_, located_ + first, tags_ + first, ends,
-                                                rows, count, pace_.ahead, starts_rows});
+      Math::run(AddGroup<Math, Source, Reducer, Direct>{source_, located_ + first, tags_ + first,
+                                                        ends, rows, count, pace_.ahead,
+                                                        pace_.straddles, starts_rows, direct});
     });
   }
 
@@ -69,7 +50,7 @@ class EntryReader {
     do {
       const auto entries =
           static_cast<int>(std::min<std::int64_t>(end - next(), pace_.group_entries));
-      reduce_group(&entries, 1, rows, std::exchange(starts_rows, false));
+      reduce_group(&entries, 1, rows, Direct{}, std::exchange(starts_rows, false));
     } while (next() < end);
   }
 
@@ -92,7 +73,7 @@ class EntryReader {
     }
     const std::int64_t first = buffer_begin_ + decoded_;
     if (first >= end_) {
-      // Entries past the chunk's end are only ever prefetched.
+      // Entries past the end are only ever prefetched.
       std::fill_n(located_ + decoded_, tuning::burst, absent_);
       decoded_ += tuning::burst;
       return;
@@ -105,7 +86,7 @@ class EntryReader {
     decoded_ += count;
   }
 
-  /// A chunk's first rows have no earlier entry to prefetch them.
+  /// The first rows have no earlier entry to prefetch them.
   void prefetch_first_rows() {
     const std::int64_t bytes = std::min(source_.row_bytes(), tuning::row_lead_bytes);
     for (int i = 0; i < pace_.ahead; ++i) prefetch(source_.address(located_[i]), 0, bytes);
@@ -124,7 +105,7 @@ class EntryReader {
   Row absent_;
   Pace pace_;
   std::int64_t end_;
-  std::int64_t buffer_begin_;
+  std::int64_t buffer_begin_ = 0;
   bool is_fresh_ = true;
   int used_ = 0;
   int warmed_ = 0;

@@ -1,6 +1,6 @@
 // The CPU's gather-reduce engine.
 //
-// The work is cut into chunks of about equal size, which threads take as they come free. A cut
+// The work is cut into chunks of about equal size, which the threads share out. A cut
 // moves back to the start of its segment unless that is longer than a chunk. The partial results of
 // such a segment are joined afterwards, first to last. The cuts depend only on the input, and so do
 // the bits of the result.
@@ -8,9 +8,12 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <type_traits>
+#include <utility>
 
 #include "cuembed/detail/cpu/copy/row_copy.hpp"
 #include "cuembed/detail/cpu/reduce/entry_reader.hpp"
+#include "cuembed/detail/cpu/runtime/shares.hpp"
 
 namespace cuembed::detail::cpu {
 
@@ -37,8 +40,11 @@ Chunks cut_into_chunks(CpuContext& context, const Walk& walk, std::int64_t row_b
   const std::int64_t length = chunk_length(steps, row_bytes);
   const std::int64_t count = ceil_div(steps, length);
   Chunks chunks{context.take<Chunks::Boundary>(count + 1), count};
+  std::int64_t previous = 0;
+  std::int64_t guess = 0;
   for (std::int64_t chunk = 0; chunk <= count; ++chunk) {
-    Cut cut = walk.cut(std::min(chunk * length, steps));
+    Cut cut = walk.cut(std::min(chunk * length, steps), guess);
+    guess = 2 * cut.segment - std::exchange(previous, cut.segment);
     if (cut.entry - cut.segment_begin < length) cut.entry = cut.segment_begin;
     chunks.cuts[chunk] = {cut, chunks.splits};
     if (cut.splits_segment()) ++chunks.splits;
@@ -62,6 +68,7 @@ std::size_t scratch_bytes_of(std::int64_t steps, const Source& source, int threa
   PartialRows<Reducer>::take(arena, 2 * chunks + threads * group_rows<Reducer>(source.width()),
                              source.width());
   arena.take<char>(source.row_bytes());
+  arena.take<Shares::Share>(threads);
   return arena.bytes_needed();
 }
 
@@ -80,21 +87,21 @@ class GatherReduce {
         walk_(walk),
         source_(source),
         sink_(sink),
-        pace_(source.row_bytes(), source.rows()),
+        pace_(source, lookahead_for<Reducer>(walk, source)),
         chunks_(cut_into_chunks(context, walk, source.row_bytes())),
         threads_(context.threads_for_bytes(cost_of(walk, source))),
         group_rows_(group_rows<Reducer>(source.width())),
         rows_(Rows::take(context, 2 * chunks_.splits + threads_ * group_rows_, source.width())),
-        zeros_(context.take<char>(source.row_bytes())) {
+        zeros_(context.take<char>(source.row_bytes())),
+        shares_(context.take<Shares::Share>(threads_), threads_, chunks_.count) {
     std::fill_n(zeros_, source.row_bytes(), 0);
   }
 
   template <class Math>
   void run() const {
-    const auto reduce = [this](std::int64_t chunk, int thread) {
-      Math::run([&] { this->template reduce_chunk<Math>(chunk, thread); });
-    };
-    context_.run_tasks(chunks_.count, reduce, threads_);
+    context_.run_tasks(threads_, [this](std::int64_t share, int thread) {
+      Math::run([&] { this->template reduce_chunks<Math>(share, thread); });
+    });
     if (chunks_.splits == 0) return;
     context_.run_tasks(
         chunks_.count,
@@ -104,6 +111,10 @@ class GatherReduce {
 
  private:
   using Rows = PartialRows<Reducer>;
+  // Only bags go to consecutive rows of the output.
+  static constexpr bool may_write_directly = std::is_same_v<Walk, BagWalk> && only_stores<Sink>;
+  using Direct = std::conditional_t<may_write_directly, DirectRows<Sink, typename Source::Element>,
+                                    NoDirectRows>;
 
   // A cut that splits a segment has two carries: the partial result of the chunk before it and, if
   // the segment ends in the chunk after it, that chunk's. After all the carries comes a group of
@@ -115,11 +126,19 @@ class GatherReduce {
   Rows own_rows(int thread) const { return rows_.from(2 * chunks_.splits + thread * group_rows_); }
 
   template <class Math>
-  void reduce_chunk(std::int64_t chunk, int thread) const {
+  void reduce_chunks(std::int64_t share, int thread) const {
+    EntryReader<Math, Walk, Source, Reducer, Direct> reader(walk_, source_, zeros_, pace_,
+                                                            chunks_.cuts[chunks_.count].entry);
+    shares_.work_from(share, [&](std::int64_t chunk) {
+      this->template reduce_chunk<Math>(reader, chunk, thread);
+    });
+  }
+
+  template <class Math, class Reader>
+  void reduce_chunk(Reader& reader, std::int64_t chunk, int thread) const {
     const Cut from = chunks_.cuts[chunk];
     const Cut to = chunks_.cuts[chunk + 1];
-    EntryReader<Math, Walk, Source, Reducer> reader(walk_, source_, zeros_, pace_, from.entry,
-                                                    to.entry);
+    reader.seek(from.entry);
     std::int64_t segment = from.segment;
     if (from.splits_segment() && segment != to.segment) {
       reader.reduce_until(walk_.end_of(segment++, from.entry), carry_after(chunk));
@@ -134,24 +153,25 @@ class GatherReduce {
   template <class Math, class Reader>
   int reduce_whole(Reader& reader, std::int64_t first, std::int64_t last, const Rows& rows) const {
     const Walk walk = walk_;  // Stores cannot alias a local copy.
-    const std::int64_t most = std::min(group_rows_, last - first);
+    const auto most = static_cast<int>(std::min(group_rows_, last - first));
     const std::int64_t base = reader.next();
     int ends[tuning::max_group_rows];
     std::uint32_t segments[tuning::max_group_rows];
-    int count = 0;
-    std::int64_t end = base;
-    for (; count < most; ++count) {
-      end = walk.end_of(first + count, end);
-      if (end - base > pace_.group_entries) break;
-      ends[count] = static_cast<int>(end - base);
-      segments[count] = walk.segment_number(first + count, end);
-    }
-    if (count > 0) {
-      prefetch_targets(segments, count, sink_);
-      reader.reduce_group(ends, count, rows);
-    } else {
+    int count = walk.list_ends(first, most, base, pace_.group_entries, ends);
+    if (count == 0) {
+      const std::int64_t end = walk.end_of(first, base);
       reader.reduce_until(end, rows);
       segments[count++] = walk.segment_number(first, end);
+    } else {
+      Direct direct{};
+      if constexpr (may_write_directly) direct = Direct(sink_, first, count);
+      if (!direct) {
+        for (int i = 0; i < count; ++i)
+          segments[i] = walk.segment_number(first + i, base + ends[i]);
+        prefetch_targets(segments, count, sink_);
+      }
+      reader.reduce_group(ends, count, rows, direct);
+      if (direct) return count;
     }
     write_rows<Math>(rows, segments, count, sink_);
     return count;
@@ -182,6 +202,7 @@ class GatherReduce {
   std::int64_t group_rows_;
   Rows rows_;
   char* zeros_;
+  Shares shares_;
 };
 
 template <class Reducer, class Walk, class Source, class Sink>

@@ -1,8 +1,10 @@
 // Bags and runs as the gather-reduce engine walks them.
 //
-// A walk has `steps()` steps of work, and `cut(step)` is its position after that many. `end_of`
-// says where a segment ends. `decode` fills in the rows and tags of consecutive entries.
-// `segment_number` gives the number under which a finished segment goes to the sink.
+// A walk has `steps()` steps of work, and `cut(step, guess)` is its position after that many,
+// given a guess at the segment. `end_of` says where a segment ends. `list_ends` does so for as many
+// as fit in a group, counting from the group's first entry. `decode` fills in the rows and tags of
+// consecutive entries. `segment_number` gives the number under which a finished segment goes to the
+// sink.
 #pragma once
 
 #include <algorithm>
@@ -77,6 +79,38 @@ void read_weights(InFloats weights, const std::int32_t* order, std::int64_t firs
   });
 }
 
+/// As `last_where`, but it searches outwards from a guess, and so reads little if that is close.
+template <class Predicate>
+std::int64_t last_where_near(std::int64_t guess, std::int64_t count, const Predicate& holds) {
+  std::int64_t low = std::clamp<std::int64_t>(guess, 0, count - 1);
+  std::int64_t high = low + 1;
+  for (std::int64_t jump = 1; low > 0 && !holds(low); jump *= 2) {
+    high = low;
+    low = std::max<std::int64_t>(low - jump, 0);
+  }
+  for (std::int64_t jump = 1; high < count && holds(high); jump *= 2) {
+    low = high;
+    high = std::min(high + jump, count);
+  }
+  return low + last_where(high - low, [&](std::int64_t i) { return holds(low + i); });
+}
+
+/// Lists the ends that `end_of(i, previous)` gives for i below `most`, as distances from `base`,
+/// until one is further than `entries`. Returns how many it listed.
+template <class EndOf>
+int list_near_ends(int most, std::int64_t base, int entries, int* ends, const EndOf& end_of) {
+  std::int64_t previous = base;
+  int count = 0;
+  for (; count < most; ++count) {
+    const std::int64_t end = end_of(count, previous);
+    // Offsets have been checked, but another thread may have changed one since.
+    if (end < previous || end > base + entries) break;
+    ends[count] = static_cast<int>(end - base);
+    previous = end;
+  }
+  return count;
+}
+
 /// Fixed or CSR bags. Finishing a bag is a step too, so that empty bags are shared out as well.
 struct BagWalk {
   Lookups lookups;
@@ -85,11 +119,23 @@ struct BagWalk {
   std::int64_t end_of(std::int64_t bag, std::int64_t /*entry*/) const { return begin_of(bag + 1); }
   std::int64_t steps() const { return steps_before(lookups.batch); }
 
-  Cut cut(std::int64_t step) const {
+  int list_ends(std::int64_t first, int most, std::int64_t base, int entries, int* ends) const {
+    if (lookups.layout == Layout::fixed || first + most > lookups.last_stored_offset()) {
+      return list_near_ends(most, base, entries, ends,
+                            [&](int i, std::int64_t entry) { return end_of(first + i, entry); });
+    }
+    return with_integers(lookups.offsets_or_ids, [&](const auto* offsets) {
+      return list_near_ends(most, base, entries, ends,
+                            [&](int i, std::int64_t /*entry*/) { return offsets[first + i + 1]; });
+    });
+  }
+
+  Cut cut(std::int64_t step, std::int64_t guess) const {
     const auto is_reached = [&](std::int64_t bag) { return steps_before(bag) <= step; };
-    const std::int64_t bag = lookups.layout == Layout::fixed
-                                 ? step / (std::int64_t{lookups.hotness} + 1)
-                                 : last_where(std::int64_t{lookups.batch} + 1, is_reached);
+    const std::int64_t bag =
+        lookups.layout == Layout::fixed
+            ? step / (std::int64_t{lookups.hotness} + 1)
+            : last_where_near(guess, std::int64_t{lookups.batch} + 1, is_reached);
     return {begin_of(0) + step - bag, bag, begin_of(bag)};
   }
 
@@ -157,7 +203,7 @@ struct RunWalk {
 
   std::int64_t steps() const { return segments.entries(); }
 
-  Cut cut(std::int64_t step) const {
+  Cut cut(std::int64_t step, std::int64_t /*guess*/) const {
     const TransposedView& transposed = segments.transposed;
     const std::int64_t entry = segments.table.first_entry + step;
     if (step == steps()) return {entry, segments.distinct_rows(), entry};
@@ -177,6 +223,11 @@ struct RunWalk {
       ends = segments.transposed.words[entry >> 5].ends;
     }
     return entry + count_bits(ends ^ (ends - 1));
+  }
+
+  int list_ends(std::int64_t first, int most, std::int64_t base, int entries, int* ends) const {
+    return list_near_ends(most, base, entries, ends,
+                          [&](int i, std::int64_t entry) { return end_of(first + i, entry); });
   }
 
   template <class Math, class Source, class Reducer>

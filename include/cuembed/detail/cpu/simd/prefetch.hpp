@@ -20,10 +20,10 @@ inline bool fits(std::int64_t rows, std::int64_t row_bytes, std::int64_t bytes) 
 }
 
 /// How many rows of this size to ask for ahead of their use.
-inline int prefetch_distance(std::int64_t row_bytes) {
-  return static_cast<int>(std::clamp<std::int64_t>(tuning::memory().prefetch_bytes / row_bytes,
-                                                   tuning::min_prefetch_rows,
-                                                   tuning::memory().prefetch_rows));
+inline int prefetch_distance(std::int64_t row_bytes,
+                             const tuning::Lookahead& lookahead = tuning::memory().rows) {
+  return static_cast<int>(std::clamp<std::int64_t>(
+      lookahead.prefetch_bytes / row_bytes, tuning::min_prefetch_rows, lookahead.prefetch_rows));
 }
 
 /// Adds `bytes` to any address, even null, on which pointer arithmetic is undefined.
@@ -54,8 +54,8 @@ template <class Locate, class Use>
 void for_each_row(std::int64_t begin, std::int64_t end, std::int64_t row_bytes,
                   const Locate& locate, const Use& use) {
   const int ahead = prefetch_distance(row_bytes);
-  const int lead = std::max(ahead, tuning::memory().tlb_lead);
-  const bool warms_tlb = tuning::memory().tlb_lead > 0;
+  const int lead = std::max(ahead, tuning::memory().rows.tlb_lead);
+  const bool warms_tlb = tuning::memory().rows.tlb_lead > 0;
   decltype(locate(begin)) ring[tuning::buffered_entries];
   const auto ring_index = [](std::int64_t i) {
     return static_cast<std::size_t>(i) % tuning::buffered_entries;

@@ -35,6 +35,13 @@ T* opaque(T* pointer) {
   return pointer;
 }
 
+/// Keeps the compiler from moving loads and prefetches past this point.
+inline void keep_accesses_in_order() {
+#if defined(__GNUC__)
+  __asm__ volatile("" ::: "memory");
+#endif
+}
+
 /// Whatever the compiler targets anyway.
 struct BaselineMath : PortableMath {
   static constexpr int tile_blocks = 2;
