@@ -51,23 +51,31 @@ def table_trials(work: Workload) -> list[Trial]:
         check_values("the output", ours.forward(), exact.out, is_peer=False)
         check_step(ours.step(), exact, is_peer=False)
 
-    of_backward = ("backward", "cached_bytes", "finish_warps", "finish_elements")
+    of_forward = ("fixed", "by_thread") if work.case.hotness else ("ragged", "bag_join_warps")
+    of_backward = ("backward", "cached_bytes", "uncached_bytes", "finish_warps", "finish_elements")
     return [
-        Trial(ours.forward, check, ("ragged" if work.case.hotness is None else "fixed",)),
+        Trial(ours.forward, check, of_forward),
         Trial(ours.step, check, ("sort", "overlap")),
         Trial(ours.backward, check, of_backward),
         Trial(update, partial(check_update, update, sgd_rates, [updated], [exact]), ("update",)),
     ]
 
 
-def set_trial(works: list[Workload]) -> Trial:
+def set_trials(works: list[Workload]) -> list[Trial]:
     model = Model(works)
     exact = torch.cat([exact_forward(work) for work in works], dim=1)
 
     def check() -> None:
         check_values("the output", model.forward(), exact, is_peer=False)
 
-    return Trial(model.forward, check, ("features",))
+    updated = [Workload(**(vars(work) | {"table": work.table.clone()})) for work in works]
+    trained, steps = Model(updated), [exact_step(work) for work in works]
+    step = partial(trained.step, cuembed.optim.SGD(trained.tables, LR, stochastic_rounding=False))
+    check_set_step = partial(check_update, step, sgd_rates, updated, steps)
+    return [
+        Trial(model.forward, check, ("features",)),
+        Trial(step, check_set_step, ("set_update", "table_sort")),
+    ]
 
 
 def measure(knobs: Knobs, trials: list[Trial], timer: Timer) -> list[float]:

@@ -30,22 +30,37 @@ void for_each_knob(Tuning& tuning, const F& f) {
   f("fixed.max_loads", tuning.fixed.max_loads);
   f("fixed.round", tuning.fixed.round);
   f("fixed.turn_warps", tuning.fixed.turn_warps);
+  f("by_thread.slice_bytes", tuning.by_thread.slice_bytes);
+  f("by_thread.threads", tuning.by_thread.threads);
+  f("by_thread.unsplit_bag", tuning.by_thread.unsplit_bag);
+  f("by_thread.staged_short_bag", tuning.by_thread.staged_short_bag);
+  f("by_thread.long_bag", tuning.by_thread.long_bag);
+  f("by_thread.short_bag", tuning.by_thread.short_bag);
+  f("by_thread.large_block_threads", tuning.by_thread.large_block_threads);
   of_chunks("ragged", tuning.ragged);
   of_chunks("features", tuning.features);
   of_chunks("backward", tuning.backward);
   of_chunks("update", tuning.update);
+  of_chunks("set_update", tuning.set_update);
   f("sort.one_block", tuning.sort.one_block);
   f("sort.one_cluster", tuning.sort.one_cluster);
   f("sort.cluster_block_items", tuning.sort.cluster_block_items);
   f("sort.grid_block_items", tuning.sort.grid_block_items);
   f("sort.min_items", tuning.sort.min_items);
+  f("table_sort.set_keys", tuning.table_sort.set_keys);
+  f("table_sort.lone_keys", tuning.table_sort.lone_keys);
+  f("table_sort.feature_keys", tuning.table_sort.feature_keys);
+  f("table_sort.most_tables", tuning.table_sort.most_tables);
   f("overlap.max_keys", tuning.overlap.max_keys);
   f("overlap.busy_bytes", tuning.overlap.busy_bytes);
   f("alignment.split_cost", tuning.alignment.split_cost);
   f("alignment.padding_cost", tuning.alignment.padding_cost);
   f("cached_bytes", tuning.cached_bytes);
+  f("uncached_bytes", tuning.uncached_bytes);
+  f("wide_row_bytes", tuning.wide_row_bytes);
   f("finish_warps", tuning.finish_warps);
   f("finish_elements", tuning.finish_elements);
+  f("bag_join_warps", tuning.bag_join_warps);
   f("one_launch_items", tuning.one_launch_items);
 }
 

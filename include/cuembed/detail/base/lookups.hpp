@@ -46,10 +46,14 @@ CUEMBED_HD Integer last_where(Integer count, const Predicate& holds) {
 }
 
 /// The bits that numbers up to `largest` need.
-CUEMBED_HD constexpr int bit_width(std::uint64_t largest) {
+CUEMBED_HD int bit_width(std::uint64_t largest) {
+#if defined(__CUDA_ARCH__)
+  return 64 - __clzll(static_cast<long long>(largest));
+#else
   int bits = 0;
   for (; largest != 0; largest >>= 1) ++bits;
   return bits;
+#endif
 }
 
 /// The fault, if any, of offset `i` among the `batch + 1` offsets into `nnz` entries.

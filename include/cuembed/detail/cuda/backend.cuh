@@ -9,4 +9,5 @@
 #include "cuembed/detail/cuda/runtime/context.cuh"
 #include "cuembed/detail/cuda/runtime/lists.cuh"
 #include "cuembed/detail/cuda/score/row_reduce.cuh"
+#include "cuembed/detail/cuda/sort/by_table.cuh"
 #include "cuembed/detail/cuda/sort/transpose.cuh"

@@ -69,8 +69,9 @@ struct LookUpRows {
   }
 };
 
-/// Row reduce: each position's table row times its bag's output gradient.
-template <class T>
+/// Row reduce: each position's table row times its bag's output gradient. If that is known to have
+/// the table's type, no branch on its type keeps its loads from being in flight together.
+template <class T, bool has_one_type = false>
 struct RowDots {
   using Element = T;
   using Acc = Wide<T>;
@@ -103,11 +104,16 @@ struct RowDots {
   /// `factors`.
   template <int N>
   CUEMBED_HD vec<T, N> load(Operands operands, int column) const {
-    return MatrixRows<T>{table}.template load<N>(operands.row, column);
+    return load_input<N>((operands.row != nullptr ? operands.row : table.data) + column,
+                         operands.row != nullptr);
   }
 
   template <class Math, int N>
   CUEMBED_HD vec<Acc, N> factors(Operands operands, int column) const {
+    if constexpr (has_one_type) {
+      const T* const address = grad_output.as<T>().row(operands.bag) + column;
+      return Math::template cast<Acc>(load_input<N>(address, operands.row != nullptr));
+    }
     if (operands.row == nullptr) return {};
     return load_as<Acc, N, Math>(grad_output, operands.bag, column);
   }

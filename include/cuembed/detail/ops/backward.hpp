@@ -127,7 +127,7 @@ void run_backward(const Device& device, const Tables& tables, Matrix<const T> gr
     if constexpr (Traits::may_be_lone) {
       // The host can make a lone table's part, which saves the launches that upload and plan.
       const auto part = Parts{tables.view, transposed, source, grads.data(), form}(0);
-      if (form == GradForm::full) zero_rows(context, grads[0].values);
+      if (form == GradForm::full) zero_unnamed_rows(context, grads[0].values, transposed);
       gather_reduce(context, part.segments, part.source, Sum<Wide<T>>{}, part.sink);
     }
   };

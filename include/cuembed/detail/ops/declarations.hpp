@@ -16,6 +16,7 @@
 //   gather_reduce(segments, source, reducer, sink)   on `Lookups`, `RaggedLookups` or `RunSegments`
 //   gather_reduce_parts(parts, shape, reducer)       see engine/parts.hpp
 //   upload(values, destination), zero_gradients(gradients, uploaded), zero_rows(out)
+//   zero_unnamed_rows(out, transposed)   may clear the named rows too
 //   copy_rows(job, out), reduce_rows(lookups, job)   see engine/row_jobs.hpp
 //   copy_group(group, nan_if_bad), for_each(count, function)
 //   score_rows(source, vector, out), score_columns(source, vector, out)

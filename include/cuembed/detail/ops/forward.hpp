@@ -64,7 +64,8 @@ Transposed run_forward(const Device& device, const Tables& tables, const Bags& b
   }
 
   Ctx context(device, operation);
-  const TableLookups ordered = checked_in_bag_order<Traits>(context, lookups);
+  const TableLookups ordered =
+      checked_in_bag_order<Traits>(context, lookups, tables.caches.empty());
   TableLookups resolved =
       resolve_lookups<Traits>(context, tables, lookups, ordered, Purpose::forward);
   const bool gives_nan = bags.nan_if_bad || tables.has_quantized;
@@ -79,15 +80,16 @@ Transposed run_forward(const Device& device, const Tables& tables, const Bags& b
     const TransposedView& view = TransposedAccess::view(operation, t, Ctx::on_gpu);
     // A small sort runs beside the pooling, for which it must be launched first. Any other comes
     // last, so that what it writes is still in the cache for backward.
-    const bool overlaps = !tables.is_set() && may_overlap_sort(context, lookups.all.nnz);
-    if (!overlaps) pool(view.winners);
-    const Lookups keys = make_sort_keys<Traits>(context, tables, lookups, ordered.all, view);
-    if (overlaps) {
+    if (!tables.is_set() && may_overlap_sort(context, lookups.all.nnz)) {
+      const Lookups keys = make_sort_keys<Traits>(context, tables, lookups, ordered.all, view);
       const auto row_bytes = static_cast<double>(tables.max_width * size_of(tables.dtype));
       overlap_sort_with_pooling(context, row_bytes * lookups.all.nnz);
+      sort_by_row(context, keys, view);
+      pool(view.winners);
+    } else {
+      pool(view.winners);
+      transpose_batch<Traits>(context, tables, lookups, ordered.all, view);
     }
-    sort_keys<Traits>(context, tables, lookups, keys, view);
-    if (overlaps) pool(view.winners);
   } else {
     pool(nullptr);
   }

@@ -34,6 +34,7 @@ struct FeatureParts {
     return part;
   }
 
+  CUEMBED_HD const Lookups& batch() const { return lookups.all; }
   CUEMBED_HD void done(int /*feature*/) const {}
 };
 
@@ -41,6 +42,18 @@ struct FeatureParts {
 template <class Source, class Ctx, class Reducer, class Sink>
 void pool_features(Ctx& context, const Tables& tables, const FormatGroup& group,
                    const Pooling& pooling, Mode mode, Reducer reducer, const Sink& sink) {
+  if constexpr (Ctx::on_gpu) {
+    if (pooling.lookups.has_one_pooled_feature()) {
+      TableInfo table = tables.tables[tables.features[0].table];
+      for (const auto& cache : tables.caches) {
+        if (cache->on_device == table.cache) table.matrix = cache->view.combined;
+      }
+      const RaggedLookups bags{TableLookups::with_table(pooling.lookups.all, table, 0)};
+      return gather_reduce(context, bags,
+                           Source{InMatrix(table.matrix).as<typename Source::Stored>()}, reducer,
+                           sink);
+    }
+  }
   PartsShape shape = feature_parts(tables, group, pooling.lookups.items());
   const int out_access = access_width(pooling.out);
   shape.access_limit = pooling.is_padded ? out_access : std::min(shape.access_limit, out_access);

@@ -70,6 +70,12 @@ void dot_rows(Ctx& context, [[maybe_unused]] const Tables& tables, const TableLo
     }
   }
   const auto table = InMatrix(lookups.tables.lone_table.matrix).as<T>();
+  if constexpr (Ctx::on_gpu) {
+    if (grad_output.dtype == dtype_of<T>()) {
+      return reduce_rows(context, lookups.all,
+                         RowDots<T, true>{lookups.all, table, grad_output, out});
+    }
+  }
   reduce_rows(context, lookups.all, RowDots<T>{lookups.all, table, grad_output, out});
 }
 

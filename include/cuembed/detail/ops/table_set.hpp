@@ -1,11 +1,27 @@
 #pragma once
 
+#include <numeric>
 #include <vector>
 
 #include "cuembed/detail/ops/backends.hpp"
 #include "cuembed/detail/ops/declarations.hpp"
 
 namespace cuembed::detail {
+
+/// See `TablesView::features_by_table`. Features that the set does not look up are left out.
+inline std::vector<std::int32_t> list_features_by_table(const Tables& set) {
+  std::vector<std::int32_t> before(set.table_count() + 1);
+  for (const FeatureInfo& feature : set.features) {
+    if (feature.table >= 0) ++before[feature.table + 1];
+  }
+  std::partial_sum(before.begin(), before.end(), before.begin());
+  std::vector<std::int32_t> list(set.feature_count());
+  list.insert(list.end(), before.begin(), before.end());
+  for (int number = 0; number < set.feature_count(); ++number) {
+    if (const int table = set.features[number].table; table >= 0) list[before[table]++] = number;
+  }
+  return list;
+}
 
 template <class Device>
 void run_upload_set(const Device& device, Tables& set, Buffer storage) {
@@ -30,6 +46,7 @@ void run_upload_set(const Device& device, Tables& set, Buffer storage) {
   Context<Device> context(device, operation);
   upload(context, set.tables, set.view.tables);
   upload(context, features, set.view.features);
+  upload(context, list_features_by_table(set), set.view.features_by_table);
 }
 
 }  // namespace cuembed::detail

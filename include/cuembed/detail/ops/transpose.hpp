@@ -15,12 +15,14 @@ Lookups in_bag_order(Ctx& context, const Lookups& lookups) {
   return lookups.layout == Layout::coo ? group_by_bag(context, lookups) : lookups;
 }
 
-/// Checks what the kernels will not, and puts the batch in bag order.
+/// Checks what the kernels will not, and puts the batch in bag order. On the GPU, a set's pooling
+/// checks the offsets before it reads an index, so `pools_next` saves a launch.
 template <class Traits, class Ctx>
-TableLookups checked_in_bag_order(Ctx& context, TableLookups lookups) {
+TableLookups checked_in_bag_order(Ctx& context, TableLookups lookups,
+                                  [[maybe_unused]] bool pools_next = false) {
   const bool is_set = lookups.tables.is_set();
   if constexpr (Traits::may_be_set) {
-    if (is_set) check_bags(context, lookups.all);
+    if (is_set && !(Ctx::on_gpu && pools_next)) check_bags(context, lookups.all);
   }
   if (!is_set) check_entries(context, lookups.all);
   if constexpr (Traits::may_be_coo) lookups.all = in_bag_order(context, lookups.all);
@@ -149,6 +151,31 @@ void sort_keys(Ctx& context, [[maybe_unused]] const Tables& tables,
   }
 }
 
+template <class Ctx>
+bool is_sorted_by_table([[maybe_unused]] const Ctx& context, [[maybe_unused]] const Tables& tables,
+                        [[maybe_unused]] const TableLookups& given) {
+  if constexpr (Ctx::on_gpu) return sorts_by_table(context, tables, given.all);
+  return false;
+}
+
+/// Fills all of a transpose but its winners. `ordered` is the batch in bag order, if it has means.
+template <class Traits, class Ctx>
+void transpose_batch(Ctx& context, const Tables& tables, const TableLookups& given,
+                     const Lookups& ordered, const TransposedView& transposed) {
+  if constexpr (Ctx::on_gpu) {
+    if (sorts_by_table(context, tables, given.all)) {
+      const std::size_t lasting = context.mark();
+      if (transposed.totals != nullptr)
+        make_sort_keys<Traits>(context, tables, given, ordered, transposed);
+      context.rewind(lasting);
+      return sort_by_table(context, tables, given, transposed);
+    }
+  }
+  sort_keys<Traits>(context, tables, given,
+                    make_sort_keys<Traits>(context, tables, given, ordered, transposed),
+                    transposed);
+}
+
 inline void check_trainable(Operation operation, const Tables& tables) {
   require(!tables.has_quantized, operation, "a quantized table has no gradient");
 }
@@ -168,9 +195,12 @@ Transposed run_transpose(const Device& device, const Tables& tables, const Bags&
   const TransposedView& view = TransposedAccess::view(operation, t, Ctx::on_gpu);
 
   Ctx context(device, operation);
-  const Lookups ordered = checked<Traits>(context, lookups, view.totals != nullptr);
-  sort_keys<Traits>(context, tables, lookups,
-                    make_sort_keys<Traits>(context, tables, lookups, ordered, view), view);
+  Lookups ordered = lookups.all;
+  // That sort checks everything itself.
+  if (view.totals != nullptr || !is_sorted_by_table(context, tables, lookups)) {
+    ordered = checked<Traits>(context, lookups, view.totals != nullptr);
+  }
+  transpose_batch<Traits>(context, tables, lookups, ordered, view);
   return t;
 }
 

@@ -54,9 +54,14 @@ struct UpdateParts {
     return part;
   }
 
-  CUEMBED_HD void done(int number) const {
+  /// The step count that this table's update adds to, or null.
+  CUEMBED_HD std::int64_t* count_to_raise(int number) const {
     const bool counts = tables.has_own_counters ? !tables.table(number).is_blank() : number == 0;
-    if (counts) inputs(number).count_step();
+    return counts && !inputs(number).is_faulty() ? inputs(number).step_count : nullptr;
+  }
+
+  CUEMBED_HD void done(int number) const {
+    if (std::int64_t* const count = count_to_raise(number)) ++*count;
   }
 
  private:

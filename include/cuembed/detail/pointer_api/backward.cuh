@@ -9,8 +9,8 @@
 
 namespace cuembed::detail::pointer_api {
 
-/// A caller's sorted entries, as an item stream (cuda/reduce/item_streams.cuh). An entry whose row
-/// is outside `grad` is skipped.
+/// A caller's sorted entries, as an item stream (cuda/reduce/chunks/item_streams.cuh). An entry
+/// whose row is outside `grad` is skipped.
 struct SortedItems {
   struct Cursor {
     bool names_rows;  // only the first column slice writes `slot_indices`

@@ -40,18 +40,25 @@ struct TableLookups {
     return table;
   }
 
+  /// `bags` as those of the set's feature `number`, which looks `table` up.
+  CUEMBED_HD static Lookups with_table(Lookups bags, const TableInfo& table, int number) {
+    bags.feature = number;
+    bags.num_rows = table.matrix.rows;
+    // A resolved batch has a padding of its own, which already stands for the table's.
+    if (!bags.has_padding) {
+      bags.has_padding = table.has_padding;
+      bags.padding = table.padding;
+    }
+    return bags;
+  }
+
+  /// Whether the host can plan a set's pooling as it does a lone table's.
+  bool has_one_pooled_feature() const { return tables.feature_count == 1 && !is_concat; }
+
   /// The bags of a set's feature, which must be in bag order. Under concat each index is a bag.
   CUEMBED_HD Lookups of(int feature) const {
     const std::int32_t first_bag = feature * batch;
-    Lookups own = all;
-    own.feature = tables.features[feature].number;
-    const TableInfo table = table_of(feature);
-    own.num_rows = table.matrix.rows;
-    // A resolved batch has a padding of its own, which already stands for the table's.
-    if (!all.has_padding) {
-      own.has_padding = table.has_padding;
-      own.padding = table.padding;
-    }
+    Lookups own = with_table(all, table_of(feature), tables.features[feature].number);
     own.batch = batch;
     own.partial = true;
     own.first_position = all.begin_of(first_bag);

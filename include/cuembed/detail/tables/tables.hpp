@@ -52,6 +52,9 @@ struct TableInfo {
 struct TablesView {
   TableInfo* tables = nullptr;
   FeatureInfo* features = nullptr;
+  /// The features' numbers in the order of their tables. After them stands, for each table and one
+  /// more, how many features the tables before it have.
+  std::int32_t* features_by_table = nullptr;
   int feature_count = 1;
   TableInfo lone_table;
   /// Whether each table has a step count of its own. Otherwise all share the first.
@@ -67,6 +70,7 @@ inline void lay_out_set(Arena& arena, std::int64_t tables, std::int64_t features
                         TablesView& view) {
   view.tables = arena.take<TableInfo>(tables);
   view.features = arena.take<FeatureInfo>(2 * features);
+  view.features_by_table = arena.take<std::int32_t>(features + tables + 1);
   view.feature_count = static_cast<int>(features);
 }
 
@@ -204,6 +208,7 @@ struct Tables {
   unsigned access_widths = 0;
   StateSize state_size;
   std::int64_t total_rows = 0;
+  std::int64_t max_rows = 0;
   std::int64_t total_width = 0;
   std::int64_t max_width = 0;
   std::int64_t output_columns = 0;
@@ -225,6 +230,7 @@ struct Tables {
     has_quantized = has_quantized || table.format.is_quantized;
     access_widths |= access;
     total_rows += rows.rows;
+    max_rows = std::max(max_rows, rows.rows);
     total_width += rows.width;
     max_width = std::max(max_width, rows.width);
   }

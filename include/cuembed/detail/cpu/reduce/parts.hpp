@@ -23,6 +23,11 @@ void zero_gradients(CpuContext& context, const Grads& grads, const CompressedGra
   for (const CompressedGrad& grad : grads) zero_rows(context, grad.values);
 }
 
+inline void zero_unnamed_rows(CpuContext& context, OutMatrix out,
+                              const TransposedView& /*transposed*/) {
+  zero_rows(context, out);
+}
+
 /// Calls `run(context, p)` for each part, and throws the error of the first that has one. The
 /// `scratch_bytes(p, threads)` of all are set aside first, so that running out of memory cannot
 /// leave some tables updated and others not.

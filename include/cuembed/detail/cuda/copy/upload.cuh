@@ -5,7 +5,7 @@
 #include <algorithm>
 #include <cstring>
 
-#include "cuembed/detail/cuda/reduce/item_streams.cuh"
+#include "cuembed/detail/cuda/runtime/context.cuh"
 
 namespace cuembed::detail::cuda {
 
@@ -43,27 +43,6 @@ void upload(CudaContext& context, const Values& values, T* destination) {
   const auto count = static_cast<std::int64_t>(values.size() * sizeof(T) / 4);
   count <= few ? upload_words<few>(context, values.data(), count, destination)
                : upload_words<many>(context, values.data(), count, destination);
-}
-
-template <class Grad>
-__global__ void zero_gradients_kernel(const Grad* grads, unsigned blocks_each) {
-  await_earlier_kernels();
-  zero_rows_from(grads[blockIdx.x / blocks_each].values, 0,
-                 {std::int64_t{blockIdx.x % blocks_each} * blockDim.x + threadIdx.x,
-                  std::int64_t{blocks_each} * blockDim.x});
-}
-
-// A template, so that only its callers compile the kernel.
-template <class Grads, class Grad>
-void zero_gradients(CudaContext& context, const Grads& grads, const Grad* uploaded) {
-  constexpr int threads = 512;
-  std::int64_t most = 0;
-  for (const Grad& grad : grads) most = std::max(most, grad.values.rows * grad.values.width);
-  const auto blocks_each = static_cast<unsigned>(
-      std::clamp<std::int64_t>(most / (threads * context.tuning.finish_elements), 1,
-                               context.tuning.finish_warps * warp_lanes / threads));
-  launch(context, zero_gradients_kernel<Grad>,
-         {static_cast<std::int64_t>(blocks_each * grads.size()), threads}, uploaded, blocks_each);
 }
 
 }  // namespace cuembed::detail::cuda

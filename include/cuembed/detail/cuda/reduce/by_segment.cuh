@@ -45,14 +45,14 @@ struct BagWalker {
       const bool exists = slot < count && in_bag < lookups.hotness && bag(turn) < lookups.batch;
       entries.position[j] = exists ? bag(turn) * lookups.hotness + in_bag : ~0U;
     }
-    read_entries(lookups, report, entries);
+    check_entries(lookups, report, gather<Use::once>(lookups.indices, entries.position), entries);
     __syncwarp();
     CUEMBED_UNROLL
     for (int j = 0; j < lane_items; ++j) {
       const unsigned i = j * groups.lanes() + member;
       if (i >= count) break;
-      staged()[i / quad_items * groups.count()].set(i % quad_items, source, own.first_column(),
-                                                    entries, j);
+      staged()[i / quad_items * groups.count()].template set<N>(i % quad_items, source,
+                                                                own.first_column(), entries, j);
     }
     __syncwarp();
   }

@@ -6,6 +6,7 @@
 
 #include "cuembed/detail/cuda/reduce/by_chunk.cuh"
 #include "cuembed/detail/cuda/reduce/by_segment.cuh"
+#include "cuembed/detail/cuda/reduce/by_thread.cuh"
 
 namespace cuembed::detail::cuda {
 
@@ -51,6 +52,11 @@ void gather_reduce(CudaContext& context, const Lookups& lookups, const Source& s
   if (!plan) return gather_reduce(context, RaggedLookups{lookups}, source, reducer, sink);
   const int access = std::min(source.access_width(), sink.access_width());
   with_load_width<Reducer, Source>(access, [&](auto columns) {
+    if constexpr (is_common_reduction<Reducer, Source> && !is_quantized<Source>) {
+      if (plan->prefers_threads && suits_threads(lookups, source.matrix))
+        return launch_by_thread<decltype(columns)::value, Reducer>(context, lookups, source.matrix,
+                                                                   sink);
+    }
     launch_by_segment<decltype(columns)::value, Reducer>(context, *plan, lookups, source, sink);
   });
 }

@@ -62,16 +62,21 @@ struct SlicedGrid {
   int blocks = 0;
   /// With this, one block takes all the slices in turn.
   bool is_serial = false;
+  /// With this, the slices of a chunk are launched side by side instead.
+  bool interleaves = false;
 
   /// The loads that a row takes.
   int pieces = 0;
   Divisor slice_blocks = Divisor(1);
+  /// 2^64 over the chunks of a slice, rounded up, which spares each warp a division.
+  std::uint64_t chunk_fraction = 0;
 
   /// Call this last. The width of a load depends on the addresses, which the rest of a plan must
   /// not.
   CUEMBED_HD void cut_row(std::int64_t row_pieces) {
     pieces = static_cast<int>(row_pieces);
     slice_blocks = Divisor(blocks);
+    chunk_fraction = UINT64_MAX / (std::uint64_t{slice_blocks.value()} * chunk_block_warps) + 1;
   }
 
   int groups() const { return warp_lanes >> lane_bits; }
@@ -100,10 +105,27 @@ struct SegmentPlan {
   int turns = 1;
   int warp_quads = 0;
   int turn_multiplier = 0;
+  /// Whether the by-thread schedule is the better one. No bag is split then, so that both schedules
+  /// give the same bits.
+  bool prefers_threads = false;
 
   /// Divides a slot of a round by `split_slots`.
   CUEMBED_HD int turn_of(int slot) const { return (slot * turn_multiplier) >> 16; }
 };
+
+/// Staging wins where its lane groups are full and the bags are either very short or long. Only it
+/// can split a few long bags, and it reads weights and a quantized row's tail once for all lanes.
+inline bool prefers_threads(const ThreadTuning& tuning, const Lookups& lookups, RowShape row,
+                            const SlicedGrid& staged) {
+  if (lookups.weights || row.is_quantized) return false;
+  const bool fills_groups = row.width * row.element_bytes == row.pieces() * 16 &&
+                            row.pieces() * 16 >= line_bytes &&
+                            5 * row.pieces() >= 4 * (staged.slices() << staged.lane_bits);
+  if (fills_groups &&
+      (lookups.hotness <= tuning.staged_short_bag || lookups.hotness >= tuning.long_bag))
+    return false;
+  return lookups.hotness <= tuning.unsplit_bag || lookups.batch * row.pieces() >= tuning.threads;
+}
 
 /// Returns nothing unless the bags have one length, and are many enough to fill the GPU.
 inline std::optional<SegmentPlan> plan_by_segment(const Tuning& all_tuning, const Lookups& lookups,
@@ -120,7 +142,8 @@ inline std::optional<SegmentPlan> plan_by_segment(const Tuning& all_tuning, cons
   };
   const auto has_few_warps = [&] { return slice_turns() * grid.slices() < tuning.warps; };
 
-  while (split_length() / 2 >= tuning.min_loads &&
+  plan.prefers_threads = prefers_threads(all_tuning.by_thread, lookups, row, grid);
+  while (!plan.prefers_threads && split_length() / 2 >= tuning.min_loads &&
          (has_few_warps() || 1 << (grid.lane_bits + plan.split_bits) < tuning.min_bag_lanes)) {
     if (1 << plan.split_bits == grid.groups()) {
       // Narrower slices make room for more splits.
@@ -129,7 +152,7 @@ inline std::optional<SegmentPlan> plan_by_segment(const Tuning& all_tuning, cons
     }
     ++plan.split_bits;
   }
-  if (has_few_warps() && split_length() > tuning.max_loads) return {};
+  if (!plan.prefers_threads && has_few_warps() && split_length() > tuning.max_loads) return {};
 
   plan.turn_bag_bits = bit_width(grid.groups() - 1) - plan.split_bits;
   plan.split_slots = static_cast<int>(round_up<std::int64_t>(split_length(), quad_items));
@@ -144,11 +167,37 @@ inline std::optional<SegmentPlan> plan_by_segment(const Tuning& all_tuning, cons
   return plan;
 }
 
+/// The by-thread schedule cuts a row into equal slices, of as many lanes as they need.
+struct ThreadPlan {
+  int threads;
+  Divisor lanes;
+  Divisor slice_blocks;
+  std::int64_t blocks;
+  /// The rows that an index of the bags' width can name.
+  std::int64_t rows;
+  /// The row that is the padding, or else `rows`.
+  std::int64_t padding;
+
+  ThreadPlan(const ThreadTuning& tuning, const Lookups& bags, std::int64_t pieces, int piece_bytes)
+      : threads(bags.hotness <= tuning.short_bag &&
+                        bags.batch * pieces >= tuning.large_block_threads
+                    ? most_bag_threads
+                    : most_bag_threads / 2),
+        lanes(
+            ceil_div(pieces, std::max<std::int64_t>(pieces * piece_bytes / tuning.slice_bytes, 1))),
+        slice_blocks(ceil_div<std::int64_t>(std::int64_t{bags.batch} * lanes.value(), threads)),
+        blocks(std::int64_t{slice_blocks.value()} * ceil_div<std::int64_t>(pieces, lanes.value())),
+        rows(bags.indices.is_64_bit ? bags.num_rows
+                                    : std::min(bags.num_rows, std::int64_t{1} << 31)),
+        padding(bags.has_padding && bags.padding >= 0 && bags.padding < rows ? bags.padding
+                                                                             : rows) {}
+};
+
 /// One use of the by-chunk schedule.
 struct ChunkWork {
   ChunkTuning tuning;
   int multiprocessors;
-  bool updates = false;
+  ChunkUse use;
 };
 
 /// The device cuts the items into equal chunks, one for each warp.
@@ -158,8 +207,8 @@ inline SlicedGrid plan_chunks(const ChunkWork& work, std::int64_t items, RowShap
   const std::int64_t slices = grid.slices();
   const std::int64_t loads = ceil_div<std::int64_t>(items * slices, grid.groups());
   const std::int64_t columns = row.width / row.pieces();
-  const KernelShape shape = pick_chunk_shape(
-      columns * row.element_bytes, columns * std::max(row.element_bytes, 4), work.updates);
+  const KernelShape shape = pick_chunk_shape(columns * row.element_bytes,
+                                             columns * std::max(row.element_bytes, 4), work.use);
   const bool is_bound = work.multiprocessors == any_multiprocessors;
   const std::int64_t wave = std::int64_t{is_bound ? max_multiprocessors : work.multiprocessors} *
                             shape.resident_blocks * chunk_block_warps;
@@ -173,20 +222,34 @@ inline SlicedGrid plan_chunks(const ChunkWork& work, std::int64_t items, RowShap
   return grid;
 }
 
-/// Each bag's end is an item too.
+/// Each bag counts as one more item.
 inline SlicedGrid plan_bag_chunks(const Tuning& tuning, const Lookups& lookups, RowShape row) {
-  ChunkWork chunks{tuning.ragged, tuning.multiprocessors};
+  ChunkWork chunks{tuning.ragged, tuning.multiprocessors, ChunkUse::bags};
   chunks.tuning.slice_bytes = row.forward_slice(chunks.tuning.slice_bytes);
   return plan_chunks(chunks, std::int64_t{lookups.expected_nnz} + lookups.batch, row);
+}
+
+/// The slices of a misaligned row share cache lines, which are slow to write in two halves. So they
+/// run side by side, unless the rows are wide and only single slices of the source fit in the
+/// cache.
+CUEMBED_HD bool interleaves_slices(std::int64_t row_bytes, bool source_is_cached) {
+  return row_bytes % line_bytes != 0 && (row_bytes < 4 * line_bytes || source_is_cached);
 }
 
 /// With `source_rows` of 0 the plan has the most blocks, so scratch is sized for that.
 inline SlicedGrid plan_run_chunks(const Tuning& tuning, std::int64_t entries,
                                   std::int64_t source_rows, RowShape row) {
-  ChunkWork chunks{tuning.backward, tuning.multiprocessors};
-  const SlicedGrid wide = plan_chunks(chunks, entries, row);
+  ChunkWork chunks{tuning.backward, tuning.multiprocessors, ChunkUse::runs};
+  SlicedGrid wide = plan_chunks(chunks, entries, row);
+  const std::int64_t row_bytes = row.width * row.element_bytes;
+  wide.interleaves =
+      interleaves_slices(row_bytes, source_rows <= tuning.uncached_bytes / row_bytes);
+  if (wide.interleaves) return wide;
   if (source_rows * chunks.tuning.slice_bytes <= tuning.cached_bytes) return wide;
-  chunks.tuning.slice_bytes /= 2;
+  // If even half a slice is far too large for the cache, narrower slices would only add passes.
+  const int half = chunks.tuning.slice_bytes / 2;
+  if (source_rows * half > tuning.uncached_bytes) return wide;
+  chunks.tuning.slice_bytes = half;
   SlicedGrid narrow = plan_chunks(chunks, entries, row);
   narrow.blocks = std::min(narrow.blocks, wide.blocks);
   return narrow;

@@ -21,19 +21,24 @@ struct LaneEntries {
   vec<Weight, count> weight;
 };
 
-/// Fills in the rows and weights of the entries' positions, and reports bad indices.
+/// Fills in the rows and weights of the entries' positions, whose `indices` have been read, and
+/// reports bad ones.
 template <class Weight, int count>
-__device__ __forceinline__ void read_entries(const Lookups& lookups, const Reporter& report,
-                                             LaneEntries<Weight, count>& entries) {
-  const auto indices = gather<Use::once>(lookups.indices, entries.position);
+__device__ __forceinline__ void check_entries(const Lookups& lookups, const Reporter& report,
+                                              const vec<std::int64_t, count>& indices,
+                                              LaneEntries<Weight, count>& entries) {
   entries.weight = gather_weights<Weight>(lookups.weights, entries.position);
+  // With copies of these, the compiler needs no branch to guard their loads.
+  const bool has_padding = lookups.has_padding;
+  const std::int64_t padding = lookups.padding;
+  const auto rows = static_cast<std::uint64_t>(lookups.num_rows);
   int bad = -1;
   CUEMBED_UNROLL
   for (int j = count - 1; j >= 0; --j) {
-    const bool wanted = entries.position[j] >= 0 && !lookups.is_padding(indices[j]);
-    const bool valid = lookups.in_table(indices[j]);
-    entries.id[j] = wanted && valid ? indices[j] : -1;
-    if (wanted && !valid) bad = entries.position[j];
+    const int wanted = has_padding && indices[j] == padding ? -1 : entries.position[j];
+    const bool is_inside = static_cast<std::uint64_t>(indices[j]) < rows;
+    entries.id[j] = wanted >= 0 && is_inside ? indices[j] : -1;
+    bad = static_cast<int>(min(bad + 0U, is_inside ? ~0U : wanted + 0U));
   }
   if (bad >= 0) report(lookups.index_fault(lookups.indices[bad], bad));
 }
@@ -81,6 +86,12 @@ using RowPiece = decltype(std::declval<Source>().template read<N>({}, 0));
 template <class Source, int N>
 inline constexpr std::size_t piece_bytes = is_quantized<Source> ? 16 : sizeof(RowPiece<Source, N>);
 
+/// Narrow loads would take several more for a quantized row's tail, in every lane. So the lane that
+/// stages the row reads the tail once, and keeps it where the handle has the tail's address. With
+/// full loads that is up to a third slower.
+template <class Source, int N>
+inline constexpr bool stages_tail = is_quantized<Source> && N < 8;
+
 /// Four staged items, which a lane fetches in a few wide reads.
 template <class Source, class Reducer>
 struct Quad {
@@ -90,12 +101,14 @@ struct Quad {
   template <int N>
   using Loaded = vec<RowPiece<Source, N>, quad_items>;
 
-  template <class Entries>
+  template <int N, class Entries>
   __device__ __forceinline__ void set(int slot, const Source& source, int first_column,
                                       const Entries& entries, int j) {
     const bool present = entries.id[j] >= 0;
-    rows[slot] = present ? source.locate(entries.id[j], entries.position[j])
-                         : source.stand_in(zero_slice(), first_column);
+    typename Source::Row row = present ? source.locate(entries.id[j], entries.position[j])
+                                       : source.stand_in(zero_slice(), first_column);
+    if constexpr (stages_tail<Source, N>) row = source.template with_tail_loaded<N>(row);
+    rows[slot] = row;
     tags[slot] = present ? Reducer::tag(entries.weight[j], entries.position[j]) : Reducer::absent();
   }
 
@@ -107,7 +120,13 @@ struct Quad {
     // instructions and not one.
     if constexpr (piece_bytes<Source, N> == 16) column = opaque(column);
     CUEMBED_UNROLL
-    for (int i = 0; i < quad_items; ++i) loaded[i] = source.template read<N>(handles[i], column);
+    for (int i = 0; i < quad_items; ++i) {
+      if constexpr (stages_tail<Source, N>) {
+        loaded[i] = source.template read<N, true>(handles[i], column);
+      } else {
+        loaded[i] = source.template read<N>(handles[i], column);
+      }
+    }
     return loaded;
   }
 

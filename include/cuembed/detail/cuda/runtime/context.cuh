@@ -210,12 +210,36 @@ void for_each(CudaContext& context, std::int64_t count, const F& f) {
   launch(context, for_each_kernel<F>, {ceil_div<std::int64_t>(count, threads), threads}, count, f);
 }
 
+/// A quick look at this thread's CSR offsets, with several loads in flight. Partial offsets may
+/// be suspect and yet good.
+template <class Offset>
+__device__ __forceinline__ bool has_suspect(const Offset* offsets, std::uint32_t last,
+                                            std::uint32_t nnz, GridStride grid) {
+  bool is_suspect = false;
+#pragma unroll 4
+  for (std::int64_t i = grid.first; i <= last; i += grid.step) {
+    const Offset own = offsets[i];
+    is_suspect |= (own > nnz) | (own < offsets[i > 0 ? i - 1 : 0]) | ((i == 0) & (own != 0)) |
+                  ((i == last) & (own != nnz));
+  }
+  return is_suspect;
+}
+
+__device__ inline bool has_suspect_offset(const Lookups& bags, GridStride grid) {
+  const void* const offsets = bags.offsets_or_ids.data;
+  const std::uint32_t last = bags.last_stored_offset();
+  return bags.offsets_or_ids.is_64_bit
+             ? has_suspect(static_cast<const std::uint64_t*>(offsets), last, bags.nnz, grid)
+             : has_suspect(static_cast<const std::uint32_t*>(offsets), last, bags.nnz, grid);
+}
+
 /// Reports bad offsets or bag ids, with the whole grid. Returns whether this thread met one.
-__device__ inline bool check_bags(const Lookups& lookups, const Reporter& report) {
+__device__ inline bool check_bags(const Lookups& lookups, const Reporter& report,
+                                  GridStride grid = grid_stride()) {
   if (lookups.layout == Layout::fixed) return false;
   const bool is_csr = lookups.layout == Layout::csr;
   const std::int64_t count = is_csr ? std::int64_t{lookups.batch} + 1 : lookups.nnz;
-  const GridStride grid = grid_stride();
+  if (is_csr && !has_suspect_offset(lookups, grid)) return false;
   for (std::int64_t i = grid.first; i < count; i += grid.step) {
     Fault fault;
     if (is_csr) {

@@ -55,9 +55,11 @@ __device__ __forceinline__ void add_products(const Job& job,
 }
 
 /// Only the first `group_rows` lanes of a group locate a row. Wide rows use few, so that there are
-/// enough warps to fill the GPU.
+/// enough warps to fill the GPU. Without the bound on blocks, the compiler would save registers by
+/// loading one row at a time. Taking the entries in the order of their rows lost 8% on an H100,
+/// since the L2 cache then serves the output gradient for each entry.
 template <int N, class Job>
-__global__ void __launch_bounds__(row_reduce_threads)
+__global__ void __launch_bounds__(row_reduce_threads, blocks_that_fit(row_reduce_threads, 6))
     reduce_rows_kernel(const Job job, const Lookups lookups, const Reporter report,
                        LaneGroups groups, int group_rows, int width) {
   using Acc = typename Job::Acc;

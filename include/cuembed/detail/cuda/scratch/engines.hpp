@@ -10,6 +10,25 @@
 
 namespace cuembed::detail::cuda {
 
+struct Digit {
+  int shift;
+  std::uint32_t mask;
+
+  CUEMBED_HD std::uint32_t of(std::uint32_t key) const { return (key >> shift) & mask; }
+};
+
+/// The passes that cover a key's bits, with digits of equal width.
+struct Passes {
+  int count;
+  int bits;
+
+  CUEMBED_HD explicit Passes(int key_bits)
+      : count(key_bits > 0 ? ceil_div(key_bits, sort_digit_bits) : 1),
+        bits(ceil_div(key_bits, count)) {}
+
+  CUEMBED_HD Digit digit(int pass) const { return {pass * bits, (1U << bits) - 1U}; }
+};
+
 /// What each block of the sort tells the others between its phases.
 struct alignas(8) BlockSummary {
   std::uint32_t runs;
@@ -69,7 +88,7 @@ struct Carries {
   State* heads;
   /// The partial result after the last end in the chunk, or of all of it if no segment ends there.
   State* tails;
-  /// The segment of each head, or `no_segment`.
+  /// For each block, and so for each slice, the segment of its head, `no_head` or `no_segment`.
   std::uint32_t* segments;
   int pieces;
 };
@@ -78,18 +97,22 @@ template <class State, class Memory>
 Carries<State> take_carries(Memory& memory, const SlicedGrid& grid, int pieces) {
   const std::int64_t states = std::int64_t{grid.blocks} * pieces;
   return {memory.template take<State>(states), memory.template take<State>(states),
-          memory.template take<std::uint32_t>(grid.blocks), pieces};
+          memory.template take<std::uint32_t>(grid.all_blocks()), pieces};
 }
 
-/// Counts the carries for the most blocks that `blocks_under(tuning)` gives on any device. States
-/// of single columns take the most room, so they bound every load width.
-template <template <class> class Reducer, class BlocksUnder>
-void count_carries(Arena& arena, RowShape row, const BlocksUnder& blocks_under) {
-  SlicedGrid grid;
+/// Counts the carries for the most blocks that `grid_under(tuning)` gives on any device. States of
+/// single columns take the most room, so they bound every load width.
+template <template <class> class Reducer, class GridUnder>
+void count_carries(Arena& arena, RowShape row, const GridUnder& grid_under) {
+  SlicedGrid grid{lane_bits_for(warp_lanes)};
   for (const Tuning& tuning : tuning_table()) {
-    grid.blocks = std::max(grid.blocks, blocks_under(fit_tuning(tuning, any_multiprocessors)));
+    const SlicedGrid own = grid_under(fit_tuning(tuning, any_multiprocessors));
+    grid.blocks = std::max(grid.blocks, own.blocks);
+    // Backward may halve its slices.
+    grid.lane_bits = std::clamp(own.lane_bits - 1, 0, grid.lane_bits);
   }
   const auto width = static_cast<int>(row.width);
+  grid.cut_row(width);
   if (row.element_bytes == 8) {
     take_carries<typename Reducer<double>::template State<1>>(arena, grid, width);
   } else {
@@ -100,7 +123,8 @@ void count_carries(Arena& arena, RowShape row, const BlocksUnder& blocks_under) 
 template <template <class> class Reducer>
 void count_bag_carries(Arena& arena, const Lookups& lookups, RowShape row) {
   count_carries<Reducer>(arena, row, [&](const Tuning& tuning) {
-    return plan_by_segment(tuning, lookups, row) ? 0 : plan_bag_chunks(tuning, lookups, row).blocks;
+    return plan_by_segment(tuning, lookups, row) ? SlicedGrid{}
+                                                 : plan_bag_chunks(tuning, lookups, row);
   });
 }
 
@@ -122,9 +146,13 @@ inline void count_bag_sums(Arena& arena, const Lookups& lookups) {
   count_bag_carries<SumAndTotal>(arena, lookups, {1, sizeof(double)});
 }
 
-inline void count_sort_by_row(Arena& arena, const Lookups& lookups, Mode mode) {
-  take_sort_scratch(arena, lookups.nnz);
+inline void count_details(Arena& arena, const Lookups& lookups, Mode mode) {
   if (lookups.weights || mode == Mode::max) arena.take<EntryDetails>(lookups.nnz);
+}
+
+inline void count_sort_by_row(Arena& arena, const Lookups& lookups, Mode mode) {
+  count_details(arena, lookups, mode);
+  take_sort_scratch(arena, lookups.nnz);
 }
 
 inline RowShape checked_row_shape(Operation operation, InMatrix m) {
@@ -139,9 +167,8 @@ inline std::size_t runs_scratch(InMatrix grad_output, std::int64_t nnz) {
   check_index_count(Operation::backward, nnz);
   const RowShape row = checked_row_shape(Operation::backward, grad_output);
   Arena arena;
-  count_carries<Sum>(arena, row, [&](const Tuning& tuning) {
-    return plan_run_chunks(tuning, nnz, 0, row).blocks;
-  });
+  count_carries<Sum>(arena, row,
+                     [&](const Tuning& tuning) { return plan_run_chunks(tuning, nnz, 0, row); });
   return arena.bytes_needed();
 }
 

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "cuembed/detail/cuda/scratch/parts.hpp"
+#include "cuembed/detail/cuda/scratch/table_sort.hpp"
 #include "cuembed/detail/tables/cache/lookups.hpp"
 #include "cuembed/detail/tables/cache/updates.hpp"
 #include "cuembed/detail/tables/merged_batch.hpp"
@@ -63,6 +64,14 @@ inline void count_pooling(Arena& arena, const Tables& tables, const TableLookups
   }
   for (const FormatGroup& group : tables.formats) {
     const PartsShape shape = feature_parts(tables, group, lookups.items());
+    if (lookups.has_one_pooled_feature()) {
+      // Such a feature always goes by chunk, even if its bags are fixed.
+      Lookups bags = lookups.all;
+      bags.layout = Layout::csr;
+      count_pooling(arena, bags, tables.mode(),
+                    {tables.output_columns, shape.element_bytes, shape.is_quantized});
+      continue;
+    }
     count_parts<Sum>(arena, shape, Pass::forward);
     if (group.modes.has(Mode::mean)) count_parts<SumAndTotal>(arena, shape, Pass::forward);
     if (group.modes.has(Mode::max)) count_parts<Max>(arena, shape, Pass::forward);
@@ -76,9 +85,16 @@ inline void count_resolving(Arena& arena, const Tables& tables, const TableLooku
 }
 
 inline void count_sorting(Arena& arena, const Tables& tables, const Lookups& lookups) {
+  const std::size_t lasting = arena.mark();
   if (tables.is_set()) take_keys(arena, lookups.nnz, tables.total_rows);
   if (tables.modes.has(Mode::mean)) count_bag_sums(arena, lookups);
   count_sort_by_row(arena, lookups, tables.mode());
+  for (const Tuning& tuning : tuning_table()) {
+    if (!repays_table_sort(tuning.table_sort, tables, lookups)) continue;
+    arena.rewind(lasting);
+    count_details(arena, lookups, tables.mode());
+    take_table_sort_scratch(arena, tables, lookups.nnz);
+  }
 }
 
 inline std::size_t forward_scratch(const Tables& tables, const Bags& bags, bool transposes) {

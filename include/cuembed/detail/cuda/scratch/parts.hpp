@@ -48,11 +48,28 @@ struct PartsPlan {
 
   /// The slices that count as one, when the blocks are shared out.
   CUEMBED_HD int slices_at_once() const { return is_serial() ? 8 : 1; }
+
+  /// The most columns that a block carries.
+  CUEMBED_HD std::int64_t block_columns() const {
+    return smaller<std::int64_t>(shape.max_width,
+                                 slices_at_once() * slice_bytes / shape.element_bytes);
+  }
+
+  /// For loads of that many columns.
+  int slice_lanes(int columns) const {
+    return std::min(slice_bytes / (columns * shape.element_bytes), warp_lanes);
+  }
+  std::int64_t most_blocks(int columns) const {
+    return blocks + shape.count + shape.total_width / (columns * slice_lanes(columns));
+  }
 };
 
 inline PartsPlan plan_parts(const Tuning& tuning, const PartsShape& shape, Pass pass) {
-  ChunkWork work{tuning.update, tuning.multiprocessors, pass >= Pass::update};
-  if (!work.updates) work.tuning = pass == Pass::forward ? tuning.features : tuning.backward;
+  ChunkWork work{tuning.backward, tuning.multiprocessors, ChunkUse::runs};
+  if (pass == Pass::forward) work = {tuning.features, tuning.multiprocessors, ChunkUse::bags};
+  if (pass >= Pass::update) work = {tuning.update, tuning.multiprocessors, ChunkUse::updates};
+  if (pass >= Pass::update && shape.count > 1 && shape.sizes == nullptr)
+    work.tuning = tuning.set_update;
   if (pass == Pass::row_squares) work.tuning.waves = 1;
   const auto mean_width = ceil_div<std::int64_t>(shape.total_width, shape.count);
   const RowShape mean{round_up<std::int64_t>(mean_width, 16 / shape.element_bytes),
@@ -87,16 +104,14 @@ struct PartsScratch {
 template <class State, class Memory>
 PartsScratch<State> borrow_parts_scratch(Memory& memory, const PartsPlan& plan, int columns) {
   const PartsShape& shape = plan.shape;
-  const std::int64_t block_columns = std::min<std::int64_t>(
-      shape.max_width, plan.slices_at_once() * plan.slice_bytes / shape.element_bytes);
-  const std::int64_t states = (plan.blocks * block_columns + shape.total_width) / columns;
+  const std::int64_t states = (plan.blocks * plan.block_columns() + shape.total_width) / columns;
   const std::size_t lasting = memory.mark();
   const PartsScratch<State> scratch{
       memory.template take<JobSpace>(shape.count),
       memory.template take<std::uint32_t>(shape.count),
       shape.sizes != nullptr ? memory.template take<int>(shape.count) : nullptr,
       {memory.template take<State>(states), memory.template take<State>(states),
-       memory.template take<std::uint32_t>(plan.blocks + shape.count), 0},
+       memory.template take<std::uint32_t>(plan.most_blocks(columns)), 0},
       memory.template take<char>(
           plan.pass == Pass::row_squares ? shape.items * std::max(shape.element_bytes, 4) : 0)};
   memory.rewind(lasting);

@@ -115,6 +115,11 @@ struct BlockRange {
 struct Scanned {
   std::uint32_t before;
   std::uint32_t total;
+
+  /// The same, for values that follow others whose sum is `earlier`.
+  __device__ Scanned after(std::uint32_t earlier) const {
+    return {earlier + before, earlier + total};
+  }
 };
 
 /// The exclusive prefix sum over the block's threads, and their total. It is a block barrier too.

@@ -10,7 +10,7 @@ namespace cuembed::detail::cuda {
 /// -1.
 class BagFinder {
  public:
-  explicit BagFinder(const Lookups& lookups) : hotness_(lookups.hotness) {}
+  CUEMBED_HD explicit BagFinder(std::int64_t hotness) : hotness_(hotness) {}
 
   __device__ __forceinline__ SpanOf<std::int32_t> operator()(const Lookups& lookups,
                                                              LaneSpan span) const {

@@ -92,8 +92,8 @@ __device__ __forceinline__ SortedKeys run_passes(ClusterPhases& phases, const Bl
   const int received = tile.size + (range.end < range.count ? 1 : 0);
   const SortedKeys keys{&sorted->x, 2, true};
   const SortedKeys values{&sorted->y, 2, true};
-  const auto later = pair_source([&](LaneSpan span) { return keys.load(range, span, ~0U); },
-                                 [&](LaneSpan span) { return values.load(range, span, 0); });
+  const auto later = pair_source([&](LaneSpan span) { return keys.load(range.begin, span, ~0U); },
+                                 [&](LaneSpan span) { return values.load(range.begin, span, 0); });
 
   for (int pass = 0; pass < passes.count; ++pass) {
     const Digit digit = passes.digit(pass);

@@ -96,9 +96,10 @@ struct SortedKeys {
   /// Whether this launch runs the phase after the sort.
   bool are_ready;
 
-  __device__ __forceinline__ LaneKeys load(const BlockRange& range, LaneSpan span,
+  /// `begin` is the position of the first of them.
+  __device__ __forceinline__ LaneKeys load(std::uint32_t begin, LaneSpan span,
                                            std::uint32_t past_end) const {
-    const std::uint32_t* const own = first + std::size_t{span.first - range.begin} * stride;
+    const std::uint32_t* const own = first + std::size_t{span.first - begin} * stride;
     LaneKeys keys;
     CUEMBED_UNROLL
     for (int j = 0; j < span_length; ++j)

@@ -27,7 +27,8 @@ __device__ __forceinline__ SortedKeys sort_pairs(Phases& phases, const BlockRang
 struct SortJob {
   static std::size_t shared_bytes(const PhasePlan& plan) {
     const bool has_exchange = plan.sync == GridSync::cluster && plan.blocks > 1;
-    return SortMemory::bytes(plan) + (has_exchange ? ClusterExchange::bytes(plan) : 0);
+    return SortMemory::bytes(plan.threads, plan.lane_items) +
+           (has_exchange ? ClusterExchange::bytes(plan) : 0);
   }
 };
 

@@ -10,25 +10,6 @@ namespace cuembed::detail::cuda {
 
 static_assert(sort_digits <= phase_min_threads, "each digit has a thread of its own");
 
-struct Digit {
-  int shift;
-  std::uint32_t mask;
-
-  __device__ std::uint32_t of(std::uint32_t key) const { return (key >> shift) & mask; }
-};
-
-/// The passes that cover a key's bits, with digits of equal width.
-struct Passes {
-  int count;
-  int bits;
-
-  CUEMBED_HD explicit Passes(int key_bits)
-      : count(key_bits > 0 ? ceil_div(key_bits, sort_digit_bits) : 1),
-        bits(ceil_div(key_bits, count)) {}
-
-  __device__ Digit digit(int pass) const { return {pass * bits, (1U << bits) - 1U}; }
-};
-
 /// Consecutive positions, of which each warp takes `32 * lane_items`.
 struct Tile {
   std::uint32_t start;
@@ -51,9 +32,9 @@ struct alignas(16) SortMemory {
   std::uint32_t shifts[sort_digits];
   std::uint32_t warp_totals[sort_digits / 2 / warp_lanes];
 
-  static std::size_t bytes(const PhasePlan& plan) {
-    return sizeof(SortMemory) + plan.threads / warp_lanes * sort_digits * sizeof(std::uint16_t) +
-           plan.threads * plan.lane_items * sizeof(uint2);
+  static std::size_t bytes(int threads, int lane_items) {
+    return sizeof(SortMemory) + threads / warp_lanes * sort_digits * sizeof(std::uint16_t) +
+           threads * lane_items * sizeof(uint2);
   }
 
   __device__ static SortMemory& get() {

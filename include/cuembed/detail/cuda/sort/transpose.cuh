@@ -2,23 +2,19 @@
 // the grouping of COO entries by bag.
 #pragma once
 
-#include "cuembed/detail/cuda/sort/block_summaries.cuh"
 #include "cuembed/detail/cuda/sort/find_bags.cuh"
+#include "cuembed/detail/cuda/sort/runs.cuh"
 #include "cuembed/detail/cuda/sort/sort.cuh"
-#include "cuembed/detail/engine/transposed.hpp"
 
 namespace cuembed::detail::cuda {
 
-/// The transpose. Absent and bad entries get the key `num_rows`, which sorts them last. The sort's
-/// values are bag ids, unless the result also needs weights or positions. Then they are positions,
-/// by which each entry's `details` are fetched afterwards.
+/// The transpose. Absent and bad entries get the key `num_rows`, which sorts them last.
 struct SortByRow : SortJob {
   Lookups lookups;
-  TransposedView transposed;
+  SortedRuns runs;
   Reporter report;
   BagFinder find_bags;
   SortScratch scratch;
-  EntryDetails* details;
   int key_bits;
 
   int phase_count() const { return sort_phases(key_bits) + 1; }
@@ -35,25 +31,27 @@ struct SortByRow : SortJob {
     SummaryExchange<Phases> summaries(phases, scratch.summaries);
     if (threadIdx.x == 0) met_bad_index() = false;
     __syncthreads();
-    if (phases.runs_next() && (lookups.layout != Layout::fixed || details != nullptr)) prepare();
+    if (phases.runs_next() && (lookups.layout != Layout::fixed || runs.details != nullptr))
+      prepare();
     const auto source = pair_source([&](LaneSpan span) { return keys(span); },
                                     [&](LaneSpan span) { return values(span); });
-    const SortedKeys sorted =
-        sort_pairs(phases, range, key_bits, scratch, {transposed.rows, transposed.bags}, source);
-    if (sorted.are_ready) mark_run_ends(range, sorted);
+    const SortedKeys sorted = sort_pairs(phases, range, key_bits, scratch, result(), source);
+    if (sorted.are_ready) runs.mark_run_ends(range, sorted);
     __syncthreads();
     if (met_bad_index()) report_bad_indices();
     if (summaries.publish()) {
-      if (details != nullptr) fetch_details();
-      number_runs(range, summaries);
+      if (runs.details != nullptr) runs.fetch_details(range);
+      runs.number_runs(range, [&] { return summaries.collect(); });
     }
   }
 
  private:
+  __device__ Pairs result() const { return {runs.transposed.rows, runs.transposed.bags}; }
+
   /// Each position's bag, for the CSR and COO layouts. It borrows an array that the second pass
   /// overwrites.
   __device__ std::uint32_t* found_bags() const {
-    return pairs_before(0, Passes(key_bits), scratch, {transposed.rows, transposed.bags}).values;
+    return pairs_before(0, Passes(key_bits), scratch, result()).values;
   }
 
   /// Whether this block met an index outside the table. The passes only set this flag;
@@ -70,12 +68,7 @@ struct SortByRow : SortJob {
     range.for_each_span([&](LaneSpan span) {
       const auto bags = cast<std::uint32_t>(find_bags(lookups, span));
       if (lookups.layout != Layout::fixed) span.store(found_bags(), bags);
-      if (details == nullptr) return;
-      const auto weights = gather_weights<float>(lookups.weights, span.positions());
-      SpanOf<EntryDetails> own;
-      CUEMBED_UNROLL
-      for (int j = 0; j < span_length; ++j) own[j] = {bags[j], weights[j]};
-      span.store(details, own);
+      if (runs.details != nullptr) runs.store_details(span, bags);
     });
   }
 
@@ -127,100 +120,20 @@ struct SortByRow : SortJob {
   }
 
   __device__ __forceinline__ LaneKeys values(LaneSpan span) const {
-    if (details != nullptr) return cast<std::uint32_t>(span.positions());
+    if (runs.details != nullptr) return cast<std::uint32_t>(span.positions());
     return lookups.layout == Layout::fixed ? find_bags.of_fixed(span) : span.load(found_bags());
-  }
-
-  /// Sets a bit for the last entry of each run, and counts the block's runs and the valid entries.
-  __device__ __forceinline__ void mark_run_ends(const BlockRange& range,
-                                                const SortedKeys& sorted) const {
-    const auto absent = static_cast<std::uint32_t>(lookups.num_rows);
-    if (grid_stride().first == 0 && lookups.nnz == 0) transposed.summary->entries = 0;
-    std::uint32_t run_count = 0;
-    range.for_each_span([&](LaneSpan span) {
-      const LaneSpan following{span.first + 1,
-                               min(span.left, lookups.nnz - 1 - static_cast<int>(span.first))};
-      const LaneKeys rows = sorted.load(range, span, absent);
-      const LaneKeys next = sorted.load(range, following, absent);
-      if (span.first == 0 && rows[0] == absent) transposed.summary->entries = 0;
-      unsigned own_word = 0;
-      CUEMBED_UNROLL
-      for (int j = 0; j < span_length; ++j) {
-        const bool is_end = rows[j] != next[j];
-        const unsigned ends = __ballot_sync(all_lanes, is_end);
-        if (lane_id() == j) own_word = ends;
-        if (is_end && next[j] == absent)
-          transposed.summary->entries = following.first + j * warp_lanes;
-      }
-      const std::uint32_t word = span.first / 32 + lane_id();
-      if (lane_id() < span_length && word * 32 < range.end) transposed.words[word].ends = own_word;
-      run_count += __popc(own_word);
-    });
-    run_count = sum_of_lanes(run_count);
-    if (lane_id() == 0) atomicAdd(&own_summary().runs, run_count);
-  }
-
-  /// Replaces each sorted position with its bag, and keeps its weight or the position itself.
-  __device__ __forceinline__ void fetch_details() const {
-    BlockRange(lookups.nnz).for_each_span([&](LaneSpan span) { fetch_details(span); });
-  }
-
-  __device__ __forceinline__ void fetch_details(LaneSpan span) const {
-    const auto positions = cast<std::int32_t>(span.load(transposed.bags, ~0U));
-    const auto found = gather_typed<EntryDetails, EntryDetails>(details, positions);
-    LaneKeys bags;
-    SpanOf<float> weights;
-    CUEMBED_UNROLL
-    for (int j = 0; j < span_length; ++j) {
-      bags[j] = found[j].bag;
-      weights[j] = found[j].weight;
-    }
-    span.store(transposed.bags, bags);
-    if (transposed.positions != nullptr) {
-      span.store(transposed.positions, positions);
-    } else if (transposed.weights.dtype == DType::float64) {
-      span.store(static_cast<double*>(transposed.weights.data),
-                 gather_typed<double, double>(lookups.weights.data, positions));
-    } else {
-      span.store(static_cast<float*>(transposed.weights.data), weights);
-    }
-  }
-
-  /// Gives each word of run-end bits the count of runs before it, and completes the summary.
-  template <class Exchange>
-  __device__ __forceinline__ void number_runs(const BlockRange& range, Exchange& summaries) const {
-    const std::uint32_t end = range.begin < range.end ? ceil_div(range.end, 32U) : 0;
-    const auto runs_in = [&](std::uint32_t word) {
-      return word < end ? __popc(transposed.words[word].ends) : 0;
-    };
-    std::uint32_t word = range.begin / 32 + threadIdx.x;
-    std::uint32_t own = runs_in(word);
-    const BlockSummary summary_of_block = summaries.collect();
-    std::uint32_t before = scan_block(threadIdx.x < blockIdx.x ? summary_of_block.runs : 0).total;
-    for (; word - threadIdx.x < end; word += blockDim.x, own = runs_in(word)) {
-      const Scanned scanned = scan_block(own);
-      if (word < end) transposed.words[word].runs_before = before + scanned.before;
-      before += scanned.total;
-    }
-    if (blockIdx.x != gridDim.x - 1) return;
-    const int faulty = __syncthreads_or(static_cast<int>(summary_of_block.faulty));
-    if (threadIdx.x != 0) return;
-    transposed.summary->distinct_rows = static_cast<std::int32_t>(before);
-    transposed.summary->faulty = faulty != 0 ? 1 : 0;
   }
 };
 
 // A template, like the next, so that only its callers compile the kernel.
 template <class Job = SortByRow>
 void sort_by_row(CudaContext& context, const Lookups& lookups, const TransposedView& transposed) {
-  const bool has_details = transposed.weights || transposed.positions != nullptr;
   const Job job{{},
                 lookups,
-                transposed,
+                SortedRuns(context, lookups, transposed, lookups.num_rows),
                 context.report,
-                BagFinder(lookups),
+                BagFinder(lookups.hotness),
                 take_sort_scratch(context, lookups.nnz),
-                has_details ? context.take<EntryDetails>(lookups.nnz) : nullptr,
                 bit_width(lookups.num_rows)};
   launch_phases(context, job, lookups.nnz);
 }

@@ -36,6 +36,22 @@ struct SegmentTuning {
   int turn_warps;
 };
 
+/// The by-thread schedule.
+struct ThreadTuning {
+  /// A row is cut into slices of between one and two times this many bytes.
+  int slice_bytes;
+  /// Bags of more than `unsplit_bag` entries need this many threads to fill the GPU.
+  int threads;
+  int unsplit_bag;
+  /// Rows that fill their lane groups go by segment in bags up to the first length, and from the
+  /// second on.
+  int staged_short_bag;
+  int long_bag;
+  /// A GPU starts blocks only so fast. So from this many threads on, short bags get larger blocks.
+  int short_bag;
+  int large_block_threads;
+};
+
 /// The by-chunk schedule.
 struct ChunkTuning {
   int slice_bytes;
@@ -56,6 +72,17 @@ struct PhaseTuning {
   int grid_block_items;
   /// The fewest positions worth giving a lane.
   int min_items;
+};
+
+/// When the transpose sorts each table's entries by themselves.
+struct TableSortTuning {
+  /// The fewest keys of a set, and of a lone table.
+  int set_keys;
+  int lone_keys;
+  /// The fewest keys of a feature, in the mean.
+  int feature_keys;
+  /// Each block adds up the entries of the tables before its own.
+  int most_tables;
 };
 
 /// A sort that runs concurrently with a forward's pooling.
@@ -81,6 +108,10 @@ inline constexpr int sort_digits = 1 << sort_digit_bits;
 /// The most blocks of a cluster, and the blocks of a grid that add their histograms into one.
 inline constexpr int sort_group_blocks = 16;
 inline constexpr int phase_max_blocks = sort_group_blocks * sort_group_blocks;
+/// The sort of each table by itself: a block's threads, and the most pairs of its tile. Twice as
+/// many threads spill registers, and take up to a quarter longer.
+inline constexpr int table_sort_threads = 256;
+inline constexpr int table_tile = 16 * table_sort_threads;
 
 /// Plans use no more multiprocessors than this, so that scratch can be sized without a GPU.
 inline constexpr int max_multiprocessors = phase_max_blocks;
@@ -96,28 +127,39 @@ struct Tuning {
   /// In the table, the count of the GPU that was measured. `fit_tuning` replaces it with that of
   /// the GPU that runs a call.
   int multiprocessors;
-  /// Forward with bags of one length, with CSR or COO bags, and of a table set.
+  /// Forward with bags of one length, in its two schedules, with CSR or COO bags, and of a table
+  /// set.
   SegmentTuning fixed;
+  ThreadTuning by_thread;
   ChunkTuning ragged;
   ChunkTuning features;
   /// Backward, and the optimizers' step.
   ChunkTuning backward;
   ChunkTuning update;
+  /// The step of a set, in which each table reads only a few columns of the output gradient.
+  ChunkTuning set_update;
   PhaseTuning sort;
+  TableSortTuning table_sort;
   OverlapTuning overlap;
   AlignmentTuning alignment;
   /// Backward halves its column slices if one slice of the output gradient has more bytes than
-  /// this, so that it stays in the L2 cache.
+  /// this, so that it stays in the L2 cache. It does not if half a slice has more than the second.
   int cached_bytes;
+  int uncached_bytes;
+  /// From rows of this many bytes on, a full gradient may clear only the rows that no entry names.
+  int wide_row_bytes;
   /// For zeroing unused gradient rows, in the launch that joins the carries: the most warps, and
   /// the elements that are worth a thread.
   int finish_warps;
   int finish_elements;
+  /// The most warps that look for bags that cross blocks.
+  int bag_join_warps;
   /// A lone table's by-chunk forward takes one launch, not two or three, up to this many indices
   /// and bags.
   int one_launch_items;
 };
 
+inline constexpr int most_bag_threads = 512;
 inline constexpr int segment_block_warps = 2;
 inline constexpr int segment_threads = segment_block_warps * warp_lanes;
 inline constexpr int chunk_block_warps = 4;
@@ -141,10 +183,14 @@ constexpr KernelShape pick_segment_shape(std::size_t load, std::size_t state) {
   return {load >= 8 ? 2 : 5, 16};
 }
 
-constexpr KernelShape pick_chunk_shape(std::size_t load, std::size_t state, bool updates) {
-  if (updates) return {1, state > 16 ? 5 : 6};
+/// What the by-chunk schedule reduces.
+enum class ChunkUse : unsigned char { bags, runs, updates };
+
+constexpr KernelShape pick_chunk_shape(std::size_t load, std::size_t state, ChunkUse use) {
+  if (use == ChunkUse::updates) return {2, state > 16 ? 5 : 6};
   if (state > 32) return {1, state > 48 ? 4 : 6};
-  return {load == 16 ? 1 : 2, state > 16 ? 7 : 8};
+  if (use == ChunkUse::bags) return {2, state > 16 ? 6 : 7};
+  return {2, state > 16 ? 7 : 8};
 }
 
 /// For sums with 16-byte loads where a lane has only four rows to load, so that only more warps

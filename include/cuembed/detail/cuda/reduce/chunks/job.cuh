@@ -2,7 +2,8 @@
 // features, so a block reads its job from shared memory and not from the kernel's arguments.
 #pragma once
 
-#include "cuembed/detail/cuda/reduce/item_streams.cuh"
+#include "cuembed/detail/cuda/reduce/chunks/bag_items.cuh"
+#include "cuembed/detail/cuda/reduce/chunks/run_items.cuh"
 #include "cuembed/detail/cuda/scratch/engines.hpp"
 
 namespace cuembed::detail::cuda {
@@ -28,8 +29,11 @@ struct alignas(16) ChunkJob {
   static constexpr int columns = N;
   /// Whether its grid may be serial, which only sinks that need whole rows ask for.
   static constexpr bool may_be_serial = is_update<Sink> || std::is_same_v<Sink, AddSquares>;
-  static constexpr KernelShape shape =
-      pick_chunk_shape(piece_bytes<Source, N>, sizeof(State), is_update<Sink>);
+  static constexpr bool reads_bags = std::is_same_v<Items, BagItems>;
+  static constexpr KernelShape shape = pick_chunk_shape(piece_bytes<Source, N>, sizeof(State),
+                                                        reads_bags        ? ChunkUse::bags
+                                                        : is_update<Sink> ? ChunkUse::updates
+                                                                          : ChunkUse::runs);
 
   Items items;
   Source source;
@@ -39,6 +43,8 @@ struct alignas(16) ChunkJob {
   std::uint32_t first_block = 0;
   /// The pass that only sums squares keeps one number for each entry here.
   Wide<Element>* squares = nullptr;
+  /// In an update of several parts, the step count that the second launch raises for this one.
+  std::int64_t* step_count = nullptr;
 
   /// Returns this block's job, once `ChunkJobs::fetch` has copied it to shared memory.
   __device__ static ChunkJob& own() {
@@ -53,7 +59,7 @@ struct ChunkJobs {
 
   Job only;
   /// A launch has either the `only` job, or `count` jobs in device memory. `block_ends` then has
-  /// the block after each job's last.
+  /// the block after each job's last, and `only` has the `carries.segments` of all the blocks.
   Job* parts = nullptr;
   const std::uint32_t* block_ends = nullptr;
   int count = 0;
@@ -85,6 +91,9 @@ struct ChunkJobs {
       // The first launch has already waited for the parts.
       const bool has_job = count > 0 ? fetch_part() : (copy(&only, &Job::own()), true);
       await_earlier_kernels();
+      if (updates && blockIdx.x < count && threadIdx.x == 0) {
+        if (std::int64_t* const step_count = parts[blockIdx.x].step_count) ++*step_count;
+      }
       return has_job;
     }
     await_earlier_kernels();
@@ -93,11 +102,17 @@ struct ChunkJobs {
     return true;
   }
 
+  /// The whole warp calls this. It gives `count` for a block after the last job's.
+  __device__ __forceinline__ std::uint32_t part_of(std::uint32_t block) const {
+    return first_where(count, [&](auto i) { return block_ends[i] > block; });
+  }
+
  private:
   __device__ __forceinline__ bool fetch_part() const {
-    const auto part = first_where(count, [&](auto i) { return block_ends[i] > blockIdx.x; });
-    if (part < count) copy(parts + part, &Job::own());
-    return part < count;
+    const std::uint32_t part = part_of(blockIdx.x);
+    if (part == count) return false;
+    copy(parts + part, &Job::own());
+    return blockIdx.x - Job::own().first_block < Job::own().grid.all_blocks();
   }
 
   __device__ __forceinline__ static void copy(const Job* from, Job* to) {

@@ -2,7 +2,7 @@
 // fast only if those reads start early.
 #pragma once
 
-#include "cuembed/detail/cuda/reduce/chunk_job.cuh"
+#include "cuembed/detail/cuda/reduce/chunks/job.cuh"
 
 namespace cuembed::detail::cuda {
 

@@ -6,7 +6,7 @@
 #include <cooperative_groups.h>
 
 #include "cuembed/detail/cuda/reduce/bad_bags.cuh"
-#include "cuembed/detail/cuda/reduce/updates.cuh"
+#include "cuembed/detail/cuda/reduce/chunks/updates.cuh"
 
 namespace cuembed::detail::cuda {
 
@@ -40,7 +40,7 @@ __device__ __forceinline__ State scan_groups(LaneGroups groups, State tail, bool
 
 /// Returns the complete result of `segment`, the first that ends in chunk `end`, by merging the
 /// carries of the chunks that it crosses. The whole warp calls this, and every group gets the
-/// result for its `piece`.
+/// result for its `piece`. `carries.segments` must be those of that piece's slice.
 template <class State>
 __device__ __forceinline__ State first_segment(const Carries<State>& carries, int end,
                                                std::uint32_t segment, LaneGroups groups,
@@ -99,13 +99,15 @@ struct JoinPlan {
 template <class Job>
 __device__ __forceinline__ void join_blocks(const Job& job, JoinPlan plan, std::uint32_t warp) {
   const SlicedGrid& grid = job.grid;
-  const Carries<typename Job::State> carries = job.carries;
+  Carries<typename Job::State> carries = job.carries;
   const std::uint32_t index = warp >> plan.warp_bits;
   const LaneColumns<Job::columns> own(grid, index);
   const LaneGroups groups{min(plan.lane_bits, grid.lane_bits)};
   const int first_lane = (warp & ((1 << plan.warp_bits) - 1)) * groups.lanes();
   const bool joins = index < grid.all_blocks() && first_lane < own.groups.lanes();
-  const std::uint32_t segment = joins ? carries.segments[own.block] : no_segment;
+  const std::uint32_t segment = joins ? carries.segments[index] : no_segment;
+  if (Job::reads_bags && !is_segment(segment)) return;
+  carries.segments += index - own.block;
   const int last_slice = grid.is_serial ? static_cast<int>(grid.slices()) - 1 : own.slice;
   for (int slice = own.slice; joins && slice <= last_slice; ++slice) {
     const int piece = (slice << grid.lane_bits) + first_lane + groups.member();
@@ -117,7 +119,7 @@ __device__ __forceinline__ void join_blocks(const Job& job, JoinPlan plan, std::
   }
 }
 
-/// The second launch of the by-chunk schedule.
+/// The second launch for runs, of which nearly every block has one to join.
 template <class Job>
 __global__ void __launch_bounds__(join_threads, blocks_that_fit(join_threads, 4))
     join_blocks_kernel(const __grid_constant__ ChunkJobs<Job> jobs, JoinPlan plan) {
@@ -127,6 +129,28 @@ __global__ void __launch_bounds__(join_threads, blocks_that_fit(join_threads, 4)
   join_blocks(job, plan, own_block * (blockDim.x / warp_lanes) + warp_id());
   const std::int64_t blocks = jobs.count > 0 ? job.grid.all_blocks() : gridDim.x;
   job.items.finish({std::int64_t{own_block} * blockDim.x + threadIdx.x, blocks * blockDim.x});
+}
+
+/// The second launch for bags. Few blocks of the first have a bag to join, and often none. So a
+/// lane looks at each, and only then does its warp find the job.
+template <class Job>
+__global__ void __launch_bounds__(join_threads, blocks_that_fit(join_threads, 4))
+    join_bags_kernel(const __grid_constant__ ChunkJobs<Job> jobs, JoinPlan plan,
+                     std::uint32_t blocks) {
+  // The first launch has already waited for the offsets.
+  if (jobs.count == 0) jobs.only.items.finish(grid_stride());
+  await_earlier_kernels();
+  const auto warp = static_cast<std::uint32_t>(grid_stride().first / warp_lanes);
+  const auto teams = static_cast<std::uint32_t>(grid_stride().step / warp_lanes) >> plan.warp_bits;
+  const std::uint32_t own = (warp >> plan.warp_bits) + lane_id() * teams;
+  unsigned left =
+      __ballot_sync(all_lanes, own < blocks && is_segment(jobs.only.carries.segments[own]));
+  for (; left != 0; left &= left - 1) {
+    const std::uint32_t block = from_lane(own, __ffs(left) - 1);
+    const Job& job = jobs.count == 0 ? jobs.only : jobs.parts[jobs.part_of(block)];
+    const std::uint32_t member = warp & ((1U << plan.warp_bits) - 1);
+    join_blocks(job, plan, ((block - job.first_block) << plan.warp_bits) + member);
+  }
 }
 
 /// The rest of a lone table's forward, in the cooperative launch that has walked the chunks. It is

@@ -1,0 +1,121 @@
+// The gather-reduce engine's leanest schedule for bags of one length. A thread reduces one load's
+// columns of one bag, and reads the bag's indices itself. Nothing is staged, so a row takes exactly
+// the lanes that it needs and a bag exactly its loads, and a small launch ends sooner.
+#pragma once
+
+#include <cstdlib>
+
+#include "cuembed/detail/cuda/reduce/staging.cuh"
+
+namespace cuembed::detail::cuda {
+
+/// One thread's walk over its bag. `Index` is unsigned, and as wide as the indices.
+template <int N, class Index, class T, class Reducer>
+struct ThreadWalker {
+  const Index* next;
+  /// This thread's columns of row 0, and the bytes from row to row.
+  const char* columns;
+  std::int32_t pitch;
+  Index rows;
+  /// `rows` if no row is the padding.
+  Index padding;
+  typename Reducer::template State<N> state{};
+  Index largest = 0;
+
+  static constexpr int in_flight = N * sizeof(T) == 16 ? 4 : 8;
+
+  /// Each count of entries has straight code of its own, so that all its loads are in flight
+  /// together.
+  template <int batch>
+  __device__ __forceinline__ void walk(int count) {
+#pragma unroll 1
+    while (count >= batch) {
+      add<batch>();
+      count -= batch;
+      if (batch < in_flight || count == 0) return;
+    }
+    if constexpr (batch > 1) walk<batch - 1>(count);
+  }
+
+ private:
+  __device__ const void* address_of(std::uint64_t row) const {
+    return columns + static_cast<std::int64_t>(row * pitch);
+  }
+
+  /// From C++, the compiler makes four instructions of this one.
+  __device__ const void* address_of(std::uint32_t row) const {
+    const void* address = nullptr;
+    asm("mad.wide.s32 %0, %1, %2, %3;" : "=l"(address) : "r"(row), "r"(pitch), "l"(columns));
+    return address;
+  }
+
+  template <int count>
+  __device__ __forceinline__ void add() {
+    vec<T, N> loaded[count];
+    typename Reducer::Tag tags[count];
+    CUEMBED_UNROLL
+    for (int i = 0; i < count; ++i) {
+      const Index row = __ldg(next + i);
+      const bool is_present = row < rows && row != padding;
+      const void* const address = address_of(row);
+      loaded[i] = load_input<N>(static_cast<const T*>(is_present ? address : zero_slice()));
+      // A sum needs no tag to leave the zeros out.
+      tags[i] = is_present || std::is_same_v<Reducer, Sum<Wide<T>>> ? 1 : Reducer::absent();
+      largest = larger(largest, row);
+    }
+    CUEMBED_UNROLL
+    for (int i = 0; i < count; ++i) state.template add<PortableMath>(loaded[i], tags[i]);
+    next += count;
+  }
+};
+
+template <int N, class Index, class T, class Reducer, class Sink>
+__global__ void __launch_bounds__(most_bag_threads,
+                                  blocks_that_fit(most_bag_threads,
+                                                  N * sizeof(T) == 16 || sizeof(Index) == 8 ? 3
+                                                                                            : 4))
+    by_thread_kernel(const Lookups lookups, const Reporter report, const Matrix<const T> table,
+                     const FastPathSink<T, Sink> sink, const ThreadPlan plan, Overlap overlap) {
+  using Walker = ThreadWalker<N, Index, T, Reducer>;
+  if (!overlap.begin()) return;
+  const std::uint32_t slice = plan.slice_blocks.divide(blockIdx.x);
+  const std::uint32_t thread =
+      (blockIdx.x - slice * plan.slice_blocks.value()) * blockDim.x + threadIdx.x;
+  const std::uint32_t bag = plan.lanes.divide(thread);
+  const int column = ((slice - bag) * plan.lanes.value() + thread) * N;
+  if (bag >= lookups.batch || column >= static_cast<int>(table.width)) return;
+
+  const auto first = static_cast<std::int32_t>(bag * lookups.hotness);
+  Walker walker{static_cast<const Index*>(lookups.indices.data) + first,
+                reinterpret_cast<const char*>(table.data + column),
+                static_cast<std::int32_t>(table.stride * sizeof(T)), static_cast<Index>(plan.rows),
+                static_cast<Index>(plan.padding)};
+  walker.template walk<Walker::in_flight>(lookups.hotness);
+  sink.use([&](const auto& to) { to.template write<PortableMath>(bag, column, walker.state); });
+  if (walker.largest < walker.rows || column != 0) return;
+#pragma unroll 1
+  for (std::int32_t position = first; position < first + lookups.hotness; ++position) {
+    const std::int64_t index = lookups.indices[position];
+    if (lookups.is_bad(index)) return report(lookups.index_fault(index, position));
+  }
+}
+
+/// The kernel keeps the rows' pitch, and its threads' numbers, in 32 bits.
+template <class T>
+bool suits_threads(const Lookups& lookups, Matrix<const T> table) {
+  return std::abs(table.stride) <= INT32_MAX / std::int64_t{sizeof(T)} &&
+         lookups.batch * table.width < INT32_MAX - most_bag_threads;
+}
+
+template <int N, class Reducer, class T, class Sink>
+void launch_by_thread(CudaContext& context, const Lookups& lookups, Matrix<const T> table,
+                      const Sink& sink) {
+  const ThreadPlan plan(context.tuning.by_thread, lookups, table.width / N, N * sizeof(T));
+  const auto kernel = lookups.indices.is_64_bit
+                          ? by_thread_kernel<N, std::uint64_t, T, Reducer, Sink>
+                          : by_thread_kernel<N, std::uint32_t, T, Reducer, Sink>;
+  launch(context, kernel, {context.overlap.blocks_for(plan.blocks), plan.threads}, lookups,
+         context.report, table, FastPathSink<T, Sink>(sink), plan, context.overlap);
+}
+
+}  // namespace cuembed::detail::cuda

@@ -1,0 +1,111 @@
+// The runs of a transpose as a stream of items. See item_streams.cuh.
+#pragma once
+
+#include "cuembed/detail/cuda/copy/clear.cuh"
+#include "cuembed/detail/cuda/reduce/chunks/item_streams.cuh"
+#include "cuembed/detail/engine/transposed.hpp"
+
+namespace cuembed::detail::cuda {
+
+/// The sorted entries of a transpose: an item for each, naming its bag's row of the gradient.
+struct RunItems {
+  struct Cursor {
+    std::uint32_t next;
+    std::uint32_t last;
+    bool names_rows;  // one slice is enough to write a compressed gradient's rows
+
+    __device__ bool is_done() const { return next >= last; }
+    __device__ static bool may_have_begun() { return true; }
+  };
+
+  RunSegments segments;
+  Reporter report;
+
+  __device__ std::uint32_t size() const { return segments.entries(); }
+  /// A chunk gives each lane group whole quads.
+  __device__ Cursor seek(Chunk chunk, LaneGroups groups, int slice) const {
+    const std::uint32_t all = size();
+    const std::uint32_t unit = groups.count() * quad_items;
+    const std::uint32_t length = (chunk.start(1, all - min(all, 1U)) + unit) & -unit;
+    const auto first = static_cast<std::uint32_t>(
+        smaller<std::uint64_t>(std::uint64_t{length} * chunk.number, all));
+    return {first, first + min(length, all - first), slice == 0};
+  }
+
+  template <class Weight>
+  __device__ __forceinline__ LaneItems<Weight> read(Cursor& cursor) const {
+    const TransposedView& transposed = segments.transposed;
+    LaneItems<Weight> items;
+    items.count = static_cast<int>(min(cursor.last - cursor.next, std::uint32_t{round_items}));
+    const LanePositions entries =
+        consecutive_positions(segments.table.first_entry + cursor.next, items.count);
+    cursor.next += items.count;
+    const auto bags =
+        gather_typed<std::uint32_t, std::uint32_t, Use::once>(transposed.bags, entries);
+    vec<std::uint32_t, lane_items> rows{};
+    if (!segments.compressed || cursor.names_rows) {
+      rows = gather_typed<std::uint32_t, std::uint32_t, Use::once>(transposed.rows, entries);
+    }
+    RunWord words[lane_items] = {};
+    CUEMBED_UNROLL
+    for (int j = 0; j < lane_items; ++j) {
+      if (entries[j] >= 0) words[j] = *in_global(transposed.words + entries[j] / 32);
+    }
+
+    items.weight = gather_weights<Weight>(transposed.weights, entries);
+    if (transposed.factor != nullptr) {
+      const auto factor = static_cast<Weight>(*in_global(transposed.factor));
+      CUEMBED_UNROLL
+      for (int j = 0; j < lane_items; ++j) items.weight[j] *= factor;
+    }
+    items.position = transposed.positions != nullptr
+                         ? gather_typed<std::int32_t, std::int32_t>(transposed.positions, entries)
+                         : entries;
+    CUEMBED_UNROLL
+    for (int j = 0; j < lane_items; ++j) {
+      items.id[j] = entries[j] >= 0 ? std::int64_t{bags[j]} : -1;
+      if (!words[j].ends_run(entries[j] & 31)) continue;
+      const std::uint32_t row = rows[j] - segments.table.first_row;
+      const std::uint32_t slot = words[j].run_of(entries[j] & 31) - segments.table.first_run;
+      items.ends[j] = segments.compressed ? claim_slot(slot, row, cursor.names_rows) : row;
+      if (segments.numbers_by_entry) items.ends[j] = entries[j];
+    }
+    if (transposed.totals != nullptr) divide_by_totals(items, cast<std::int32_t>(items.id));
+    return items;
+  }
+
+  /// Completes a compressed gradient: its count, its mark and its unused rows.
+  __device__ void finish(GridStride grid) const {
+    if (!segments.compressed) return;
+    if (grid.first == 0) report(segments.summarize());
+    const OutMatrix& values = segments.grad.values;
+    const std::int64_t used = segments.distinct_rows();
+    for (std::int64_t slot = used + grid.first; slot < values.rows; slot += grid.step) {
+      segments.grad.rows.set(slot, -1);
+    }
+    if (used < values.rows) zero_rows_from(values, used, grid);
+  }
+
+ private:
+  __device__ std::uint32_t claim_slot(std::uint32_t slot, std::uint32_t row,
+                                      bool names_rows) const {
+    // Past the gradient's capacity no segment ends, so those entries pile up in a last carry that
+    // nothing reads.
+    if (slot >= segments.grad.values.rows) return no_segment;
+    if (names_rows) segments.grad.rows.set(slot, row);
+    return slot;
+  }
+
+  template <class Weight>
+  __device__ __forceinline__ void divide_by_totals(LaneItems<Weight>& items,
+                                                   const LanePositions& bags) const {
+    const auto totals = gather_typed<Weight, double>(segments.transposed.totals, bags);
+    CUEMBED_UNROLL
+    for (int j = 0; j < lane_items; ++j) {
+      if (totals[j] == 0) items.id[j] = -1;
+      items.weight[j] /= totals[j];
+    }
+  }
+};
+
+}  // namespace cuembed::detail::cuda
