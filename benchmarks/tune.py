@@ -131,7 +131,7 @@ def main() -> None:
     torch.manual_seed(0)
     make = partial(make_workload, device=torch.device("cuda"))
     trials = [trial for case in TUNING for trial in table_trials(make(case))]
-    trials.append(set_trial([make(case) for case in TUNING_SET.tables]))
+    trials += set_trials([make(case) for case in TUNING_SET.tables])
     for name in list(knobs):
         concerned = [trial for trial in trials if name.split(".")[0] in trial.groups]
         if concerned and name.startswith(args.only):

@@ -40,6 +40,13 @@ def pytest_addoption(parser):
         help="plan for that GPU's multiprocessors and shared memory, with no clusters",
     )
     parser.addoption(
+        "--tune",
+        action="append",
+        default=[],
+        metavar="KNOB=NUMBER",
+        help="change the GPU's tuning, so that small inputs take the schedules of large ones",
+    )
+    parser.addoption(
         "--drawn-cases",
         type=int,
         default=2500,
@@ -52,6 +59,11 @@ def pytest_configure(config):
     # Through the environment, it also reaches the processes that tests start.
     if name := config.getoption("--imitate-gpu"):
         os.environ["CUEMBED_IMITATE_GPU"] = name
+    if changes := dict(change.split("=") for change in config.getoption("--tune")):
+        knobs = cuembed._core.tuning_for(90)
+        if unknown := changes.keys() - knobs.keys():
+            raise pytest.UsageError(f"--tune: there is no knob {', '.join(unknown)}")
+        cuembed._core.use_tuning(knobs | {name: int(n) for name, n in changes.items()})
     config.addinivalue_line("markers", "gpu: needs a CUDA device")
     config.addinivalue_line("markers", "drawn(percent): takes this part of --drawn-cases")
 

@@ -207,8 +207,7 @@ inline SlicedGrid plan_chunks(const ChunkWork& work, std::int64_t items, RowShap
   const std::int64_t slices = grid.slices();
   const std::int64_t loads = ceil_div<std::int64_t>(items * slices, grid.groups());
   const std::int64_t columns = row.width / row.pieces();
-  const KernelShape shape = pick_chunk_shape(columns * row.element_bytes,
-                                             columns * std::max(row.element_bytes, 4), work.use);
+  const KernelShape shape = pick_chunk_shape(columns * std::max(row.element_bytes, 4), work.use);
   const bool is_bound = work.multiprocessors == any_multiprocessors;
   const std::int64_t wave = std::int64_t{is_bound ? max_multiprocessors : work.multiprocessors} *
                             shape.resident_blocks * chunk_block_warps;

@@ -3,6 +3,9 @@
 //
 // Each lane locates one row. A group of lanes then reduces the rows of all its members, a few at a
 // time.
+//
+// On an H100, with rows of 2 KB, two other ways to the weights' gradient were no faster: taking the
+// entries in the order of their rows, and taking the products inside backward's pass over the runs.
 #pragma once
 
 #include "cuembed/detail/cuda/reduce/plan.hpp"
@@ -56,8 +59,7 @@ __device__ __forceinline__ void add_products(const Job& job,
 
 /// Only the first `group_rows` lanes of a group locate a row. Wide rows use few, so that there are
 /// enough warps to fill the GPU. Without the bound on blocks, the compiler would save registers by
-/// loading one row at a time. Taking the entries in the order of their rows lost 8% on an H100,
-/// since the L2 cache then serves the output gradient for each entry.
+/// loading one row at a time.
 template <int N, class Job>
 __global__ void __launch_bounds__(row_reduce_threads, blocks_that_fit(row_reduce_threads, 6))
     reduce_rows_kernel(const Job job, const Lookups lookups, const Reporter report,

@@ -176,7 +176,7 @@ struct KernelShape {
   int resident_blocks;
 };
 
-/// These two choose by the bytes of a lane's load and of its reducer state. Each shape is the
+/// These two choose by the bytes of a lane's reducer state and of its load. Each shape is the
 /// largest that hardly spills: a few spilled registers cost narrow rows a third of their speed.
 constexpr KernelShape pick_segment_shape(std::size_t load, std::size_t state) {
   if (state > 32) return {1, state > 48 ? 12 : 16};
@@ -186,7 +186,7 @@ constexpr KernelShape pick_segment_shape(std::size_t load, std::size_t state) {
 /// What the by-chunk schedule reduces.
 enum class ChunkUse : unsigned char { bags, runs, updates };
 
-constexpr KernelShape pick_chunk_shape(std::size_t load, std::size_t state, ChunkUse use) {
+constexpr KernelShape pick_chunk_shape(std::size_t state, ChunkUse use) {
   if (use == ChunkUse::updates) return {2, state > 16 ? 5 : 6};
   if (state > 32) return {1, state > 48 ? 4 : 6};
   if (use == ChunkUse::bags) return {2, state > 16 ? 6 : 7};

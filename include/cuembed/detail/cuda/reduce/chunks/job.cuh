@@ -30,10 +30,10 @@ struct alignas(16) ChunkJob {
   /// Whether its grid may be serial, which only sinks that need whole rows ask for.
   static constexpr bool may_be_serial = is_update<Sink> || std::is_same_v<Sink, AddSquares>;
   static constexpr bool reads_bags = std::is_same_v<Items, BagItems>;
-  static constexpr KernelShape shape = pick_chunk_shape(piece_bytes<Source, N>, sizeof(State),
-                                                        reads_bags        ? ChunkUse::bags
-                                                        : is_update<Sink> ? ChunkUse::updates
-                                                                          : ChunkUse::runs);
+  static constexpr KernelShape shape =
+      pick_chunk_shape(sizeof(State), reads_bags        ? ChunkUse::bags
+                                      : is_update<Sink> ? ChunkUse::updates
+                                                        : ChunkUse::runs);
 
   Items items;
   Source source;
