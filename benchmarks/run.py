@@ -8,6 +8,7 @@ import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 from fnmatch import fnmatch
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -15,7 +16,7 @@ from support import measure, report, targets
 from support.cases import SETS, Case, SetCase
 from support.pointer_api import PointerApi, load_library
 from support.python_apis import Ours, PyTorch
-from support.reference import exact_forward, exact_step
+from support.reference import check_values, exact_forward, exact_step
 from support.timing import GpuTimer, Timer
 from support.training import measure_training
 from support.workload import make_workload
@@ -39,10 +40,12 @@ def parse_arguments() -> argparse.Namespace:
     args = parser.parse_args()
     if args.set != "cpu" and not has_gpu:
         parser.error(f"'{args.set}' needs a GPU that PyTorch can use; try 'cpu'")
-    if args.set in ("cpu", "train", "shapes") and (args.cuembed or args.pointer_api):
-        parser.error("the pointer-style API runs only the suite and the sweep")
+    if args.set in ("cpu", "train", "shapes", "offsets") and (args.cuembed or args.pointer_api):
+        parser.error("the pointer-style API runs only the suite, the sweep and the drawn cases")
     if args.forward_only and (args.set == "train" or args.cuembed or args.pointer_api):
         parser.error("--forward-only compares a single table's forward with PyTorch's alone")
+    if args.set == "drawn" and not args.cuembed:
+        parser.error("no times are recorded for the drawn cases, so they need --cuembed")
     if min(args.threads, args.repeats) < 1:
         parser.error("--threads and --repeats must be positive")
     for path in (args.cuembed, args.pointer_api):
@@ -98,6 +101,16 @@ def run_forward(case: Case, result: report.Result, args: argparse.Namespace, tim
             result.add("torch", measure.measure_forward(PyTorch(work), exact, timer))
 
 
+def run_offsets(case: Case, result: report.Result, timer: Timer) -> None:
+    """The same even bags, as fixed ones and through a set of one table with offsets."""
+    work = make_workload(case, torch.device("cuda"))
+    exact, tables = exact_forward(work), cuembed.TableSet([work.table], mode="sum")
+    with_offsets = partial(tables.forward, work.indices, work.offsets)
+    check_values("the output", with_offsets(), exact, is_peer=False)
+    result.add("fixed", measure.measure_forward(Ours(work), exact, timer))
+    result.add("ours", {"forward": timer.time(with_offsets)})
+
+
 def run_lookups(
     case: Case,
     result: report.Result,
@@ -120,7 +133,7 @@ def run_lookups(
             result.add(name, measure.measure_stages(api, exact, timer, name == "cuembed"))
     if not args.no_torch:
         with recording_failure(result, "torch"):
-            with_step = args.set not in ("sweep", "shapes")
+            with_step = args.set not in ("sweep", "shapes", "drawn")
             result.add("torch", measure.measure_pytorch(work, exact, timer, with_step))
     if args.set == "suite":
         peers = [result.figures.get(f"{peer}_forward") for peer in ("cuembed", "torch")]
@@ -136,6 +149,8 @@ def run_case(
     with recording_failure(result, "the workload"):
         if args.set == "train":
             run_training(case, result, timer)
+        elif args.set == "offsets":
+            run_offsets(case.tables[0], result, timer)
         elif args.forward_only:
             run_forward(case.tables[0], result, args, timer)
         else:

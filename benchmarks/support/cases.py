@@ -1,6 +1,7 @@
 """The shapes that are measured."""
 
 import itertools
+import random
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -105,7 +106,7 @@ EAGER_SETS = [
     SetCase("many-tables", float16, 2_048, MANY_TABLES),
     SetCase("ranking-1000", float16, 1_024, RANKING),
 ]
-TRAIN = [*SUITE, *(case for case in EAGER_SETS if case.name in ("dlrm", "many-tables"))]
+TRAIN = [*SUITE, *EAGER_SETS]
 # Unpooled: each of a table's bags is one row of the result.
 SEQUENCES = SetCase("sequences", float32, 104_857, ((1_677_721, 128, 1),) * 10)
 # Their steps cost the GPU next to nothing, and so show the host's time.
@@ -149,6 +150,23 @@ SHAPES = [
     replace(PLAIN, name="bfloat16", dtype=bfloat16),
 ]
 
+EVEN_BAGS = [case for case in SUITE[:7] if case.name != "uniform"]
+
+
+def drawn_cases(count: int, seed: int) -> list[Case]:
+    """Shapes of more than 100,000 lookups, of the even widths that cuEmbed takes too."""
+    rng, cases = random.Random(seed), []
+    while len(cases) < count:
+        rows, lookups = int(10 ** rng.uniform(1.5, 7)), 10 ** rng.uniform(5.01, 6.9)
+        width, hotness = 2 * int(2 ** rng.uniform(0, 9)), int(100 ** rng.random())
+        if rows * width > 1e9 or lookups * width > 3e8 or rows < 20 * hotness:
+            continue
+        dtype, alpha = rng.choice((float16, float32)), rng.choice((0.0, 1.05, 1.15))
+        name = f"r{rows}-w{width}-{dtype.itemsize}B-h{hotness}-a{alpha}"
+        cases.append(Case(name, rows, width, dtype, int(lookups / hotness), hotness, alpha, int32))
+    return cases
+
+
 # What tune.py measures. None is a shape of the suite or the sweep.
 TUNING = [
     Case("tuning", 2 * M, width, dtype, batch, hotness, alpha, int32)
@@ -162,4 +180,12 @@ TUNING_SET = SetCase(
     "tuning", float16, 4_000, tuple((200_000, 16 << t % 4, (1, 3, 30)[t % 3]) for t in range(48))
 )
 
-SETS = {"suite": SUITE, "sweep": SWEEP, "shapes": SHAPES, "train": TRAIN, "cpu": CPU_SUITE}
+SETS = {
+    "suite": SUITE,
+    "sweep": SWEEP,
+    "shapes": SHAPES,
+    "drawn": drawn_cases(40, seed=0),
+    "offsets": EVEN_BAGS,
+    "train": TRAIN,
+    "cpu": CPU_SUITE,
+}

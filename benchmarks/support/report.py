@@ -16,6 +16,7 @@ RATIOS = {
     "vs_jax_grad": ("jax_grad", "ours"),
     "pointer_vs_cuembed": ("cuembed", "pointer"),
     "over_floor": ("ours", "floor"),
+    "over_fixed": ("ours", "fixed"),
 }
 LEGEND = (
     "Times in microseconds. vs: how many times faster. pointer: through the pointer-style API.\n"
@@ -35,7 +36,7 @@ SPEEDUPS += ["forward_vs_fastest"]
 SPEEDUPS += [f"{stage}_vs_fbgemm" for stage in ("forward", *UPDATES)]
 SPEEDUPS += ["sgd_step_vs_jax", "looped_step_vs_jax", "sgd_step_vs_jax_grad"]
 SPEEDUPS += [f"{stage}_vs_torch" for stage in (*AUTOGRAD_STEPS, "sgd_step")]
-FLOORS = ["forward_over_floor", "step_over_floor"]
+FLOORS = ["forward_over_fixed", "forward_over_floor", "step_over_floor"]
 QUALITIES = [
     "ours_error_over_rounding",
     "ours_same_bits",
@@ -66,7 +67,7 @@ def recorded(library: str, case: str) -> Figures:
     """Empty for a case that the library does not run."""
     with (Path(__file__).parents[1] / "baselines" / f"{library}-h100.csv").open(newline="") as file:
         row = {row.pop("case"): row for row in csv.DictReader(file)}.get(case, {})
-    return {stage: float(time) for stage, time in row.items()}
+    return {stage: float(time) for stage, time in row.items() if time}
 
 
 def counts_in_mean(name: str, result: Result) -> bool:

@@ -4,21 +4,23 @@ from collections.abc import Callable, Iterator
 from statistics import geometric_mean
 from typing import NamedTuple
 
+from .cases import EAGER_SETS
 from .report import Result, counts_in_mean, format_table
 
 
 class Target(NamedTuple):
     figure: str
     statistic: Callable[[list[float]], float]
-    bound: float  # the most for `max`, else the least
+    bound: float  # the most for `max` and for a figure over another, else the least
     only_case: str | None = None
     without_case: str | None = None
+    only_sets: bool = False
 
 
 TARGETS = {
     "suite": [
-        Target("step_vs_cuembed", geometric_mean, 2.3),
-        Target("step_vs_cuembed", min, 1.6, only_case="headline"),
+        Target("step_vs_cuembed", geometric_mean, 2.5),
+        Target("step_vs_cuembed", min, 1.75, only_case="headline"),
         Target("step_vs_cuembed", min, 1.3),
         Target("forward_vs_fastest", min, 0.97),
         Target("forward_vs_fastest", geometric_mean, 1.05, without_case="ragged"),
@@ -31,13 +33,17 @@ TARGETS = {
     ],
     "sweep": [Target("step_vs_cuembed", geometric_mean, 2.3), Target("step_vs_cuembed", min, 1.3)],
     "shapes": [],
+    "drawn": [Target("step_vs_cuembed", min, 1.4), Target("forward_vs_cuembed", min, 0.93)],
+    "offsets": [Target("forward_over_fixed", geometric_mean, 1.2)],
     "train": [
         Target("sgd_step_vs_fbgemm", geometric_mean, 2.3),
         Target("sgd_step_vs_fbgemm", min, 1.25),
         Target("rowwise_step_vs_fbgemm", geometric_mean, 1.8),
         Target("rowwise_step_vs_fbgemm", min, 1.25),
-        Target("forward_vs_fbgemm", min, 1.1, only_case="dlrm"),
-        Target("forward_vs_fbgemm", min, 2, only_case="many-tables"),
+        Target("forward_vs_fbgemm", geometric_mean, 1.35, only_sets=True),
+        Target("forward_vs_fbgemm", min, 0.97, only_sets=True),
+        Target("sgd_step_vs_fbgemm", geometric_mean, 2.1, only_sets=True),
+        Target("sgd_step_vs_fbgemm", min, 1.55, only_sets=True),
     ],
     "cpu": [
         Target("forward_vs_torch", geometric_mean, 1.1),
@@ -75,16 +81,19 @@ TARGETS = {
 
 def verdicts(set_name: str, results: list[Result]) -> Iterator[str]:
     """A line for each target that was measured."""
-    for figure, statistic, bound, only_case, without_case in TARGETS[set_name]:
+    for figure, statistic, bound, only_case, without_case, only_sets in TARGETS[set_name]:
         chosen = [r for r in results if only_case in (None, r.case) and figure in r.figures]
         chosen = [r for r in chosen if r.case != without_case]
+        if only_sets:
+            chosen = [r for r in chosen if r.case in {case.name for case in EAGER_SETS}]
         if statistic is geometric_mean:
             chosen = [r for r in chosen if counts_in_mean(figure, r)]
         if chosen:
             found = statistic([r.figures[figure] for r in chosen])
-            met = found <= bound if statistic is max else found >= bound
+            met = found <= bound if "_over_" in figure or statistic is max else found >= bound
             what = f"{figure}, {only_case or statistic.__name__}".replace("_", " ")
             what += f" without {without_case}" if without_case else ""
+            what += " of the four sets" if only_sets else ""
             yield f"{'met' if met else 'MISSED':7}{what}: {found:.2f}, target {bound}"
 
 

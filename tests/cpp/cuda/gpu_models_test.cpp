@@ -38,7 +38,7 @@ TEST(Imitation, NeverAsksForMoreThanTheDeviceHas) {
 
 TEST(ChunkPlans, FillWholeWavesOfTheGpuAtHand) {
   const RowShape row{64, 4};
-  const int resident = pick_chunk_shape(16, 16, false).resident_blocks;
+  const int resident = pick_chunk_shape(16, ChunkUse::runs).resident_blocks;
   for (const int multiprocessors : {16, 58, 108, 132, 188}) {
     const Tuning tuning = tuning_with(multiprocessors);
     EXPECT_EQ(plan_run_chunks(tuning, 100'000, 0, row).blocks, multiprocessors * resident);

@@ -7,6 +7,8 @@
 
 namespace cuembed::detail::cuda {
 
+inline constexpr int most_sort_passes = 32 / sort_digit_bits;
+
 /// The pairs of one feature or one table, among those of all in the order of the tables.
 struct alignas(16) PairRange {
   std::uint32_t first_pair;
@@ -66,8 +68,10 @@ TableSortScratch take_table_sort_scratch(Memory& memory, const Tables& tables, s
                            nullptr,
                            memory.template take<BlockSummary>(phase_max_blocks),
                            Passes(bit_width(tables.max_rows)).count};
-  scratch.histograms = words(std::int64_t{scratch.tables.count} * scratch.passes * sort_digits);
-  scratch.tile_counts = words(scratch.tables.most_tiles * scratch.passes * sort_digits);
+  // A lone table's scratch may be sized without its count of rows.
+  const std::int64_t counts = (tables.is_set() ? scratch.passes : most_sort_passes) * sort_digits;
+  scratch.histograms = words(scratch.tables.count * counts);
+  scratch.tile_counts = words(scratch.tables.most_tiles * counts);
   return scratch;
 }
 

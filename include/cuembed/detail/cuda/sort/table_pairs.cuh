@@ -158,11 +158,11 @@ __device__ __forceinline__ SpanOf<std::int32_t> find_own_bags(const Lookups& own
 template <class Sort>
 __global__ void __launch_bounds__(table_sort_threads, blocks_that_fit(table_sort_threads, 4))
     write_pairs_kernel(const __grid_constant__ Sort sort, int lay_out_blocks) {
-  constexpr int most_passes = 32 / sort_digit_bits;
-  __shared__ std::uint32_t counts[most_passes * sort_digits];
+  __shared__ std::uint32_t counts[most_sort_passes * sort_digits];
   const TableSortScratch& scratch = sort.scratch;
   std::int32_t& faulty = sort.runs.transposed.summary->faulty;
-  for (int i = threadIdx.x; i < most_passes * sort_digits; i += table_sort_threads) counts[i] = 0;
+  for (int i = threadIdx.x; i < most_sort_passes * sort_digits; i += table_sort_threads)
+    counts[i] = 0;
   await_earlier_kernels();
   for (int i = 1 + threadIdx.x; blockIdx.x == gridDim.x - 1 && i < lay_out_blocks;
        i += blockDim.x) {
