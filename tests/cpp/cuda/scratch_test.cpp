@@ -2,6 +2,7 @@
 // `Backend`, which hands out exactly that much, poisoned and between guard bytes.
 #include <algorithm>
 
+#include "cuembed/table_set.hpp"
 #include "support/backend.hpp"
 #include "support/reference.hpp"
 
@@ -114,6 +115,23 @@ TEST(ScratchSizes, RefuseImpossibleShapes) {
   EXPECT_THROW(forward_scratch_bytes(Matrix<float>{nullptr, 6, 0}, bags, Mode::sum),
                std::invalid_argument);
   EXPECT_THROW(backward_scratch_bytes(Matrix<float>{nullptr, 2, 4}, -1), std::invalid_argument);
+}
+
+// JAX sizes its buffers before any device has a description of the set.
+TEST(ScratchBytes, OfASetDoNotDependOnItsDescription) {
+  alignas(16) static const float rows[64] = {};
+  const Matrix<const float> table{rows, 8, 8};
+  for (const std::size_t count : {1, 3}) {
+    const std::vector<Feature> features(count, {0, Mode::mean});
+    std::vector<char> storage(table_set_bytes(1, count));
+    const TableSet<const float> described(Cpu{}, std::vector{table}, features,
+                                          {storage.data(), storage.size()});
+    const detail::Tables bare({table}, features);
+    for (const Bags& bags : each_layout(300'000, 2)) {
+      EXPECT_EQ(forward_scratch_bytes(bare, bags), forward_scratch_bytes(described, bags));
+      EXPECT_EQ(transpose_scratch_bytes(bare, bags), transpose_scratch_bytes(described, bags));
+    }
+  }
 }
 
 CUEMBED_TEST_SUITE(Scratch, Where::gpu);

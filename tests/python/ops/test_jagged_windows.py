@@ -121,7 +121,11 @@ def test_compiled_and_exported_ids_keep_a_large_pad(pytorch, tmp_path, dtype, pa
             return ct.jagged_to_dense(ids, offsets, 2, pad=pad, **WINDOWS[3])
 
     inputs = pytorch.put([1, 2, 3, 4], dtype), pytorch.put([0, 3, 4])
-    torch.export.save(torch.export.export(Newest(), inputs), tmp_path / "program.pt2")
-    exported = torch.export.load(tmp_path / "program.pt2").module()
+    program = torch.export.export(Newest(), inputs)
+    # PyTorch 2.11 cannot save any program with a uint64 input.
+    if dtype != "uint64":
+        torch.export.save(program, tmp_path / "program.pt2")
+        program = torch.export.load(tmp_path / "program.pt2")
+    exported = program.module()
     for call in (Newest(), torch.compile(Newest(), backend="aot_eager", fullgraph=True), exported):
         assert call(*inputs).tolist() == [[2, 3], [pad, 4]]

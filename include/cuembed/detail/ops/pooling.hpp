@@ -43,15 +43,17 @@ template <class Source, class Ctx, class Reducer, class Sink>
 void pool_features(Ctx& context, const Tables& tables, const FormatGroup& group,
                    const Pooling& pooling, Mode mode, Reducer reducer, const Sink& sink) {
   if constexpr (Ctx::on_gpu) {
-    if (pooling.lookups.has_one_pooled_feature()) {
+    if (tables.has_one_pooled_feature()) {
       TableInfo table = tables.tables[tables.features[0].table];
       for (const auto& cache : tables.caches) {
         if (cache->on_device == table.cache) table.matrix = cache->view.combined;
       }
       const RaggedLookups bags{TableLookups::with_table(pooling.lookups.all, table, 0)};
-      return gather_reduce(context, bags,
-                           Source{InMatrix(table.matrix).as<typename Source::Stored>()}, reducer,
-                           sink);
+      const Source source{InMatrix(table.matrix).as<typename Source::Stored>()};
+      // The sort that may follow is sized to use the same scratch.
+      const std::size_t lasting = context.mark();
+      gather_reduce(context, bags, source, reducer, sink);
+      return context.rewind(lasting);
     }
   }
   PartsShape shape = feature_parts(tables, group, pooling.lookups.items());

@@ -52,9 +52,6 @@ struct TableLookups {
     return bags;
   }
 
-  /// Whether the host can plan a set's pooling as it does a lone table's.
-  bool has_one_pooled_feature() const { return tables.feature_count == 1 && !is_concat; }
-
   /// The bags of a set's feature, which must be in bag order. Under concat each index is a bag.
   CUEMBED_HD Lookups of(int feature) const {
     const std::int32_t first_bag = feature * batch;

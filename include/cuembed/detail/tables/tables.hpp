@@ -185,6 +185,8 @@ struct Tables {
   bool is_set() const { return fingerprint != 0; }
   int table_count() const { return static_cast<int>(tables.size()); }
   int feature_count() const { return static_cast<int>(features.size()); }
+  /// Whether the host can plan a set's pooling as it does a lone table's.
+  bool has_one_pooled_feature() const { return feature_count() == 1 && mode() != Mode::concat; }
   /// The mode that decides what a batch may hold, and what its transpose keeps.
   Mode mode() const { return is_set() && modes.has(Mode::max) ? Mode::max : features[0].mode; }
 

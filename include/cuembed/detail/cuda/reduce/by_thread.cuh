@@ -92,6 +92,7 @@ __global__ void __launch_bounds__(most_bag_threads,
                 static_cast<Index>(plan.padding)};
   walker.template walk<Walker::in_flight>(lookups.hotness);
   sink.use([&](const auto& to) { to.template write<PortableMath>(bag, column, walker.state); });
+  // The walk only notes that some index lay outside the table. It may have been the padding.
   if (walker.largest < walker.rows || column != 0) return;
 #pragma unroll 1
   for (std::int32_t position = first; position < first + lookups.hotness; ++position) {

@@ -41,6 +41,7 @@ void launch_parts(CudaContext& context, const Parts& parts, const PartsShape& sh
       upload(context, blocks, scratch.planned_blocks);
     }
   }
+  // The blocks after the planners check the offsets.
   const int plan_threads =
       std::clamp(round_up(shape.count + warp_lanes, warp_lanes), 256, most_plan_threads);
   std::int64_t planners = ceil_div(shape.count, warp_lanes);

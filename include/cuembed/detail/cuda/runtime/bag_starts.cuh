@@ -1,3 +1,4 @@
+// The starts of bags, for kernels that read many of them.
 #pragma once
 
 #include "cuembed/detail/cuda/runtime/warp.cuh"

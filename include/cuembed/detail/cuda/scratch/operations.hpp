@@ -64,7 +64,7 @@ inline void count_pooling(Arena& arena, const Tables& tables, const TableLookups
   }
   for (const FormatGroup& group : tables.formats) {
     const PartsShape shape = feature_parts(tables, group, lookups.items());
-    if (lookups.has_one_pooled_feature()) {
+    if (tables.has_one_pooled_feature()) {
       // Such a feature always goes by chunk, even if its bags are fixed.
       Lookups bags = lookups.all;
       bags.layout = Layout::csr;

@@ -60,7 +60,8 @@ struct PartsPlan {
     return std::min(slice_bytes / (columns * shape.element_bytes), warp_lanes);
   }
   std::int64_t most_blocks(int columns) const {
-    return blocks + shape.count + shape.total_width / (columns * slice_lanes(columns));
+    return blocks + shape.count +
+           shape.total_width / (std::int64_t{columns} * slice_lanes(columns));
   }
 };
 

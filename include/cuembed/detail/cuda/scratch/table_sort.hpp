@@ -69,7 +69,8 @@ TableSortScratch take_table_sort_scratch(Memory& memory, const Tables& tables, s
                            memory.template take<BlockSummary>(phase_max_blocks),
                            Passes(bit_width(tables.max_rows)).count};
   // A lone table's scratch may be sized without its count of rows.
-  const std::int64_t counts = (tables.is_set() ? scratch.passes : most_sort_passes) * sort_digits;
+  const std::int64_t counts =
+      std::int64_t{sort_digits} * (tables.is_set() ? scratch.passes : most_sort_passes);
   scratch.histograms = words(scratch.tables.count * counts);
   scratch.tile_counts = words(scratch.tables.most_tiles * counts);
   return scratch;

@@ -50,6 +50,7 @@ __global__ void __launch_bounds__(table_sort_threads, blocks_that_fit(table_sort
   const Passes passes = sort.passes_for(info.matrix.rows);
   const bool is_alone = has_work && own.tiles() <= 1;
   has_work = has_work && (is_alone ? pass == 0 : pass < passes.count);
+  // One block always waits, so that whatever follows this launch follows the one before it too.
   if (has_work || blockIdx.x == 0) await_earlier_kernels();
   if (!has_work) return;
 
@@ -63,6 +64,7 @@ __global__ void __launch_bounds__(table_sort_threads, blocks_that_fit(table_sort
   }
   std::uint32_t in_table = !is_alone && has_digit ? sort.histogram(table, pass)[threadIdx.x] : 0;
 
+  // The passes after a lone tile's first read what the one before left in shared memory.
   const int first_pass = pass;
   const auto source_of = [&](const std::uint32_t* stored, const std::uint32_t* sorted,
                              unsigned past) {

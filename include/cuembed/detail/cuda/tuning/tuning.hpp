@@ -159,6 +159,7 @@ struct Tuning {
   int one_launch_items;
 };
 
+/// The threads of the by-thread schedule's larger blocks.
 inline constexpr int most_bag_threads = 512;
 inline constexpr int segment_block_warps = 2;
 inline constexpr int segment_threads = segment_block_warps * warp_lanes;

@@ -73,6 +73,7 @@ struct BagItems {
 
     const Cut from = from_lane(own, 0);
     const Cut to = from_lane(own, half_lanes);
+    // Only bad offsets reach this limit.
     const auto limited = [&](std::uint32_t count) {
       return static_cast<int>(min(max(static_cast<int>(count), 0) + 0U, length + 2 * reach + 4));
     };
