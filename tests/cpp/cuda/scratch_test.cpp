@@ -118,7 +118,7 @@ TEST(ScratchSizes, RefuseImpossibleShapes) {
 }
 
 // JAX sizes its buffers before any device has a description of the set.
-TEST(ScratchBytes, OfASetDoNotDependOnItsDescription) {
+TEST(ScratchSizes, OfASetDoNotDependOnItsDescription) {
   alignas(16) static const float rows[64] = {};
   const Matrix<const float> table{rows, 8, 8};
   for (const std::size_t count : {1, 3}) {
