@@ -1,8 +1,8 @@
 #include <algorithm>
 
-#include "cuembed/detail/cuda/tuning/tuning_table.hpp"
 #include "support/backend.hpp"
 #include "support/reference.hpp"
+#include "support/tuning.hpp"
 
 namespace cuembed::test {
 namespace {
@@ -107,14 +107,10 @@ TEST_P(Transpose, NeverRereadsItsInput) {
 CUEMBED_TEST_SUITE(SmallSort, Where::gpu);
 
 void expect_small_sort(const Backend& backend, int keys, int block_items) {
-  struct Restore {
-    std::vector<detail::cuda::Tuning> before = detail::cuda::tuning_table();
-    ~Restore() { detail::cuda::tuning_table().swap(before); }
-  } restore;
-  for (detail::cuda::Tuning& tuning : detail::cuda::tuning_table()) {
+  const ChangedTuning small([&](auto& tuning) {
     tuning.sort.one_cluster = 4096;
     tuning.sort.grid_block_items = block_items;
-  }
+  });
   for (const auto layout : {Bags::Layout::csr, Bags::Layout::coo}) {
     const Batch batch = randomly_weighted(random_batch(layout, keys / 4, 4, 100000));
     expect_reference(backend, backend.transpose(batch, 100000, Mode::mean), batch);

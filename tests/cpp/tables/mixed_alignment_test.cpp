@@ -1,21 +1,11 @@
 // On the GPU, a large batch splits a set's launches by alignment and pads its output's columns.
-#include "cuembed/detail/cuda/tuning/tuning_table.hpp"
 #include "support/device_set.hpp"
+#include "support/tuning.hpp"
 
 namespace cuembed::test {
 namespace {
 
 CUEMBED_TEST_SUITE(MixedAlignment, Where::gpu);
-
-/// While this lives, splitting and padding count as free, so that a small batch does both.
-struct FreeAlignment {
-  FreeAlignment() {
-    for (auto& tuning : detail::cuda::tuning_table()) tuning.alignment = {0, 0};
-  }
-  ~FreeAlignment() { detail::cuda::tuning_table() = before; }
-
-  std::vector<detail::cuda::Tuning> before = detail::cuda::tuning_table();
-};
 
 struct MixedBatch {
   /// The odd table comes first, so that it shifts the columns of all the others.
@@ -35,7 +25,8 @@ struct MixedBatch {
 };
 
 TEST_P(MixedAlignment, ForwardBackwardAndStepMatchTheReferenceWithinTheirScratch) {
-  const FreeAlignment free;
+  // Splitting and padding count as free, so that a small batch does both.
+  const ChangedTuning free([](auto& tuning) { tuning.alignment = {0, 0}; });
   for (const DType dtype : {DType::float16, DType::float32}) {
     const auto [model, batch, grad_output] = MixedBatch(dtype);
     const DeviceSet set(backend, model);

@@ -1,4 +1,5 @@
 #include "support/device_set.hpp"
+#include "support/tuning.hpp"
 
 namespace cuembed::test {
 namespace {
@@ -153,6 +154,24 @@ TEST(SetPadding, EachTableHasItsOwn) {
   EXPECT_EQ(pooled[1], 100);
   bags.padding_idx = 1;
   EXPECT_THROW(forward(Cpu{}, set, bags, out), std::invalid_argument);
+}
+
+TEST_P(Sets, SortedTableByTableMatchTheReferenceWithinTheirScratch) {
+  const ChangedTuning by_table([](auto& tuning) { tuning.table_sort = {1, 1, 0, 100}; });
+  Model model;
+  for (const std::int64_t rows : {700, 3, 300, 9}) {
+    model.tables.push_back(whole_numbers(rows, 4, {DType::float32}, rows));
+  }
+  // The third table's entries fit in one tile, and the first's take several.
+  model.features = {{0, Mode::sum}, {2, Mode::sum}, {0, Mode::max}, {1, Mode::sum}, {0, Mode::sum}};
+  const DeviceSet set(backend, model);
+  const Dense grad_output = whole_numbers(500, model.output_width(), {DType::float32});
+  for (const Layout layout : {Layout::fixed, Layout::csr}) {
+    const Batch batch = random_batch(model, layout, 500, 7);
+    const OwnedTransposed owned = set.forward_and_transpose(batch);
+    expect_gradients(set, model, grad_output, owned,
+                     reference::backward(grad_output, model, batch));
+  }
 }
 
 }  // namespace
