@@ -12,9 +12,7 @@ namespace cuembed::detail::pointer_api {
 /// A caller's sorted entries, as an item stream (cuda/reduce/chunks/item_streams.cuh). An entry
 /// whose row is outside `grad` is skipped.
 struct SortedItems {
-  struct Cursor {
-    bool names_rows;  // only the first column slice writes `slot_indices`
-  };
+  using Cursor = cuda::EntryCursor;
 
   InIntegers indices;
   InIntegers bags;
@@ -26,15 +24,16 @@ struct SortedItems {
   bool clears;
 
   __device__ std::uint32_t size() const { return nnz; }
-  __device__ Cursor seek(std::uint32_t /*first*/, int slice) const {
-    return {slice == 0 && slots && slot_indices};
+  __device__ Cursor seek(cuda::Chunk chunk, cuda::LaneGroups groups, int slice) const {
+    return Cursor::of(chunk, size(), groups, slice == 0 && slots && slot_indices);
   }
 
   template <class Weight>
-  __device__ __forceinline__ cuda::LaneItems<Weight> read(Cursor& cursor, std::uint32_t first,
-                                                          int count) const {
+  __device__ __forceinline__ cuda::LaneItems<Weight> read(Cursor& cursor) const {
     cuda::LaneItems<Weight> items;
-    items.position = cuda::consecutive_positions(first, count);
+    items.count = cursor.count();
+    items.position = cuda::consecutive_positions(cursor.next, items.count);
+    cursor.next += items.count;
     cuda::LanePositions following;
     CUEMBED_UNROLL
     for (int j = 0; j < cuda::lane_items; ++j) {

@@ -35,7 +35,7 @@ void write_bag_ids(InIntegers offsets, int batch, int hotness, OutIntegers out,
   if (batch == 0 || !out) return;
   launch(cuda::CudaContext(stream, {}, {{}, operation}), bag_ids_kernel<Finder>,
          {ceil_div<std::int64_t>(lookups.expected_nnz, threads * cuda::span_length), threads},
-         lookups, Finder(lookups), out);
+         lookups, Finder(lookups.hotness), out);
 }
 
 }  // namespace cuembed::detail::pointer_api

@@ -4,6 +4,7 @@
 // of its group of blocks. So a block finds where its keys go by reading at most 16 block histograms
 // and 16 group histograms. It sorts its first tile while it waits for those, and then scatters its
 // range tile by tile. A range of one tile is counted as it is sorted; a longer one is read twice.
+// Ranking one tile while writing another gained nothing on an H100.
 #pragma once
 
 #include "cuembed/detail/cuda/sort/tile.cuh"

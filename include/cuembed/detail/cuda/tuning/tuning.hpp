@@ -15,7 +15,7 @@ inline constexpr int warp_lanes = 32;
 inline constexpr int line_bytes = 128;
 inline constexpr int sector_bytes = 32;
 
-/// The by-segment schedule.
+/// The by-segment schedule. On an H100 it gained nothing from cache hints on the rows' loads.
 struct SegmentTuning {
   /// The most bytes of a row that one warp takes; a wider row is cut into column slices.
   int slice_bytes;
@@ -52,7 +52,8 @@ struct ThreadTuning {
   int large_block_threads;
 };
 
-/// The by-chunk schedule.
+/// The by-chunk schedule. On an H100, backward gained nothing from chunks that are balanced by
+/// cost, from prefetching the gradient, or from slices of 128 or 512 bytes.
 struct ChunkTuning {
   int slice_bytes;
   /// The most waves of warps; a wave is what the GPU holds at once.

@@ -30,7 +30,7 @@ inline std::vector<Tuning>& tuning_table() {
         t.by_thread.threads = 120000;
         t.by_thread.unsplit_bag = 32;
         t.by_thread.staged_short_bag = 4;
-        t.by_thread.long_bag = 64;
+        t.by_thread.long_bag = 16;
         t.by_thread.short_bag = 7;
         t.by_thread.large_block_threads = 500000;
         t.ragged.slice_bytes = 256;

@@ -39,6 +39,30 @@ struct Chunk {
   }
 };
 
+/// A cursor over sorted entries, each of which is one item.
+struct EntryCursor {
+  std::uint32_t next;
+  std::uint32_t last;
+  bool names_rows;  // one slice is enough to write a compressed gradient's rows
+
+  /// A chunk of `all` entries gives each lane group whole quads.
+  __device__ static EntryCursor of(Chunk chunk, std::uint32_t all, LaneGroups groups,
+                                   bool names_rows) {
+    const std::uint32_t unit = groups.count() * quad_items;
+    const std::uint32_t length = (chunk.start(1, all - min(all, 1U)) + unit) & -unit;
+    const auto first = static_cast<std::uint32_t>(
+        smaller<std::uint64_t>(std::uint64_t{length} * chunk.number, all));
+    return {first, first + min(length, all - first), names_rows};
+  }
+
+  __device__ bool is_done() const { return next >= last; }
+  __device__ static bool may_have_begun() { return true; }
+  /// The entries of the next round.
+  __device__ int count() const {
+    return static_cast<int>(min(last - next, std::uint32_t{round_items}));
+  }
+};
+
 using LanePositions = vec<std::int32_t, lane_items>;
 
 template <class Weight>

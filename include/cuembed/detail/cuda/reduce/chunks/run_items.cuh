@@ -12,34 +12,21 @@ namespace cuembed::detail::cuda {
 /// Hot rows get no pass of their own. On an H100, summing the 128 longest runs of a skewed batch
 /// out of the L1 cache took 110 us, and spared this walk only 70 of its 320.
 struct RunItems {
-  struct Cursor {
-    std::uint32_t next;
-    std::uint32_t last;
-    bool names_rows;  // one slice is enough to write a compressed gradient's rows
-
-    __device__ bool is_done() const { return next >= last; }
-    __device__ static bool may_have_begun() { return true; }
-  };
+  using Cursor = EntryCursor;
 
   RunSegments segments;
   Reporter report;
 
   __device__ std::uint32_t size() const { return segments.entries(); }
-  /// A chunk gives each lane group whole quads.
   __device__ Cursor seek(Chunk chunk, LaneGroups groups, int slice) const {
-    const std::uint32_t all = size();
-    const std::uint32_t unit = groups.count() * quad_items;
-    const std::uint32_t length = (chunk.start(1, all - min(all, 1U)) + unit) & -unit;
-    const auto first = static_cast<std::uint32_t>(
-        smaller<std::uint64_t>(std::uint64_t{length} * chunk.number, all));
-    return {first, first + min(length, all - first), slice == 0};
+    return Cursor::of(chunk, size(), groups, slice == 0);
   }
 
   template <class Weight>
   __device__ __forceinline__ LaneItems<Weight> read(Cursor& cursor) const {
     const TransposedView& transposed = segments.transposed;
     LaneItems<Weight> items;
-    items.count = static_cast<int>(min(cursor.last - cursor.next, std::uint32_t{round_items}));
+    items.count = cursor.count();
     const LanePositions entries =
         consecutive_positions(segments.table.first_entry + cursor.next, items.count);
     cursor.next += items.count;

@@ -1,5 +1,6 @@
 // How the by-chunk schedule applies an optimizer. An update reads the rows that it writes, so it is
-// fast only if those reads start early.
+// fast only if those reads start early. Write-through stores gained nothing on an H100, nor did
+// `red.add` for SGD.
 #pragma once
 
 #include "cuembed/detail/cuda/reduce/chunks/job.cuh"
