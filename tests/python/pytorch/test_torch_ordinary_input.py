@@ -54,7 +54,7 @@ def test_a_collection_honours_its_submodules_settings(pytorch, setting, is_fused
 @pytest.mark.parametrize("offsets", [[1, 1, 2, 3, 4], [0, 3, 2, 3, 4], [0, 1, 2, 3, 3]])
 def test_it_then_still_checks_the_offsets(offsets):
     ours = collection("cpu")
-    ours.embedding_bags["tags"].padding_idx = 0
+    ours.embedding_bags["tags"].sparse = True
     batch = ct.KeyedBags(["user", "seen", "bought", "tag"], torch.arange(4), torch.tensor(offsets))
     with pytest.raises(ValueError, match="from 0 to the 4 indices without falling"):
         ours(batch)
