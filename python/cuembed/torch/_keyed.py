@@ -126,9 +126,7 @@ class KeyedBags:
 
     def record_stream(self, stream: Any) -> None:
         """Keeps the memory from being reused until `stream` has finished its queued work."""
-        for tensor in (self._values, self._offsets, self._weights):
-            if tensor is not None and tensor.is_cuda:
-                tensor.record_stream(stream)
+        record_stream((self._values, self._offsets, self._weights), stream)
 
     def __repr__(self) -> str:
         return f"KeyedBags({self._keys}, {self._values!r}, {self._offsets!r}, {self._weights!r})"
@@ -150,6 +148,12 @@ class KeyedBags:
         if not (batch := self.stride()):
             return [0] * len(self._keys)
         return [end - start for start, end in pairwise(self._offsets[::batch].tolist())]
+
+
+def record_stream(tensors: Iterable[Tensor | None], stream: Any) -> None:
+    for tensor in tensors:
+        if tensor is not None and tensor.is_cuda:
+            tensor.record_stream(stream)
 
 
 def _offsets_from(lengths: Tensor, keys: int) -> Tensor:
@@ -217,8 +221,7 @@ class KeyedEmbeddings:
         return KeyedEmbeddings(self._keys, self._widths, moved)
 
     def record_stream(self, stream: Any) -> None:
-        if self._values.is_cuda:
-            self._values.record_stream(stream)
+        record_stream([self._values], stream)
 
     @staticmethod
     def regroup(keyed_tensors: Sequence[Any], groups: Sequence[Sequence[str]]) -> list[Tensor]:

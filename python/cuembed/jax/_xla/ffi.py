@@ -48,7 +48,7 @@ def call(
     """Returns the `results`, then the new values of the `updated` arrays, which XLA aliases.
 
     The operands are the leaves of `operands`. The call waits for `after`, but does not read it.
-        A bad entry fails the program only if the call is not `is_training`, and nothing is donated.
+    A bad entry fails the program only if the call is not `is_training`, and nothing is donated.
     """
     watch_programs()
     numbers = problem.numbers()

@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 
 from .. import _private
 from .._tables.cached import CachedWeight
+from .distributed_checkpoint import is_fused_group
 from .optimizer import FusedOptimizer
 from .saved_state import Group
 
@@ -231,7 +232,7 @@ def _parted(joined: Mapping[str, Any], optimizers: Sequence[Optimizer]) -> list[
     for number, optimizer in enumerate(optimizers):
         groups = list(islice(remaining, len(optimizer.param_groups)))
         is_fused = isinstance(optimizer, FusedOptimizer)
-        if not is_fused and any({"seed", "stochastic_rounding"} <= set(own) for own in groups):
+        if not is_fused and any(map(is_fused_group, groups)):
             raise ValueError(
                 f"load_state_dict: the state for {type(optimizer).__name__} is that of a fused "
                 "optimizer; combine the optimizers in the order in which they were saved"

@@ -72,17 +72,17 @@ def _is_ours(given: Mapping[str, Any]) -> bool:
         isinstance(groups, list)
         and "state" in given
         and all(isinstance(group, Mapping) and "params" in group for group in groups)
-        and any(map(_is_fused, groups))
+        and any(map(is_fused_group, groups))
     )
 
 
-def _is_fused(group: Mapping[str, Any]) -> bool:
+def is_fused_group(group: Mapping[str, Any]) -> bool:
     return {"seed", "stochastic_rounding"} <= group.keys()
 
 
 def _add_dense_state(given: Mapping[str, Any], prefix: str, stored: Mapping[str, Any]) -> None:
     """`get_state_dict` makes state only if there is none, but a `Combined` has its tables'."""
-    groups = [group for group in given["param_groups"] if not _is_fused(group)]
+    groups = [group for group in given["param_groups"] if not is_fused_group(group)]
     lacking = {key for group in groups for key in group["params"]} - set(given["state"])
     for key, description in stored.items():
         parameter, _, name = key.removeprefix(prefix).rpartition(".")

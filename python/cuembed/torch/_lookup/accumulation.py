@@ -37,9 +37,10 @@ def shrunk(lookups: Sequence[Gradients]) -> Gradients | None:
     transposed, first = _merged(lookups), lookups[0].grad_output
     rows = _core.most_rows(FRAMEWORKS, transposed.t._bound)
     keys = transposed.num_keys()
-    row_bytes = first.shape[-1] * wide_type(first.dtype).itemsize + _ENTRY_BYTES * keys
-    if transposed.table_set and not transposed.table_set.is_pooled:
-        row_bytes += (keys - 1) * (row_bytes - _ENTRY_BYTES * keys)
+    # A pooled output has the keys side by side, and an unpooled one has a row for each.
+    is_unpooled = transposed.table_set and not transposed.table_set.is_pooled
+    width = first.shape[-1] * (keys if is_unpooled else 1)
+    row_bytes = width * wide_type(first.dtype).itemsize + _ENTRY_BYTES * keys
     # A bad batch keeps its transpose, whose mark stops the update.
     if rows is None or 2 * rows * row_bytes > held:
         return None

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from .._jagged import jagged_to_dense
+from .._keyed import record_stream
 from .._private import GetAttrKey, register_pytree_node
 
 
@@ -106,9 +107,7 @@ class JaggedEmbeddings:
 
     def record_stream(self, stream: Any) -> None:
         """Keeps the memory from being reused until `stream` has finished its queued work."""
-        for tensor in _flatten(self)[0]:
-            if tensor is not None and tensor.is_cuda:
-                tensor.record_stream(stream)
+        record_stream(_flatten(self)[0], stream)
 
     def __repr__(self) -> str:
         return f"JaggedEmbeddings({self._values!r}, {self.offsets()!r}, {self._weights!r})"
