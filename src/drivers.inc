@@ -26,7 +26,8 @@ template SortedGrads sort_stored_grads(Context<ThisDevice>&, const Tables&, cons
 template void run_reset_state(const ThisDevice&, const std::vector<StateArray>&, const StateLayout&,
                               float*);
 
-template std::shared_ptr<Cache> run_make_cache(const ThisDevice&, InMatrix, std::int64_t, Buffer);
+template std::shared_ptr<Cache> run_make_cache(const ThisDevice&, const Table&, std::int64_t,
+                                               Buffer);
 template void run_flush(const ThisDevice&, const Cache&);
 template void run_invalidate(const ThisDevice&, const Cache&);
 template void run_carry_state(const ThisDevice&, Cache&, StateShape, float*, Buffer);

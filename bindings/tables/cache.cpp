@@ -5,6 +5,7 @@
 #include "cuembed/detail/cpu/runtime/process.hpp"
 #include "ops/batch.hpp"
 #include "ops/operations.hpp"
+#include "tables/table.hpp"
 
 namespace cuembed::python {
 namespace {
@@ -36,15 +37,16 @@ gpu::Pinned pin(const Call& call, const detail::Region& memory, bool is_read_onl
 std::unique_ptr<BoundCache> make_cache(nb::handle frameworks, nb::handle table_object,
                                        nb::handle cache_rows, nb::handle example,
                                        nb::handle stream) {
-  const Argument given{table_object, "host_table"};
+  const Argument given = primary_array({table_object, "host_table"});
   Call on_host("CachedTable", frameworks, {given}, nb::none());
   on_host.require(!on_host.device().on_gpu(), "host_table is on device ", on_host.device().text(),
                   ", expected the CPU; a table on the GPU needs no cache");
-  Array table = read_table(on_host, table_object, given.name);
+  ImportedTable table = import_table(on_host, {table_object, given.name});
   const auto rows = read_integer(on_host, {cache_rows, "cache_rows"});
   if (!rows) on_host.fail(PyExc_TypeError, "cache_rows is None, expected an integer");
   Call call("CachedTable", frameworks, {{example, "the cache"}}, stream);
-  return std::make_unique<BoundCache>(call, std::move(table), on_host.framework_of(given), *rows);
+  return std::make_unique<BoundCache>(call, std::move(table.array), table.description,
+                                      on_host.framework_of(given), *rows);
 }
 
 void call_prefetch(nb::handle frameworks, BoundCache& cache, const nb::tuple& bags_tuple,
@@ -117,22 +119,23 @@ nb::tuple call_stats(nb::handle frameworks, BoundCache& cache, nb::handle stream
 
 }  // namespace
 
-BoundCache::BoundCache(Call& call, Array table, const Framework& framework, std::int64_t cache_rows)
+BoundCache::BoundCache(Call& call, Array table, detail::Table rows, const Framework& framework,
+                       std::int64_t cache_rows)
     : table_(std::move(table)),
       matrix_(table_.matrix()),
+      memory_(detail::region_of_table("host_table", rows)),
       framework_(framework),
       device_(call.device()),
       process_(process_id()) {
   PersistentArrays::refuse_under_capture(call);
-  storage_ = call.allocate_bytes(cached_table_bytes(matrix_, cache_rows));
+  storage_ = call.allocate_bytes(detail::cache_bytes(rows, cache_rows));
   call.require(table_.is_aligned() || !device_.on_gpu(),
                "host_table is not aligned to the size of its elements, so a GPU cannot read it; "
                "pass a copy of it, or device=\"cpu\"");
   pinned_ = pin(call, memory(), table_.is_read_only());
-  OutMatrix reached = matrix_;
-  reached.data = pinned_.on_device(matrix_.data);
+  rows.matrix.data = pinned_.on_device(matrix_.data);
   call.run(no_scratch, [&](const auto& device) {
-    cache_ = detail::run_make_cache(device, reached, cache_rows, storage_.bytes());
+    cache_ = detail::run_make_cache(device, rows, cache_rows, storage_.bytes());
   });
   persistent_ = PersistentArrays(call, "the cache", nb::make_tuple(storage_.object()));
   is_shared_ = remember_cache(*this);

@@ -26,8 +26,9 @@ struct CarriedState {
 
 class BoundCache {
  public:
-  /// `call` must be on the cache's device.
-  BoundCache(Call& call, Array table, const Framework& framework, std::int64_t cache_rows);
+  /// `call` must be on the cache's device. `rows` describes the memory of `table`.
+  BoundCache(Call& call, Array table, detail::Table rows, const Framework& framework,
+             std::int64_t cache_rows);
   ~BoundCache() { forget_cache(*this); }
   BoundCache(const BoundCache&) = delete;
   BoundCache& operator=(const BoundCache&) = delete;
@@ -50,7 +51,7 @@ class BoundCache {
   };
 
   const Array& table() const { return table_; }
-  detail::Region memory() const { return detail::region("host_table", matrix_); }
+  detail::Region memory() const { return memory_; }
   /// Counts the writes to the table, as a tensor's version does.
   std::int64_t version() const { return version_; }
   /// The array that gives a call on the cache its device.
@@ -88,7 +89,9 @@ class BoundCache {
   void write_back(bool empties);
 
   Array table_;
+  /// `table_` as it was when it was imported. For a quantized table, that is bytes.
   OutMatrix matrix_;
+  detail::Region memory_;
   Framework framework_;
   DeviceId device_;
   gpu::Pinned pinned_;

@@ -33,7 +33,9 @@ struct Request {
   /// Takes a buffer for each table, by `Frame::operand` or `Frame::updated`.
   detail::Tables take_tables(Operand (Frame::*take)()) const {
     std::vector<detail::Table> all;
-    while (all.size() < problem.table_count()) all.emplace_back((frame.*take)().matrix());
+    for (std::size_t i = 0; i < problem.table_count(); ++i) {
+      all.push_back(problem.table(i, (frame.*take)()));
+    }
     return described(problem.tables(all));
   }
 

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "cuembed/table_set.hpp"
+#include "xla/frame.hpp"
 
 namespace cuembed::python::xla {
 
@@ -67,6 +68,14 @@ class Problem {
     return detail::round_up<std::size_t>(table_set_bytes(shapes_.size(), features_.size()), 256);
   }
 
+  /// Table number `i`, with its rows in this buffer.
+  detail::Table table(std::size_t i, const Operand& buffer) const {
+    detail::Table made = shapes_[i];
+    if (!made.format.is_quantized) return buffer.matrix();
+    made.matrix.data = buffer.data();
+    return made;
+  }
+
   /// The tables whose rows are these matrices.
   detail::Tables tables(const std::vector<detail::Table>& all) const {
     detail::Tables made = features_.empty() ? detail::Tables(all[0], mode_)
@@ -83,8 +92,14 @@ class Problem {
   /// It is aligned as XLA's buffers are, since a plan depends on that.
   alignas(16) static constexpr std::int64_t never_read = 0;
 
+  /// `type` is a `DType` or, counting down from -1, a `Quantization`.
   void add_table(std::int64_t type, std::int64_t rows, std::int64_t width) {
-    shapes_.emplace_back(InMatrix(&never_read, static_cast<DType>(type), rows, width, width));
+    if (type >= 0) {
+      shapes_.emplace_back(InMatrix(&never_read, static_cast<DType>(type), rows, width, width));
+    } else {
+      shapes_.emplace_back(QuantizedMatrix{reinterpret_cast<const std::uint8_t*>(&never_read),
+                                           static_cast<Quantization>(-1 - type), rows, width});
+    }
   }
 
   std::int64_t nnz_;

@@ -25,33 +25,42 @@ namespace cuembed {
 
 /// The storage of a `CachedTable`: its rows, and 12 bytes for each. Reads only sizes and types.
 inline std::size_t cached_table_bytes(InMatrix table, std::int64_t cache_rows) {
-  detail::Arena arena;
-  detail::lay_out_cache(arena, table, cache_rows);
-  return arena.bytes_needed();
+  return detail::cache_bytes(table, cache_rows);
+}
+
+inline std::size_t cached_table_bytes(const QuantizedMatrix& table, std::int64_t cache_rows) {
+  return detail::cache_bytes(table, cache_rows);
 }
 
 /// A handle: its copies, and the sets that it is in, share one cache. T is const for a table that
-/// is only read.
+/// is only read, and `Quantized` for a `QuantizedMatrix`, which has only `forward`.
 template <class T>
 class CachedTable {
  public:
+  using Rows = std::conditional_t<std::is_same_v<T, Quantized>, QuantizedMatrix, Matrix<T>>;
+
   /// For a `Cuda`, `table` is pinned memory. `storage` has `cached_table_bytes` on `device`. Both
   /// must outlive the cache, which starts empty. `cache_rows` is rounded up by less than 32, and
   /// with the table's rows stays below 2^32 - 33.
   template <class Device>
-  CachedTable(const Device& device, Matrix<T> table, std::int64_t cache_rows, Buffer storage)
+  CachedTable(const Device& device, Rows table, std::int64_t cache_rows, Buffer storage)
       : table_(table), cache_(detail::run_make_cache(device, table, cache_rows, storage)) {}
 
-  Matrix<T> table() const { return table_; }
+  Rows table() const { return table_; }
   /// The rows that the cache can hold.
   std::int64_t slots() const { return cache_->view.slot_count(); }
   /// For the library's own use.
   const std::shared_ptr<detail::Cache>& cache() const { return cache_; }
 
  private:
-  Matrix<T> table_;
+  Rows table_;
   std::shared_ptr<detail::Cache> cache_;
 };
+
+template <class Device, class T>
+CachedTable(const Device&, Matrix<T>, std::int64_t, Buffer) -> CachedTable<T>;
+template <class Device>
+CachedTable(const Device&, QuantizedMatrix, std::int64_t, Buffer) -> CachedTable<Quantized>;
 
 /// Fetches the rows of a coming batch, on a few multiprocessors, so that it can run beside other
 /// work. It evicts no row of the last forward, nor one that was prefetched since the forward

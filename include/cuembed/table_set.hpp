@@ -39,6 +39,9 @@ struct AnyTable : detail::Table {
 template <>
 struct AnyTable<Quantized> : detail::Table {
   AnyTable(const QuantizedMatrix& table) : Table(table) {}
+  // As a template, this needs cached_table.hpp only where it is used.
+  template <class T, class = std::enable_if_t<std::is_same_v<T, Quantized>>>
+  AnyTable(const CachedTable<T>& table) : Table(table) {}
 };
 
 /// A table of any kind and type. It must not be const, since an optimizer may update the set.
@@ -46,7 +49,8 @@ template <>
 struct AnyTable<void> : detail::Table {
   template <class Given, class = std::enable_if_t<std::is_convertible_v<Given, detail::Table>>>
   AnyTable(const Given& table) : Table(table) {
-    static_assert(detail::TraitsOf<Given>::is_writable || std::is_same_v<Given, QuantizedMatrix>,
+    static_assert(detail::TraitsOf<Given>::is_writable ||
+                      std::is_same_v<typename detail::TraitsOf<Given>::Stored, Quantized>,
                   "use a TableSet<const void> for tables that are only read");
   }
 };
@@ -106,7 +110,7 @@ TableSet(const Device&, const std::vector<Matrix<T>>&, const std::vector<Feature
 namespace detail {
 
 template <class T>
-CallTraits<T, false, true, !std::is_same_v<T, Quantized>> traits_for(const TableSet<T>&);
+CallTraits<T, false, true, true> traits_for(const TableSet<T>&);
 
 template <class Set>
 using IfSet = std::enable_if_t<std::is_base_of_v<Tables, Set>>;

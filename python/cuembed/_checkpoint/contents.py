@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 import numpy as np
 
 from .._frameworks.host import FLOAT_TYPES
-from .._tables.cached import CachedTable
+from .._tables.cached import behind_cache
 from .._tables.quantized import QuantizedTable
 from .._types import Array
 from .arrays import BlockArray, block_array
@@ -18,10 +18,11 @@ STATE_PREFIX = "__optimizer__."
 class Contents:
     def __init__(self, subject: Subject) -> None:
         self.subject = subject
-        self.tables = {name: _table(name, table) for name, table in subject.tables.items()}
+        given = {name: behind_cache(table) for name, table in subject.tables.items()}
+        self.tables = {name: _table(name, table) for name, table in given.items()}
         self.packings = {
             name: f"{table.format}, width {table.shape[1]}"
-            for name, table in subject.tables.items()
+            for name, table in given.items()
             if isinstance(table, QuantizedTable)
         }
         if not self.tables:
@@ -89,7 +90,7 @@ class Contents:
 
 
 def _rows_of(table: Array) -> BlockArray:
-    return block_array(table.host_table if isinstance(table, CachedTable) else table)
+    return block_array(behind_cache(table))
 
 
 def _table(name: object, table: Array) -> BlockArray:

@@ -18,6 +18,7 @@ from .._runtime.interrupts import run_to_the_end
 from .._table_set import TableSet
 from .._tables.base import bound_or_itself
 from .._tables.cached import CachedTable, like_table
+from .._tables.quantized import QuantizedTable
 from .._types import Array, ArrayLike, PerTable, Stream, SupportsDLPack
 from .rules import Rule, StateArray, checked_seed, number
 
@@ -68,7 +69,8 @@ class Optimizer:
         host_states = []
         views: dict[str, Array] = {}
         for name, own in self._tables.items():
-            if isinstance(own, CachedTable):
+            # The bindings refuse a quantized table, which must not get state before that.
+            if isinstance(own, CachedTable) and not isinstance(own.host_table, QuantizedTable):
                 size, offsets = _core.state_layout(*rule, own.shape)
                 # Pages of zeros take no memory until they are written.
                 host_states.append(np.zeros(size, np.float32))

@@ -15,6 +15,7 @@ from .._arguments import stream_handle
 from .._frameworks import FRAMEWORKS, load_adapter
 from .._types import Array, ArrayLike, Stream, SupportsDLPack
 from .base import WrappedTable
+from .quantized import QuantizedTable
 
 _STATS = ("hits", "misses", "bypasses", "prefetches", "evictions", "write_backs")
 
@@ -32,6 +33,7 @@ class CachedTable(WrappedTable):
     Args:
         host_table: `[num_rows, width]` on the CPU. For a GPU it is pinned where it lies, so it
             must fit in RAM. It is never copied, except with a warning if a GPU could not read it.
+            Or a `QuantizedTable` on the CPU, which can then only be looked up.
         cache_rows: How many rows to keep on `device`. It is rounded up by less than 32.
         device: `"cuda"` or `"cuda:N"`, which need PyTorch or CuPy to allocate with; or `"cpu"`, for
             a cache in RAM before a memory-mapped table.
@@ -42,7 +44,7 @@ class CachedTable(WrappedTable):
 
     def __init__(
         self,
-        host_table: SupportsDLPack,
+        host_table: SupportsDLPack | QuantizedTable,
         cache_rows: SupportsIndex,
         device: object = "cuda",
         *,
@@ -50,8 +52,9 @@ class CachedTable(WrappedTable):
     ) -> None:
         example, self._device = _array_on(device, host_table)
         self._table: Array = host_table if self._device == "cpu" else _aligned(host_table)
+        rows = self._table._bound if isinstance(self._table, QuantizedTable) else self._table
         self._bound: _core.Cache = _core.cache(
-            FRAMEWORKS, self._table, cache_rows, example, stream_handle(stream)
+            FRAMEWORKS, rows, cache_rows, example, stream_handle(stream)
         )
         weakref.finalize(self, _close, self._bound, os.getpid())
 
@@ -66,6 +69,9 @@ class CachedTable(WrappedTable):
 
     @property
     def dtype(self) -> Any:
+        """A quantized table counts as float32."""
+        if isinstance(self._table, QuantizedTable):
+            return like_table(self._table, np.empty(0, np.float32)).dtype
         return self._table.dtype
 
     @property
@@ -130,7 +136,13 @@ class CachedTable(WrappedTable):
 def like_table(host_table: object, array: Array) -> Array:
     """A NumPy array as it is, or as a tensor if the table is one."""
     torch = sys.modules.get("torch")
-    return torch.from_numpy(array) if torch and isinstance(host_table, torch.Tensor) else array
+    rows = host_table.data if isinstance(host_table, QuantizedTable) else host_table
+    return torch.from_numpy(array) if torch and isinstance(rows, torch.Tensor) else array
+
+
+def behind_cache(table: Any) -> Any:
+    """The `host_table` of a cached table, and any other table as it is."""
+    return table.host_table if isinstance(table, CachedTable) else table
 
 
 def _aligned(table: Any) -> Array:

@@ -2,14 +2,18 @@
 
 import math
 import operator
-from typing import Any, NamedTuple, SupportsIndex, TypeAlias
+from collections.abc import Sequence
+from typing import Any, NamedTuple, SupportsIndex, TypeAlias, get_args
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from .._frameworks.host import FLOAT_TYPES, narrow, to_host
+from .._tables.base import WrappedTable
+from .._tables.quantized import Quantization, QuantizedTable
 from .._types import Array
+from ._quantized import read_quantized
 
 # In the order of `cuembed::Mode`, as FLOAT_TYPES is in that of `cuembed::DType`.
 MODES = ("sum", "mean", "max", "concat")
@@ -58,7 +62,7 @@ class Bags(NamedTuple):
 def output_type(tables: Tables, bags: Bags, options: Options) -> jax.ShapeDtypeStruct:
     leading = bags.leading_shape(options)
     if options.layout is None:
-        return jax.ShapeDtypeStruct((*leading, tables.shape[1]), tables.dtype)
+        return jax.ShapeDtypeStruct((*leading, tables.shape[1]), _float_type(tables))
     widths = [tables[number].shape[1] for number, _ in options.layout.features]
     if options.mode == "concat":
         return jax.ShapeDtypeStruct((bags.indices.size, widths[0]), common_type(tables))
@@ -66,9 +70,13 @@ def output_type(tables: Tables, bags: Bags, options: Options) -> jax.ShapeDtypeS
     return jax.ShapeDtypeStruct((batch, sum(widths)), common_type(tables))
 
 
-def common_type(tables: Tables) -> Any:
+def _float_type(table: Array) -> Any:
+    return np.dtype(np.float32) if isinstance(table, QuantizedTable) else table.dtype
+
+
+def common_type(tables: Sequence[Array]) -> Any:
     """The narrowest float type that holds the numbers of every table."""
-    types = {table.dtype for table in jax.tree.leaves(tables)}
+    types = set(map(_float_type, tables))
     if len(types) == 1:
         return types.pop()
     return np.dtype(np.float64 if np.dtype(np.float64) in types else np.float32)
@@ -113,12 +121,12 @@ class Problem(NamedTuple):
         features, padding = options.layout or ((), ())
         return cls(
             tables=tuple(
-                (float_code(tables[i].dtype), *tables[i].shape, int(index is not None), index or 0)
+                (_table_code(tables[i]), *tables[i].shape, int(index is not None), index or 0)
                 for i, index in enumerate(padding)
             ),
             features=tuple((number, MODES.index(mode)) for number, mode in features),
             mode=MODES.index(options.mode),
-            table_type=float_code(table.dtype),
+            table_type=_table_code(table),
             rows=table.shape[0],
             width=table.shape[1],
             nnz=bags.indices.size,
@@ -135,8 +143,22 @@ def float_code(dtype: Any) -> int:
     return FLOAT_TYPES.index(dtype.name)
 
 
+def _table_code(table: Array) -> int:
+    """The quantized formats count down from -1, in the order of `cuembed::Quantization`."""
+    if isinstance(table, QuantizedTable):
+        return -1 - get_args(Quantization).index(table.format)
+    return float_code(table.dtype)
+
+
 def read_table(operation: str, table: Any) -> Array:
     """A NumPy table, as from a restored checkpoint, goes to the device as for any JAX function."""
+    if isinstance(table, QuantizedTable):
+        return read_quantized(operation, table)
+    if isinstance(table, WrappedTable):
+        raise TypeError(
+            f"{operation}: cuembed.jax does not take a {type(table).__name__}, which lookups "
+            "change in place; use cuembed.forward, or give JAX its rows as a plain array"
+        )
     if not isinstance(table, jax.Array | np.ndarray):
         raise TypeError(
             f"{operation}: table has type {type(table).__name__}, expected a JAX or NumPy array"

@@ -81,7 +81,11 @@ class _JaxSubject(Subject):
             return host
 
         self._likes = self._groups, self._states
-        self._groups = [{name: on_host(own) for name, own in g.items()} for g in self._groups]
+        # Each table is mapped by itself, since JAX would sort a dict. A quantized one is a tree.
+        self._groups = [
+            {name: jax.tree.map(on_host, own) for name, own in group.items()}
+            for group in self._groups
+        ]
         self._states = jax.tree.map(on_host, self._states)
         self._join_groups()
 
@@ -118,7 +122,7 @@ class _JaxSubject(Subject):
     def loaded(self) -> tuple[Any, ...]:
         like_groups, like_states = self._likes
         groups = [
-            [_put(group[name], like) for name, like in likes.items()]
+            [jax.tree.map(_put, group[name], like) for name, like in likes.items()]
             for group, likes in zip(self._groups, like_groups, strict=True)
         ]
         states = jax.tree.map(_put, self._states, like_states)

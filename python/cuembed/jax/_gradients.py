@@ -7,16 +7,22 @@ from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 
 from .._types import Array
 from . import _calls
-from ._arguments import Bags, Options, Tables
+from ._arguments import LOOKUP, Bags, Options, Tables
 from ._calls import Transposed
+from ._quantized import refuse_quantized
 
 _Result = tuple[Array, Transposed | None]
 # What the table's gradient needs, and what the weights' does. Each is None if that is not wanted.
 _Saved = tuple[Transposed | None, tuple[Tables, Bags] | None]
 
 
+def _check_trainable(options: Options, table: Tables) -> None:
+    refuse_quantized(LOOKUP if options.layout is None else "forward", table)
+
+
 def _run(options: Options, transposes: bool, table: Tables, bags: Bags) -> _Result:
     if transposes:
+        _check_trainable(options, table)
         return _calls.forward_and_transpose(table, bags, options)
     return _calls.forward(table, bags, options), None
 
@@ -29,6 +35,8 @@ def _look_up_and_save(options: Options, table: Any, bags: Any) -> tuple[_Result,
     weights_move = bags.weights is not None and bags.weights.perturbed
     tables_move = any(each.perturbed for each in jax.tree.leaves(table))
     inputs = custom_vjp_primal_tree_values((table, bags))
+    if weights_move:
+        _check_trainable(options, inputs[0])
     out, t = _run(options, options.is_training or tables_move, *inputs)
     saved = (t if tables_move else None, inputs if weights_move else None)
     return (out, t if options.is_training else None), saved

@@ -62,7 +62,8 @@ def embedding_bag(
 
     Args:
         table: `[rows, width]` of float32, float16, bfloat16 or float64. As for any JAX function, a
-            NumPy array is sent to the device by each call.
+            NumPy array is sent to the device by each call. Or a `cuembed.QuantizedTable`, which
+            counts as float32, and allows no gradient or transpose.
         indices: `[..., hotness]`, whose last axis is pooled, or `[nnz]` with `offsets`. For
             `"concat"`, any shape.
         offsets: `[batch + 1]`, from 0 to `nnz`, never falling.

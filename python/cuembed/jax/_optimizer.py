@@ -14,6 +14,7 @@ from .._types import Array, ArrayLike
 from . import _calls
 from ._arguments import common_type, read_floats, read_table
 from ._calls import Transposed
+from ._quantized import refuse_quantized
 from ._table_set import TableSet
 from ._xla.sharding import vary_alike
 
@@ -70,12 +71,11 @@ def check_state(operation: str, rule: Rule, tables: Sequence[Array], state: obje
         )
 
 
-def _read_tables(operation: str, given: object) -> tuple[Array, ...]:
-    return (
-        given._checked(operation)
-        if isinstance(given, TableSet)
-        else (read_table(operation, given),)
-    )
+def _read_tables(operation: str, given: Any) -> tuple[Array, ...]:
+    is_set = isinstance(given, TableSet)
+    tables = given._checked(operation) if is_set else (read_table(operation, given),)
+    refuse_quantized(operation, tables if is_set else given)
+    return tables
 
 
 @partial(jax.jit, static_argnums=(1, 2), inline=True)

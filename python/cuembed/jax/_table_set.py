@@ -27,7 +27,8 @@ class TableSet:
 
     Args:
         tables: A list, or a `{name: table}` dict, whose order is kept. Their float types may
-            differ; the output is then float32, or float64 if a table is.
+            differ; the output is then float32, or float64 if a table is. With a
+            `cuembed.QuantizedTable` among them, the set has no gradient or transpose.
         mode: One for all features, or one for each. `"concat"` is for all or none, and needs tables
             of one width.
         features: The table of each feature, by its index or its name. By default one for each.

@@ -1,6 +1,8 @@
 #include <cmath>
 #include <memory>
+#include <vector>
 
+#include "cuembed/cached_table.hpp"
 #include "support/backend.hpp"
 #include "support/model.hpp"
 
@@ -56,6 +58,39 @@ TEST_P(Quantized, ForwardKeepsToItsScratchAndEqualsThatOfTheNumbers) {
               << "format " << static_cast<int>(format) << ", width " << width;
         }
       }
+    }
+  }
+}
+
+TEST_P(Quantized, ACacheKeepsToItsStorageAndGivesTheSameBits) {
+  for (const Quantization format : all_formats) {
+    for (const std::int64_t width : {1, 6, 33, 256}) {
+      const Packed small(backend, random_matrix(50, width), format);
+      std::vector<char> bytes(50 * small.bytes);
+      small.memory.read(bytes.data(), bytes.size());
+      Memory host(backend.where == Where::gpu ? Where::pinned : Where::cpu, bytes.size());
+      host.write(bytes.data(), bytes.size());
+      const QuantizedMatrix rows{reinterpret_cast<std::uint8_t*>(host.data()), format, 50, width};
+      const Memory storage = Memory::workspace(backend.where, cached_table_bytes(rows, 9));
+      std::unique_ptr<CachedTable<cuembed::Quantized>> cached;
+      backend.run(0, [&](const auto& device) {
+        cached = std::make_unique<CachedTable<cuembed::Quantized>>(
+            CachedTable(device, rows, 9, storage.buffer()));
+      });
+      const DeviceBags bags(backend.where, random_batch(Bags::Layout::csr, 40, 9, 50));
+      const auto pooled = [&](const auto& table) {
+        const DeviceMatrix out(backend.where, 40, width);
+        backend.run(forward_scratch_bytes(table, bags.view, Mode::sum), [&](const auto& device) {
+          forward(device, table, bags.view, Mode::sum, out.view());
+        });
+        return out.read().values;
+      };
+      EXPECT_EQ(pooled(*cached), pooled(small.view));
+      storage.check_guards();
+      EXPECT_TRUE(backend.throws<std::invalid_argument>("has no optimizer state", [&] {
+        backend.run(0,
+                    [&](const auto& device) { carry_state(device, *cached, Adagrad{}, {}, {}); });
+      }));
     }
   }
 }

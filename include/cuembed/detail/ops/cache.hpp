@@ -16,20 +16,23 @@ Context<Device> context_of(const Device& device, const Cache& cache,
 }
 
 template <class Device>
-std::shared_ptr<Cache> run_make_cache(const Device& device, InMatrix table, std::int64_t cache_rows,
-                                      Buffer storage) {
+std::shared_ptr<Cache> run_make_cache(const Device& device, const Table& table,
+                                      std::int64_t cache_rows, Buffer storage) {
   constexpr Operation operation = Operation::cached_table;
-  check_table(operation, "the table", table, Context<Device>::on_gpu);
+  with_rows(table.matrix, table.format, [&](const auto& rows) {
+    check_table(operation, "the table", rows, Context<Device>::on_gpu);
+  });
+  const Region host = region_of_table("the table", table);
   Arena arena(storage.data);
   auto cache = std::make_shared<Cache>(lay_out_cache(arena, table, cache_rows));
   check_storage(operation, storage, arena, "the cache");
-  check_apart(operation, region("storage", storage), region("the table", table));
+  check_apart(operation, region("storage", storage), host);
   cache->on_gpu = Context<Device>::on_gpu;
   cache->storage = storage;
   lay_out_combined_view(cache->view);
 
   Context<Device> context(device, operation);
-  check_reachable(context, region("the table", table));
+  check_reachable(context, host);
   const CacheView& view = cache->view;
   for_each(context, 1, SetValue<CacheView>{cache->on_device, view});
   for_each(context, 1, SetValue<CacheCounters>{view.counters, {}});
@@ -56,6 +59,7 @@ void run_carry_state(const Device& device, Cache& cache, StateShape shape, float
                      Buffer storage) {
   constexpr Operation operation = Operation::cached_table;
   auto context = context_of(device, cache);
+  require(!cache.quantization, operation, "a quantized table has no optimizer state");
   CacheView view = cache.view;
   const StateLayout in_table = state_layout(shape, view.host.rows);
   const Region host = region("the state", OutFloats(state), in_table.floats());

@@ -154,8 +154,8 @@ void run_reset_state(const Device& device, const std::vector<StateArray>& arrays
                      const StateLayout& layout, float* state);
 
 template <class Device>
-std::shared_ptr<Cache> run_make_cache(const Device& device, InMatrix table, std::int64_t cache_rows,
-                                      Buffer storage);
+std::shared_ptr<Cache> run_make_cache(const Device& device, const Table& table,
+                                      std::int64_t cache_rows, Buffer storage);
 
 template <class Device>
 void run_flush(const Device& device, const Cache& cache);

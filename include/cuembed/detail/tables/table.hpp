@@ -40,7 +40,10 @@ struct Table {
       : Table(InMatrix(data, dtype, rows, width, stride)) {}
   Table(const QuantizedMatrix& rows)
       : matrix(as_planned(rows)), format{DType::float32, true, rows.format} {}
-  Table(std::shared_ptr<Cache> own) : Table(own->view.host.rows) { cache = std::move(own); }
+  Table(std::shared_ptr<Cache> own) : Table(own->view.host.rows) {
+    if (own->quantization) format = {DType::float32, true, *own->quantization};
+    cache = std::move(own);
+  }
   template <class T>
   Table(const CachedTable<T>& cached) : Table(cached.cache()) {}
 

@@ -54,8 +54,10 @@ def call(
     numbers = problem.numbers()
     given = jax.tree.leaves(operands)
     refuse_split([*given, *updated])
-    # XLA gives a call no scratch memory, so the scratch is its first result.
-    scratch_bytes = _CALLS[name][2](numbers, float_code(given[0].dtype))
+    # XLA gives a call no scratch memory, so the scratch is its first result. Its size depends on
+    # the first operand's type only where that is a gradient, and not packed rows.
+    first_type = 0 if given[0].dtype == np.uint8 else float_code(given[0].dtype)
+    scratch_bytes = _CALLS[name][2](numbers, first_type)
     shapes = [jax.ShapeDtypeStruct((scratch_bytes,), np.uint8), *results]
     custom_call = jax.ffi.ffi_call(
         f"cuembed_{name}",

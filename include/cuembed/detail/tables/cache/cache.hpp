@@ -4,10 +4,12 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 
 #include "cuembed/detail/base/atomics.hpp"
 #include "cuembed/detail/base/lookups.hpp"
 #include "cuembed/detail/engine/rounding.hpp"
+#include "cuembed/detail/tables/quantized/formats.hpp"
 #include "cuembed/detail/tables/state.hpp"
 
 namespace cuembed {
@@ -83,7 +85,7 @@ struct CacheCounters {
   }
 };
 
-/// Rows with their optimizer's state.
+/// Rows with their optimizer's state. Quantized rows are here `as_planned`.
 struct RowStore {
   OutMatrix rows;
   StateView state = {};
@@ -114,6 +116,9 @@ struct CacheView {
   OutMatrix combined;
   CombinedRows cached_rows;
   CombinedRows host_rows;
+  std::int64_t row_bytes = 0;
+  /// The bytes that the matrices' strides count in: those of an element, or 1 for quantized rows.
+  std::int64_t stride_unit = 0;
 
   std::uint32_t buckets = 0;
   std::uint32_t ways = 0;
@@ -218,6 +223,7 @@ struct Cache {
   CacheView view;
   CacheView* on_device = nullptr;
   Buffer storage;
+  std::optional<Quantization> quantization;
   bool on_gpu = false;
 };
 

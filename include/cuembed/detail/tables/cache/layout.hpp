@@ -5,18 +5,24 @@
 
 #include "cuembed/detail/base/arena.hpp"
 #include "cuembed/detail/base/checks.hpp"
-#include "cuembed/detail/tables/cache/cache.hpp"
+#include "cuembed/detail/tables/table.hpp"
 
 namespace cuembed::detail {
 
-/// The bytes by which a table starts past a multiple of its elements' size.
-inline std::intptr_t misalignment(InMatrix table) {
-  return reinterpret_cast<std::intptr_t>(table.data) % size_of(table.dtype);
+inline Region region_of_table(const char* name, const Table& table) {
+  return with_rows(table.matrix, table.format,
+                   [&](const auto& rows) { return region(name, rows); });
+}
+
+/// The bytes by which the table starts past a multiple of its elements' size.
+inline std::intptr_t misalignment(const CacheView& view) {
+  return reinterpret_cast<std::intptr_t>(view.host.rows.data) % view.stride_unit;
 }
 
 /// Lays out all of a cache but its combined view.
-inline Cache lay_out_cache(Arena& arena, InMatrix table, std::int64_t cache_rows) {
+inline Cache lay_out_cache(Arena& arena, const Table& given, std::int64_t cache_rows) {
   constexpr Operation operation = Operation::cached_table;
+  const InMatrix table = given.matrix;
   require(cache_rows >= 1, operation, "cache_rows is ", cache_rows, ", expected 1 or more");
   require(table.width >= 1 && table.width <= 1 << 30, operation, "the table has width ",
           table.width, ", expected 1 to 2^30");
@@ -35,23 +41,34 @@ inline Cache lay_out_cache(Arena& arena, InMatrix table, std::int64_t cache_rows
   view.slots = arena.take<CacheSlot>(slots);
   view.wanted = arena.take<std::uint32_t>(slots);
   view.host.rows = as_writable(table);
+  view.row_bytes = region_of_table("", given).bytes;
+  view.stride_unit = given.format.is_quantized ? 1 : size_of(table.dtype);
+  if (given.format.is_quantized) cache.quantization = given.format.quantization;
   // The slots lie a whole number of elements from the table, so that one view can span both.
-  const int size = size_of(table.dtype);
-  char* const bytes = arena.take<char>((slots * table.width + 1) * size);
-  view.cached.rows = {bytes != nullptr ? bytes + misalignment(table) : nullptr, table.dtype, slots,
-                      table.width, table.width};
+  char* const bytes = arena.take<char>(slots * view.row_bytes + view.stride_unit);
+  view.cached.rows = {bytes != nullptr ? bytes + misalignment(view) : nullptr, table.dtype, slots,
+                      table.width, view.row_bytes / view.stride_unit};
   return cache;
+}
+
+inline std::size_t cache_bytes(const Table& table, std::int64_t cache_rows) {
+  Arena arena;
+  lay_out_cache(arena, table, cache_rows);
+  return arena.bytes_needed();
 }
 
 /// The view's rows are as aligned as the table's, so that kernels load them in the same way and
 /// give the same bits.
 inline void lay_out_combined_view(CacheView& view) {
   const OutMatrix table = view.host.rows;
-  const std::int64_t size = size_of(table.dtype);
-  const Region host = region("", table.rows > 0 ? table : view.cached.rows);
-  const Region cached = region("", view.cached.rows);
+  const std::int64_t size = view.stride_unit;
+  const auto region_of = [&](OutMatrix m) {
+    return region_of_rows("", m.data, m.rows, view.row_bytes, m.stride * size);
+  };
+  const Region host = region_of(table.rows > 0 ? table : view.cached.rows);
+  const Region cached = region_of(view.cached.rows);
   const auto unit = static_cast<std::int64_t>(
-      widest_access((host.first - misalignment(table)) | host.pitch | table.width * size));
+      widest_access((host.first - misalignment(view)) | host.pitch | view.row_bytes));
   const std::intptr_t first = std::min(host.first, cached.first);
   const auto rows_of = [&](OutMatrix m) {
     return CombinedRows{(reinterpret_cast<std::intptr_t>(m.data) - first) / unit,

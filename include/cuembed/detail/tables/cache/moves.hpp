@@ -21,7 +21,8 @@ CUEMBED_HD void copy_bytes(void* to, const void* from, std::int64_t bytes,
     }
   };
   if (unit == 16) return copy(uint4{});
-  unit >= 4 ? copy(std::uint32_t{}) : copy(std::uint16_t{});
+  if (unit >= 4) return copy(std::uint32_t{});
+  unit == 2 ? copy(std::uint16_t{}) : copy(std::uint8_t{});
 #else
   std::memcpy(to, from, bytes);
 #endif
@@ -30,12 +31,15 @@ CUEMBED_HD void copy_bytes(void* to, const void* from, std::int64_t bytes,
 struct StoredRow {
   const RowStore& store;
   std::uint32_t row;
+
+  CUEMBED_HD char* address(const CacheView& cache) const {
+    return static_cast<char*>(store.rows.data) + row * store.rows.stride * cache.stride_unit;
+  }
 };
 
 CUEMBED_HD void copy_row(const CacheView& cache, StoredRow to, StoredRow from, ThreadGroup group) {
-  copy_bytes(row_address(to.store.rows, to.row), row_address(from.store.rows, from.row),
-             row_bytes(cache.combined), cache.combined.stride * size_of(cache.combined.dtype),
-             group);
+  copy_bytes(to.address(cache), from.address(cache), cache.row_bytes,
+             cache.combined.stride * cache.stride_unit, group);
   const std::int64_t width = cache.combined.width;
   for (int plane = 0; plane < cache.state.planes; ++plane) {
     copy_bytes(to.store.state.plane(plane) + to.row * width,
