@@ -17,6 +17,7 @@ from ._group_index import group_index_add, group_index_select
 from ._jagged import bag_ids, dense_to_jagged, jagged_to_dense
 from ._keyed import KeyedBags, KeyedEmbeddings
 from ._modules import Embedding, EmbeddingBag
+from ._quantize import quantize_tables
 from ._sharding.collection import ShardedEmbeddingBagCollection
 from ._sharding.placement import Placement
 from ._sharding.plan import ShardingPlan
@@ -47,5 +48,6 @@ __all__ = [
     "group_index_select",
     "jagged_to_dense",
     "optim",
+    "quantize_tables",
     "revert",
 ]

@@ -12,14 +12,14 @@ from ._fused.optimizer import FusedOptimizer
 from ._fused.saved_state import Group
 from ._fused.updates import State, state_arrays
 from ._sharding.shard import shard_of
-from ._tables.cached import CachedWeight, table_of
 from ._tables.fused import fused_of
 from ._tables.host_view import HostView
+from ._tables.wrapped import table_of, wrapped_among
 
 
 def subject_of(tables: Any, optimizer: Any, state: object) -> Subject | None:
     is_ours = isinstance(tables, nn.Module) or isinstance(optimizer, FusedOptimizer | Combined)
-    if is_ours or any(type(table) is CachedWeight for table in named(tables).values()):
+    if is_ours or wrapped_among(named(tables).values()):
         return _TorchSubject(tables, optimizer, state)
     return None
 

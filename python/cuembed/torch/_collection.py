@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias
 import torch
 from torch import Tensor, nn
 
-from .._tables.cached import CachedTable
+from .._tables.base import WrappedTable
 from . import _private
 from ._autograd.dispatch import is_recorded
 from ._functional import check_mode, padding_row
@@ -13,16 +13,17 @@ from ._keyed import KeyedEmbeddings
 from ._lookup.declared import Feature, Features, read_features, read_modes
 from ._lookup.features import read_batch, unpack
 from ._modules import EmbeddingBag
+from ._onnx import refuse_legacy_exporter
 from ._set_plan import DeclaredSet, SetPlan
-from ._tables.cached import CachedWeight, as_weight
 from ._tables.config import TableConfig, config_of, draw_seed, initialize
 from ._tables.moves import TableModule
 from ._tables.names import module_dict
 from ._tables.sets import BoundSet, describe_set, remember
+from ._tables.wrapped import WrappedWeight, as_weight
 
 NAME = "EmbeddingBagCollection"
 
-Tables: TypeAlias = Mapping[str, tuple[int, int] | TableConfig | Tensor | CachedTable]
+Tables: TypeAlias = Mapping[str, tuple[int, int] | TableConfig | Tensor | WrappedTable]
 
 
 class Collection(TableModule):
@@ -112,6 +113,7 @@ class LocalCollection(Collection):
             )
         if not is_recorded():
             return self._eagerly(features)
+        refuse_legacy_exporter(self._name)
         # The compiler can fuse nothing with a lookup, and its guards and wrappers take longer than
         # cutting the graph does.
         if _private.may_break_graph():
@@ -132,7 +134,7 @@ class LocalCollection(Collection):
         """Tensors that stand in for the parameters, as under functional_call, must not be kept."""
         modules = self._table_modules().values()
         return all(isinstance(own, self._kind) for own in modules) and all(
-            type(table) in (nn.Parameter, CachedWeight) and not table.is_meta
+            (type(table) is nn.Parameter or isinstance(table, WrappedWeight)) and not table.is_meta
             for table in (own._parameters.get("weight") for own in modules)
         )
 
@@ -196,8 +198,8 @@ class EmbeddingBagCollection(LocalCollection):
     the features are looked up one by one.
 
     Args:
-        tables: For each name, the `TableConfig` or the `(rows, width)` of a new table, or a tensor
-            or a `cuembed.CachedTable` to use as it is.
+        tables: For each name, the `TableConfig` or the `(rows, width)` of a new table, or a tensor,
+            or a cached or quantized table of cuembed's, to use as it is.
         mode: `"sum"`, `"mean"` or `"max"`, for all features or as a dict by table or feature. A
             feature's entry comes before its table's. A name that both have stands for the table.
         features: The table of each key of a batch, in the order of the output: a dict, or a list of

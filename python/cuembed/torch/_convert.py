@@ -14,7 +14,7 @@ from . import _torchrec
 from ._collection import Collection
 from ._functional import is_readable
 from ._modules import Embedding, EmbeddingBag
-from ._tables.cached import CachedWeight
+from ._tables.wrapped import wrapped_among
 
 _Model = TypeVar("_Model", bound=nn.Module)
 _OURS: dict[type, type] = {nn.Embedding: Embedding, nn.EmbeddingBag: EmbeddingBag}
@@ -35,13 +35,13 @@ def convert(model: _Model) -> _Model:
         `model`.
     """
     # A collection comes after its tables, since it is converted only if they all are.
-    for name, module in reversed(_named_modules("convert", model)):
+    for name, module in reversed(named_modules("convert", model)):
         if _torchrec.has_own_kernels(module):
-            _leave("convert", name, module, "TorchRec has sharded, fused or quantized it")
+            warn_left("convert", name, module, "TorchRec has sharded, fused or quantized it")
         elif (theirs := _base_of(type(module))) and not isinstance(module, _replacements()[theirs]):
             reason = _why_not(module, theirs) or _convert_one(module, theirs)
             if reason:
-                _leave("convert", name, module, reason)
+                warn_left("convert", name, module, reason)
     return model
 
 
@@ -49,18 +49,18 @@ def revert(model: _Model) -> _Model:
     """Undoes `convert`, in place, so that the model runs and is pickled without cuembed.
 
     Any `Embedding` or `EmbeddingBag` of cuembed's becomes PyTorch's. What has no counterpart there
-    is left with a warning, as in `convert`: cuembed's collections, cached tables, and subclasses of
-    cuembed's modules.
+    is left with a warning, as in `convert`: cuembed's collections, tables that are not plain
+    tensors, and subclasses of cuembed's modules.
 
     Returns:
         `model`.
     """
-    ours = [pair for pair in _named_modules("revert", model) if _is_ours(pair[1])]
+    ours = [pair for pair in named_modules("revert", model) if _is_ours(pair[1])]
     # A table's module may also stand elsewhere in the model, and come before its collection.
     kept: set[nn.Module] = set()
     for name, module in ours:
         if module not in kept and (reason := _why_kept(module)):
-            _leave("revert", name, module, reason)
+            warn_left("revert", name, module, reason)
             kept.update(module.modules())
     for module in (module for _, module in ours if module not in kept):
         _change_class(module, _original)
@@ -79,20 +79,20 @@ def _is_ours(module: nn.Module) -> bool:
 def _why_kept(module: nn.Module) -> str | None:
     if isinstance(module, Collection):
         return "it is one of cuembed's own collections"
-    if any(isinstance(parameter, CachedWeight) for parameter in module.parameters()):
-        return "it has a cached table, which only cuembed can read"
+    if wrapped := wrapped_among(module.parameters()):
+        return f"it has {wrapped[0]._noun}, which only cuembed can read"
     if _original(parametrize.type_before_parametrizations(module)) is None:
         return "its class derives from cuembed's"
     return None
 
 
-def _named_modules(caller: str, model: object) -> list[tuple[str, nn.Module]]:
+def named_modules(caller: str, model: object) -> list[tuple[str, nn.Module]]:
     if not isinstance(model, nn.Module):
         raise TypeError(f"{caller}: model has type {type(model).__name__}, expected a module")
     return list(model.named_modules())
 
 
-def _leave(caller: str, name: str, module: nn.Module, reason: str) -> None:
+def warn_left(caller: str, name: str, module: nn.Module, reason: str) -> None:
     label = f"{name or 'the model'} ({type(module).__name__})"
     _log.warning("cuembed.torch.%s leaves %s as it is: %s", caller, label, reason)
 
@@ -106,6 +106,15 @@ def _base_of(kind: type) -> Any:
     return next((theirs for theirs in _replacements() if issubclass(kind, theirs)), None)
 
 
+def why_not_converted(module: nn.Module) -> str | None:
+    """The reason for which `convert` would leave an `nn.Embedding` or an `nn.EmbeddingBag`."""
+    theirs = _base_of(type(module))
+    if not isinstance(module, _OURS[theirs]):
+        return _why_not(module, theirs)
+    weight = module._parameters.get("weight")
+    return None if wrapped_among([weight]) else _why_unreadable(weight)
+
+
 def _why_not(module: nn.Module, theirs: type) -> str | None:
     if "forward" in vars(module):
         return "the instance has a forward of its own, as a hook of Accelerate gives it"
@@ -117,7 +126,10 @@ def _why_not(module: nn.Module, theirs: type) -> str | None:
         tables = _torchrec.tables_of(module)
         left = [name for name, own in tables.items() if not isinstance(own, tuple(_THEIRS))]
         return f"its table {left[0]!r} is left" if left else None
-    weight = module._parameters.get("weight")
+    return _why_unreadable(module._parameters.get("weight"))
+
+
+def _why_unreadable(weight: Tensor | None) -> str | None:
     if weight is not None and type(weight) not in (nn.Parameter, Tensor):
         return f"its table is a {type(weight).__name__}, not a plain tensor"
     if weight is not None and not (weight.dim() == 2 and is_readable(weight)):

@@ -6,20 +6,22 @@ from torch.nn import functional
 from torch.overrides import handle_torch_function, has_torch_function_variadic
 
 from .._arguments import ONLY_STARTS
-from .._tables.cached import CachedTable
+from .._tables.base import WrappedTable
 from ._autograd.dispatch import PLAIN_TYPES, is_direct, run, run_directly
 from ._lookup.calls import Lookup, new_lookup, serve
 from ._lookup.renorm import renorm, renorm_operator
+from ._onnx import is_exporting_to_onnx
+from ._onnx.rows import renormed
 from ._private import is_intercepted, is_transformed
-from ._tables.cached import CachedWeight, as_weight
 from ._tables.config import FLOAT_TYPES
+from ._tables.wrapped import WrappedWeight, as_weight
 
 _USUAL_OFFSETS = (Tensor, type(None))
 
 
 def embedding(
     input: Tensor,
-    weight: Tensor | CachedTable,
+    weight: Tensor | WrappedTable,
     padding_idx: int | None = None,
     max_norm: float | None = None,
     norm_type: float = 2.0,
@@ -54,14 +56,14 @@ def look_up_rows(*arguments: Any, nan_if_bad: bool = False) -> Tensor:
     if padding_idx is not None:
         padding_idx = padding_row("embedding", padding_idx, weight)
     if max_norm is not None:
-        _renorm(weight, input, max_norm, norm_type)
+        weight = _renorm(weight, input, max_norm, norm_type)
     options = padding_idx, scale_grad_by_freq, sparse, None, False, nan_if_bad
     return run((weight,), Lookup(input, None, None, "concat", *options))
 
 
 def embedding_bag(
     input: Tensor,
-    weight: Tensor | CachedTable,
+    weight: Tensor | WrappedTable,
     offsets: Tensor | None = None,
     max_norm: float | None = None,
     norm_type: float = 2,
@@ -119,7 +121,7 @@ def look_up_bags(*arguments: Any, nan_if_bad: bool = False) -> Tensor:
     if padding_idx is not None:
         padding_idx = padding_row("embedding_bag", padding_idx, weight)
     if max_norm is not None:
-        _renorm(weight, input, max_norm, norm_type)
+        weight = _renorm(weight, input, max_norm, norm_type)
     if is_usual and padding_idx is None and not torch.is_grad_enabled():
         return serve(weight, input, offsets, mode, partial, nan_if_bad)
     options = padding_idx, scale_grad_by_freq, sparse, None, partial, nan_if_bad
@@ -219,11 +221,15 @@ def padding_row(operation: str, padding_idx: int, weight: Tensor) -> int:
     return padding_idx + rows if padding_idx < 0 else padding_idx
 
 
-def _renorm(weight: Tensor, input: Tensor, max_norm: float, norm_type: float) -> None:
+def _renorm(weight: Tensor, input: Tensor, max_norm: float, norm_type: float) -> Tensor:
+    """Returns the table to look up: `weight`, unless it cannot be changed in place."""
     if input.is_floating_point() or input.dtype == torch.bool:
         raise TypeError(f"input has type {input.dtype}, expected integers")
-    if type(weight) is CachedWeight:
-        raise NotImplementedError("max_norm is not supported for a cached table")
+    if isinstance(weight, WrappedWeight):
+        raise NotImplementedError(f"max_norm is not supported for {weight._noun}")
+    if is_exporting_to_onnx():
+        return renormed(weight, max_norm, norm_type)
     call = renorm if is_direct(weight, input) else renorm_operator
     with torch.no_grad():
         call(weight, input, max_norm, norm_type)
+    return weight

@@ -9,9 +9,9 @@ from . import _private
 from ._autograd.dispatch import is_inference
 from ._functional import look_up_bags, look_up_rows
 from ._tables.attached import Changes, announce_table_leaves
-from ._tables.cached import CachedWeight, as_weight
 from ._tables.config import draw_seed, initialize
 from ._tables.moves import TableModule
+from ._tables.wrapped import WrappedWeight, as_weight, is_quantized
 
 _WATCHED = {
     *("mode", "sparse", "training", "padding_idx", "max_norm", "scale_grad_by_freq", "_parameters"),
@@ -19,12 +19,17 @@ _WATCHED = {
 }
 
 
-def _taking_caches(theirs: Any) -> Any:
-    """PyTorch's `from_pretrained`, whose table may also be a `cuembed.CachedTable`."""
+def _taking_tables(theirs: Any) -> Any:
+    """PyTorch's `from_pretrained`, whose table may also be one of cuembed's."""
 
     @wraps(theirs.__func__)
-    def from_pretrained(cls: type, embeddings: Any, *args: Any, **kwargs: Any) -> Any:
-        return theirs.__func__(cls, as_weight(embeddings), *args, **kwargs)
+    def from_pretrained(
+        cls: type, embeddings: Any, freeze: bool = True, *args: Any, **kwargs: Any
+    ) -> Any:
+        module = theirs.__func__(cls, as_weight(embeddings), freeze, *args, **kwargs)
+        if is_quantized(module.weight):
+            module.weight.requires_grad_(not freeze)
+        return module
 
     return classmethod(from_pretrained)
 
@@ -61,8 +66,33 @@ class _DropIn(TableModule):
     ) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
         weight = destination.get(prefix + "weight")
-        if isinstance(weight, CachedWeight) and not keep_vars:
-            destination[prefix + "weight"] = weight._on_host()
+        if isinstance(weight, WrappedWeight) and not keep_vars:
+            del destination[prefix + "weight"]
+            destination.update({f"{prefix}weight{k}": own for k, own in weight._state().items()})
+
+    def _load_from_state_dict(
+        self, state_dict: dict[str, Any], prefix: str, metadata: Any, strict: bool, *found: Any
+    ) -> None:
+        """A wrapped table's entries have keys that continue the weight's, as in `weight.int8`."""
+        super()._load_from_state_dict(state_dict, prefix, metadata, strict, *found)
+        (missing, unexpected, errors), key = found, prefix + "weight"
+        weight = self._parameters.get("weight")
+        own = {k[len(key) :]: given for k, given in state_dict.items() if k.startswith(key + ".")}
+        if not own:
+            return
+        if not isinstance(weight, WrappedWeight) or not weight._has_entries:
+            errors.append(
+                f"{key} is a table of floats, but the state dict has {key}{next(iter(own))}; give "
+                "the module the kind of table that was saved, as with quantize_tables"
+            )
+            return
+        missing[:] = [other for other in missing if other != key]
+        unexpected[:] = [other for other in unexpected if not other.startswith(key + ".")]
+        try:
+            with torch.no_grad():
+                weight._load(own, metadata.get("assign_to_params_buffers", False))
+        except (TypeError, ValueError) as error:
+            errors.append(f"{key}: {error}")
 
     @property
     def qconfig(self) -> Any:
@@ -96,7 +126,7 @@ class _DropIn(TableModule):
 class Embedding(nn.Embedding, _DropIn):
     """`torch.nn.Embedding`, computed by `cuembed.torch.embedding`."""
 
-    from_pretrained = _taking_caches(nn.Embedding.from_pretrained)
+    from_pretrained = _taking_tables(nn.Embedding.from_pretrained)
     reset_parameters = _as_declared(nn.Embedding.reset_parameters)
 
     def forward(self, input: Tensor) -> Tensor:
@@ -115,7 +145,7 @@ class Embedding(nn.Embedding, _DropIn):
 class EmbeddingBag(nn.EmbeddingBag, _DropIn):
     """`torch.nn.EmbeddingBag`, computed by `cuembed.torch.embedding_bag`."""
 
-    from_pretrained = _taking_caches(nn.EmbeddingBag.from_pretrained)
+    from_pretrained = _taking_tables(nn.EmbeddingBag.from_pretrained)
     reset_parameters = _as_declared(nn.EmbeddingBag.reset_parameters)
 
     def forward(

@@ -10,8 +10,10 @@ from torch.nn import Parameter
 
 from .. import _private
 from .._lookup.calls import Lookup, look_up
-from .._tables.cached import caches_of
+from .._onnx import is_exporting_to_onnx
+from .._onnx.lookups import look_up_in_onnx
 from .._tables.fused import fused_of
+from .._tables.wrapped import CachedWeight, WrappedWeight
 from .node import CuembedLookup, Steps
 from .operators import record_lookup
 
@@ -32,8 +34,8 @@ def is_plain(tensor: object) -> bool:
 
 def is_direct(table: Tensor, indices: Tensor) -> bool:
     """False if the tensors may have no memory, or something records the call."""
-    are_plain = type(table) in PLAIN_TYPES and type(indices) in PLAIN_TYPES
-    return are_plain and not is_recorded() and not table.is_meta
+    is_ours = type(table) in PLAIN_TYPES or isinstance(table, WrappedWeight)
+    return is_ours and type(indices) in PLAIN_TYPES and not is_recorded() and not table.is_meta
 
 
 def is_inference(training: bool) -> bool:
@@ -43,7 +45,10 @@ def is_inference(training: bool) -> bool:
 
 def run(tables: Sequence[Tensor], lookup: Lookup) -> Tensor:
     if not is_direct(tables[0], lookup.indices):
-        return (_uncompiled if caches_of(tables) else _through_operator)(tables, lookup)
+        if is_exporting_to_onnx():
+            return look_up_in_onnx(tables, lookup)
+        is_cached = any(isinstance(table, CachedWeight) for table in tables)
+        return (_uncompiled if is_cached else _through_operator)(tables, lookup)
     return run_directly(tables, lookup)
 
 

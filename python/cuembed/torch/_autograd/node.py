@@ -19,9 +19,9 @@ from .._grad import enqueue, new_gradient
 from .._grad.queue import Ranks
 from .._lookup.calls import Lookup, look_up, transpose_lookup, weights_gradient
 from .._lookup.gradients import Gradients
-from .._tables.cached import caches_of
 from .._tables.fused import fused_of, fused_tables, has_fused_tables, has_hooks, refuse_replicas
 from .._tables.sets import BoundSet
+from .._tables.wrapped import wrapped_among
 from . import ownership
 from .batched import for_each_gradient, is_batched
 
@@ -87,8 +87,9 @@ def forward(
     reads_rows = needs_weights or "max" in lookup.mode
     kept = tables if reads_rows or isinstance(lookup.features, (list, tuple)) else ()
     ctx.save_for_backward(*lookup[:3], *kept)
-    # Autograd's version counter misses writes to a cached table, so `_saved` checks the cache's.
-    ctx.caches = [(own, own._bound.version) for own in caches_of(kept)] if reads_rows else ()
+    # Autograd's version counter misses writes to a wrapped table, so `_saved` checks its own.
+    wrapped = wrapped_among(kept) if reads_rows else ()
+    ctx.versions = [(weight, weight._table_version()) for weight in wrapped] if wrapped else ()
     return out
 
 
@@ -121,11 +122,13 @@ def deliver(ctx: Any, gradients: Any, needed: list[bool], fused: Fused) -> list[
 
 def _saved(ctx: Any) -> tuple[Sequence[Tensor], Lookup]:
     saved = ctx.saved_tensors
-    if any(cache._bound.version != version for cache, version in ctx.caches):
-        raise RuntimeError(
-            "one of the variables needed for gradient computation has been modified by an inplace "
-            "operation: a cached table was updated between a lookup and its backward pass"
-        )
+    for weight, version in ctx.versions:
+        if weight._table_version() != version:
+            raise RuntimeError(
+                "one of the variables needed for gradient computation has been modified by an "
+                f"inplace operation: {weight._noun} was updated between a lookup and its backward "
+                "pass"
+            )
     tables, lookup = saved[3:], Lookup(*saved[:3], *ctx.options)
     if tables and isinstance(lookup.features, BoundSet):
         lookup = lookup._replace(features=lookup.features.following(tables))

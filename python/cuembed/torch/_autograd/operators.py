@@ -5,7 +5,8 @@ one of the other operators, so that a compiler can trace forward and backward.
 
 A graph carries only tensors, so forward gives backward a *ticket* for its transpose: a CPU tensor
 whose storage object holds it. Backward makes the transpose itself if it has no ticket, has only a
-copy of one, or runs a second time.
+copy of one, or runs a second time. A wrapped table is a plain tensor there too: see
+`_tables/wrapped/traced.py`.
 """
 
 from collections.abc import Sequence
@@ -20,8 +21,11 @@ from .._grad import enqueue
 from .._grad.set_grads import SetGrads
 from .._lookup.calls import Lookup, look_up, transpose_lookup, weights_gradient
 from .._lookup.gradients import Gradients, is_capturing
+from .._onnx import is_exporting_to_onnx
+from .._onnx.lookups import look_up_in_onnx
 from .._tables.fused import fused_of, fused_parameters, has_hooks, is_accumulating, refuse_replicas
 from .._tables.sets import BoundSet, read_description
+from .._tables.wrapped.traced import rewrapped, tables_position
 from .node import CuembedLookup, Fused, Steps
 from .sparse_sums import SparseSum
 
@@ -42,10 +46,29 @@ _BACKWARD = (
 def _define(name: str, schema: str, run: Any, shapes: Any, can_be_replayed: bool = False) -> Any:
     """The compiler's CUDA graphs must leave out what waits, or keeps something after the call."""
     tags = [] if can_be_replayed else [torch.Tag.cudagraph_unsafe]
+    schema = schema.replace(") ->", ', *, str kinds="") ->')
     library.define(f"cuembed::{name}", schema, tags=(torch.Tag.pt2_compliant_tag, *tags))
-    library.impl(f"cuembed::{name}", "CompositeExplicitAutograd", _private.disable_dynamo(run))
-    library.register_fake(f"cuembed::{name}", shapes)
-    return getattr(torch.ops.cuembed, name).default
+    operator = getattr(torch.ops.cuembed, name).default
+    _implement(operator, "CompositeExplicitAutograd", run)
+    library.register_fake(operator, _with_weights(operator, shapes))
+    return operator
+
+
+def _implement(operator: Any, dispatch_key: str, run: Any) -> None:
+    run = _private.disable_dynamo(_with_weights(operator, run))
+    library.impl(operator.name(), dispatch_key, run)
+
+
+def _with_weights(operator: Any, run: Any) -> Any:
+    """Lets `run` take wrapped tables as an eager call does, and not as tensors and `kinds`."""
+    at = tables_position(operator) or 0
+
+    def with_weights(*arguments: Any, kinds: str = "") -> Any:
+        if not kinds:
+            return run(*arguments)
+        return run(*arguments[:at], rewrapped(arguments[at], kinds), *arguments[at + 1 :])
+
+    return with_weights
 
 
 def _define_lookup(name: str, has_ticket: bool, can_be_replayed: bool = False) -> Any:
@@ -60,6 +83,9 @@ def _define_lookup(name: str, has_ticket: bool, can_be_replayed: bool = False) -
 
     def autograd(tables: list[Tensor], anchor: Any, keys: Any, *fields: Any) -> Any:
         lookup = Lookup(*fields)
+        # The ONNX exporter runs a program again, and so reaches those that were exported earlier.
+        if not has_ticket and is_exporting_to_onnx():
+            return look_up_in_onnx(tables, lookup)
         inputs = lookup.weights, *tables
         if torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in inputs):
             out = CuembedLookup.apply(_RecordedSteps(anchor, keys), lookup, anchor, *inputs)
@@ -69,7 +95,7 @@ def _define_lookup(name: str, has_ticket: bool, can_be_replayed: bool = False) -
 
     results = "(Tensor, Tensor)" if has_ticket else "Tensor"
     operator = _define(name, f"({_FORWARD}) -> {results}", run, shapes, can_be_replayed)
-    library.impl(f"cuembed::{name}", "Autograd", _private.disable_dynamo(autograd))
+    _implement(operator, "Autograd", autograd)
     return operator
 
 

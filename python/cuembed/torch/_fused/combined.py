@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from .. import _private
-from .._tables.cached import CachedWeight
+from .._tables.wrapped import is_quantized, is_table_type
 from .distributed_checkpoint import is_fused_group
 from .optimizer import FusedOptimizer
 from .saved_state import Group
@@ -29,7 +29,9 @@ def split_parameters(model: nn.Module) -> tuple[list[Tensor], list[Tensor]]:
             found.append(module._parameters.get("weight"))
         elif hasattr(module, "_tables_by_name"):
             found += module._tables_by_name().values()
-    tables = {p for p in found if type(p) in (nn.Parameter, CachedWeight) and p.is_floating_point()}
+    tables = {
+        p for p in found if is_table_type(p) and p.is_floating_point() and not is_quantized(p)
+    }
     parameters = list(model.parameters())
     return [p for p in parameters if p in tables], [p for p in parameters if p not in tables]
 

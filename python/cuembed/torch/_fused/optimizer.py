@@ -16,16 +16,15 @@ from .. import _private
 from .._grad import is_queued
 from .._grad.set_grads import scale_grads, split_shared, withdraw_all
 from .._sharding.shard import shard_of
-from .._tables.cached import CachedWeight
 from .._tables.fused import FusedParameter
 from .._tables.sets import collections_of
+from .._tables.wrapped import is_quantized, is_table_type
 from . import saved_state
 from .clearing import Clearer
 from .planner import Membership, Planner
 from .saved_state import Group
 from .updates import Settings, State, Update, copy_state, initial_state
 
-_TABLE_TYPES = (torch.nn.Parameter, Tensor, CachedWeight)
 _UNMARKED = nullcontext()
 
 # Options that change the results of PyTorch's optimizer of the same name, and that ours lacks.
@@ -184,6 +183,11 @@ class FusedOptimizer(torch.optim.Optimizer):
                 f"{name}: got a parameter of shape {tuple(parameter.shape)}, expected only "
                 "embedding tables; give the others to torch.optim"
             )
+        if is_quantized(parameter):
+            raise TypeError(
+                f"{name}: a quantized table has no gradient or update; give it only the tables "
+                "that are to be trained, as split_parameters lists them"
+            )
         if hasattr(parameter, "to_local"):
             raise TypeError(
                 f"{name}: a table is a DTensor, as under FSDP2, which stores its whole gradient. "
@@ -204,7 +208,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         """Gives state to the trainable tables that lack it, and moves a moved table's state."""
 
         def needs_state(table: Tensor) -> bool:
-            if type(table) not in _TABLE_TYPES or table.is_meta:
+            if not is_table_type(table) or table.is_meta:
                 return False
             if shard := shard_of(table):
                 is_wanted = table.requires_grad or with_frozen_shards or self.state.get(table)

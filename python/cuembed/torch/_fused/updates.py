@@ -20,9 +20,9 @@ from .._grad.set_grads import SetGrads
 from .._grad.values import Layout, from_sparse, stored
 from .._lookup.accumulation import combined
 from .._lookup.gradients import Gradients, is_capturing, wide_type
-from .._tables.cached import table_of
 from .._tables.host_view import HostView, alone
 from .._tables.sets import Aliases, BoundSet
+from .._tables.wrapped import table_of
 
 State = dict[str, Any]
 # For each table of a lookup, its number among an `Updater`'s, or -1 if it is not to be updated.

@@ -15,7 +15,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from ... import _core
-from .._tables.cached import CachedWeight
+from .._tables.wrapped import WrappedWeight
 from .tensor import QueuedGrad
 
 # Reads and writes what a tensor really holds.
@@ -25,5 +25,5 @@ GRAD: Any = Tensor.grad
 @cache
 def allow_hiding() -> None:
     read = partial(_core.read_grad, GRAD, QueuedGrad)
-    for kind in (nn.Parameter, CachedWeight):
+    for kind in (nn.Parameter, WrappedWeight):
         kind.grad = kind._grad = property(read, GRAD.__set__, GRAD.__delete__, GRAD.__doc__)

@@ -14,8 +14,8 @@ from ... import _core
 from ..._arguments import OPEN_END, dtype_name
 from ..._frameworks import FRAMEWORKS
 from ..._ops.transpose import Transposed, transpose
-from .._tables.cached import CachedWeight, bound_table
 from .._tables.sets import BoundSet, bind
+from .._tables.wrapped import WrappedWeight, bound_table
 
 
 class Lookup(NamedTuple):
@@ -99,7 +99,9 @@ def look_up(
     if features is not None:
         source = (table_set := bind(tables, features, mode)).for_lookups
         at_once = at_once and source is table_set.bound
-    elif type(source) is CachedWeight:
+        out_dtype = out_dtype or table_set.out_dtype
+    elif isinstance(source, WrappedWeight):
+        out_dtype = out_dtype or (source._format and source.dtype)
         source = bound_table(source)
     nan = not at_once and (nan or torch.is_inference_mode_enabled())
     dtype = out_dtype and dtype_name(out_dtype)
@@ -108,7 +110,10 @@ def look_up(
     if at_once:
         facts = indices.numel(), weights is not None, table_set, None, "max" in mode, None
         return result[0], _new_transposed((Transposed(result[1]), *facts))
-    return result, transpose_lookup(tables, tables[0].shape[0], lookup) if with_transpose else None
+    # Only a lookup that sorts finds the winners of "max", and a set with a quantized table cannot.
+    if not with_transpose or "max" in mode:
+        return result, None
+    return result, transpose_lookup(tables, tables[0].shape[0], lookup)
 
 
 def cut(out: Tensor, sizes: Sequence[int]) -> tuple[Tensor, ...]:
@@ -135,7 +140,12 @@ def transpose_lookup(tables: Sequence[Tensor], num_rows: int, lookup: Lookup) ->
     """`num_rows` is a lone table's. Only mode "max", and a set that is not bound, need `tables`."""
     indices, _, weights, mode, padding_idx, by_freq, _, features, _, _ = lookup
     if "max" in mode:
-        return look_up(tables, lookup, with_transpose=True)[1]
+        if (transposed := look_up(tables, lookup, with_transpose=True)[1]) is None:
+            raise NotImplementedError(
+                "a collection with a quantized table and a feature of mode 'max' has no gradient; "
+                "put the tables that are to be trained in a collection of their own"
+            )
+        return transposed
     table_set = None if features is None else bind(tables, features, mode)
     source = table_set.bound if table_set else num_rows
 
@@ -156,6 +166,7 @@ def transpose_rows(rows: Tensor, num_rows: int) -> Transposed:
 
 def weights_gradient(grad_output: Tensor, tables: Sequence[Tensor], lookup: Lookup) -> Tensor:
     mode, features = lookup.mode, lookup.features
-    source = bound_table(tables[0]) if features is None else bind(tables, features, mode).bound
+    table_set = None if features is None else bind(tables, features, mode)
+    source = table_set.for_lookups if table_set else bound_table(tables[0])
     batch = lookup.batch(mode, lookup.weights, lookup.padding_idx)
     return _core.weights_grad(FRAMEWORKS, grad_output, source, batch, None)

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from .attached import announce_table_leaves
 from .fused import fused_of
 from .sets import forget_moved_sets
+from .wrapped import TracedWeight
 
 _is_moving = ContextVar("is_moving", default=False)
 
@@ -19,10 +20,10 @@ class TableModule(nn.Module):
         announce_table_leaves(self)
         # Only the outermost module acts, once all of a collection's tables have moved.
         if _is_moving.get():
-            return super()._apply(fn, recurse)
+            return self._apply_to_all(fn, recurse)
         token = _is_moving.set(True)
         try:
-            super()._apply(fn, recurse)
+            self._apply_to_all(fn, recurse)
         finally:
             _is_moving.reset(token)
         tables = list(self.parameters())
@@ -35,3 +36,15 @@ class TableModule(nn.Module):
         for optimizer, own in by_optimizer.items():
             optimizer._prepare_state(own)
         return self
+
+    def _apply_to_all(self, fn: Any, recurse: bool) -> Any:
+        weight = self._parameters.get("weight")
+        if not isinstance(weight, TracedWeight):
+            return super()._apply(fn, recurse)
+        # PyTorch would swap it with another tensor, which fails once the model has been compiled.
+        self._parameters["weight"] = None
+        try:
+            weight = weight._applied(fn)
+            return super()._apply(fn, recurse)
+        finally:
+            self._parameters["weight"] = weight

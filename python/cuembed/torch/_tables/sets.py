@@ -3,18 +3,21 @@
 import copy
 import itertools
 import weakref
-from collections.abc import Container, Sequence
-from functools import partial
+from collections.abc import Container, Iterable, Sequence
+from functools import partial, reduce
+from itertools import repeat
 from operator import attrgetter
 from typing import Any, Protocol
 
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 
 from ... import _core
 from ..._frameworks import FRAMEWORKS
 from ..._table_set import TableSet
 from .attached import Attachment
-from .cached import caches_of, table_of
+from .wrapped import is_quantized, table_of, wrapped_among
+from .wrapped.traced import forget_rewrapped
 
 _layout = attrgetter("shape", "dtype")
 
@@ -24,11 +27,12 @@ class Aliases:
 
     def __init__(self, parameters: Sequence[Tensor]) -> None:
         self.tables = [parameter.detach() for parameter in parameters]
-        self._memory = _memory_of(parameters)
+        self._memory_of = _wrapped_memory_of if wrapped_among(parameters) else _memory_of
+        self._memory = self._memory_of(parameters)
 
     def still_are(self, parameters: Sequence[Tensor]) -> bool:
         """Whether the parameters have the same addresses, shapes and types as the aliases."""
-        return self._memory == _memory_of(parameters)
+        return self._memory == self._memory_of(parameters)
 
 
 def describe_set(modes: Sequence[str], padding: Sequence[int | None]) -> str:
@@ -58,13 +62,22 @@ class BoundSet(Aliases):
         """`modes` is from `describe_set`."""
         super().__init__(parameters)
         each, padding, _ = read_description(modes)
-        make = partial(TableSet, list(map(table_of, self.tables)), mode=each, features=features)
-        # The first sorts a batch and the second looks it up. They differ for an unpooled set with
-        # padding, whose row is read like any other and only gets no gradient, as in PyTorch.
-        self.bound = self.for_lookups = make(padding_idx=padding or None)._bound
-        self.is_pooled = each[0] != "concat"
-        if padding and not self.is_pooled:
-            self.for_lookups = make()._bound
+        make, own = (
+            partial(TableSet, mode=each, features=features),
+            list(map(table_of, self.tables)),
+        )
+        self.is_pooled, has_quantized = each[0] != "concat", any(map(is_quantized, self.tables))
+        # The first sorts a batch and the second looks it up. They differ if a table is quantized,
+        # and for an unpooled set with padding, whose row is read like any other and only gets no
+        # gradient, as in PyTorch.
+        to_sort = list(map(_sortable, self.tables)) if has_quantized else own
+        self.bound = self.for_lookups = make(to_sort, padding_idx=padding or None)._bound
+        if has_quantized or (padding and not self.is_pooled):
+            skipped = padding if padding and self.is_pooled else None
+            self.for_lookups = make(own, padding_idx=skipped)._bound
+        # The bindings count a quantized table as float32, whatever its weight's type.
+        dtypes = [table.dtype for table in self.tables]
+        self.out_dtype = reduce(torch.promote_types, dtypes) if has_quantized else None
         self.bound.trust()
         self.for_lookups.trust()
         self.features, self.modes = features, modes
@@ -93,6 +106,13 @@ class BoundSet(Aliases):
         return moved.reordered(self.order) if self._original else moved
 
 
+def _sortable(weight: Tensor) -> Any:
+    """A set with a quantized table has no gradient, so a float one of its shape stands in."""
+    if not is_quantized(weight):
+        return table_of(weight)
+    return weight.new_zeros(weight.shape[1]).expand(weight.shape)
+
+
 class _KnownSets(Attachment):
     def __init__(self) -> None:
         self.by_features: dict[tuple[tuple[int, ...], str], BoundSet] = {}
@@ -118,14 +138,21 @@ def bind(parameters: Sequence[Tensor], features: Sequence[int] | BoundSet, modes
 
 def forget_moved_sets(parameters: Sequence[Tensor]) -> None:
     """Drops the table sets whose tables have moved, which would keep the old memory alive."""
+    addresses = set(_addresses(parameters))
     for parameter in parameters:
+        forget_rewrapped(parameter)
         if isinstance(known := vars(parameter).get("_cuembed_sets"), _KnownSets):
-            addresses = set(map(Tensor.data_ptr, parameters))
             known.by_features = {
                 key: own
                 for key, own in known.by_features.items()
-                if addresses.issuperset(map(Tensor.data_ptr, own.tables))
+                if addresses.issuperset(_addresses(own.tables))
             }
+
+
+def forget_sets(parameters: Iterable[Tensor]) -> None:
+    for parameter in parameters:
+        forget_rewrapped(parameter)
+        vars(parameter).pop("_cuembed_sets", None)
 
 
 class Collection(Protocol):
@@ -157,8 +184,18 @@ def collections_of(parameters: Container[Tensor]) -> list[Collection]:
 def _memory_of(parameters: Sequence[Tensor]) -> object:
     if (layouts := _core.layouts_of(FRAMEWORKS, tuple(parameters))) is not None:
         return layouts
-    addresses = list(map(Tensor.data_ptr, parameters))
-    if 0 in addresses:
-        # The weights of cached tables all have address 0, so they are told apart by their caches.
-        addresses += map(id, caches_of(parameters))
-    return addresses, list(map(_layout, parameters))
+    return list(map(Tensor.data_ptr, parameters)), list(map(_layout, parameters))
+
+
+def _wrapped_memory_of(parameters: Sequence[Tensor]) -> object:
+    kinds = list(map(getattr, parameters, repeat("_kind"), repeat(None)))
+    return kinds, _memory_of(_inners(parameters))
+
+
+def _inners(parameters: Sequence[Tensor]) -> list[Tensor]:
+    """Each wrapped weight's `_inner`, and each plain one itself."""
+    return list(map(getattr, parameters, repeat("_inner"), parameters))
+
+
+def _addresses(parameters: Sequence[Tensor]) -> Iterable[int]:
+    return (own.data_ptr() for own in _inners(parameters) if type(own) in (Tensor, nn.Parameter))
