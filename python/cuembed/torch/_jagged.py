@@ -12,6 +12,8 @@ from .._ops.jagged import Keep, PaddingSide, read_window
 from . import _private
 from ._autograd.differentiable import check_tensors, differentiable
 from ._autograd.dispatch import is_direct
+from ._onnx import bags as _onnx
+from ._onnx import is_exporting_to_onnx
 
 
 def dense_to_jagged(
@@ -49,6 +51,8 @@ def jagged_to_dense(
             "jagged_to_dense: pad is a tensor, expected a number, which has no gradient"
         )
     read_window("jagged_to_dense", keep, padding_side)
+    if is_exporting_to_onnx():
+        return _onnx.jagged_to_dense(values, offsets, max_length, pad, keep, padding_side)
     if values.is_floating_point() or isinstance(pad, float) or is_direct(values, offsets):
         return _PAD(values, offsets, max_length, pad, keep, padding_side, None)
     # A float would round a large integer, and an operator's integers are signed.

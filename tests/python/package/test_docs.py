@@ -16,7 +16,7 @@ OTHER_BLOCKS = {
     "python": ["docs/jax.md", "docs/sharding.md", "docs/vec.md"],
     "cmake": ["docs/install.md"],
 }
-OPTIONAL_PACKAGES = ["jax", "pyarrow", "torchrec", "transformers"]
+OPTIONAL_PACKAGES = ["jax", "onnxruntime", "pyarrow", "torchrec", "transformers"]
 FENCED = re.compile(r"^ *```(\w*)\n(.*?)^ *```$", re.DOTALL | re.MULTILINE)
 
 
