@@ -17,6 +17,15 @@ class Counters(NamedTuple):
     seed: int
 
 
+class RowState(NamedTuple):
+    """A dynamic table's float32 state array, which is reached only by row numbers."""
+
+    read: Callable[[Array], Array]
+    write: Callable[[Array, Array], None]
+    # `(width,)`, or `()` for one number a row.
+    row_shape: tuple[int, ...]
+
+
 class Trained(NamedTuple):
     """An optimizer's state for one table."""
 
@@ -24,7 +33,7 @@ class Trained(NamedTuple):
     label: str
     table: Array | None
     # By their names in the file. None for a frozen table that has no state yet.
-    arrays: Mapping[str, Array] | None
+    arrays: Mapping[str, Array | RowState] | None
     # The tables of one owner share one step count.
     owner: Hashable
     read: Callable[[], Counters]

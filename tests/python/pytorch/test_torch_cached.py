@@ -123,7 +123,7 @@ def test_an_exported_program_does_not_pass_the_cache_by():
     module = ct.Embedding.from_pretrained(cuembed.CachedTable(counting_table(), 2, "cpu"))
     rows = torch.tensor([1, 4])
     with pytest.raises(TypeError, match="exported program"):
-        torch.export.export(module, (rows,)).module()(rows)
+        torch.export.export(module, (rows,))
 
 
 def test_pytorchs_optimizers_are_refused_on_a_gpu(torch_gpu):

@@ -13,6 +13,7 @@ from .._lookup.calls import Lookup, look_up
 from .._onnx import is_exporting_to_onnx
 from .._onnx.lookups import look_up_in_onnx
 from .._tables.fused import fused_of
+from .._tables.memoryless import has_no_memory
 from .._tables.wrapped import CachedWeight, WrappedWeight
 from .node import CuembedLookup, Steps
 from .operators import record_lookup
@@ -68,6 +69,11 @@ def _through_operator(tables: Sequence[Tensor], lookup: Lookup) -> Tensor:
     anchor, keys = None, []
     # An exported or traced program outlives the optimizer, so it must not name fused parameters.
     is_stored = _private.is_exporting() or torch.jit.is_tracing()
+    if is_stored and any(not isinstance(t, WrappedWeight) and has_no_memory(t) for t in tables):
+        raise TypeError(
+            "an exported program does not take a cached table; load the state dict into a plain "
+            "module, and export that"
+        )
     if torch.is_grad_enabled() and not is_stored:
         for table in tables:
             # PyTorch 2.11 recompiles when a parameter gains a `FusedParameter` only if the trace

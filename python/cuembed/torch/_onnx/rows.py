@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from .._tables.memoryless import has_no_memory
 from .._tables.wrapped import QuantizedWeight, WrappedWeight
 
 _FLOAT8 = {"fp8_e4m3": (4, 3), "fp8_e5m2": (5, 2)}
@@ -13,9 +14,7 @@ def check_exportable(table: Tensor) -> None:
     if isinstance(table, WrappedWeight):
         noun = None if type(table) is QuantizedWeight else table._noun
     else:
-        # The exporter's stand-in for a cached table has lost the class, but has no memory either.
-        is_memoryless = table.untyped_storage().nbytes() == 0 and table.shape[0] > 0
-        noun = "a cached table" if is_memoryless else None
+        noun = "a cached table" if has_no_memory(table) else None
     if noun is not None:
         raise NotImplementedError(
             f"{noun} cannot be exported to ONNX, whose tables are plain arrays with a row for each "

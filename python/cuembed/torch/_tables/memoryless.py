@@ -3,6 +3,7 @@
 from typing import Any, NoReturn
 
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from .. import _private
 
@@ -21,3 +22,8 @@ class Memoryless(Tensor):
     @property
     def __cuda_array_interface__(self) -> NoReturn:
         raise AttributeError("it has no memory of its own")
+
+
+def has_no_memory(table: Tensor) -> bool:
+    """Also holds for torch.export's stand-in for a cached table, which has lost its class."""
+    return not is_dynamo_compiling() and table.untyped_storage().nbytes() == 0 < table.shape[0]
