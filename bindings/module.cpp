@@ -9,6 +9,7 @@ NB_MODULE(_core, module) {
   nanobind::set_leak_warnings(false);
   bind_transpose(module);
   bind_cache(module);
+  bind_dynamic(module);
   bind_tables(module);
   bind_forward(module);
   bind_backward(module);

@@ -172,6 +172,14 @@ void wait_for_device() {
   check(cudaDeviceSynchronize(), "while waiting for a device");
 }
 
+void wait_until(Stream stream, const std::function<bool()>& is_done) {
+  const nanobind::gil_scoped_release released;
+  while (!is_done()) {
+    const cudaError_t status = cudaStreamQuery(stream);
+    if (status != cudaErrorNotReady) return check(status, "while waiting for a stream");
+  }
+}
+
 void keep_until_done(Stream stream, std::vector<nanobind::object>&& objects) {
   kept().push_back(
       {is_capturing(stream) ? watch_graph(stream) : watch_stream(stream), std::move(objects)});

@@ -6,6 +6,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <optional>
 #include <string>
@@ -67,6 +68,9 @@ Stream background_stream(int device);
 /// captured.
 void wait_quietly(Stream stream);
 void wait_for_device();
+/// Waits, without the GIL, until `is_done()` or until the stream has run dry. It raises none
+/// either.
+void wait_until(Stream stream, const std::function<bool()>& is_done);
 
 /// Every GPU can reach the host's bytes from `first` up to `end` while this lives.
 struct Pinned {

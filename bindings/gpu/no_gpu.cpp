@@ -22,6 +22,7 @@ void order(Stream /*before*/, Stream /*after*/) { unavailable(); }
 Stream background_stream(int /*device*/) { unavailable(); }
 void wait_quietly(Stream /*stream*/) { unavailable(); }
 void wait_for_device() { unavailable(); }
+void wait_until(Stream /*stream*/, const std::function<bool()>& /*is_done*/) { unavailable(); }
 Pinned pin(std::intptr_t /*first*/, std::intptr_t /*end*/, bool /*is_read_only*/) { unavailable(); }
 void keep_until_done(Stream /*stream*/, std::vector<nanobind::object>&& /*objects*/) {
   unavailable();

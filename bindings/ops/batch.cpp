@@ -16,7 +16,7 @@ BatchArguments::BatchArguments(const nb::tuple& all)
 Batch::Batch(Call& call, const BatchArguments& given, const detail::Tables& tables)
     : mode_(tables.mode()),
       features_(tables.is_set() ? tables.feature_count() : 0),
-      indices_(read_integers(call, given.indices)),
+      indices_(tables.dynamic ? read_ids(call, given.indices) : read_integers(call, given.indices)),
       bags_(read_layout(call, given)) {
   check_batch_size(call, given);
   if (given.weights.is_given()) {
@@ -25,7 +25,10 @@ Batch::Batch(Call& call, const BatchArguments& given, const detail::Tables& tabl
     check_shape(call, "weights", weights_, indices_.shape());
     bags_.weights = weights_.input_floats();
   }
-  bags_.padding_idx = read_integer(call, given.padding_idx);
+  const bool is_raw = tables.dynamic && given.padding_idx.is_given();
+  const nb::object padding =
+      is_raw ? call.as_signed(given.padding_idx) : nb::borrow(given.padding_idx.object);
+  bags_.padding_idx = read_integer(call, {padding, given.padding_idx.name});
   bags_.omits_last_offset = given.has_only_starts();
   bags_.partial = !bags_.omits_last_offset && static_cast<bool>(nb::bool_(given.partial.object));
   bags_.starts_at_zero = given.has_open_end();

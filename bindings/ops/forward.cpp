@@ -1,4 +1,5 @@
 #include "cuembed/table_set.hpp"
+#include "dynamic/growth.hpp"
 #include "ops/operations.hpp"
 #include "ops/transposed.hpp"
 #include "tables/call_tables.hpp"
@@ -26,7 +27,7 @@ nb::object call_forward(nb::handle frameworks, nb::handle tables_object,
   const BatchArguments given(bags_tuple);
   Call call = CallTables::start_call("forward", frameworks, tables_object, given.indices, stream);
   if (!call.is_capturing()) call.keep_no_arrays();
-  const CallTables held(call, tables_object, given.mode.object);
+  CallTables held(call, tables_object, given.mode.object);
   const detail::Tables& tables = held.description();
   if (return_transpose) check_transposable(call, tables);
   const Batch batch(call, given, tables);
@@ -43,11 +44,14 @@ nb::object call_forward(nb::handle frameworks, nb::handle tables_object,
   BoundTransposed t(call, batch, tables);
   t.width = tables.output_columns;
   t.table_type = tables.dtype;
-  call.run([&] { return forward_and_transpose_scratch_bytes(tables, bags); },
-           [&](const auto& device) {
-             t.transposed =
-                 forward_and_transpose(device, tables, bags, out.matrix(), t.storage.bytes(), sums);
-           });
+  const auto attempt = [&] {
+    call.run([&] { return forward_and_transpose_scratch_bytes(tables, bags); },
+             [&](const auto& device) {
+               t.transposed = forward_and_transpose(device, tables, bags, out.matrix(),
+                                                    t.storage.bytes(), sums);
+             });
+  };
+  tables.dynamic ? admit_with_room(call, held, bags.nnz(), true, attempt) : attempt();
   t.mark_made(call);
   return nb::make_tuple(out.written(), nb::cast(std::move(t)));
 }

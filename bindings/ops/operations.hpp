@@ -15,6 +15,7 @@ void bind_backward(nanobind::module_& module);
 void bind_weights_grad(nanobind::module_& module);
 void bind_queued(nanobind::module_& module);
 void bind_cache(nanobind::module_& module);
+void bind_dynamic(nanobind::module_& module);
 void bind_tables(nanobind::module_& module);
 void bind_optimizer(nanobind::module_& module);
 void bind_group_index(nanobind::module_& module);

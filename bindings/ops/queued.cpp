@@ -35,14 +35,17 @@ BoundTransposed merge_transposed(nb::handle frameworks, nb::handle set_object,
   Call call("transpose", frameworks, {{first.storage.object(), "t"}}, nb::none());
   const auto* set = bound_as<BoundTables>(set_object);
   if (set != nullptr) set->use_in(call);
-  const detail::Tables lone = detail::Tables::of_shape(first.transposed.num_rows(), 1);
-  const detail::Tables& tables = set != nullptr ? set->description() : lone;
   std::vector<Transposed> all;
+  // A dynamic table may have grown between the lookups.
+  std::int64_t rows = 0;
   for (const nb::handle each : given) {
     const auto& t = nb::cast<const BoundTransposed&>(each);
     t.use_in(call);
     all.push_back(t.transposed);
+    rows = std::max(rows, t.transposed.num_rows());
   }
+  const detail::Tables lone = detail::Tables::of_shape(rows, 1);
+  const detail::Tables& tables = set != nullptr ? set->description() : lone;
   const detail::MergedBatch batch(tables, all,
                                   read_dtype(call, {dtype, "dtype"}).value_or(DType::float32));
   detail::Arena arena;

@@ -1,7 +1,7 @@
 #include "cuembed/table_set.hpp"
 #include "ops/operations.hpp"
 #include "ops/transposed.hpp"
-#include "tables/tables.hpp"
+#include "tables/call_tables.hpp"
 
 namespace cuembed::python {
 namespace {
@@ -19,13 +19,18 @@ BoundTransposed call_transpose(nb::handle frameworks, nb::handle set_or_num_rows
                                const nb::tuple& bags_tuple, nb::handle stream) {
   const BatchArguments given(bags_tuple);
   const auto* set = bound_as<BoundTables>(set_or_num_rows);
-  Call call = set != nullptr
-                  ? set->start_call("transpose", frameworks, given.indices, stream)
-                  : Call("transpose", frameworks,
-                         {given.indices, given.offsets, given.bag_ids, given.weights}, stream);
+  const auto* dynamic = bound_as<BoundDynamic>(set_or_num_rows);
+  Call call =
+      set != nullptr || dynamic != nullptr
+          ? CallTables::start_call("transpose", frameworks, set_or_num_rows, given.indices, stream)
+          : Call("transpose", frameworks,
+                 {given.indices, given.offsets, given.bag_ids, given.weights}, stream);
   std::optional<detail::Tables> lone;
   if (set != nullptr) {
     set->use_in(call);
+  } else if (dynamic != nullptr) {
+    lone.emplace(import_table(call, {set_or_num_rows, "table"}).description,
+                 read_mode(call, given.mode.object));
   } else {
     lone = describe_lone_table(call, set_or_num_rows, given.mode.object);
   }
@@ -47,6 +52,8 @@ BoundTransposed call_transpose(nb::handle frameworks, nb::handle set_or_num_rows
 nb::tuple call_to_coo(nb::handle frameworks, const BoundTransposed& t, nb::handle stream) {
   Call call("to_coo", frameworks, {{t.storage.object(), "t"}}, stream);
   t.check_made_for_lone_table(call);
+  call.require(!detail::TransposedAccess::shape(t.transposed).dynamic,
+               "t is of a dynamic table, whose rows have no fixed numbers to list");
   call.refuse_under_capture("the size of the result", "needs a wait for the GPU");
   t.use_in(call);
   const Shape shape{t.summary(call).entries};
@@ -67,7 +74,10 @@ nb::tuple call_to_coo(nb::handle frameworks, const BoundTransposed& t, nb::handl
 
 void bind_transpose(nb::module_& module) {
   nb::class_<BoundTransposed>(module, "Transposed")
-      .def_prop_ro("num_rows", [](const BoundTransposed& t) { return t.transposed.num_rows(); });
+      .def_prop_ro("num_rows", [](const BoundTransposed& t) { return t.transposed.num_rows(); })
+      .def_prop_ro("is_dynamic", [](const BoundTransposed& t) {
+        return detail::TransposedAccess::shape(t.transposed).dynamic != nullptr;
+      });
   define(module, "transpose", call_transpose);
   define(module, "to_coo", call_to_coo);
 }

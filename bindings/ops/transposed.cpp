@@ -1,6 +1,7 @@
 #include "ops/transposed.hpp"
 
 #include "cuembed/table_set.hpp"
+#include "dynamic/table.hpp"
 #include "tables/quantized.hpp"
 
 namespace cuembed::python {
@@ -38,6 +39,7 @@ void BoundTransposed::use_in(Call& call) const {
     call.fail(PyExc_ValueError, "t is on device ", device.text(), ", but the other arrays are on ",
               call.device().text());
   }
+  lease_dynamic(call, detail::TransposedAccess::shape(transposed).dynamic);
   if (!device.on_gpu()) return;
   call.order_with("t", call.framework_of({storage.object(), "t"}));
   if (call.is_capturing()) return;

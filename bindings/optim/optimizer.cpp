@@ -3,8 +3,11 @@
 
 #include <algorithm>
 
+#include "cuembed/detail/ops/dynamic_declarations.hpp"
 #include "cuembed/detail/tables/scattered_rows.hpp"
 #include "cuembed/optimizers.hpp"
+#include "dynamic/copies.hpp"
+#include "dynamic/growth.hpp"
 #include "ops/operations.hpp"
 #include "ops/transposed.hpp"
 #include "tables/tables.hpp"
@@ -33,8 +36,8 @@ nb::list list_state_arrays(const std::string& name, const std::vector<double>& n
   return all;
 }
 
-/// The floats of a state buffer and, for each table that is not cached, where its arrays start.
-/// `given` is a `BoundTables`, or the (rows, width) of a table with a buffer of its own.
+/// The floats of a state buffer and, for each table that keeps its state there, where its arrays
+/// start. `given` is a `BoundTables`, or the (rows, width) of a table with a buffer of its own.
 nb::tuple describe_layout(const std::string& name, const std::vector<double>& numbers,
                           nb::handle given) {
   const Rule rule = Rule::named(name, numbers);
@@ -44,7 +47,7 @@ nb::tuple describe_layout(const std::string& name, const std::vector<double>& nu
                                     : detail::Tables::of_shape(extent(0), extent(1));
   nb::list offsets;
   for (int table = 0; table < tables.table_count(); ++table) {
-    if (tables.tables[table].cache != nullptr) continue;
+    if (tables.tables[table].cache != nullptr || tables.tables[table].dynamic != nullptr) continue;
     nb::list own;
     for (int array = 0; array < rule.shape.arrays(); ++array) {
       own.append(state_offset(rule, tables, array, table));
@@ -99,6 +102,7 @@ struct BoundOptimizer {
   Array state, lr, step_count, seed;
   PersistentArrays persistent;
   std::vector<std::pair<BoundCache*, std::shared_ptr<CarriedState>>> carried;
+  std::vector<std::shared_ptr<StateOwner>> growing;
   mutable std::optional<gpu::Event> last_update;
 };
 
@@ -134,6 +138,17 @@ BoundOptimizer make_optimizer(nb::handle frameworks, nb::handle tables_object,
     made.carried.emplace_back(table.cache,
                               table.cache->make_state(call, made.rule, std::move(host)));
   }
+  for (const detail::DynamicMember& member : tables.description().dynamic_members()) {
+    if (made.rule.shape.arrays() == 0) break;
+    const void* const owner = made.step_count.data();
+    made.growing.push_back(std::make_shared<StateOwner>(member, owner));
+    allocate_for(call, shared(member), "the optimizer's state", [&] {
+      call.run(no_scratch, [&](const auto& device) {
+        detail::run_carry_state(device, *member.table, owner, made.rule.shape,
+                                state_arrays(made.rule));
+      });
+    });
+  }
   const auto leases = made.use_in(call, tables);
   return made;
 }
@@ -145,13 +160,15 @@ BoundTables select_tables(nb::handle frameworks, const BoundOptimizer& optimizer
   const BoundTables& own = *optimizer.tables;
   const detail::Tables& owned = own.description();
   Call call("step", frameworks, {own.primary()}, nb::none());
+  own.follow_growth(call);
+  if (!set.is_none()) nb::cast<const BoundTables&>(set).follow_growth(call);
   const auto is_known = [&](int member) {
     return member >= (set.is_none() ? 0 : -1) && member < optimizer.step_count.size();
   };
   call.require(!members.empty() && std::all_of(members.begin(), members.end(), is_known),
                "the optimizer has no such table");
-  const detail::Tables looked_up = set.is_none() ? detail::Tables(owned.tables[members[0]].matrix)
-                                                 : nb::cast<const BoundTables&>(set).description();
+  const detail::Tables looked_up =
+      set.is_none() ? owned.only(members[0]) : nb::cast<const BoundTables&>(set).description();
   BoundTables selected(call, own, members, looked_up.for_update(owned, members));
   // The optimizer's constructor has checked that its tables lie apart.
   selected.trust();
@@ -174,6 +191,28 @@ void write_state(nb::handle frameworks, const BoundOptimizer& optimizer,
   write();
   if (call.device().on_gpu()) call.finish();
   if (must_wait) call.wait();
+}
+
+/// Array number `array` of the state of dynamic table number `table`. See `copy_numbered_rows`.
+nb::object copy_state(nb::handle frameworks, const BoundOptimizer& optimizer, int table, int array,
+                      nb::handle numbers, nb::handle values) {
+  Call call = optimizer.tables->start_call("the optimizer's state", frameworks,
+                                           {numbers, "row_numbers"}, nb::none());
+  const detail::DynamicMembers alone = optimizer.tables->description().only(table).dynamic;
+  lease_dynamic(call, alone);
+  const detail::Dynamic* const dynamic = detail::first_table(alone);
+  const auto* const state =
+      dynamic != nullptr ? dynamic->state_of(optimizer.step_count.data()) : nullptr;
+  if (state == nullptr || array >= state->shape.arrays())
+    call.fail(PyExc_ValueError, "there is no such array");
+  const std::int64_t width = dynamic->view.rows.width;
+  const bool is_plane = array < state->shape.planes;
+  const InMatrix rows = is_plane ? Matrix<float>{state->view.plane(array), dynamic->capacity(),
+                                                 width, state->view.row_floats}
+                                 : Matrix<float>{state->view.rows, dynamic->capacity(), 1};
+  return copy_numbered_rows(
+      call, {detail::ByteRows::of(rows), "float32", is_plane ? Shape{width} : Shape{}}, numbers,
+      values);
 }
 
 void call_step(nb::handle frameworks, const BoundOptimizer& optimizer, nb::handle selection,
@@ -244,13 +283,15 @@ struct Gradient {
         values(read_gradient(call, given[0], name.c_str())) {
     const Shape expected{table.matrix.rows, table.matrix.width};
     if (nb::object(given[1]).is_none()) {
+      call.require(!table.is_dynamic(), name, " is dense, but that table is dynamic");
       check_shape(call, name.c_str(), values, expected);
       return;
     }
     rows = read_integers(call, {given[1], name.c_str()});
     faulty = read_integers(call, {given[2], name.c_str()});
     call.require(faulty.type_name() == "int32" && faulty.size() == 1, name, " has lost its mark");
-    const Shape shape{nb::cast<std::int64_t>(given[3]), values.extent(values.ndim() - 1)};
+    const Shape shape{table.is_dynamic() ? expected[0] : nb::cast<std::int64_t>(given[3]),
+                      values.extent(values.ndim() - 1)};
     if (shape != expected) {
       call.fail(PyExc_ValueError, name, " has shape ", to_text(shape), ", expected ",
                 to_text(expected));
@@ -306,6 +347,7 @@ void bind_optimizer(nb::module_& module) {
   define(module, "select_tables", select_tables);
   define(module, "retune", retune);
   define(module, "write_state", write_state);
+  define(module, "copy_state", copy_state);
   define(module, "step", call_step);
   define(module, "scattered_step", call_scattered_step);
   define(module, "apply", call_apply);

@@ -154,6 +154,16 @@ Array read_integers(Call& call, Argument argument) {
   return read_integers(call, argument, import_small(call, argument));
 }
 
+Array read_ids(Call& call, Argument argument) {
+  Array array = import_small(call, argument);
+  const bool is_unsigned = array && !array.has_index_type() && array.type_name() == "uint64";
+  if (array && !is_unsigned) return read_integers(call, argument, std::move(array));
+  if (is_unsigned) array.read_as_signed();
+  if (is_unsigned && is_ready(array, Content::integers)) return array;
+  const nb::object bits = call.as_signed(argument);
+  return read_integers(call, {bits, argument.name});
+}
+
 Array read_weights(Call& call, nb::handle weights) {
   const Argument argument{weights, "weights"};
   return read_small(call, argument, import_small(call, argument), Content::weights);

@@ -32,8 +32,10 @@ Array read_packed_rows(Call& call, Argument argument);
 
 /// Small inputs, which are copied if their type or layout needs it.
 Array read_integers(Call& call, Argument argument);
-/// The same in two steps, so that sizes can be added up before anything is copied. The first gives
-/// no array for a list.
+/// The same for raw ids, of which every 64-bit pattern is one.
+Array read_ids(Call& call, Argument argument);
+/// `read_integers` in two steps, so that sizes can be added up before anything is copied. The first
+/// gives no array for a list.
 Array import_small(Call& call, Argument argument);
 Array read_integers(Call& call, Argument argument, Array imported);
 Array read_weights(Call& call, nb::handle weights);

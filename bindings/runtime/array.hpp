@@ -67,6 +67,9 @@ class Array {
   /// For a bfloat16 array that could be exported only as its bits.
   void restore_bfloat16(nb::handle original);
 
+  /// Takes uint64 for the int64 of the same bits.
+  void read_as_signed() { tensor_.dtype.code = dlpack::signed_integer; }
+
   dlpack::Device device() const { return tensor_.device; }
   int ndim() const { return tensor_.ndim; }
   std::int64_t extent(int axis) const { return extents()[axis]; }

@@ -237,6 +237,14 @@ nb::object Call::cast(const char* name, const Array& array, DType dtype) const {
       name, [&] { return framework.adapter.attr("astype")(array.object(), name_of(dtype)); });
 }
 
+void Call::release_cached_memory(nb::handle array) const {
+  if (device_.on_gpu()) framework_of({array, "the table"}).adapter.attr("release_cached_memory")();
+}
+
+nb::object Call::as_signed(Argument ids) const {
+  return on_behalf_of(ids.name, [&] { return frameworks_.attr("as_signed")(ids.object); });
+}
+
 Array Call::allocate(const Shape& shape, const char* element) {
   constexpr const char* name = "the result";
   const auto make = [&] {

@@ -4,6 +4,7 @@
 #include <nanobind/nanobind.h>
 
 #include <initializer_list>
+#include <memory>
 #include <optional>
 #include <vector>
 
@@ -99,6 +100,14 @@ class Call {
   /// The same for any object. Under capture it is held for as long as the graph lives.
   void hold(nb::handle object) { kept_.push_back(nb::borrow(object)); }
 
+  /// Keeps a lock or the like until the call is destroyed.
+  void own(std::shared_ptr<void> held) { owned_.push_back(std::move(held)); }
+
+  /// Asks the framework of an array to give the device the memory that it only caches.
+  void release_cached_memory(nb::handle array) const;
+  /// A list or array of raw ids, with those from 2^63 on as the int64 of the same bits.
+  nb::object as_signed(Argument ids) const;
+
   /// Runs `operation(device)` without the GIL. `scratch_bytes()` is asked only on a GPU.
   template <class Scratch, class Operation>
   void run(const Scratch& scratch_bytes, const Operation& operation) {
@@ -153,6 +162,8 @@ class Call {
   std::vector<nb::object> kept_;
   std::optional<gpu::DeviceGuard> guard_;
   std::optional<Entered> framework_on_stream_;
+  /// Last, so that these go while the device is still current.
+  std::vector<std::shared_ptr<void>> owned_;
 };
 
 }  // namespace cuembed::python

@@ -17,6 +17,9 @@ class CallTables {
     if (const auto* cache = bound_as<BoundCache>(tables)) {
       return {operation, frameworks, {input, cache->primary()}, stream};
     }
+    if (const auto* dynamic = bound_as<BoundDynamic>(tables)) {
+      return {operation, frameworks, {input, dynamic->primary()}, stream};
+    }
     return {operation, frameworks, {primary_array({tables, "table"})}, stream};
   }
 
@@ -34,6 +37,10 @@ class CallTables {
   }
 
   const detail::Tables& description() const { return lone_ ? *lone_ : set_->description(); }
+  detail::Tables& changeable() { return lone_ ? *lone_ : set_->changeable(); }
+
+  /// For after a dynamic table has grown in the middle of the call.
+  void follow_growth(Call& call) { lone_ ? lone_->follow_growth() : set_->follow_growth(call); }
 
  private:
   const BoundTables* set_;

@@ -8,12 +8,13 @@ namespace cuembed::python {
 
 /// Whether a table argument is the tuple that `Packed` takes, and not a caller's tuple of rows.
 inline bool is_packed(nb::handle table) {
-  return PyTuple_CheckExact(table.ptr()) && PyTuple_Size(table.ptr()) == 3 &&
+  return PyTuple_CheckExact(table.ptr()) && PyTuple_Size(table.ptr()) >= 3 &&
          nb::isinstance<nb::str>(PyTuple_GetItem(table.ptr(), 1));
 }
 
 struct Packed {
-  /// `described` holds the array of bytes, the format's name, and the width or None.
+  /// `described` holds the array of bytes, the format's name, and the width or None. A table of raw
+  /// ids has their map as a fourth.
   Packed(Call& call, const nb::tuple& described, const char* name);
 
   /// Never copied.

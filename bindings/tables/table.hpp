@@ -1,7 +1,8 @@
-// One table argument of any kind: an array, the `BoundCache` of a CachedTable, or the tuple of a
-// QuantizedTable. A new kind of table starts here.
+// One table argument of any kind: an array, the `BoundCache` of a CachedTable, a `BoundDynamic`, or
+// the tuple of a QuantizedTable. A new kind of table starts here.
 #pragma once
 
+#include "dynamic/table.hpp"
 #include "tables/cache.hpp"
 #include "tables/quantized.hpp"
 
@@ -20,13 +21,16 @@ inline Argument primary_array(Argument table) {
   if (const auto* cache = bound_as<BoundCache>(table.object)) {
     return {cache->primary().object, table.name};
   }
+  if (const auto* dynamic = bound_as<BoundDynamic>(table.object)) {
+    return {dynamic->primary().object, table.name};
+  }
   if (is_packed(table.object)) return {PyTuple_GetItem(table.object.ptr(), 0), table.name};
   return table;
 }
 
 struct ImportedTable {
   detail::Table description;
-  /// Keeps the rows alive. It is empty for a cached table, whose cache does that.
+  /// Keeps the rows alive. It is empty for a cached or a dynamic table, which does that itself.
   Array array;
   BoundCache* cache = nullptr;
 };
@@ -36,9 +40,20 @@ inline ImportedTable import_table(Call& call, Argument table) {
     cache->check_device(call);
     return {cache->cache(), {}, cache};
   }
+  if (const auto* dynamic = bound_as<BoundDynamic>(table.object)) {
+    lease_dynamic(call, *dynamic);
+    return {{dynamic->table, dynamic->is_frozen}, {}};
+  }
   if (is_packed(table.object)) {
-    Packed packed(call, nb::borrow<nb::tuple>(table.object), table.name);
-    return {packed.matrix, std::move(packed.array)};
+    const auto described = nb::borrow<nb::tuple>(table.object);
+    Packed packed(call, described, table.name);
+    detail::Table rows = packed.matrix;
+    if (described.size() > 3) {
+      const auto& map = nb::cast<const BoundDynamic&>(described[3]);
+      lease_dynamic(call, map);
+      rows.dynamic = map.table;
+    }
+    return {std::move(rows), std::move(packed.array)};
   }
   Array array = read_table(call, table.object, table.name);
   return {array.matrix(), std::move(array)};

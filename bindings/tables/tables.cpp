@@ -33,6 +33,7 @@ BoundTables import_table_set(nb::handle frameworks, const nb::list& labelled,
 BoundTables reorder_features(nb::handle frameworks, const BoundTables& set,
                              const std::vector<int>& order) {
   Call call("TableSet", frameworks, {set.primary()}, nb::none());
+  set.follow_growth(call);
   std::vector<int> members(set.all().size());
   std::iota(members.begin(), members.end(), 0);
   return {call, set, members, set.description().reordered(order)};
@@ -40,7 +41,9 @@ BoundTables reorder_features(nb::handle frameworks, const BoundTables& set,
 
 nb::list shapes_of(const BoundTables& tables) {
   nb::list shapes;
-  for (const detail::TableInfo& table : tables.description().tables) {
+  detail::Tables present = tables.description();
+  present.follow_growth();
+  for (const detail::TableInfo& table : present.tables) {
     shapes.append(nb::make_tuple(table.matrix.rows, table.matrix.width));
   }
   return shapes;
@@ -89,21 +92,42 @@ void BoundTables::upload(Call& call) {
     detail::run_upload_set(device, *description_, storage.bytes());
   });
   storage_ = PersistentArrays(call, "the set", nb::make_tuple(storage.object()));
+  uploaded_ = storage.bytes();
+}
+
+void BoundTables::follow_growth(Call& call) const {
+  lease_dynamic(call, description_->dynamic);
+  if (!description_->is_outgrown()) return;
+  description_->follow_growth();
+  if (!description_->is_set()) return;
+  if (!call.device().on_gpu()) return detail::run_upload_set(Cpu{1}, *description_, uploaded_);
+  if constexpr (gpu::is_built) {
+    // The call's own stream may be capturing. Growth has waited for all that read the old copy.
+    const gpu::Stream background = gpu::background_stream(call.device().gpu);
+    const Cuda device{background, {}, gpu::error_record(call.device().gpu, background)};
+    detail::run_upload_set(device, *description_, uploaded_);
+    gpu::wait_quietly(background);
+  }
 }
 
 detail::Table BoundTables::add(Call& call, const std::string& label, nb::handle given) {
   auto [description, array, cache] = import_table(call, {given, label.c_str()});
   given_.push_back(nb::borrow(given));
   nb::handle object = given;
-  if (cache != nullptr) {
-    caches_.insert(cache);
-  } else {
+  follows_input_ = follows_input_ || !array;
+  if (cache != nullptr) caches_.insert(cache);
+  if (array) {
     object = primary_array({given, label.c_str()}).object;
     add_to_group(call.framework_of({object, label.c_str()}), object);
   }
-  const OutMatrix matrix = cache != nullptr ? cache->table().matrix() : array.matrix();
+  // A dynamic table moves as it grows, and its lease keeps other writers out. So it has no rows
+  // here.
+  const OutMatrix matrix =
+      cache != nullptr ? cache->table().matrix()
+      : array ? array.matrix()
+              : detail::as_writable(description.matrix).block(0, 0, 0, description.matrix.width);
   addresses_.include(matrix);
-  tables_.push_back({label, nb::borrow(object), std::move(array), matrix, cache,
+  tables_.push_back({label, nb::borrow(given), nb::borrow(object), std::move(array), matrix, cache,
                      static_cast<int>(tables_.size())});
   return description;
 }
@@ -127,6 +151,7 @@ void BoundTables::check_unmoved(Call& call, const Table& table, const Framework&
 }
 
 void BoundTables::use_in(Call& call) const {
+  if (description_->dynamic) follow_growth(call);
   if (!call.device().on_gpu()) sync_other_caches(call, Access::read);
   for (const BoundCache* cache : caches_) cache->check_device(call);
   for (const Group& group : groups_) {
@@ -147,8 +172,7 @@ void BoundTables::sync_other_caches(const Call& call, Access access) const {
   for (const BoundCache* cache : caches_) cache->sync_other_caches(access);
   if (call.device().on_gpu()) return;
   for (const Table& table : tables_) {
-    if (table.cache == nullptr && !table.array.holds_bytes())
-      sync_caches(call, table.matrix, access);
+    if (table.array && !table.array.holds_bytes()) sync_caches(call, table.matrix, access);
   }
 }
 
@@ -162,7 +186,8 @@ std::vector<BoundCache::Lease> BoundTables::lease_caches(Call& call) const {
 void BoundTables::check_updatable(const Call& call) const {
   check_trainable(call, *description_);
   std::vector<detail::Region> regions;
-  for (const auto& [label, object, array, matrix, cache, number] : tables_) {
+  for (const auto& [label, given, object, array, matrix, cache, number] : tables_) {
+    if (!array && cache == nullptr) continue;
     check_sortable(call, matrix.rows);
     check_writable(call, label.c_str(), cache != nullptr ? cache->table() : array,
                    "an optimizer updates its tables in place");
@@ -178,6 +203,9 @@ void BoundTables::mark_written() const {
     if (!is_trusted_) group.framework.adapter.attr("mark_written")(group.objects);
   }
   for (BoundCache* cache : caches_) cache->mark_written();
+  for (const detail::DynamicMember& member : description_->dynamic_members()) {
+    if (!description_->tables[member.number].is_blank()) ++shared(member).version;
+  }
 }
 
 void bind_tables(nb::module_& module) {

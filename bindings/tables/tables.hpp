@@ -17,15 +17,19 @@ class BoundTables {
   struct Table {
     /// How errors name it.
     std::string label;
-    /// The caller's array or, for a cached table, the owner of `cache`.
+    /// The table as it was given: an array, a quantized table's tuple, or a bound object.
+    nb::object given;
+    /// The caller's array or, for a cached or a dynamic table, its bound object.
     nb::object object;
-    /// Empty for a cached table.
+    /// Empty for a cached or a dynamic table.
     Array array;
     /// The caller's array as it was when it was imported. For a quantized table, that is bytes.
     OutMatrix matrix;
     BoundCache* cache = nullptr;
     /// Its index in the description, which may also have blank tables.
     int number = 0;
+
+    bool is_dynamic() const { return !array && cache == nullptr; }
   };
 
   /// A lone table.
@@ -43,14 +47,17 @@ class BoundTables {
 
   const std::vector<Table>& all() const { return tables_; }
   const detail::Tables& description() const { return *description_; }
+  /// Only a call that has leased the dynamic tables may change it.
+  detail::Tables& changeable() const { return *description_; }
   AddressRange addresses() const { return addresses_; }
 
   /// The array that gives a call on these tables its device and framework.
   Argument primary() const { return primary_array({tables_[0].object, tables_[0].label.c_str()}); }
-  /// A cached table belongs to no framework, so with one, results follow the call's `input`.
+  /// A cached or a dynamic table belongs to no framework, so with one, results follow the call's
+  /// `input`.
   Call start_call(const char* operation, nb::handle frameworks, Argument input,
                   nb::handle stream) const {
-    return {operation, frameworks, {caches_.empty() ? primary() : input, primary()}, stream};
+    return {operation, frameworks, {follows_input_ ? input : primary(), primary()}, stream};
   }
 
   /// For a caller that gave aliases which nothing else holds, so that they can neither move nor
@@ -61,6 +68,8 @@ class BoundTables {
 
   /// Checks that the tables are still what was imported, and orders `call` with their frameworks.
   void use_in(Call& call) const;
+  /// Leases the dynamic tables, and takes their present addresses. `use_in` does that too.
+  void follow_growth(Call& call) const;
   /// Calls `sync_caches` for the caches over these tables' memory that are not their own.
   void sync_other_caches(const Call& call, Access access) const;
   /// A call needs these if it reads or writes the tables' rows.
@@ -93,6 +102,8 @@ class BoundTables {
   std::set<BoundCache*> caches_;
   std::unique_ptr<detail::Tables> description_;
   PersistentArrays storage_;
+  Buffer uploaded_;
+  bool follows_input_ = false;
   bool is_trusted_ = false;
 };
 

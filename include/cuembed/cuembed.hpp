@@ -3,6 +3,7 @@
 
 #include "cuembed/backward.hpp"
 #include "cuembed/cached_table.hpp"
+#include "cuembed/dynamic_table.hpp"
 #include "cuembed/forward.hpp"
 #include "cuembed/gemv.hpp"
 #include "cuembed/group_index.hpp"

@@ -21,7 +21,8 @@
 
 namespace cuembed {
 
-/// `table` is a `Matrix<T>`, a `CachedTable<T>` or a `QuantizedMatrix`, and `device` a `Cpu` or a
+/// `table` is a `Matrix<T>`, a `CachedTable<T>`, a `DynamicTable<T>` or a `QuantizedMatrix`,
+/// and `device` a `Cpu` or a
 /// `Cuda`. Writes all of `out`, which is `bags.output_rows(mode)` x the table's width, of any float
 /// type, and overlaps no input. A mean divides by the total of the weights. A bag that is empty, or
 /// whose weights add up to zero in a mean, gives zeros. `bags` is any kind of `Bags`; passed as its

@@ -24,8 +24,8 @@
 /// they are float32, or float64 if a table is. One made from bad input, or a `t` that was, changes
 /// no row, state or step count. Errors are otherwise as in forward.hpp.
 ///
-/// In the calls below, `tables` is a `Matrix<T>`, an `OutMatrix`, a `CachedTable<T>` or a
-/// `TableSet`.
+/// In the calls below, `tables` is a `Matrix<T>`, an `OutMatrix`, a `CachedTable<T>`, a
+/// `TableSet` or, for `step`, a `DynamicTable<T>`.
 #pragma once
 
 #include <vector>
@@ -78,7 +78,8 @@ std::vector<StateArray> state_arrays(const Rule& rule) {
 
 /// The size of `Optimizer::state`. It holds each of `state_arrays` in turn. An array with a number
 /// for each element has each table's `rows * width` floats, rounded up to a multiple of 4. One with
-/// a number for each row has each table's `rows`. Cached tables are left out: see `carry_state`.
+/// a number for each row has each table's `rows`. Cached and dynamic tables are left out: see
+/// their `carry_state`.
 template <class Rule, class Tables = InMatrix>
 std::int64_t state_floats(const Rule& rule, const Tables& tables) {
   return detail::state_layout_of(rule, tables).floats();
@@ -90,7 +91,8 @@ std::int64_t state_offset(const Rule& rule, const Tables& tables, int array, int
   const detail::Tables& all = detail::as_tables(tables);
   const detail::StateLayout layout = detail::state_layout_of(rule, all);
   detail::require(array >= 0 && array < layout.shape.arrays() && table >= 0 &&
-                      table < all.table_count() && all.tables[table].cache == nullptr,
+                      table < all.table_count() && all.tables[table].cache == nullptr &&
+                      all.tables[table].dynamic == nullptr,
                   detail::Operation::step, "the state has no array ", array, " for table ", table);
   return layout.offset(array, all.tables[table].state_before);
 }

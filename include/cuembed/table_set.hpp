@@ -29,11 +29,12 @@ inline std::size_t table_set_bytes(std::size_t tables, std::size_t features) {
   return arena.bytes_needed();
 }
 
-/// One table of a `TableSet<T>`: a `Matrix<T>` or a `CachedTable<T>`.
+/// One table of a `TableSet<T>`: a `Matrix<T>`, a `CachedTable<T>` or a `DynamicTable<T>`.
 template <class T>
 struct AnyTable : detail::Table {
   AnyTable(Matrix<T> table) : Table(table) {}
   AnyTable(const CachedTable<T>& table) : Table(table) {}
+  AnyTable(const DynamicTable<T>& table) : Table(table) {}
 };
 
 template <>
@@ -83,7 +84,7 @@ class TableSet : public detail::Tables {
     detail::run_upload_set(device, *this, storage);
   }
 
-  /// The same, with `CachedTable`s among the tables.
+  /// The same, with cached or dynamic tables among the tables.
   template <class Device, class Table = AnyTable<T>>
   TableSet(const Device& device, const std::vector<Table>& all, const std::vector<Feature>& inputs,
            Buffer storage, const PaddingIndices& padding = {})
@@ -110,7 +111,7 @@ TableSet(const Device&, const std::vector<Matrix<T>>&, const std::vector<Feature
 namespace detail {
 
 template <class T>
-CallTraits<T, false, true, true> traits_for(const TableSet<T>&);
+CallTraits<T, false, true, true, !std::is_same_v<T, Quantized>> traits_for(const TableSet<T>&);
 
 template <class Set>
 using IfSet = std::enable_if_t<std::is_base_of_v<Tables, Set>>;

@@ -12,7 +12,7 @@ namespace cuembed {
 
 /// Writes `bags.nnz()` numbers to `out`: zeros for absent entries. Bags without weights count as
 /// weighted by ones. `grad_output` has the shape of the forward's output, in any float type.
-/// `table` is a `Matrix<T>` or a `CachedTable<T>`. `Mode::max` is refused.
+/// `table` is a `Matrix<T>`, a `CachedTable<T>` or a `DynamicTable<T>`. `Mode::max` is refused.
 template <class Device, class Table>
 void weights_grad(const Device& device, InMatrix grad_output, const Table& table, const Bags& bags,
                   Mode mode, OutFloats out) {

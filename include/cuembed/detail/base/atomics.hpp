@@ -9,7 +9,8 @@ namespace cuembed::detail {
 
 /// For a word of which a stale value is acceptable. On the GPU it is a plain load that L1 may
 /// serve, so readers of a hot word do not queue at L2.
-CUEMBED_HD std::uint32_t load_relaxed(const std::uint32_t& word) {
+template <class Word>
+CUEMBED_HD Word load_relaxed(const Word& word) {
 #if defined(__CUDA_ARCH__)
   return word;
 #else
@@ -17,11 +18,12 @@ CUEMBED_HD std::uint32_t load_relaxed(const std::uint32_t& word) {
 #endif
 }
 
-CUEMBED_HD void store_relaxed(std::uint32_t& word, std::uint32_t value) {
+template <class Word, class Value>
+CUEMBED_HD void store_relaxed(Word& word, Value value) {
 #if defined(__CUDA_ARCH__)
-  word = value;
+  word = static_cast<Word>(value);
 #else
-  __atomic_store_n(&word, value, __ATOMIC_RELAXED);
+  __atomic_store_n(&word, static_cast<Word>(value), __ATOMIC_RELAXED);
 #endif
 }
 
@@ -38,14 +40,27 @@ CUEMBED_HD std::uint32_t atomic_min(std::uint32_t& word, std::uint32_t value) {
 #endif
 }
 
-/// Adds one, and returns what the word held.
-CUEMBED_HD std::uint32_t atomic_increment(std::uint32_t& word) {
+/// Writes `value` if the word is 0, and returns what it held.
+CUEMBED_HD std::uint32_t atomic_claim(std::uint32_t& word, std::uint32_t value) {
 #if defined(__CUDA_ARCH__)
-  return atomicAdd(&word, 1U);
+  return atomicCAS(&word, 0U, value);
 #else
-  return __atomic_fetch_add(&word, 1U, __ATOMIC_RELAXED);
+  std::uint32_t held = 0;
+  __atomic_compare_exchange_n(&word, &held, value, false, __ATOMIC_RELAXED, __ATOMIC_RELAXED);
+  return held;
 #endif
 }
+
+/// Returns what the word held.
+CUEMBED_HD std::uint32_t atomic_add(std::uint32_t& word, std::uint32_t amount) {
+#if defined(__CUDA_ARCH__)
+  return atomicAdd(&word, amount);
+#else
+  return __atomic_fetch_add(&word, amount, __ATOMIC_RELAXED);
+#endif
+}
+
+CUEMBED_HD std::uint32_t atomic_increment(std::uint32_t& word) { return atomic_add(word, 1); }
 
 /// A warp-aggregated atomic add: the lanes that add to one total make a single atomic.
 CUEMBED_HD void add_to_total(std::uint64_t& total, std::uint32_t amount) {

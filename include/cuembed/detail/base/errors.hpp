@@ -13,6 +13,16 @@ struct CudaError : std::runtime_error {
   using std::runtime_error::runtime_error;
 };
 
+/// A dynamic table has no row for an id that must have one.
+struct UnknownId : std::out_of_range {
+  using std::out_of_range::out_of_range;
+};
+
+/// A dynamic table's new ids need more rows than were reserved.
+struct TableFull : std::runtime_error {
+  using std::runtime_error::runtime_error;
+};
+
 namespace detail {
 
 enum class Operation : std::uint8_t {
@@ -33,6 +43,7 @@ enum class Operation : std::uint8_t {
   cached_table,
   prefetch,
   fill,
+  dynamic_table,
   // From here on, the jagged operations, whose offsets count rows and not indices.
   dense_to_jagged,
   jagged_to_dense,
@@ -51,6 +62,10 @@ enum class FaultKind : std::uint8_t {
   capacity,       // value: the distinct rows; bound: the capacity
   not_finite,     // position: the row
   too_large,      // position: the row
+  unknown_id,
+  table_full,    // value: the rows needed; bound: the capacity
+  too_many_ids,  // bound: max_rows
+  stale_row,
 };
 
 struct Fault {
@@ -58,31 +73,18 @@ struct Fault {
   std::int64_t value = 0;
   std::int64_t position = 0;
   std::int64_t bound = 0;
-  /// The feature of a table set, or the member of a group, that a bad index belongs to.
+  /// The feature of a table set, or the member of a group, that a bad index belongs to. For
+  /// the faults of a dynamic table, it is that table's index in its set.
   int feature = -1;
 };
 
 inline const char* name_of(Operation operation) {
-  constexpr const char* names[] = {"forward",
-                                   "transpose",
-                                   "backward",
-                                   "weights_grad",
-                                   "to_coo",
-                                   "TableSet",
-                                   "step",
-                                   "apply",
-                                   "group_index_select",
-                                   "group_index_add",
-                                   "gemv",
-                                   "top_k",
-                                   "quantize",
-                                   "dequantize",
-                                   "CachedTable",
-                                   "prefetch",
-                                   "fill",
-                                   "dense_to_jagged",
-                                   "jagged_to_dense",
-                                   "bag_ids"};
+  constexpr const char* names[] = {
+      "forward",  "transpose", "backward",     "weights_grad",       "to_coo",
+      "TableSet", "step",      "apply",        "group_index_select", "group_index_add",
+      "gemv",     "top_k",     "quantize",     "dequantize",         "CachedTable",
+      "prefetch", "fill",      "DynamicTable", "dense_to_jagged",    "jagged_to_dense",
+      "bag_ids"};
   return names[static_cast<int>(operation)];
 }
 
@@ -117,7 +119,20 @@ inline std::string describe(Operation operation, const Fault& fault) {
   const auto entry = [&](const char* what) {
     return join_text(what, " ", fault.value, " at position ", fault.position);
   };
+  const std::string table = fault.feature < 0 ? "the table" : join_text("table ", fault.feature);
   switch (fault.kind) {
+    case FaultKind::unknown_id:
+      return join_text(entry("id"), " has no row");
+    case FaultKind::table_full:
+      return join_text(table, " needs ", fault.value, " rows for its new ids, but has room for ",
+                       fault.bound, ", so nothing was admitted or updated; reserve more rows and, ",
+                       "for a CUDA graph, capture it again");
+    case FaultKind::too_many_ids:
+      return join_text("the ids do not fit in max_rows, which is ", fault.bound,
+                       ", beside the rows that were named since the last update");
+    case FaultKind::stale_row:
+      return join_text("the lookup named a row of ", table, " that has since been evicted, ",
+                       "removed or loaded anew, so its gradient changes nothing");
     case FaultKind::index:
       return join_text(entry("index"),
                        fault.feature < 0 ? "" : join_text(owner, fault.feature, ","),
@@ -150,12 +165,15 @@ inline std::string describe(Operation operation, const Fault& fault) {
   }
 }
 
-/// Throws `std::out_of_range` for a bad index and `std::invalid_argument` for any other fault.
+/// Throws `std::out_of_range` for a bad index, and `std::invalid_argument` for a fault that has no
+/// exception of its own.
 [[noreturn]] inline void throw_fault(Operation operation, const Fault& fault,
                                      const std::string& remark = {}) {
   const std::string message =
       join_text(name_of(operation), ": ", describe(operation, fault), remark);
   if (fault.kind == FaultKind::index) throw std::out_of_range(message);
+  if (fault.kind == FaultKind::unknown_id) throw UnknownId(message);
+  if (fault.kind == FaultKind::table_full) throw TableFull(message);
   throw std::invalid_argument(message);
 }
 

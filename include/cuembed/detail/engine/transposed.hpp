@@ -3,6 +3,8 @@
 
 #include <bitset>
 #include <cstdint>
+#include <memory>
+#include <vector>
 
 #include "cuembed/detail/base/arena.hpp"
 
@@ -69,6 +71,23 @@ struct TableRuns {
   std::int32_t distinct_rows = -1;
 };
 
+struct DynamicView;
+struct DynamicMember;
+
+/// A set shares this list with its transposes, which so keep the tables alive.
+using DynamicMembers = std::shared_ptr<const std::vector<DynamicMember>>;
+
+/// How a table stood when a transpose was made. See tables/dynamic/transposes.hpp.
+struct TableStamp {
+  /// Null for a table that is not dynamic.
+  const DynamicView* table;
+  std::uint32_t first_row;
+  std::uint32_t turnover;
+  /// The period in which the lookup pinned its rows, and whether they are to be pinned at all.
+  std::uint32_t pinned_in;
+  bool pins;
+};
+
 /// The arrays of a `Transposed`, as kernels see them. Those with a number for each entry hold
 /// `summary->entries` of them.
 struct TransposedView {
@@ -81,6 +100,7 @@ struct TransposedView {
   std::int32_t* positions = nullptr;   // max: where each entry was in the input
   std::int32_t* winners = nullptr;     // max: the winning position of each output element
   TableStart* table_starts = nullptr;  // a set: one for each table, and one after the last
+  TableStamp* stamps = nullptr;        // with a dynamic table: one for each table
   std::int32_t nnz = 0;
   /// Optional: one number that multiplies every weight, and so the whole gradient.
   const double* factor = nullptr;
@@ -130,6 +150,8 @@ struct TransposeShape {
   /// These two are 0 for a lone table.
   int tables = 0;
   std::uint64_t fingerprint = 0;
+  /// Null if no table is dynamic.
+  DynamicMembers dynamic{};
 };
 
 inline void check_sortable(Operation operation, std::int64_t num_rows) {
@@ -143,7 +165,18 @@ TransposedView lay_out_transposed(Memory& arena, const Lookups& lookups,
   const std::int64_t nnz = lookups.nnz;
   TransposedView transposed;
   transposed.nnz = lookups.nnz;
-  transposed.summary = arena.template take<TransposeSummary>(1);
+  // A lone table's stamp fits in the summary's alignment, so the size needs no table.
+  struct Head {
+    TransposeSummary summary;
+    TableStamp stamp;
+  };
+  static_assert(sizeof(Head) <= Arena::alignment);
+  if (Head* const head = arena.template take<Head>(1)) {
+    transposed.summary = &head->summary;
+    if (shape.dynamic) transposed.stamps = &head->stamp;
+  }
+  if (shape.dynamic && shape.tables > 1)
+    transposed.stamps = arena.template take<TableStamp>(shape.tables);
   transposed.rows = arena.template take<std::uint32_t>(nnz);
   transposed.bags = arena.template take<std::uint32_t>(nnz);
   transposed.words = arena.template take<RunWord>(ceil_div<std::int64_t>(nnz, 32));

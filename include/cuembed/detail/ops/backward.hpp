@@ -16,7 +16,7 @@ inline void check_output_gradient(Operation operation, const Tables& tables, InM
           shape.fingerprint == 0 ? "a single table, not a set"
           : !tables.is_set()     ? "a set of tables, not a single one"
                                  : "a set with other shapes or features");
-  require(t.num_rows() == tables.total_rows, operation, "t was made for ", t.num_rows(),
+  require(has_rows_of(t, tables), operation, "t was made for ", t.num_rows(),
           " rows, but the table has ", tables.total_rows);
   require(t.mode() != Mode::max || shape.winner_columns == tables.padded_columns, operation,
           "t was made for a width of ", shape.winner_columns, ", but the table has ",
@@ -102,6 +102,10 @@ void run_backward(const Device& device, const Tables& tables, Matrix<const T> gr
   check_output_gradient(operation, tables, grad_output, t);
   require(grads.size() == tables.tables.size(), operation, "there are ", grads.size(),
           " gradients for ", tables.table_count(), " tables");
+  require(transposed.stamps == nullptr || (Traits::may_be_dynamic && form == GradForm::compressed),
+          operation,
+          "a dynamic table's rows have no fixed numbers to store a gradient by; "
+          "give t to an optimizer's step");
   int access_limit = 16;
   std::vector<Region> outputs;
   for (std::size_t i = 0; i < grads.size(); ++i) {
@@ -112,6 +116,9 @@ void run_backward(const Device& device, const Tables& tables, Matrix<const T> gr
   check_all_apart(operation, std::move(outputs));
 
   Ctx context(device, operation);
+  if constexpr (Traits::may_be_dynamic) {
+    if (transposed.stamps != nullptr) follow_rows(context, tables, t);
+  }
   const auto reduce = [&](const auto& source, [[maybe_unused]] PartsShape shape) {
     using Parts = GradientParts<std::decay_t<decltype(source)>>;
     if constexpr (Traits::may_be_set) {

@@ -22,6 +22,7 @@ std::shared_ptr<Cache> run_make_cache(const Device& device, const Table& table,
   with_rows(table.matrix, table.format, [&](const auto& rows) {
     check_table(operation, "the table", rows, Context<Device>::on_gpu);
   });
+  require(!table.dynamic, operation, "a table of raw ids cannot stand behind a cache");
   const Region host = region_of_table("the table", table);
   Arena arena(storage.data);
   auto cache = std::make_shared<Cache>(lay_out_cache(arena, table, cache_rows));
@@ -72,8 +73,8 @@ void run_carry_state(const Device& device, Cache& cache, StateShape shape, float
                               region("the cache", cache.storage)});
   check_reachable(context, host);
   view.state = shape;
-  view.host.state = in_table.view(state);
-  view.cached.state = in_slots.view(cached_state);
+  view.host.state = in_table.view(state, view.host.rows.width);
+  view.cached.state = in_slots.view(cached_state, view.host.rows.width);
 
   run_flush(device, cache);
   run_invalidate(device, cache);

@@ -23,6 +23,9 @@
 //   run_row_teams(rows, width, job)      see engine/row_teams.hpp
 //   run_list(size, mapping, job)         see tables/cache/lists.hpp
 //   check_reachable(region)              throws if the device cannot read that host memory
+//   run_program(size, program), run_phase(size, program)   see engine/programs.hpp
+//   grow(memory, bytes)                  see base/growing_memory.hpp
+//   make_shared_word(), zero_bytes(first, bytes), read_back(host, from, bytes), wait_for()
 #pragma once
 
 #include <functional>
@@ -86,6 +89,31 @@ struct Pooling {
 template <class Source, class Traits, class Ctx>
 void pool_group(Ctx& context, const Tables& tables, const FormatGroup& group,
                 const Pooling& pooling);
+
+/// A batch as it was given and in bag order, or twice the same where no step needs that order.
+struct Batches {
+  TableLookups given;
+  TableLookups ordered;
+  /// Set by a pass that admits ids. It points to a word that is not 0 if a table had no room.
+  const std::uint32_t* is_full = nullptr;
+};
+
+/// Replaces the ids of dynamic tables by their rows. With `admits`, new ids get rows first.
+template <class Ctx>
+Batches resolve_ids(Ctx& context, const Tables& tables, const Batches& batches, bool admits);
+
+/// Completes a transpose of tables of which some are dynamic.
+template <class Ctx>
+void stamp_transpose(Ctx& context, const Tables& tables, const TransposedView& transposed,
+                     const std::uint32_t* is_full);
+
+/// Every use of such a transpose starts with this. See tables/dynamic/transposes.hpp.
+template <class Ctx>
+void follow_rows(Ctx& context, const Tables& tables, const Transposed& t);
+
+/// `faulty` is the mark of the update that has just run, or null if there was none.
+template <class Ctx>
+void advance_clocks(Ctx& context, const Tables& tables, const std::int32_t* faulty);
 
 template <class Traits, class Device>
 Transposed run_transpose(const Device& device, const Tables& tables, const Bags& bags,

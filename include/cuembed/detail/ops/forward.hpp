@@ -49,23 +49,26 @@ Transposed run_forward(const Device& device, const Tables& tables, const Bags& b
   constexpr Operation operation = Operation::forward;
   constexpr bool transposes = std::is_same_v<Storage, Buffer>;
   check_tables(operation, tables, Ctx::on_gpu);
-  const TableLookups lookups = make_lookups(operation, tables, bags);
+  const TableLookups raw = make_lookups(operation, tables, bags);
   require(sums <= Sums::table_type, operation, "sums is ", static_cast<int>(sums),
           ", expected wide or table_type");
-  check_output(operation, "out", out, lookups.output_rows(), tables.output_columns);
+  check_output(operation, "out", out, raw.output_rows(), tables.output_columns);
   check_apart(operation, region("out", out), tables);
-  check_apart(operation, region("out", out), lookups.all);
+  check_apart(operation, region("out", out), raw.all);
   Transposed t;
   if constexpr (transposes) {
     check_trainable(operation, tables);
     check_apart(operation, region("storage", storage), tables);
     check_apart(operation, region("storage", storage), region("out", out));
-    t = make_transposed(operation, tables, lookups, storage, Ctx::on_gpu);
+    t = make_transposed(operation, tables, raw, storage, Ctx::on_gpu);
   }
 
   Ctx context(device, operation);
-  const TableLookups ordered =
-      checked_in_bag_order<Traits>(context, lookups, tables.caches.empty());
+  const Batches rows = with_rows_for_ids<Traits>(
+      context, tables, {raw, checked_in_bag_order<Traits>(context, raw, tables.caches.empty())},
+      transposes);
+  const TableLookups& lookups = rows.given;
+  const TableLookups& ordered = rows.ordered;
   TableLookups resolved =
       resolve_lookups<Traits>(context, tables, lookups, ordered, Purpose::forward);
   const bool gives_nan = bags.nan_if_bad || tables.has_quantized;
@@ -89,6 +92,9 @@ Transposed run_forward(const Device& device, const Tables& tables, const Bags& b
     } else {
       pool(view.winners);
       transpose_batch<Traits>(context, tables, lookups, ordered.all, view);
+    }
+    if constexpr (Traits::may_be_dynamic) {
+      if (tables.dynamic) stamp_transpose(context, tables, view, rows.is_full);
     }
   } else {
     pool(nullptr);

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "cuembed/detail/ops/transpose.hpp"
+#include "cuembed/detail/tables/dynamic/transposes.hpp"
 #include "cuembed/detail/tables/merged_batch.hpp"
 #include "cuembed/detail/tables/scattered_rows.hpp"
 
@@ -61,6 +62,11 @@ Transposed run_merge(const Device& device, const Tables& tables, const std::vect
   const TransposedView view = view_of(result);
 
   Ctx context(device, operation);
+  if (view.stamps != nullptr) {
+    for (const Transposed& t : all) follow_rows(context, tables, t);
+    for_each(context, tables.table_count(),
+             RenewStamp{view_of(all[0]).stamps, view.stamps, tables.view, true});
+  }
   const MergedEntries entries = merged.take(context, tables);
   WriteMergedEntry write{
       {}, entries, view.totals, 0, 0, 0, static_cast<std::uint32_t>(merged.shape.output_rows)};

@@ -39,6 +39,7 @@ void run_squared_norms(const Device& device, const Tables& tables, Matrix<const 
           "norms are for a set without mode max");
 
   Ctx context(device, operation);
+  if (transposed.stamps != nullptr) follow_rows(context, tables, t);
   const auto clear = [&](double* numbers, std::int64_t count) {
     zero_rows(context, {numbers, DType::float64, 1, count, count});
   };

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "cuembed/detail/ops/backends.hpp"
+#include "cuembed/detail/ops/declarations.hpp"
 #include "cuembed/detail/tables/cache/lookups.hpp"
 #include "cuembed/detail/tables/cache/updates.hpp"
 
@@ -32,7 +33,7 @@ TableLookups resolve_lookups([[maybe_unused]] Ctx& context, [[maybe_unused]] con
     run_list(context, pass.moves.size(), Mapping::warp_per_item, MoveRows{pass.moves.items});
     run_list(context, pass.missing.size(), Mapping::thread_per_item,
              FindNewRows<decltype(context.report)>{pass, context.report});
-    ordered.all = ordered.all.with_indices(pass.ids);
+    ordered = ordered.with_rows(pass.ids);
     ordered.is_resolved = true;
     if (!tables.is_set()) {
       ordered.tables.lone_table.matrix = tables.caches[0]->view.combined;

@@ -7,12 +7,35 @@
 #include "cuembed/detail/ops/backends.hpp"
 #include "cuembed/detail/ops/declarations.hpp"
 
+#if !defined(CUEMBED_PRECOMPILED)
+#include "cuembed/detail/ops/resolve_ids.hpp"
+#endif
+
 namespace cuembed::detail {
 
 /// Returns bags whose entries can be walked one bag after another.
 template <class Ctx>
 Lookups in_bag_order(Ctx& context, const Lookups& lookups) {
   return lookups.layout == Layout::coo ? group_by_bag(context, lookups) : lookups;
+}
+
+/// Any id is good for a dynamic table.
+template <class Ctx>
+void check_lone_batch(Ctx& context, const TableLookups& lookups) {
+  if constexpr (!Ctx::on_gpu) {
+    if (lookups.tables.lone_table.dynamic != nullptr) return check_bags(context, lookups.all);
+  }
+  check_entries(context, lookups.all);
+}
+
+/// The batch with rows for indices, which it already has unless a table is dynamic.
+template <class Traits, class Ctx>
+Batches with_rows_for_ids([[maybe_unused]] Ctx& context, [[maybe_unused]] const Tables& tables,
+                          const Batches& batches, [[maybe_unused]] bool admits = false) {
+  if constexpr (Traits::may_be_dynamic) {
+    if (tables.dynamic) return resolve_ids(context, tables, batches, admits);
+  }
+  return batches;
 }
 
 /// Checks what the kernels will not, and puts the batch in bag order. On the GPU, a set's pooling
@@ -24,11 +47,12 @@ TableLookups checked_in_bag_order(Ctx& context, TableLookups lookups,
   if constexpr (Traits::may_be_set) {
     if (is_set && !(Ctx::on_gpu && pools_next)) check_bags(context, lookups.all);
   }
-  if (!is_set) check_entries(context, lookups.all);
+  if (!is_set) check_lone_batch(context, lookups);
   if constexpr (Traits::may_be_coo) lookups.all = in_bag_order(context, lookups.all);
   if constexpr (!Ctx::on_gpu) {
     for (int f = 0; is_set && f < lookups.tables.feature_count; ++f) {
-      if (lookups.takes(f)) check_indices(context, lookups.of(f));
+      if (lookups.takes(f) && lookups.table_of(f).dynamic == nullptr)
+        check_indices(context, lookups.of(f));
     }
   }
   return lookups;
@@ -36,11 +60,10 @@ TableLookups checked_in_bag_order(Ctx& context, TableLookups lookups,
 
 /// For a call that takes the bags in any order, unless it has to add up the weights of means.
 template <class Traits, class Ctx>
-Lookups checked(Ctx& context, const TableLookups& lookups, bool has_means) {
-  if (has_means || lookups.tables.is_set())
-    return checked_in_bag_order<Traits>(context, lookups).all;
-  check_entries(context, lookups.all);
-  return lookups.all;
+TableLookups checked(Ctx& context, const TableLookups& lookups, bool has_means) {
+  if (has_means || lookups.tables.is_set()) return checked_in_bag_order<Traits>(context, lookups);
+  check_lone_batch(context, lookups);
+  return lookups;
 }
 
 /// For each bag, stores the total of its weights and, if asked, the weighted sum of `values`.
@@ -154,7 +177,7 @@ void sort_keys(Ctx& context, [[maybe_unused]] const Tables& tables,
 template <class Ctx>
 bool is_sorted_by_table([[maybe_unused]] const Ctx& context, [[maybe_unused]] const Tables& tables,
                         [[maybe_unused]] const TableLookups& given) {
-  if constexpr (Ctx::on_gpu) return sorts_by_table(context, tables, given.all);
+  if constexpr (Ctx::on_gpu) return sorts_by_table(context, tables, given);
   return false;
 }
 
@@ -163,7 +186,7 @@ template <class Traits, class Ctx>
 void transpose_batch(Ctx& context, const Tables& tables, const TableLookups& given,
                      const Lookups& ordered, const TransposedView& transposed) {
   if constexpr (Ctx::on_gpu) {
-    if (sorts_by_table(context, tables, given.all)) {
+    if (sorts_by_table(context, tables, given)) {
       const std::size_t lasting = context.mark();
       if (transposed.totals != nullptr)
         make_sort_keys<Traits>(context, tables, given, ordered, transposed);
@@ -195,12 +218,16 @@ Transposed run_transpose(const Device& device, const Tables& tables, const Bags&
   const TransposedView& view = TransposedAccess::view(operation, t, Ctx::on_gpu);
 
   Ctx context(device, operation);
-  Lookups ordered = lookups.all;
+  TableLookups ordered = lookups;
   // That sort checks everything itself.
   if (view.totals != nullptr || !is_sorted_by_table(context, tables, lookups)) {
     ordered = checked<Traits>(context, lookups, view.totals != nullptr);
   }
-  transpose_batch<Traits>(context, tables, lookups, ordered, view);
+  const Batches rows = with_rows_for_ids<Traits>(context, tables, {lookups, ordered});
+  transpose_batch<Traits>(context, tables, rows.given, rows.ordered.all, view);
+  if constexpr (Traits::may_be_dynamic) {
+    if (tables.dynamic) stamp_transpose(context, tables, view, nullptr);
+  }
   return t;
 }
 
@@ -231,6 +258,8 @@ void run_to_coo(const Device& device, const Transposed& t, OutIntegers rows, Out
   using Ctx = Context<Device>;
   constexpr Operation operation = Operation::to_coo;
   const TransposedView& transposed = TransposedAccess::view(operation, t, Ctx::on_gpu);
+  require(transposed.stamps == nullptr, operation,
+          "a dynamic table's rows have no numbers to list");
   require((rows && bag_ids) || transposed.nnz == 0, operation, "rows or bag_ids is null");
   check_holds_rows(operation, rows, t.num_rows());
   check_dtype(operation, "weights", weights.dtype);

@@ -35,6 +35,13 @@ void check_update(Operation operation, const Update<Rule>& update, const Tables&
     require(shape.arrays() == 0 || shape == cache->view.state, operation,
             "a cached table does not carry this rule's state: call carry_state first");
   }
+  for (const auto& [table, number, is_frozen] : tables.dynamic_members()) {
+    const GrowingState* const state = table->state_of(update.step_count);
+    require(shape.arrays() == 0 || tables.tables[number].is_blank() ||
+                (state != nullptr && state->shape == shape),
+            operation,
+            "a dynamic table does not carry this optimizer's state: call carry_state first");
+  }
   if (tables.are_known_apart) return;
   std::vector<Region> outputs;
   outputs.reserve(tables.tables.size() + 1);
@@ -61,6 +68,7 @@ void update_tables(Ctx& context, const Update<Rule>& update, const Tables& table
   const UpdateParts<Source, Rule> parts{
       update, tables.view, tables.state_size, transposed, has_misses, source, stored};
   gather_reduce_parts(context, parts, shape, Sum<Wide<typename Source::Element>>{});
+  if (tables.dynamic) advance_clocks(context, tables, &transposed.summary->faulty);
 }
 
 template <class Device, class G, class Rule>
@@ -71,11 +79,14 @@ void run_step(const Device& device, const Update<Rule>& update, const Tables& ta
   check_device(operation, tables, Ctx::on_gpu);
   const TransposedView& transposed = TransposedAccess::view(operation, t, Ctx::on_gpu);
   check_output_gradient(operation, tables, grad_output, t);
+  require(first_table(TransposedAccess::shape(t).dynamic) == first_table(tables.dynamic), operation,
+          "t was made for another table, and a dynamic table takes only its own");
   check_update(operation, update, tables, dtype_of<G>(),
                {region("grad_output", grad_output), region("t", TransposedAccess::storage(t))},
                Ctx::on_gpu);
 
   Ctx context(device, operation);
+  if (tables.dynamic) follow_rows(context, tables, t);
   with_gradient_source<AnyTraits>(
       context, tables, grad_output, transposed, [&](const auto& source, const PartsShape& shape) {
         update_tables(context, update, tables, transposed, source, shape);

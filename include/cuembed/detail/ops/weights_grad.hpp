@@ -50,18 +50,21 @@ void run_weights_grad(const Device& device, InMatrix grad_output, const Tables& 
           "mode max takes no weights, so they have no gradient");
   check_trainable(operation, tables);
   check_tables(operation, tables, Context<Device>::on_gpu);
-  const TableLookups given = make_lookups(operation, tables, bags);
-  check_shape(operation, "grad_output", grad_output, given.output_rows(), tables.output_columns);
-  require(out || given.all.nnz == 0, operation, "out is null");
+  const TableLookups raw = make_lookups(operation, tables, bags);
+  check_shape(operation, "grad_output", grad_output, raw.output_rows(), tables.output_columns);
+  require(out || raw.all.nnz == 0, operation, "out is null");
   check_dtype(operation, "out", out.dtype);
-  const Region output = region("out", out, given.all.nnz);
+  const Region output = region("out", out, raw.all.nnz);
   check_apart(operation, output, tables);
   check_apart(operation, output, region("grad_output", grad_output));
-  check_apart(operation, output, given.all);
+  check_apart(operation, output, raw.all);
 
   Context<Device> context(device, operation);
   const bool has_means = tables.modes.has(Mode::mean);
-  Lookups ordered = checked<Traits>(context, given, has_means);
+  const Batches rows =
+      with_rows_for_ids<Traits>(context, tables, {raw, checked<Traits>(context, raw, has_means)});
+  const TableLookups& given = rows.given;
+  Lookups ordered = rows.ordered.all;
   const TableLookups resolved =
       resolve_lookups<Traits>(context, tables, given, given, Purpose::peek);
   if (!has_means) return dot_formats<Traits>(context, tables, resolved, grad_output, out);

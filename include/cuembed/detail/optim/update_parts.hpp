@@ -30,16 +30,23 @@ struct UpdateParts {
   }
 
   /// Whether `before_begin` reads no device memory, so that the host can call it.
-  bool is_known_on_host() const { return !tables.is_set() && has_misses == nullptr; }
+  bool is_known_on_host() const {
+    return !tables.is_set() && has_misses == nullptr && tables.lone_table.dynamic == nullptr;
+  }
 
   /// The work for one table, before its sink has read the step's inputs on the device.
   CUEMBED_HD Part<RunSegments, Source, Sink> before_begin(int number) const {
     const TableInfo table = tables.table(number);
     const bool is_cached = table.cache != nullptr;
     const StateLayout layout{update.rule.shape, state_size};
-    const RowStore store =
-        is_cached ? table.cache->cached
-                  : RowStore{table.matrix, layout.view(update.state, table.state_before)};
+    RowStore store{table.matrix};
+    if (is_cached) {
+      store = table.cache->cached;
+    } else if (table.dynamic != nullptr) {
+      store.state = table.dynamic->state_of(update.step_count);
+    } else {
+      store.state = layout.view(update.state, table.matrix.width, table.state_before);
+    }
     return {{transposed, false, {}, transposed.of_table(number, table.first_row)},
             source_of(number).with_width(table.matrix.width),
             {store.rows, store.state, update.rule, number, update.seed != nullptr,

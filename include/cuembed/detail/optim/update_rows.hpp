@@ -108,7 +108,7 @@ struct UpdateRows {
     const int size = size_of(out.dtype);
     f(static_cast<const char*>(out.data) + std::int64_t{column} * size, out.stride * size);
     for (int plane = 0; plane < rule.shape.planes; ++plane) {
-      f(state.plane(plane) + column, out.width * std::int64_t{sizeof(float)});
+      f(state.plane(plane) + column, state.row_floats * std::int64_t{sizeof(float)});
     }
   }
 
@@ -180,7 +180,7 @@ struct UpdateRows {
   template <int planes, int N, class Formula>
   CUEMBED_HD void apply(const Formula& update_one, const Row& row, int column,
                         vec<Real, N>& weights, const vec<Real, N>& grad, Real row_state) const {
-    const std::int64_t element = row.index * out.width + column;
+    const std::int64_t element = row.index * state.row_floats + column;
     vec<float, N> kept[planes + 1];  // an array cannot be empty
     CUEMBED_UNROLL
     for (int k = 0; k < planes; ++k) kept[k] = load<N>(row.store.state.plane(k) + element);

@@ -90,10 +90,15 @@ CUEMBED_HD vec<double, 2> uniform_pair(std::uint64_t bits) {
 /// The initial rows of one table, for any id.
 class InitialRows {
  public:
+  InitialRows() = default;
   InitialRows(const init::Distribution& distribution, std::uint64_t seed, std::string_view name)
       : distribution_(distribution), key_(scramble(seed)) {
     for (const char letter : name) key_ = scramble(key_ ^ static_cast<unsigned char>(letter));
   }
+
+  /// The hash of the seed and the name.
+  std::uint64_t key() const { return key_; }
+  void set_key(std::uint64_t key) { key_ = key; }
 
   /// Each member of a team calls this, and writes its share of the row's columns.
   template <class Math, class T, class Team>
@@ -127,7 +132,7 @@ class InitialRows {
   }
 
   init::Distribution distribution_;
-  std::uint64_t key_;
+  std::uint64_t key_ = 0;
 };
 
 /// The row teams' job that fills a table whose ids are evenly spaced.

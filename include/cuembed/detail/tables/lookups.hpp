@@ -25,6 +25,16 @@ struct TableLookups {
   bool is_concat;
   /// Whether the indices of cached tables have been replaced by rows of their combined views.
   bool is_resolved = false;
+  /// Whether a pass has replaced the indices, and made the tables' own padding `absent_row`.
+  bool has_new_indices = false;
+
+  /// The same batch with the rows that such a pass has found.
+  TableLookups with_rows(InIntegers rows) const {
+    TableLookups resolved = *this;
+    resolved.all = all.with_indices(rows);
+    resolved.has_new_indices = true;
+    return resolved;
+  }
 
   std::int64_t output_rows() const { return is_concat ? all.nnz : batch; }
   std::int64_t items() const { return std::int64_t{all.nnz} + (is_concat ? all.nnz : all.batch); }
@@ -77,7 +87,7 @@ struct TableLookups {
     const int feature = tables.is_set() ? feature_of(position) : -1;
     if (feature >= 0 && !takes(feature)) return {};
     const TableInfo table = feature < 0 ? tables.lone_table : table_of(feature);
-    if (table.has_padding && index == table.padding) return {};
+    if (table.has_padding && index == table.padding && !has_new_indices) return {};
     if (index >= 0 && index < table.matrix.rows) return {index, feature, table};
     const int number = feature < 0 ? -1 : tables.features[feature].number;
     report(Fault{FaultKind::index, index, position, table.matrix.rows, number});
@@ -142,7 +152,20 @@ inline TransposeShape transpose_shape(const Tables& tables, std::int64_t output_
           output_rows,
           tables.padded_columns,
           tables.is_set() ? tables.table_count() : 0,
-          tables.fingerprint};
+          tables.fingerprint,
+          tables.dynamic};
+}
+
+/// Whether `t` was made for tables of this many rows or, if some are dynamic, before those grew.
+inline bool has_rows_of(const Transposed& t, const Tables& tables) {
+  return TransposedAccess::shape(t).dynamic ? t.num_rows() <= tables.total_rows
+                                            : t.num_rows() == tables.total_rows;
+}
+
+/// It is null for an empty list. A lone table has no fingerprint, so this tells whose a transpose
+/// is.
+inline const Dynamic* first_table(const DynamicMembers& members) {
+  return members ? members->front().table.get() : nullptr;
 }
 
 /// Lays out the transpose of a batch in `storage`, without filling it in.

@@ -24,12 +24,13 @@ struct MergedBatch {
   MergedBatch(const Tables& tables, const std::vector<Transposed>& all, DType gradient)
       : shape(transpose_shape(tables, 0)) {
     constexpr Operation operation = Operation::transpose;
+    if (!all.empty()) shape.dynamic = TransposedAccess::shape(all[0]).dynamic;
     std::int64_t nnz = 0;
     bool has_weights = false;
     for (const Transposed& t : all) {
       const TransposeShape& own = TransposedAccess::shape(t);
-      require(own.fingerprint == tables.fingerprint && t.num_rows() == tables.total_rows &&
-                  own.mode != Mode::max,
+      require(own.fingerprint == tables.fingerprint && has_rows_of(t, tables) &&
+                  first_table(own.dynamic) == first_table(shape.dynamic) && own.mode != Mode::max,
               operation, "only transposes of the same tables, and not of mode max, can be merged");
       nnz += t.nnz();
       shape.output_rows += own.output_rows;

@@ -40,6 +40,8 @@ struct StateView {
   float* planes = nullptr;
   std::int64_t plane_floats = 0;
   float* rows = nullptr;
+  /// From one row of a plane to the next.
+  std::int64_t row_floats = 0;
 
   CUEMBED_HD float* plane(int number) const { return planes + number * plane_floats; }
 };
@@ -58,9 +60,9 @@ struct StateLayout {
     return array * size.elements + (array < shape.planes ? before.elements : before.rows);
   }
 
-  CUEMBED_HD StateView view(float* buffer, StateSize before = {}) const {
+  CUEMBED_HD StateView view(float* buffer, std::int64_t width, StateSize before = {}) const {
     return {shape.planes > 0 ? buffer + offset(0, before) : nullptr, size.elements,
-            shape.has_row_state ? buffer + offset(shape.planes, before) : nullptr};
+            shape.has_row_state ? buffer + offset(shape.planes, before) : nullptr, width};
   }
 };
 

@@ -1,4 +1,4 @@
-// The one description of a table: where its rows lie, and in which format.
+// The one description of a table: where its rows lie, in which format, and how ids lead to them.
 #pragma once
 
 #include <memory>
@@ -6,12 +6,15 @@
 #include <utility>
 
 #include "cuembed/detail/tables/cache/cache.hpp"
+#include "cuembed/detail/tables/dynamic/dynamic.hpp"
 #include "cuembed/detail/tables/quantized/rows.hpp"
 
 namespace cuembed {
 
 template <class T>
 class CachedTable;
+template <class T>
+class DynamicTable;
 
 /// In place of an element type, this stands for rows in any `Quantization`.
 struct Quantized;
@@ -46,11 +49,21 @@ struct Table {
   }
   template <class T>
   Table(const CachedTable<T>& cached) : Table(cached.cache()) {}
+  Table(std::shared_ptr<Dynamic> own, bool frozen) : Table(own->view.rows) {
+    dynamic = std::move(own);
+    is_frozen = frozen;
+  }
+  template <class T>
+  Table(const DynamicTable<T>& table) : Table(table.dynamic(), table.is_frozen()) {}
 
   /// Quantized rows are here `as_planned`. With a cache, this is the table behind it.
   InMatrix matrix;
   StorageFormat format;
   std::shared_ptr<Cache> cache;
+  /// What turns raw ids into rows of `matrix`, if anything does.
+  std::shared_ptr<Dynamic> dynamic;
+  /// Whether a training lookup only finds ids, as any other lookup does.
+  bool is_frozen = false;
 };
 
 /// Calls `f` with the rows as a `QuantizedMatrix` or an `InMatrix`.
@@ -63,31 +76,34 @@ auto with_rows(InMatrix matrix, StorageFormat format, const F& f) {
 /// tables and bags, and use this only to leave out the kernels that the call cannot need.
 ///
 /// `T` is the tables' element type, `Quantized`, or void if any format may occur.
-template <class T, bool lone, bool set, bool cached, class AnyBags = Bags>
+template <class T, bool lone, bool set, bool cached, bool dynamic, class AnyBags = Bags>
 struct CallTraits {
   using Stored = Element<T>;
   static constexpr bool is_writable = !std::is_const_v<T> && !std::is_same_v<T, Quantized>;
   static constexpr bool may_be_lone = lone;
   static constexpr bool may_be_set = set;
   static constexpr bool may_be_cached = cached;
+  static constexpr bool may_be_dynamic = dynamic;
   static constexpr bool may_be_fixed =
       !std::is_base_of_v<CsrBags, AnyBags> && !std::is_base_of_v<CooBags, AnyBags>;
   static constexpr bool may_be_coo =
       !std::is_base_of_v<CsrBags, AnyBags> && !std::is_base_of_v<FixedBags, AnyBags>;
 
   template <class Given>
-  using WithBags = CallTraits<T, lone, set, cached, Given>;
+  using WithBags = CallTraits<T, lone, set, cached, dynamic, Given>;
 };
 
-using AnyTraits = CallTraits<void, true, true, true>;
+using AnyTraits = CallTraits<void, true, true, true, true>;
 
 template <class T>
-CallTraits<T, true, false, false> traits_for(const Matrix<T>&);
+CallTraits<T, true, false, false, false> traits_for(const Matrix<T>&);
 template <class Void>
-CallTraits<Void, true, false, false> traits_for(const UntypedMatrix<Void>&);
-CallTraits<Quantized, true, false, false> traits_for(const QuantizedMatrix&);
+CallTraits<Void, true, false, false, false> traits_for(const UntypedMatrix<Void>&);
+CallTraits<Quantized, true, false, false, false> traits_for(const QuantizedMatrix&);
 template <class T>
-CallTraits<T, true, false, true> traits_for(const CachedTable<T>&);
+CallTraits<T, true, false, true, false> traits_for(const CachedTable<T>&);
+template <class T>
+CallTraits<T, true, false, false, true> traits_for(const DynamicTable<T>&);
 
 /// Calls `f(Type<Source>{})` with the source that reads `format`. It compiles `f` only for the
 /// sources that `Stored` allows.

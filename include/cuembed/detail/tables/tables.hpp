@@ -33,15 +33,19 @@ struct TableInfo {
   const CacheView* cache = nullptr;
   /// The rows of the tables before this one. A transpose numbers all the tables' rows in turn.
   std::int64_t first_row = 0;
-  /// The optimizer state of the tables before this one. A cached table keeps its state apart.
+  /// The optimizer state of the tables before this one. Cached and dynamic tables keep theirs
+  /// apart.
   StateSize state_before;
   int access_width = 0;
   StorageFormat format;
   /// The index of its step count among the optimizer's.
   int counter = 0;
+  bool is_frozen = false;
   /// In a set, the index that is absent from this table's bags.
   bool has_padding = false;
   std::int64_t padding = 0;
+  /// In device memory, or null. The `rows` of a dynamic table's matrix is its capacity.
+  const DynamicView* dynamic = nullptr;
 
   /// Whether it only keeps the place of a table that an update leaves out.
   CUEMBED_HD bool is_blank() const { return matrix.width == 0; }
@@ -62,6 +66,11 @@ struct TablesView {
 
   CUEMBED_HD bool is_set() const { return tables != nullptr; }
   CUEMBED_HD TableInfo table(int i) const { return is_set() ? tables[i] : lone_table; }
+  /// The feature that has this rank in the order of the tables.
+  CUEMBED_HD int feature_at(int rank) const { return is_set() ? features_by_table[rank] : 0; }
+  CUEMBED_HD int first_rank_of(int table) const {
+    return is_set() ? features_by_table[feature_count + table] : table;
+  }
   /// The same features, with each `column` replaced by its `padded_column`.
   FeatureInfo* padded_features() const { return features + feature_count; }
 };
@@ -95,6 +104,7 @@ struct Tables {
     add(table);
     add({0, mode});
     view.lone_table = tables[0];
+    list_dynamic(&table, 1);
   }
 
   /// A table set. Kernels can use it once `run_upload_set` has described it on their device.
@@ -107,8 +117,11 @@ struct Tables {
         check_table(Operation::table_set, join_text("table ", tables.size()).c_str(), rows, false);
       });
       add(table);
-      add_to_fingerprint(table.matrix.rows, table.matrix.width);
+      add_to_fingerprint(
+          table.dynamic ? -static_cast<std::int64_t>(table.dynamic->serial) : table.matrix.rows,
+          table.matrix.width);
     }
+    list_dynamic(all.data(), table_count());
     require(padding.empty() || padding.size() == all.size(), Operation::table_set,
             "padding_idx has ", padding.size(), " entries, expected one for each of the ",
             all.size(), " tables");
@@ -167,7 +180,7 @@ struct Tables {
         table.counter = members[i];
         require(table.matrix.rows == tables[i].matrix.rows &&
                     table.matrix.width == tables[i].matrix.width &&
-                    table.format == tables[i].format,
+                    table.format == tables[i].format && table.dynamic == tables[i].dynamic,
                 Operation::step, "table ", i, " has another shape or type than the optimizer's");
         result.access_widths |= table.access_width;
       }
@@ -182,6 +195,44 @@ struct Tables {
     return result;
   }
 
+  /// Table number `i` alone, but without its cache.
+  Tables only(int i) const {
+    for (const DynamicMember& member : dynamic_members()) {
+      if (member.number == i) return Tables({member.table, member.is_frozen});
+    }
+    return Tables(tables[i].matrix);
+  }
+
+  const std::vector<DynamicMember>& dynamic_members() const {
+    static const std::vector<DynamicMember> none;
+    return dynamic ? *dynamic : none;
+  }
+
+  /// Whether a dynamic table has grown since this was made or last followed it.
+  bool is_outgrown() const { return layouts_ != sum_of_layouts(); }
+
+  /// Takes the dynamic tables' new addresses and capacities. A set must then be uploaded again.
+  void follow_growth() {
+    std::vector<std::int64_t> rows(tables.size());
+    for (int i = 0; i < table_count(); ++i) {
+      rows[i] =
+          (i + 1 < table_count() ? tables[i + 1].first_row : total_rows) - tables[i].first_row;
+    }
+    for (const auto& [table, number, is_frozen] : dynamic_members()) {
+      if (!table->has_rows()) continue;
+      rows[number] = table->capacity();
+      if (!tables[number].is_blank()) tables[number].matrix = table->view.rows;
+    }
+    total_rows = 0;
+    for (int i = 0; i < table_count(); ++i) {
+      tables[i].first_row = total_rows;
+      total_rows += rows[i];
+      max_rows = std::max(max_rows, rows[i]);
+    }
+    view.lone_table = tables[0];
+    layouts_ = sum_of_layouts();
+  }
+
   bool is_set() const { return fingerprint != 0; }
   int table_count() const { return static_cast<int>(tables.size()); }
   int feature_count() const { return static_cast<int>(features.size()); }
@@ -194,6 +245,11 @@ struct Tables {
   SmallVector<FeatureInfo> features;
   SmallVector<FormatGroup> formats;
   std::vector<std::shared_ptr<Cache>> caches;
+  /// Null if there are none. It keeps those that `for_update` leaves out, which still take up rows.
+  DynamicMembers dynamic;
+  /// For a caller that watches the dynamic tables' `Demand`, and repeats a lookup that found no
+  /// room.
+  bool is_quiet_when_full = false;
   TablesView view;
   bool on_gpu = false;
 
@@ -228,13 +284,40 @@ struct Tables {
     dtype = common_type(tables.size() == 0 ? table.format.dtype : dtype, table.format.dtype);
     tables.push_back({as_writable(rows), table.cache ? table.cache->on_device : nullptr, total_rows,
                       state_size, access, table.format});
-    table.cache ? caches.push_back(table.cache) : void(state_size = state_size.plus(rows));
+    if (table.cache) caches.push_back(table.cache);
+    if (!table.cache && !table.dynamic) state_size = state_size.plus(rows);
     has_quantized = has_quantized || table.format.is_quantized;
     access_widths |= access;
     total_rows += rows.rows;
     max_rows = std::max(max_rows, rows.rows);
     total_width += rows.width;
     max_width = std::max(max_width, rows.width);
+  }
+
+  void list_dynamic(const Table* all, int count) {
+    std::vector<DynamicMember> members;
+    std::vector<const Dynamic*> named;
+    for (int i = 0; i < count; ++i) {
+      if (!all[i].dynamic) continue;
+      tables[i].dynamic = all[i].dynamic->on_device;
+      tables[i].is_frozen = all[i].is_frozen;
+      members.push_back({all[i].dynamic, i, all[i].is_frozen});
+      named.push_back(all[i].dynamic.get());
+    }
+    if (members.empty()) return;
+    std::sort(named.begin(), named.end());
+    require(std::unique(named.begin(), named.end()) == named.end(), Operation::table_set,
+            "a dynamic table is listed twice; list it once, and let several features name it");
+    dynamic = std::make_shared<const std::vector<DynamicMember>>(std::move(members));
+    view.lone_table = tables[0];
+    layouts_ = sum_of_layouts();
+  }
+
+  std::uint64_t sum_of_layouts() const {
+    std::uint64_t sum = 0;
+    if (!dynamic) return sum;
+    for (const DynamicMember& member : *dynamic) sum += member.table->layout;
+    return sum;
   }
 
   void check(Feature feature) const {
@@ -282,6 +365,7 @@ struct Tables {
     fingerprint = scramble(scramble(fingerprint + first) + second);
   }
 
+  std::uint64_t layouts_ = 0;
   std::int64_t padded_end_ = 0;
   std::int64_t most_alignment_ = 1;
 };
@@ -297,6 +381,12 @@ inline void check_device(Operation operation, const Tables& tables, bool on_gpu)
   for (const auto& cache : tables.caches) {
     check_device(operation, "a table's cache is", cache->on_gpu, on_gpu);
   }
+  if (!tables.dynamic) return;
+  for (const DynamicMember& member : *tables.dynamic) {
+    check_device(operation, "a dynamic table is", member.table->on_gpu, on_gpu);
+  }
+  require(!tables.is_outgrown(), operation,
+          "a dynamic table has grown since the set was made: make the set again");
 }
 
 /// For a call that reads the tables' rows. A set's tables were checked when it was made.

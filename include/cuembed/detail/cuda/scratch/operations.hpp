@@ -6,6 +6,7 @@
 #include "cuembed/detail/cuda/scratch/table_sort.hpp"
 #include "cuembed/detail/tables/cache/lookups.hpp"
 #include "cuembed/detail/tables/cache/updates.hpp"
+#include "cuembed/detail/tables/dynamic/pass.hpp"
 #include "cuembed/detail/tables/merged_batch.hpp"
 #include "cuembed/detail/tables/norms.hpp"
 #include "cuembed/detail/tables/padded_columns.hpp"
@@ -79,6 +80,10 @@ inline void count_pooling(Arena& arena, const Tables& tables, const TableLookups
   arena.rewind(lasting);
 }
 
+inline void count_ids(Arena& arena, const Tables& tables, const TableLookups& lookups, IdUse use) {
+  if (tables.dynamic) arena.rewind(take_id_pass(arena, tables, lookups, use).lasting);
+}
+
 inline void count_resolving(Arena& arena, const Tables& tables, const TableLookups& lookups,
                             Purpose purpose) {
   if (!tables.caches.empty()) take_cache_pass(arena, tables, lookups, purpose);
@@ -101,6 +106,7 @@ inline std::size_t forward_scratch(const Tables& tables, const Bags& bags, bool 
   const TableLookups lookups = make_lookups(Operation::forward, tables, bags);
   Arena arena;
   count_grouping(arena, lookups.all);
+  count_ids(arena, tables, lookups, transposes ? IdUse::train : IdUse::find);
   count_resolving(arena, tables, lookups, Purpose::forward);
   count_pooling(arena, tables, lookups);
   if (transposes) count_sorting(arena, tables, lookups.all);
@@ -108,10 +114,11 @@ inline std::size_t forward_scratch(const Tables& tables, const Bags& bags, bool 
 }
 
 inline std::size_t transpose_scratch(const Tables& tables, const Bags& bags) {
-  const Lookups lookups = make_lookups(Operation::transpose, tables, bags).all;
+  const TableLookups lookups = make_lookups(Operation::transpose, tables, bags);
   Arena arena;
-  if (tables.is_set() || tables.mode() == Mode::mean) count_grouping(arena, lookups);
-  count_sorting(arena, tables, lookups);
+  if (tables.is_set() || tables.mode() == Mode::mean) count_grouping(arena, lookups.all);
+  count_ids(arena, tables, lookups, IdUse::find);
+  count_sorting(arena, tables, lookups.all);
   return arena.bytes_needed();
 }
 
@@ -120,6 +127,7 @@ inline std::size_t weights_grad_scratch(const Tables& tables, const Bags& bags) 
   const bool has_means = tables.modes.has(Mode::mean);
   Arena arena;
   if (has_means || tables.is_set()) count_grouping(arena, lookups.all);
+  count_ids(arena, tables, lookups, IdUse::find);
   count_resolving(arena, tables, lookups, Purpose::peek);
   if (has_means) {
     arena.take<double>(lookups.all.nnz);

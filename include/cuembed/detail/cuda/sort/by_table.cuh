@@ -158,11 +158,13 @@ __global__ void __launch_bounds__(phase_max_threads, blocks_that_fit(phase_max_t
   }
 }
 
-inline bool sorts_by_table(const CudaContext& context, const Tables& tables, const Lookups& bags) {
+inline bool sorts_by_table(const CudaContext& context, const Tables& tables,
+                           const TableLookups& lookups) {
+  const Lookups& bags = lookups.all;
   // With two paddings, as a transpose may have, `TableLookups::of` would keep only one.
   return repays_table_sort(context.tuning.table_sort, tables, bags) &&
          static_cast<std::uint32_t>(bags.nnz) < own_count_flag &&
-         !(tables.has_padding && bags.has_padding);
+         (lookups.has_new_indices || !(tables.has_padding && bags.has_padding));
 }
 
 /// Fills all of a transpose but its totals and winners. It is a template so that only its callers

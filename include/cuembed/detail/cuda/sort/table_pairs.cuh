@@ -24,13 +24,6 @@ struct TableSort {
   __device__ std::int32_t start_of(int feature) const {
     return lookups.all.begin_of(std::int64_t{feature} * lookups.batch);
   }
-  /// The feature that has this rank in the order of the tables.
-  __device__ int feature_at(int rank) const {
-    return is_set() ? lookups.tables.features_by_table[rank] : 0;
-  }
-  __device__ int first_rank_of(int table) const {
-    return is_set() ? lookups.tables.features_by_table[scratch.features.count + table] : table;
-  }
   /// A table's absent entries have the key `rows`, which sorts them last.
   __device__ static Passes passes_for(std::int64_t rows) { return Passes(bit_width(rows)); }
   __device__ std::uint32_t* histogram(int table, int pass) const {
@@ -97,7 +90,8 @@ __global__ void __launch_bounds__(lay_out_threads, 1)
   for (int f = threadIdx.x; f < scratch.features.count; f += lay_out_threads) {
     overlaps |= sort.start_of(f + 1) < sort.start_of(f);
   }
-  const int ranks = __syncthreads_or(overlaps) != 0 ? 0 : sort.first_rank_of(scratch.tables.count);
+  const int ranks =
+      __syncthreads_or(overlaps) != 0 ? 0 : sort.lookups.tables.first_rank_of(scratch.tables.count);
 
   const auto lay_out = [&](const TiledRanges& all, std::uint32_t least_tiles, const auto& make) {
     Scanned pairs{};
@@ -118,7 +112,7 @@ __global__ void __launch_bounds__(lay_out_threads, 1)
   };
   const std::uint32_t total = lay_out(scratch.features, 0, [&](int rank) {
     if (rank >= ranks) return PairRange{};
-    const int feature = sort.feature_at(rank);
+    const int feature = sort.lookups.tables.feature_at(rank);
     const std::uint32_t count = sort.start_of(feature + 1) - sort.start_of(feature);
     return PairRange{0, count, 0, feature};
   });
@@ -128,9 +122,10 @@ __global__ void __launch_bounds__(lay_out_threads, 1)
       return rank < scratch.features.count ? scratch.features.ranges[rank].first_pair : total;
     };
     scratch.entries[table] = 0;
-    return PairRange{
-        0, first_pair(sort.first_rank_of(table + 1)) - first_pair(sort.first_rank_of(table)), 0,
-        table};
+    return PairRange{0,
+                     first_pair(sort.lookups.tables.first_rank_of(table + 1)) -
+                         first_pair(sort.lookups.tables.first_rank_of(table)),
+                     0, table};
   });
   if (threadIdx.x == 0) sort.runs.transposed.summary->faulty = 0;
 }

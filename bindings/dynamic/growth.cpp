@@ -1,0 +1,167 @@
+#include "dynamic/growth.hpp"
+
+#include <algorithm>
+#include <chrono>
+#include <thread>
+
+#include "cuembed/detail/ops/dynamic_declarations.hpp"
+#include "ops/operations.hpp"
+
+namespace cuembed::python {
+namespace {
+
+using GrowingTables = std::vector<SharedDynamic*>;
+
+constexpr double gibibyte = 1 << 30;
+
+/// What one more row of capacity takes, with its state and its share of the map.
+double bytes_per_row(const SharedDynamic& table) {
+  const DynamicStats stats = detail::stats_of(table, {});
+  return static_cast<double>(stats.row_bytes + stats.state_bytes + stats.map_bytes) /
+         static_cast<double>(table.capacity());
+}
+
+/// The next capacity in a geometric series. A large table grows by less, to waste less.
+std::int64_t next_capacity(const SharedDynamic& table) {
+  const bool is_small = bytes_per_row(table) * static_cast<double>(table.capacity()) < gibibyte / 4;
+  return table.capacity() + (is_small ? table.capacity() : table.capacity() / 4 + 1);
+}
+
+bool may_run_out(const SharedDynamic& table, std::int64_t entries) {
+  const detail::Demand known = table.last_demand();
+  const std::uint32_t unseen = table.entries_queued - known.entries_seen;
+  return table.may_have_replayed || entries + known.rows + unseen > table.capacity();
+}
+
+void wait_for_demand(const Call& call, const GrowingTables& tables) {
+  if (call.device().on_gpu()) {
+    // Replays count entries too, so after one only the end of the stream's work tells.
+    const auto has_replayed = [](const SharedDynamic* table) { return table->may_have_replayed; };
+    const bool can_tell = std::none_of(tables.begin(), tables.end(), has_replayed);
+    gpu::wait_until(call.stream(), [&] {
+      return can_tell && std::all_of(tables.begin(), tables.end(), [](const SharedDynamic* table) {
+               return table->last_demand().entries_seen == table->entries_queued;
+             });
+    });
+  }
+  for (SharedDynamic* table : tables) {
+    table->entries_queued = table->last_demand().entries_seen;
+    table->may_have_replayed = table->graph_calls > 0;
+  }
+}
+
+/// For how many more batches the tables keep room, so that the host may run ahead of the GPU. The
+/// host cannot see how a set's entries fall among its tables, so each must allow for all of them.
+std::int64_t batches_ahead(const GrowingTables& tables, std::int64_t entries) {
+  constexpr double most_batches = 16;
+  double in_use = 0;
+  double for_a_batch = 0;
+  for (const SharedDynamic* table : tables) {
+    in_use += bytes_per_row(*table) * table->last_demand().rows;
+    for_a_batch += bytes_per_row(*table) * static_cast<double>(entries);
+  }
+  const double allowed = std::max(gibibyte - in_use, in_use / 4);
+  return static_cast<std::int64_t>(std::min(allowed / for_a_batch, most_batches));
+}
+
+/// A graph's end is noticed on another thread, a moment after the graph is deleted.
+bool is_held_by_graph(const SharedDynamic& table) {
+  for (int tries = 0; table.graph_calls > 0 && tries < 100; ++tries) {
+    std::this_thread::sleep_for(std::chrono::milliseconds(1));
+    gpu::release_finished();
+  }
+  return table.graph_calls > 0;
+}
+
+void run_reserve(Call& call, SharedDynamic& table, std::int64_t rows) {
+  call.run(no_scratch, [&](const auto& device) { detail::run_reserve(device, table, rows); });
+}
+
+/// Tries for `wished` rows, and settles for fewer down to `needed`.
+void grow(Call& call, SharedDynamic& table, std::int64_t needed, std::int64_t wished) {
+  for (wished = std::min(wished, detail::most_dynamic_rows);
+       table.graph_calls == 0 && wished > needed + needed / 128;
+       wished = needed + (wished - needed) / 4) {
+    try {
+      return run_reserve(call, table, wished);
+    } catch (const std::bad_alloc&) {
+      if (needed <= table.capacity()) {
+        table.is_short_of_memory = true;
+        return;
+      }
+      call.release_cached_memory(table.example);
+    }
+  }
+  reserve_rows(call, table, needed);
+}
+
+/// Returns whether the last attempt had found room.
+bool make_room(Call& call, const GrowingTables& tables, std::int64_t entries, bool repeats) {
+  const std::int64_t batches =
+      repeats && call.device().on_gpu() ? batches_ahead(tables, entries) : 0;
+  bool had_room = true;
+  for (SharedDynamic* table : tables) {
+    const std::int64_t needed = table->last_demand().rows;
+    const std::int64_t ahead = table->is_short_of_memory ? 0 : batches;
+    had_room = had_room && needed <= table->capacity();
+    if (needed + (ahead + 1) / 2 * entries <= table->capacity()) continue;
+    grow(call, *table, needed, std::max(next_capacity(*table), needed + ahead * entries));
+  }
+  return had_room;
+}
+
+}  // namespace
+
+void allocate_for(Call& call, const SharedDynamic& table, const std::string& what,
+                  const std::function<void()>& allocate) {
+  for (const bool is_last : {false, true}) {
+    try {
+      return allocate();
+    } catch (const std::bad_alloc&) {
+      if (!is_last) call.release_cached_memory(table.example);
+    }
+  }
+  call.fail(PyExc_MemoryError, "there is not enough memory on ", table.device.text(), " for ", what,
+            "; nothing was changed");
+}
+
+void reserve_rows(Call& call, SharedDynamic& table, std::int64_t rows) {
+  if (rows > table.capacity() && !table.view.evicts()) {
+    call.refuse_under_capture("the growth of a table", "waits for the GPU");
+    if (is_held_by_graph(table)) {
+      call.fail(PyExc_RuntimeError, "a dynamic table must grow to ", rows,
+                " rows, but a CUDA graph "
+                "has its addresses; delete the graph, reserve() more rows, and capture it again");
+    }
+  }
+  allocate_for(call, table, detail::join_text("a dynamic table of ", rows, " rows"),
+               [&] { run_reserve(call, table, rows); });
+}
+
+void admit_with_room(Call& call, CallTables& held, std::int64_t entries, bool repeats,
+                     const std::function<void()>& attempt) {
+  detail::Tables& description = held.changeable();
+  GrowingTables tables;
+  for (const detail::DynamicMember& member : description.dynamic_members()) {
+    if (member.is_frozen) continue;
+    shared(member).forget_listing();
+    if (!member.table->view.evicts() && !call.is_capturing() && entries > 0)
+      tables.push_back(&shared(member));
+  }
+  for (;;) {
+    const bool must_look =
+        std::any_of(tables.begin(), tables.end(),
+                    [&](const SharedDynamic* table) { return may_run_out(*table, entries); });
+    // This comes first, since an attempt that throws may already have been counted on the device.
+    for (SharedDynamic* table : tables)
+      table->entries_queued += static_cast<std::uint32_t>(entries);
+    description.is_quiet_when_full = must_look;
+    attempt();
+    if (!must_look) return;
+    wait_for_demand(call, tables);
+    if (make_room(call, tables, entries, repeats)) return;
+    held.follow_growth(call);
+  }
+}
+
+}  // namespace cuembed::python

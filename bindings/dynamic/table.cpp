@@ -1,0 +1,135 @@
+#include "dynamic/table.hpp"
+
+#include <algorithm>
+
+#include "cuembed/detail/ops/dynamic_declarations.hpp"
+#include "ops/operations.hpp"
+
+namespace cuembed::python {
+namespace {
+
+using detail::DynamicMember;
+using detail::DynamicMembers;
+
+/// A map for rows that lie elsewhere never changes, so any number of threads may read it at once.
+bool needs_lock(const DynamicMember& member) { return member.table->has_rows(); }
+
+class Lease {
+ public:
+  /// It holds no lock while it waits for another, so sets in different orders cannot deadlock.
+  explicit Lease(DynamicMembers members) : members_(std::move(members)) {
+    while (locked_ < members_->size()) {
+      const DynamicMember& next = (*members_)[locked_];
+      if (!needs_lock(next) || shared(next).mutex.try_lock()) {
+        ++locked_;
+        continue;
+      }
+      unlock();
+      const nb::gil_scoped_release released;
+      const std::lock_guard<std::recursive_mutex> turn(shared(next).mutex);
+    }
+  }
+
+  ~Lease() {
+    try {
+      if (stream) {
+        const gpu::Event done(*stream);
+        for (const DynamicMember& member : *members_) shared(member).last_use = done;
+      }
+    } catch (const CudaError&) {  // NOLINT(bugprone-empty-catch): the next call meets it again
+    }
+    unlock();
+  }
+
+  Lease(const Lease&) = delete;
+  Lease& operator=(const Lease&) = delete;
+
+  /// The stream that the tables' next users must wait for.
+  std::optional<gpu::Stream> stream;
+
+ private:
+  void unlock() {
+    for (; locked_ > 0; --locked_) {
+      const DynamicMember& last = (*members_)[locked_ - 1];
+      if (needs_lock(last)) shared(last).mutex.unlock();
+    }
+  }
+
+  DynamicMembers members_;
+  std::size_t locked_ = 0;
+};
+
+/// Keeps the tables alive, and in their place, for as long as the graph that is being captured.
+void hold_for_graph(Call& call, const DynamicMembers& members) {
+  const auto release = [](void* pointer) noexcept {
+    const std::unique_ptr<DynamicMembers> held(static_cast<DynamicMembers*>(pointer));
+    for (const DynamicMember& member : **held) --shared(member).graph_calls;
+  };
+  for (const DynamicMember& member : *members) {
+    ++shared(member).graph_calls;
+    shared(member).may_have_replayed = true;
+    shared(member).forget_listing();
+  }
+  call.hold(nb::capsule(new DynamicMembers(members), release));
+}
+
+void drop_orphans(Call& call, SharedDynamic& table) {
+  while (!table.orphans.empty() && table.graph_calls == 0) {
+    const void* const optimizer = table.orphans.back();
+    table.orphans.pop_back();
+    call.run(no_scratch,
+             [&](const auto& device) { detail::run_drop_state(device, table, optimizer); });
+  }
+}
+
+}  // namespace
+
+std::shared_ptr<SharedDynamic> SharedDynamic::make(DeviceId device, nb::handle example) {
+  const auto destroy = [](SharedDynamic* table) noexcept {
+    std::optional<gpu::DeviceGuard> guard;
+    try {
+      if (table->device.on_gpu()) guard.emplace(table->device.gpu);
+    } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): CUDA has shut down
+    }
+    delete table;
+  };
+  std::shared_ptr<SharedDynamic> table(new SharedDynamic, destroy);
+  table->device = device;
+  table->example = nb::borrow(example);
+  return table;
+}
+
+void lease_dynamic(Call& call, const DynamicMembers& members) {
+  if (!members) return;
+  for (const DynamicMember& member : *members) {
+    if (shared(member).device != call.device()) {
+      call.fail(PyExc_ValueError, "a dynamic table is on device ", shared(member).device.text(),
+                ", but the other arrays are on ", call.device().text());
+    }
+  }
+  const auto lease = std::make_shared<Lease>(members);
+  call.own(lease);
+  if (call.is_capturing()) return hold_for_graph(call, members);
+  if (call.device().on_gpu()) lease->stream = call.stream();
+  for (const DynamicMember& member : *members) {
+    SharedDynamic& table = shared(member);
+    if (table.last_use && needs_lock(member)) table.last_use->order_before(call.stream());
+    drop_orphans(call, table);
+  }
+}
+
+void lease_dynamic(Call& call, const BoundDynamic& bound) {
+  lease_dynamic(call, std::make_shared<const std::vector<DynamicMember>>(
+                          1, DynamicMember{bound.table, 0, bound.is_frozen}));
+}
+
+StateOwner::StateOwner(const DynamicMember& member, const void* optimizer)
+    : member_(member), optimizer_(optimizer) {
+  // A new optimizer may have the address of one that is gone.
+  std::vector<const void*>& orphans = shared(member).orphans;
+  orphans.erase(std::remove(orphans.begin(), orphans.end(), optimizer), orphans.end());
+}
+
+StateOwner::~StateOwner() { shared(member_).orphans.push_back(optimizer_); }
+
+}  // namespace cuembed::python

@@ -1,0 +1,73 @@
+// A `DynamicTable` as Python holds it, and the lease that every call takes on one.
+#pragma once
+
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <vector>
+
+#include "cuembed/detail/tables/tables.hpp"
+#include "runtime/call.hpp"
+
+namespace cuembed::python {
+
+/// Every `detail::Dynamic` that the bindings see is one of these. The GIL guards its own fields.
+struct SharedDynamic : detail::Dynamic {
+  /// `example` is an array on the table's device.
+  static std::shared_ptr<SharedDynamic> make(DeviceId device, nb::handle example);
+
+  /// Call this for anything that may change which ids it has.
+  void forget_listing() { listing.reset(); }
+
+  DeviceId device;
+  nb::object example;
+  std::recursive_mutex mutex;
+  std::optional<gpu::Event> last_use;
+  /// The captured calls whose graphs are still alive.
+  int graph_calls = 0;
+  /// Whether a replay, which the host never sees, may have changed it since the last wait.
+  bool may_have_replayed = false;
+  /// The host's side of `DynamicCounters::entries_seen`.
+  std::uint32_t entries_queued = 0;
+  /// Set once there was no memory for more rows than it needed.
+  bool is_short_of_memory = false;
+  /// The optimizers that are gone, but whose state it still carries.
+  std::vector<const void*> orphans;
+  /// These count the writes to its rows, and the calls that took rows away on purpose.
+  std::int64_t version = 0;
+  std::int64_t turnover = 0;
+  /// Python keeps the sorted ids here.
+  nb::object listing;
+};
+
+inline SharedDynamic& shared(const detail::DynamicMember& member) {
+  return static_cast<SharedDynamic&>(*member.table);
+}
+
+struct BoundDynamic {
+  /// The array that gives a call on the table its device.
+  Argument primary() const { return {table->example, "the table"}; }
+
+  std::shared_ptr<SharedDynamic> table;
+  bool is_frozen = false;
+};
+
+/// Until `call` ends, it has these tables to itself: other threads wait, and later calls on other
+/// streams are ordered after it. `members` may be null.
+void lease_dynamic(Call& call, const detail::DynamicMembers& members);
+void lease_dynamic(Call& call, const BoundDynamic& bound);
+
+/// While it lives, a table carries an optimizer's state.
+class StateOwner {
+ public:
+  StateOwner(const detail::DynamicMember& member, const void* optimizer);
+  ~StateOwner();
+  StateOwner(const StateOwner&) = delete;
+  StateOwner& operator=(const StateOwner&) = delete;
+
+ private:
+  detail::DynamicMember member_;
+  const void* optimizer_;
+};
+
+}  // namespace cuembed::python
