@@ -22,7 +22,9 @@ endif()
 cuembed_add_consumer(precompiled_install this_build -DPRECOMPILED=ON -DWITH_CUDA=${CUEMBED_WITH_CUDA}
   "-DCMAKE_CXX_FLAGS=${CMAKE_CXX_FLAGS}")
 cuembed_add_consumer(precompiled_subdirectory add_subdirectory -DPRECOMPILED=ON -DWITH_CUDA=0)
-set_tests_properties(consumer.precompiled_subdirectory PROPERTIES ENVIRONMENT CUEMBED_CUDA=OFF)
+# CTest starts the costliest tests first, so that no core is left waiting for them at the end.
+set_tests_properties(consumer.precompiled_subdirectory PROPERTIES
+  ENVIRONMENT CUEMBED_CUDA=OFF COST 1)
 cuembed_add_consumer(precompiled_not_installed cmake_install -DPRECOMPILED=ON)
 set_tests_properties(consumer.precompiled_not_installed PROPERTIES
   PASS_REGULAR_EXPRESSION "installed without -DCUEMBED_PRECOMPILED=ON")
@@ -32,5 +34,6 @@ if(CUEMBED_WITH_CUDA)
   set(cuda -DCMAKE_CUDA_COMPILER=${CMAKE_CUDA_COMPILER} "-DCMAKE_CUDA_FLAGS=${CMAKE_CUDA_FLAGS}"
     -DCMAKE_CUDA_ARCHITECTURES=86)
   cuembed_add_consumer(each_header_alone_by_nvcc add_subdirectory -DEACH_HEADER=cu ${cuda})
+  set_tests_properties(consumer.each_header_alone_by_nvcc PROPERTIES COST 2)
   cuembed_add_consumer(cuda_only_in_another_folder cmake_install -DCUDA_ELSEWHERE=ON ${cuda})
 endif()
