@@ -248,6 +248,9 @@ void bind_dynamic(nb::module_& module) {
       .def_prop_ro("turnover", field(&SharedDynamic::turnover))
       .def_prop_ro("example", field(&SharedDynamic::example))
       .def_prop_ro("capacity", [](const BoundDynamic& bound) { return bound.table->capacity(); })
+      .def_prop_ro("width", [](const BoundDynamic& bound) { return bound.table->view.rows.width; })
+      .def_prop_ro("dtype",
+                   [](const BoundDynamic& bound) { return name_of(bound.table->view.rows.dtype); })
       .def_prop_ro("admission_counters",
                    [](const BoundDynamic& bound) { return bound.table->view.admission.cell_count; })
       .def_prop_ro("initial_key",

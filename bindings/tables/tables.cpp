@@ -78,7 +78,7 @@ BoundTables::BoundTables(Call& call, const BoundTables& source, const std::vecto
   for (std::size_t i = 0; i < members.size(); ++i) {
     if (members[i] < 0) continue;
     const Table& table = source.tables_[members[i]];
-    add(call, table.label, source.given_[members[i]]);
+    add(call, table.label, table.given);
     tables_.back().number = static_cast<int>(i);
   }
   call.require(!tables_.empty(), "no table was chosen");
@@ -112,7 +112,6 @@ void BoundTables::follow_growth(Call& call) const {
 
 detail::Table BoundTables::add(Call& call, const std::string& label, nb::handle given) {
   auto [description, array, cache] = import_table(call, {given, label.c_str()});
-  given_.push_back(nb::borrow(given));
   nb::handle object = given;
   follows_input_ = follows_input_ || !array;
   if (cache != nullptr) caches_.insert(cache);

@@ -94,8 +94,6 @@ class BoundTables {
   static void check_unmoved(Call& call, const Table& table, const Framework& framework);
 
   std::vector<Table> tables_;
-  /// Each of `tables_` as it was given, which for a quantized table is more than its array.
-  std::vector<nb::object> given_;
   std::vector<Group> groups_;
   AddressRange addresses_;
   /// In an order that all sets share, so that no two wait for each other.

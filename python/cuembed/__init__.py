@@ -22,6 +22,7 @@ from ._runtime import get_num_threads, set_num_threads, synchronize
 from ._runtime.paths import get_include
 from ._table_set import TableSet
 from ._tables.cached import CachedTable
+from ._tables.dynamic import DynamicTable
 from ._tables.quantized import QuantizedTable, quantize
 
 __version__: str = _core.version
@@ -30,6 +31,7 @@ _released_modules.register()
 
 __all__ = [
     "CachedTable",
+    "DynamicTable",
     "LoadReport",
     "QuantizedTable",
     "SparseGrad",

@@ -15,7 +15,20 @@ cuda_version: int
 cuda_architectures: str
 how_to_build_cuda: str
 
+class Dynamic:
+    version: int
+    turnover: int
+    example: Any
+    capacity: int
+    width: int
+    dtype: str
+    admission_counters: int
+    initial_key: int
+    listing: tuple[Any, Any, Any] | None
+    def frozen(self) -> Dynamic: ...
+
 class Transposed:
+    is_dynamic: bool
     @property
     def num_rows(self) -> int: ...
 
@@ -290,3 +303,55 @@ def contents_of(containers: tuple[Any, ...], /) -> bytes: ...
 def layouts_of(frameworks: _Frameworks, arrays: tuple[Any, ...], /) -> bytes | None: ...
 def references_are(objects: tuple[Any, ...], each: int, /) -> bool: ...
 def read_grad(descriptor: object, kind: type, tensor: object, /) -> Any: ...
+def dynamic_table(
+    frameworks: _Frameworks,
+    example: object,
+    width: int,
+    dtype: str | None,
+    distribution: tuple[int, float, float],
+    admit_after: int,
+    admission_counters: object,
+    max_rows: int | None,
+    is_lfu: bool,
+    /,
+) -> Dynamic: ...
+def initial_key(seed: int, name: bytes, /) -> int: ...
+def set_initial_key(frameworks: _Frameworks, table: Dynamic, key: int, /) -> None: ...
+def reserve(frameworks: _Frameworks, table: Dynamic, rows: int, stream: int | None, /) -> None: ...
+def rows_of_ids(
+    frameworks: _Frameworks, table: Dynamic, ids: object, stream: int | None, /
+) -> Any: ...
+def assign(
+    frameworks: _Frameworks, table: Dynamic, ids: object, rows: object, stream: int | None, /
+) -> None: ...
+def remove(frameworks: _Frameworks, table: Dynamic, ids: object, stream: int | None, /) -> None: ...
+def unpin(
+    frameworks: _Frameworks, tables: Dynamic | Tables, stream: int | None = None, /
+) -> None: ...
+def dynamic_stats(
+    frameworks: _Frameworks, table: Dynamic, stream: int | None, /
+) -> tuple[tuple[int, ...], tuple[int, ...]]: ...
+def list_ids(
+    frameworks: _Frameworks, table: Dynamic, stream: int | None, /
+) -> tuple[bytearray, ...]: ...
+def restore(
+    frameworks: _Frameworks,
+    table: Dynamic,
+    ids: object,
+    row_numbers: object,
+    free_rows: object,
+    history: tuple[int, ...],
+    /,
+) -> None: ...
+def copy_dynamic(
+    frameworks: _Frameworks, table: Dynamic, array: str, row_numbers: object, values: object, /
+) -> Any: ...
+def copy_state(
+    frameworks: _Frameworks,
+    optimizer: Optimizer,
+    table: int,
+    array: int,
+    row_numbers: object,
+    values: object,
+    /,
+) -> Any: ...

@@ -6,10 +6,11 @@ from typing import TYPE_CHECKING, Any, Literal, SupportsIndex, TypeAlias, overlo
 from . import _core
 from ._arguments import dtype_name, name_difference, stream_handle, wants_nan
 from ._frameworks import FRAMEWORKS
-from ._ops.backward import backward_each
+from ._ops.backward import backward_each, refuse_dynamic
 from ._ops.transpose import Transposed
 from ._tables.base import bound_or_itself
 from ._tables.cached import CachedTable
+from ._tables.dynamic import DynamicTable
 from ._tables.quantized import QuantizedTable
 from ._tables.set_arguments import read_set
 from ._types import Array, ArrayLike, DType, ForwardOptions, Mode, PerTable, Stream, SupportsDLPack
@@ -37,8 +38,8 @@ class TableSet:
         tables: A list, or a `{name: table}` dict, of tables on one device. They may differ in
             type and kind. The set's type, which is the default of its output, is the tables' own
             if they agree, and otherwise float32, or float64 if a table is. With a `QuantizedTable`,
-            which counts as float32, the set has only `forward`. With a `CachedTable`, results come
-            in the indices' framework.
+            which counts as float32, the set has only `forward`. With a `CachedTable` or a
+            `DynamicTable`, results come in the indices' framework.
         mode: One for all features, or one for each. `"concat"` is for all or none, and needs tables
             of one width.
         features: The table of each feature, by its index or its name. By default one for each.
@@ -66,6 +67,9 @@ class TableSet:
         ]
         self._has_padding = any(index is not None for index in padding)
         self._bound = _core.table_set(FRAMEWORKS, labelled, inputs, padding, stream_handle(stream))
+        for name, table in self._tables.items():
+            if isinstance(table, DynamicTable):
+                table._name_if_unnamed(name)
 
     @property
     def tables(self) -> dict[str, Array]:
@@ -146,7 +150,7 @@ class TableSet:
         """Sorts a batch by table and row, for `backward` or an optimizer's `step`.
 
         The tables must have fewer than 2**32 - 1 rows in all. With a feature of mode `"max"`, use
-        `forward(..., return_transpose=True)`.
+        `forward(..., return_transpose=True)`. Only that admits ids to a `DynamicTable`.
         """
         if self._has_padding and padding_idx is not None:
             raise ValueError(
@@ -177,6 +181,7 @@ class TableSet:
             An array or a `SparseGrad` for each table: a dict if the set was made from one, and
             otherwise a list.
         """
+        refuse_dynamic(t)
         count = len(self._tables)
         is_each = isinstance(capacity, Mapping | Sequence)
         sizes = tuple(self._each("backward: capacity", capacity) if is_each else [capacity] * count)
@@ -212,5 +217,5 @@ class TableSet:
         return list(given)
 
 
-_Table: TypeAlias = SupportsDLPack | CachedTable | QuantizedTable
+_Table: TypeAlias = SupportsDLPack | CachedTable | DynamicTable | QuantizedTable
 Tables: TypeAlias = _Table | PerTable[_Table] | TableSet

@@ -44,6 +44,11 @@ def _adapter_name(kind: type) -> str | None:
             "got a CachedTable, which serves only as the table of forward, weights_grad, TableSet "
             "and the optimizers; flush() it and pass its host_table"
         )
+    if _is_subclass(kind, "cuembed._tables.dynamic", "DynamicTable"):
+        raise TypeError(
+            "got a DynamicTable, but this call needs numbered rows, and such a table has only raw "
+            "ids; pass table.rows(table.ids())"
+        )
     for name, array_class in _ARRAY_CLASSES.items():
         if _is_subclass(kind, name, array_class):
             return name
@@ -66,6 +71,19 @@ class Frameworks(dict[type, tuple[Adapter | None, object]]):
         adapter = self[type(array)][0]
         assert adapter is not None
         return adapter
+
+    def as_signed(self, ids: Any) -> Any:
+        """Raw ids, with each from 2**63 on as the int64 of the same bits."""
+        if isinstance(ids, np.ndarray):
+            is_unsigned = ids.dtype.kind == "u" and ids.dtype.itemsize == 8
+            return ids.astype(np.uint64, copy=False).view(np.int64) if is_unsigned else ids
+        if (adapter := self[type(ids)][0]) is not None:
+            is_unsigned = str(getattr(ids, "dtype", "")).endswith("uint64")
+            return ids.view(adapter.namespace(ids).int64) if is_unsigned else ids
+        if isinstance(ids, list | tuple):
+            return list(map(self.as_signed, ids))
+        is_high = isinstance(ids, int | np.integer) and 2**63 <= int(ids) < 2**64
+        return int(ids) - 2**64 if is_high else ids
 
     def adapters(self) -> set[Adapter]:
         """The adapters of the frameworks whose arrays have been seen."""

@@ -73,6 +73,10 @@ class Adapter(ABC):
         """An array on that GPU or the current one, if this framework can write there."""
         return None
 
+    def release_cached_memory(self) -> None:
+        """Gives the GPU back the memory that the framework keeps for later arrays."""
+        return
+
     def upload(self, like: Array, host: Array) -> Array:
         """Copies a NumPy array to the GPU."""
         return self.namespace(like).asarray(host)

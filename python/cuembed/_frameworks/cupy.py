@@ -43,6 +43,9 @@ class CuPyAdapter(Adapter):
         with cupy.cuda.Device(device):
             return cupy.empty(1)
 
+    def release_cached_memory(self) -> None:
+        cupy.get_default_memory_pool().free_all_blocks()
+
     def fill(self, array: Array, value: float) -> None:
         array.fill(value)
 

@@ -70,6 +70,9 @@ class TorchAdapter(Adapter):
         has_cuda = torch.cuda.is_available()
         return torch.empty(0, device=torch.device("cuda", device)) if has_cuda else None
 
+    def release_cached_memory(self) -> None:
+        torch.cuda.empty_cache()
+
     def upload(self, like: Array, host: Array) -> Array:
         # CUDA stages pageable memory before it returns, so `host` need not outlive the copy.
         return torch.from_numpy(host).to(like.device, non_blocking=True)

@@ -6,6 +6,7 @@ from .._arguments import dtype_name, stream_handle
 from .._frameworks import FRAMEWORKS
 from .._tables.base import WrappedTable
 from .._tables.cached import CachedTable
+from .._tables.dynamic import DynamicTable
 from .._types import Array, ArrayLike, DType, Mode, Stream, SupportsDLPack
 from .sparse_grad import SparseGrad
 from .transpose import Transposed, bound_transposed
@@ -72,10 +73,19 @@ def backward(
         ValueError: There are more rows than `capacity`. On a GPU, `synchronize` or the next call on
             the stream raises it.
     """
+    refuse_dynamic(t)
     grads = backward_each(
         None, grad_output, t, compressed, (capacity,), (out,), accumulate, out_dtype, stream
     )
     return grads[0]
+
+
+def refuse_dynamic(t: Transposed) -> None:
+    if bound_transposed("backward", t).is_dynamic:
+        raise TypeError(
+            "backward: t is of a DynamicTable, whose rows have no fixed numbers to store a "
+            "gradient by; give t to an optimizer's step"
+        )
 
 
 def backward_each(
@@ -118,7 +128,7 @@ def backward_each(
 
 def weights_grad(
     grad_output: ArrayLike,
-    table: SupportsDLPack | CachedTable,
+    table: SupportsDLPack | CachedTable | DynamicTable,
     indices: ArrayLike,
     offsets: ArrayLike | None = None,
     *,

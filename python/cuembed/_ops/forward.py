@@ -7,6 +7,7 @@ from .._arguments import dtype_name, stream_handle, wants_nan
 from .._frameworks import FRAMEWORKS
 from .._tables.base import WrappedTable
 from .._tables.cached import CachedTable
+from .._tables.dynamic import DynamicTable
 from .._tables.quantized import QuantizedTable
 from .._types import Array, ArrayLike, DType, ForwardOptions, Mode, Stream, SupportsDLPack
 from .transpose import Transposed
@@ -17,7 +18,7 @@ if TYPE_CHECKING:
 
 @overload
 def forward(
-    table: SupportsDLPack | CachedTable,
+    table: SupportsDLPack | CachedTable | DynamicTable,
     indices: ArrayLike,
     offsets: ArrayLike | None = None,
     *,
@@ -29,7 +30,7 @@ def forward(
 
 @overload
 def forward(
-    table: SupportsDLPack | CachedTable | QuantizedTable,
+    table: SupportsDLPack | CachedTable | DynamicTable | QuantizedTable,
     indices: ArrayLike,
     offsets: ArrayLike | None = None,
     *,
@@ -40,7 +41,7 @@ def forward(
 
 
 def forward(
-    table: SupportsDLPack | CachedTable | QuantizedTable,
+    table: SupportsDLPack | CachedTable | DynamicTable | QuantizedTable,
     indices: ArrayLike,
     offsets: ArrayLike | None = None,
     *,
@@ -68,8 +69,10 @@ def forward(
     Args:
         table: `[num_rows, width]` of float32, float16, bfloat16 or float64. It is never copied, so
             each row must be contiguous. Or a `QuantizedTable`, whose type counts as float32 and
-            which has no transpose. Or a `CachedTable`; results then follow the indices' framework.
-        indices: Row numbers, as an integer array on the table's device or as a list.
+            which has no transpose. Or a `CachedTable` or a `DynamicTable`; results then follow the
+            indices' framework.
+        indices: Row numbers, or a `DynamicTable`'s raw ids, as an integer array on the table's
+            device or as a list.
         offsets: Bag `b` is `indices[offsets[b]:offsets[b + 1]]`.
         mode: `"sum"`, `"mean"` or `"max"` pool, and give zeros for an empty bag. A mean divides by
             the total of the weights, and is zero where that is. `"concat"` is the plain lookup, for
@@ -86,7 +89,8 @@ def forward(
         out_dtype: The result's type when there is no `out`; by default the table's.
         sum_dtype: A 16-bit table's own type, to sum in it. By default sums run in float32 (float64
             for such a table) and are rounded once.
-        return_transpose: Also make the transpose that `backward` needs.
+        return_transpose: Also make the transpose that `backward` needs. Only with this does a
+            `DynamicTable` admit new ids.
         stream: The CUDA stream to work on; by default the framework's current one.
 
     Returns:

@@ -30,6 +30,8 @@ def gemv(
     Raises:
         TypeError, ValueError: An argument has the wrong type, shape or device.
     """
+    if isinstance(matrix, QuantizedTable) and matrix.ids is not None:
+        raise TypeError("gemv: matrix has raw ids, and so no numbered rows to score; use top_k")
     dtype, handle = dtype_name(out_dtype), stream_handle(stream)
     rows = matrix._bound if isinstance(matrix, QuantizedTable) else matrix
     return _core.gemv(FRAMEWORKS, rows, vector, out, dtype, handle)

@@ -3,6 +3,7 @@ from typing import SupportsIndex
 from .. import _core
 from .._arguments import stream_handle
 from .._frameworks import FRAMEWORKS
+from .._tables.dynamic import DynamicTable
 from .._types import Array, ArrayLike, Mode, Stream
 
 
@@ -69,5 +70,10 @@ def transpose(
     Args:
         num_rows: The rows of the table, fewer than 2**32 - 1.
     """
+    if isinstance(num_rows, DynamicTable):
+        raise TypeError(
+            "transpose: a DynamicTable has raw ids and no row numbers to sort by; get its "
+            "transpose from forward(..., return_transpose=True)"
+        )
     batch = (indices, offsets, mode, weights, padding_idx, bag_ids, batch_size, partial, False)
     return Transposed(_core.transpose(FRAMEWORKS, num_rows, batch, stream_handle(stream)))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial as bind
 from typing import Any, SupportsFloat, TypeAlias
 
@@ -18,11 +18,13 @@ from .._runtime.interrupts import run_to_the_end
 from .._table_set import TableSet
 from .._tables.base import bound_or_itself
 from .._tables.cached import CachedTable, like_table
+from .._tables.dynamic import DynamicTable
+from .._tables.id_listing import write_in_pieces
 from .._tables.quantized import QuantizedTable
 from .._types import Array, ArrayLike, PerTable, Stream, SupportsDLPack
 from .rules import Rule, StateArray, checked_seed, number
 
-Trainable: TypeAlias = SupportsDLPack | CachedTable | TableSet
+Trainable: TypeAlias = SupportsDLPack | CachedTable | DynamicTable | TableSet
 
 
 class Optimizer:
@@ -35,7 +37,8 @@ class Optimizer:
 
     Args:
         table: A writable table, or a `TableSet` of them. JAX arrays are immutable, so not those.
-            The state of a `CachedTable` is kept on the host, and travels with its rows.
+            The state of a `CachedTable` is kept on the host, and travels with its rows. That
+            of a `DynamicTable` grows with it, and starts afresh for each new id.
         lr: The learning rate.
         seed: Keys the noise of stochastic rounding, with the step, table, row and column.
         stochastic_rounding: Rounds 16-bit tables up or down at random, so that small updates add
@@ -43,7 +46,15 @@ class Optimizer:
         stream: The CUDA stream to set the state up on; by default the framework's current one.
     """
 
-    __slots__ = ("_bound", "_lr", "_state", "_stochastic_rounding", "_table_set", "_tables")
+    __slots__ = (
+        "_arrays",
+        "_bound",
+        "_lr",
+        "_state",
+        "_stochastic_rounding",
+        "_table_set",
+        "_tables",
+    )
     # cuembed.torch sets this, since it may update any of the tables without the others.
     _counts_each_table = False
 
@@ -64,11 +75,13 @@ class Optimizer:
         else:
             self._tables = {"table": table}
             bound = _core.lone_table(FRAMEWORKS, rule.name, bound_or_itself(table))
-        arrays = rule.state_arrays()
+        self._arrays = arrays = rule.state_arrays()
         shapes = dict(zip(self._tables, bound.shapes, strict=True))
         host_states = []
         views: dict[str, Array] = {}
         for name, own in self._tables.items():
+            if isinstance(own, DynamicTable):
+                del shapes[name]
             # The bindings refuse a quantized table, which must not get state before that.
             if isinstance(own, CachedTable) and not isinstance(own.host_table, QuantizedTable):
                 size, offsets = _core.state_layout(*rule, own.shape)
@@ -82,7 +95,9 @@ class Optimizer:
                 FRAMEWORKS.adapter_of(array).fill(array, value)
             views.update(_start_state(floats, arrays, shapes, _core.state_layout(*rule, bound)[1]))
             keys = [f"{name}.{array.name}" for array in arrays for name in self._tables]
-            self._state = {"step": step, "seed": key, "lr": rate} | {k: views[k] for k in keys}
+            self._state = {"step": step, "seed": key, "lr": rate} | {
+                k: views[k] for k in keys if k in views
+            }
 
         self._bound = _core.optimizer(
             FRAMEWORKS,
@@ -151,6 +166,11 @@ class Optimizer:
                 count as not named. For a `TableSet`, one for each table, in a list or a dict.
             stream: The CUDA stream to work on; by default the framework's current one.
         """
+        if self._dynamic():
+            raise TypeError(
+                "apply: a DynamicTable's rows have no fixed numbers to store a gradient by; "
+                "use step"
+            )
         grads = self._table_set._each("apply: grad", grad) if self._table_set else [grad]
         _core.apply(
             FRAMEWORKS, self._bound, None, list(map(stored_fields, grads)), stream_handle(stream)
@@ -160,6 +180,7 @@ class Optimizer:
         """Views of the live state, on the tables' device. Copy them to keep a moment's values.
 
         A `CachedTable` is flushed first. Its state is on the host, and is live only after a flush.
+        The state of a `DynamicTable` is a copy, in the order of its `ids()`.
 
         Returns:
             `"step"` and `"seed"` (0-d int64), `"lr"` (0-d float64), and float32 arrays named
@@ -167,14 +188,20 @@ class Optimizer:
         """
         for cache in self._caches():
             cache.flush()
-        return dict(self._state)
+        copies = {
+            f"{name}.{array.name}": self._read_state(name, array.name, table._listing()[1])
+            for array in self._arrays
+            for name, table in self._dynamic().items()
+        }
+        return self._state | copies
 
     def load_state_dict(
         self, state: Mapping[str, Array], *, partial: bool = False, stream: Stream | None = None
     ) -> None:
         """Copies a `state_dict` in place: the state, the step count, the seed and the rate.
 
-        Its arrays may be of any framework and on any device. On a GPU this waits.
+        Its arrays may be of any framework and on any device. On a GPU this waits. Load a
+        `DynamicTable` before its state, which has a row for each of its ids.
 
         Args:
             partial: Takes the state of an optimizer whose tables have changed since. A table that
@@ -189,6 +216,7 @@ class Optimizer:
             raise TypeError(
                 f"load_state_dict: state has type {type(state).__name__}, expected a dict"
             )
+        state, dynamic_copies = self._without_dynamic(state, partial)
         given, targets = self._shared_with(state) if partial else (state, self._state)
         if difference := name_difference(given, targets):
             raise ValueError(f"load_state_dict: the state is a different optimizer's: {difference}")
@@ -202,7 +230,7 @@ class Optimizer:
                 bind(FRAMEWORKS.adapter_of(own).assign, own, sources[key])
                 for key, own in targets.items()
             ]
-            run_to_the_end([*copies, bind(setattr, self, "_lr", lr)])
+            run_to_the_end([*copies, *dynamic_copies, bind(setattr, self, "_lr", lr)])
 
         handle = stream_handle(stream)
         # The state of a cached table is written on the host, so its cache must hold none.
@@ -210,6 +238,46 @@ class Optimizer:
             cache._bound.sync_host(True)
         # This waits, since the caller may free the sources as soon as it returns.
         _core.write_state(FRAMEWORKS, self._bound, "load_state_dict", write, True, handle)
+
+    def _without_dynamic(
+        self, state: Mapping[str, Any], partial: bool
+    ) -> tuple[dict[str, Any], list[Callable[[], None]]]:
+        """Checks the state of the dynamic tables, and returns the rest and the copies to make."""
+        rest = dict(state)
+        copies: list[Callable[[], None]] = []
+        for name, table in self._dynamic().items():
+            for array in self._arrays:
+                if (given := rest.pop(key := f"{name}.{array.name}", None)) is None:
+                    if partial:
+                        continue
+                    raise ValueError(
+                        f"load_state_dict: the state is a different optimizer's: it lacks {key!r}"
+                    )
+                row_numbers = table._listing()[1]
+                shape = array.shape_for((len(row_numbers), table.width))
+                values = given if hasattr(given, "__dlpack__") else np.asarray(given)
+                if (dtype_name(values.dtype), tuple(values.shape)) != ("float32", shape):
+                    raise ValueError(
+                        f"load_state_dict: {key!r} is {dtype_name(values.dtype)} of shape "
+                        f"{tuple(values.shape)}, expected float32 of shape {shape}, with a row "
+                        "for each of the table's ids; load the table first"
+                    )
+                copies.append(bind(self._write_state, name, array.name, row_numbers, values))
+        return rest, copies
+
+    def _read_state(self, table: str, array: str, row_numbers: Array) -> Array:
+        """Copies some rows of one array of a dynamic table's state."""
+        return self._state_copier(table, array)(row_numbers, None)
+
+    def _write_state(self, table: str, array: str, row_numbers: Array, values: Array) -> None:
+        write_in_pieces(self._state_copier(table, array), row_numbers, values)
+
+    def _state_copier(self, table: str, array: str) -> Callable[[Array, Array | None], Array]:
+        numbers = list(self._tables).index(table), [own.name for own in self._arrays].index(array)
+        return bind(_core.copy_state, FRAMEWORKS, self._bound, *numbers)
+
+    def _dynamic(self) -> dict[str, DynamicTable]:
+        return {name: own for name, own in self._tables.items() if isinstance(own, DynamicTable)}
 
     def _shared_with(self, state: Mapping[str, Any]) -> tuple[dict[str, Array], dict[str, Array]]:
         """Both states without the tables that one lacks, and ours cut to the other's rows."""

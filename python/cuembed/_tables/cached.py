@@ -1,20 +1,19 @@
 from __future__ import annotations
 
 import os
-import re
 import sys
 import warnings
 import weakref
-from importlib.util import find_spec
 from typing import Any, NoReturn, SupportsIndex
 
 import numpy as np
 
 from .. import _core
 from .._arguments import stream_handle
-from .._frameworks import FRAMEWORKS, load_adapter
+from .._frameworks import FRAMEWORKS
 from .._types import Array, ArrayLike, Stream, SupportsDLPack
 from .base import WrappedTable
+from .devices import array_on
 from .quantized import QuantizedTable
 
 _STATS = ("hits", "misses", "bypasses", "prefetches", "evictions", "write_backs")
@@ -50,7 +49,9 @@ class CachedTable(WrappedTable):
         *,
         stream: Stream | None = None,
     ) -> None:
-        example, self._device = _array_on(device, host_table)
+        example, self._device = array_on("CachedTable", device)
+        if self._device == "cpu":
+            example = like_table(host_table, example)
         self._table: Array = host_table if self._device == "cpu" else _aligned(host_table)
         rows = self._table._bound if isinstance(self._table, QuantizedTable) else self._table
         self._bound: _core.Cache = _core.cache(
@@ -171,32 +172,3 @@ def _close(bound: _core.Cache, process: int) -> None:
     # A forked copy would write old rows over a shared file.
     if os.getpid() == process:
         bound.close()
-
-
-def _array_on(device: object, host_table: object) -> tuple[Array, str]:
-    """An array of the framework that is to allocate the cache, and its device's full name."""
-    name = re.fullmatch(r"cpu|cuda(?::(\d+))?", str(device))
-    if name is None:
-        raise ValueError(f"CachedTable: device is {device!r}, expected 'cuda', 'cuda:N' or 'cpu'")
-    if name[0] == "cpu":
-        return like_table(host_table, np.empty(0)), "cpu"
-    if not _core.cuda_version:
-        raise ValueError(f"CachedTable: device is {device!r}, but {_core.how_to_build_cuda}")
-    try:
-        count = len(_core.describe_gpus())
-    except RuntimeError as error:
-        raise ValueError(
-            f"CachedTable: device is {device!r}, but there is no GPU ({error}); pass device='cpu' "
-            "for a cache in RAM"
-        ) from None
-    number = None if name[1] is None else int(name[1])
-    if (number or 0) >= count:
-        raise ValueError(f"CachedTable: device is {device!r}, but there are {count} GPUs")
-    # One that the program uses already comes first.
-    for module in sorted(("torch", "cupy"), key=lambda each: each not in sys.modules):
-        array = load_adapter(module).example_on_gpu(number) if find_spec(module) else None
-        if array is not None:
-            return array, f"cuda:{array.__dlpack_device__()[1]}"
-    raise ValueError(
-        "CachedTable: a cache on a GPU needs CuPy, or PyTorch with CUDA, to allocate it"
-    )

@@ -72,10 +72,10 @@ class Initializer(ABC):
             FRAMEWORKS,
             table.host_table if isinstance(table, CachedTable) else table,
             self._describe(),
-            _bits("seed", seed),
+            read_bits("fill: seed", seed),
             name.encode(errors="surrogatepass"),
-            _bits("first_row", first_row),
-            _bits("row_step", row_step),
+            read_bits("fill: first_row", first_row),
+            read_bits("fill: row_step", row_step),
             None if is_cached else stream_handle(stream),
         )
         return table
@@ -123,10 +123,10 @@ class Constant(Initializer):
         return _CONSTANT, self.value, 0.0
 
 
-def _bits(what: str, value: Any) -> int:
+def read_bits(what: str, value: Any) -> int:
     if isinstance(value, bool) or not hasattr(value, "__index__"):
-        raise TypeError(f"fill: {what} has type {type(value).__name__}, expected an integer")
+        raise TypeError(f"{what} has type {type(value).__name__}, expected an integer")
     number = operator.index(value)
     if not -(2**63) <= number < 2**64:
-        raise ValueError(f"fill: {what} is {number}, which does not fit in 64 bits")
+        raise ValueError(f"{what} is {number}, which does not fit in 64 bits")
     return number % 2**64

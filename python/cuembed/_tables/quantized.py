@@ -1,10 +1,13 @@
-from typing import Literal, SupportsIndex, TypeAlias
+import re
+import sys
+from typing import Any, Literal, SupportsIndex, TypeAlias
 
 from .. import _core
 from .._arguments import dtype_name, stream_handle
 from .._frameworks import FRAMEWORKS
 from .._types import Array, DType, Stream, SupportsDLPack
 from .base import WrappedTable
+from .id_listing import listing_of, map_of_ids, pieces
 
 Quantization: TypeAlias = Literal["int8", "int4", "fp8_e4m3", "fp8_e5m2"]
 
@@ -21,11 +24,13 @@ class QuantizedTable(WrappedTable):
             row must be contiguous.
         format: `"int8"`, `"int4"`, `"fp8_e4m3"` or `"fp8_e5m2"`.
         width: Needed only for `"int4"` rows of an odd width, whose last byte is half used.
+        ids: The raw id of each row, ascending as int64. The table is then looked up by those, and
+            any other id is absent. `quantize` makes such a table from a `DynamicTable`.
     """
 
     # The name in stored pickles, which `torch.load` compares with that of an allowed class.
     __module__ = "cuembed._quantized"
-    __slots__ = ("_described", "_shape")
+    __slots__ = ("_described", "_ids", "_shape")
 
     def __init__(
         self,
@@ -33,9 +38,19 @@ class QuantizedTable(WrappedTable):
         format: Quantization,
         *,
         width: SupportsIndex | None = None,
+        ids: SupportsDLPack | None = None,
     ) -> None:
         self._shape = _core.quantized_shape(FRAMEWORKS, (packed_rows, format, width))
-        self._described = packed_rows, format, self._shape[1]
+        self._described: tuple[Any, ...] = packed_rows, format, self._shape[1]
+        self._ids: Array | None = None
+        if ids is not None:
+            self._ids, id_map = map_of_ids(ids, packed_rows, self._shape[0])
+            self._described += (id_map,)
+
+    @property
+    def ids(self) -> Array | None:
+        """The raw id of each row, or None if the table is looked up by row number."""
+        return self._ids
 
     @property
     def data(self) -> Array:
@@ -44,7 +59,8 @@ class QuantizedTable(WrappedTable):
 
     @property
     def format(self) -> Quantization:
-        return self._described[1]
+        format: Quantization = self._described[1]
+        return format
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -72,6 +88,14 @@ class QuantizedTable(WrappedTable):
             FRAMEWORKS, self._described, out, dtype_name(out_dtype), stream_handle(stream)
         )
 
+    def __getstate__(self) -> tuple[None, dict[str, Any]]:
+        ids = {} if self._ids is None else {"_ids": self._ids}
+        return None, {"_described": self._described[:3], "_shape": self._shape, **ids}
+
+    def __setstate__(self, state: tuple[None, dict[str, Any]]) -> None:
+        rows, format, width = state[1]["_described"]
+        QuantizedTable.__init__(self, rows, format, width=width, ids=state[1].get("_ids"))
+
     def __repr__(self) -> str:
         return f"<cuembed.QuantizedTable of {self._shape[0]} x {self._shape[1]} {self.format}>"
 
@@ -81,7 +105,7 @@ QuantizedTable._bound = vars(QuantizedTable)["_described"]
 
 
 def quantize(
-    table: SupportsDLPack, format: Quantization, *, stream: Stream | None = None
+    table: SupportsDLPack | WrappedTable, format: Quantization, *, stream: Stream | None = None
 ) -> QuantizedTable:
     """Packs a table, row by row. On a GPU it waits for the result.
 
@@ -89,7 +113,8 @@ def quantize(
     formats scale its largest size to their own. Each number becomes the nearest level.
 
     Args:
-        table: `[num_rows, width]` of float32, float16, bfloat16 or float64.
+        table: `[num_rows, width]` of float32, float16, bfloat16 or float64. Or a `DynamicTable`,
+            whose ids the result keeps.
         format: `"int8"`, `"int4"`, `"fp8_e4m3"` or `"fp8_e5m2"`.
         stream: The CUDA stream to work on; by default the framework's current one.
 
@@ -98,5 +123,30 @@ def quantize(
         ValueError: A row, whose number is given, holds NaN or infinity, or is too large for its
             scale and bias.
     """
+    if isinstance(bound := getattr(table, "_bound", None), _core.Dynamic):
+        return _quantize_dynamic(bound, format, stream_handle(stream))
     packed_rows, width = _core.quantize(FRAMEWORKS, table, format, stream_handle(stream))
     return QuantizedTable(packed_rows, format, width=width)
+
+
+def _quantize_dynamic(
+    bound: _core.Dynamic, format: Quantization, stream: int | None
+) -> QuantizedTable:
+    """The rows lie in another order than the ids, so they are gathered and packed in pieces."""
+    ids, row_numbers, _ = listing_of(bound, stream)
+    # Only PyTorch has every float type.
+    torch = sys.modules.get("torch")
+    if torch and bound.dtype == "bfloat16":
+        ids, row_numbers = torch.from_dlpack(ids), torch.from_dlpack(row_numbers)
+    adapter, width = FRAMEWORKS.adapter_of(ids), bound.width
+    packed = adapter.empty(ids, (len(ids), QuantizedTable.row_bytes(width, format)), "uint8")
+    for piece in pieces(len(ids), width):
+        rows = _core.copy_dynamic(FRAMEWORKS, bound, "rows", row_numbers[piece], None)
+        try:
+            packed[piece] = _core.quantize(FRAMEWORKS, rows, format, stream)[0]
+        except ValueError as error:
+            if (row := re.search(r"row (\d+)", str(error))) is None:
+                raise
+            named = f"the row of id {int(ids[piece][int(row[1])])}"
+            raise ValueError(str(error).replace(row[0], named)) from None
+    return QuantizedTable(packed, format, width=width, ids=ids + 0)
