@@ -1,244 +1,240 @@
-"""A model of dlrm's sharded SGD step on 8 and 64 GPUs, from one rank's kernels. See README.md."""
+"""Sharding: the step at world size 1, and a model of it on 8 and 64 GPUs. See README.md."""
 
 import argparse
 import gc
-import itertools
 import math
+import tempfile
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
+from unittest import mock
 
 import torch
-from support.cases import TRAIN, Case, SetCase
+import torch.distributed as dist
+from support import absent_ranks
+from support.absent_ranks import AbsentPeers
+from support.cases import EAGER_SETS, SEQUENCES, SetCase
+from support.collection_loops import TIMED_LR, Model
 from support.reference import check_values, exact_step
-from support.timing import GpuTimer, Timer, Work
-from support.training import LR, check_update, measure_training, sgd_rates
-from support.workload import (
-    Workload,
-    fill_uniform,
-    make_workload,
-    ranks_without_repeats,
-    rows_of_ranks,
-)
+from support.timing import Work, loop_times
+from support.training import EPS, LR, check_update, sgd_rates
+from support.workload import Workload, fill_uniform, ranks_without_repeats, rows_of_ranks
 from torch import Tensor, profiler
 
-from cuembed.torch import KeyedBags, Placement, ShardingPlan, optim
+from cuembed.torch import (
+    KeyedBags,
+    Placement,
+    ShardedEmbeddingBagCollection,
+    ShardedEmbeddingCollection,
+    ShardingPlan,
+    Topology,
+    optim,
+)
 from cuembed.torch._lookup.features import offsets_of
-from cuembed.torch._sharding.exchange import Peers
-from cuembed.torch._sharding.pooling import Pooling
-from cuembed.torch._sharding.shard import Shard, ShardedBag
+from cuembed.torch._sharding.peers import Peers
 
-SWAPS = ("header", "indices", "lengths", "results", "agreement", "gradients")
-# The ranks, and whether tables are cut by columns.
-WORLDS = ((1, False), (8, False), (64, False), (64, True))
+PARTS = ("alone", "model", "sequences")
 
 
-class AbsentPeers(Peers):
-    """Answers a step's collectives with what the other ranks would send, and counts the bytes."""
-
-    def __init__(self, rank: int, size: int) -> None:
-        self.rank, self.size, self._turns = rank, size, itertools.cycle(SWAPS)
-        self.collection = self.batches = self.summed_bytes = 0
-        # For each all-to-all, the bytes to each rank and those from each.
-        self.traffic = {name: [[0] * size] * 2 for name in SWAPS}
-        if size == 1:
-            self._turns = itertools.cycle(name for name in SWAPS if name != "agreement")
-
-    def prepare(self, owned: list[Workload], batch: int, widths: list[int]) -> None:
-        counts = torch.stack([work.offsets[::batch].diff() for work in owned])
-        parts = [work.indices.split(n) for work, n in zip(owned, counts.tolist(), strict=True)]
-        lengths = [work.offsets.diff().view(self.size, batch) for work in owned]
-        self._counts = counts.sum(0)
-        self.replies = {
-            "indices": torch.cat([*itertools.chain(*zip(*parts, strict=True))]).int(),
-            "lengths": torch.stack(lengths, dim=1).int(),
-            "results": owned[0].table.new_zeros(batch * sum(widths)),
-            "gradients": torch.cat([work.grad_output for work in owned], dim=1).mul_(self.size),
-        }
-
-    def swap(self, sent: Tensor, sent_sizes: Sequence[int], sizes: Sequence[int]) -> Tensor:
-        name = next(self._turns)
-        self.traffic[name] = [[n * sent.itemsize for n in way] for way in (sent_sizes, sizes)]
-        if name == "header":
-            self.replies[name] = torch.column_stack([sent[:, :-1], self._counts])
-        if name == "agreement":
-            self.replies[name] = sent.clone()
-        if name == "results":
-            self.results = sent.detach()
-        reply = self.replies[name].view(-1).detach()
-        # A rank's part for itself is the real one, which NCCL copies too.
-        reply.split(list(sizes))[self.rank].copy_(sent.flatten().split(list(sent_sizes))[self.rank])
-        return reply
-
-    def add_up(self, own: Tensor) -> None:
-        self.summed_bytes = own.nbytes
+def plan_for(case: SetCase, size: int, mode: str, topology: Topology) -> ShardingPlan:
+    shapes = {f"t{f}": (rows, width) for f, (rows, width, _) in enumerate(case.shapes)}
+    lookups = {f"t{f}": hotness for f, (*_, hotness) in enumerate(case.shapes)}
+    options = {"dtype": case.dtype, "lookups": lookups, "batch_size": case.batch}
+    return ShardingPlan(shapes, size, mode=mode, topology=topology, **options)
 
 
-def draw_share(case: Case, bag: ShardedBag, peers: Peers) -> tuple[Tensor, Tensor, Workload]:
-    """A table's indices and gradient in this rank's batch, and all the work on its part."""
-    shard, table = bag._shard, fill_uniform(bag.weight.detach(), -1)
-    senders = peers.size if shard.is_held and shard.table.placement.kind != "replicated" else 1
-    case = replace(case, batch=senders * case.batch)
-    ranks = ranks_without_repeats(case, case.hotness or 1, table.device)
-    bags = rows_of_ranks(case, ranks).view(case.batch, -1)
-    grad = fill_uniform(table.new_empty(case.batch, case.width), -1)
-    is_here = (bags >= shard.rows.start) & (bags < shard.rows.stop)
-    indices, offsets = bags[is_here] - shard.rows.start, offsets_of(is_here.sum(1))
-    own_columns = grad[:, shard.columns.start : shard.columns.stop] / peers.size
-    part = replace(case, width=len(shard.columns))
-    work = Workload(part, table, indices, offsets, None, own_columns, len(indices.unique()))
-    own_bags, own_grad = (x.chunk(senders)[peers.rank % senders].clone() for x in (bags, grad))
-    return own_bags, own_grad, work
+def draw_batches(case: SetCase, size: int, device: torch.device) -> list[KeyedBags]:
+    """One for each rank. They agree on which rows are hot."""
+    by_table = []
+    for table in case.tables:
+        table = replace(table, batch=size * case.batch)
+        ranks = ranks_without_repeats(table, table.hotness or 1, device)
+        by_table.append(rows_of_ranks(table, ranks).view(size, -1))
+    lengths = torch.tensor([hotness for *_, hotness in case.shapes], device=device)
+    offsets = offsets_of(lengths.repeat_interleave(case.batch))
+    keys = [f"t{f}" for f in range(len(by_table))]
+    return [KeyedBags(keys, values, offsets) for values in torch.cat(by_table, 1)]
 
 
-def busy_time(work: Work, repeats: int) -> float:
-    """The mean microseconds with a kernel or a copy running. Events would count the host's gaps."""
+def busy_seconds(work: Work, repeats: int, by_kernel: Counter[str]) -> float:
+    """The mean time with a kernel or a copy running. Events would count the host's gaps."""
     with profiler.profile(activities=[profiler.ProfilerActivity.CUDA]) as profile:
         for _ in range(repeats):
             work()
         torch.cuda.synchronize()
     events = [e for e in profile.events() if e.device_type.name == "CUDA"]
-    spans = [(e.time_range.start, e.time_range.end) for e in events if not e.is_user_annotation]
+    spans = [
+        (e.time_range.start, e.time_range.end, e.name) for e in events if not e.is_user_annotation
+    ]
     if not spans:
         raise RuntimeError("PyTorch's profiler saw no kernel; --wall-clock does without it")
     total, reached = 0.0, -math.inf
-    for start, end in sorted(spans):  # kernels on two streams overlap
-        total += max(0, end - max(start, reached))
-        reached = max(reached, end)
-    return total / repeats
+    for start, end, name in sorted(spans):  # a kernel may start before the last has ended
+        by_kernel[name] += (own := max(0, end - max(start, reached)) / repeats / 1e6)
+        total, reached = total + own, max(reached, end)
+    return total
 
 
-def checked_step(
-    case: SetCase, plan: ShardingPlan, peers: AbsentPeers, device: torch.device
-) -> Work:
-    shards = {name: Shard(plan._tables[name], peers) for name in plan}
-    bags = {name: ShardedBag(shard, device, case.dtype) for name, shard in shards.items()}
-    pooling = Pooling(bags, plan._features, peers)
-    optimizer = optim.SGD([bag.weight for bag in bags.values()], LR)
-    shares = map(draw_share, case.tables, bags.values(), itertools.repeat(peers))
-    own_bags, own_grads, works = zip(*shares, strict=True)
-    offsets = offsets_of(torch.cat([b.new_full((len(b),), b.shape[1]) for b in own_bags]))
-    batch = KeyedBags(list(plan), torch.cat([b.flatten() for b in own_bags]), offsets)
-    grad_output = torch.cat(own_grads, dim=1)
-    owned = [route.feature for route in pooling.routes.by_rank[peers.rank]]
-    peers.prepare([works[f] for f in owned], case.batch, pooling.routes.widths)
+class Rank:
+    """One rank's SGD step. Its output and its update are checked when it is made."""
 
-    def step() -> Tensor:
-        out = pooling(batch)
-        out.backward(grad_output)
-        optimizer.step()
-        optimizer.zero_grad()
+    def __init__(
+        self, case: SetCase, plan: ShardingPlan, peers: AbsentPeers, batch: KeyedBags
+    ) -> None:
+        self.peers, self._batch, device = peers, batch, batch.device()
+        kind = ShardedEmbeddingBagCollection
+        self._tables = absent_ranks.build(kind, plan, peers, mode="sum", device=device)
+        self._optimizer = optim.SGD(self._tables.parameters(), LR)
+        widths = [width for _, width, _ in case.shapes]
+        self._grad = fill_uniform(torch.empty(case.batch, sum(widths), device=device), -1)
+        # The other ranks' rows and gradients arrive as zeros, which leaves this rank's own entries.
+        works, expected, outs = [], torch.zeros_like(self._grad, dtype=torch.float64), []
+        own = batch.values().split(batch.length_per_key()), self._grad.split(widths, 1)
+        modules = self._tables.embedding_bags.values()
+        for table, module, ids, grad, out in zip(
+            case.tables, modules, *own, expected.split(widths, 1), strict=True
+        ):
+            rows, bags = module._shard.rows, ids.view(case.batch, -1)
+            if (is_here := (bags >= rows.start) & (bags < rows.stop)).any():
+                indices, offsets = bags[is_here] - rows.start, offsets_of(is_here.sum(1))
+                weight, distinct = fill_uniform(module.weight.detach(), -1), len(indices.unique())
+                work = Workload(table, weight, indices, offsets, None, grad / peers.size, distinct)
+                works.append((work, exact := exact_step(work)))
+                out.copy_(exact.out)
+        check_update(
+            lambda: outs.append(self.step()), sgd_rates, *map(list, zip(*works, strict=True))
+        )
+        check_values("the output", outs[0], expected, is_peer=False)
+        self._optimizer.param_groups[0]["lr"] = TIMED_LR
+        peers.end_check()
+
+    def step(self) -> Tensor:
+        self.peers.new_step()
+        self._optimizer.zero_grad()
+        out = self._tables(self._batch).values()
+        out.backward(self._grad)
+        self._optimizer.step()
         return out.detach()
 
-    exact = {f: exact_step(work) for f, work in enumerate(works) if len(work.table)}
-    outs: list[Tensor] = []
-    held = [works[f] for f in exact]
-    check_update(lambda: outs.append(step()), sgd_rates, held, list(exact.values()))
-    results = torch.cat([exact[f].out for f in owned], dim=1)
-    check_values("what is sent back", peers.results, results, is_peer=False)
-    # The other ranks' parts of the output arrive as zeros.
-    expected = [torch.zeros_like(grad, dtype=torch.float64) for grad in own_grads]
-    for f, (out, *_) in exact.items():
-        columns = shards[f"t{f}"].columns
-        own = out.chunk(peers.size)[peers.rank] if f in owned else out
-        expected[f][:, columns.start : columns.stop] = own
-    check_values("the output", outs[0], torch.cat(expected, dim=1), is_peer=False)
-    return step
 
-
-def link_time(ranks: list[AbsentPeers], args: argparse.Namespace) -> float:
-    """Microseconds. A collective lasts as long as its fullest link, in either direction."""
-    size, local = ranks[0].size, min(ranks[0].size, args.machine_gpus)
-
-    def transfer(inside: float, outside: float) -> float:
-        return args.latency + max(inside / args.nvlink, outside / args.network) / 1e3
-
-    def all_to_all(rank: int, sizes: list[int]) -> float:
-        inside = sum(sizes[rank - rank % local :][:local])
-        return transfer(inside - sizes[rank], sum(sizes) - inside)
-
-    swaps = sum(
-        max(all_to_all(peers.rank, way) for peers in ranks for way in peers.traffic[name])
-        for name in SWAPS
+def model_world(case: SetCase, size: int, device: torch.device, args: Any) -> str:
+    plan, batches = plan_for(case, size, "sum", args.topology), draw_batches(case, size, device)
+    senders, ranks, results = absent_ranks.note_ids(plan, batches), [], []
+    for number, batch in enumerate(batches):
+        ranks.append(peers := AbsentPeers(number, size, senders))
+        rank, by_kernel = Rank(case, plan, peers, batch), Counter[str]()
+        wall = loop_times({"": rank.step}, 1, args.repeats)[""] / 1e6
+        kernels = wall if args.wall_clock else busy_seconds(rank.step, args.repeats, by_kernel)
+        results.append((kernels, number, wall, by_kernel))
+        peers._answers.clear()
+        del rank
+        gc.collect()  # the optimizer's cycles hold its tables
+    kernels, number, wall, by_kernel = max(results, key=lambda own: own[0])
+    if args.verbose:
+        print(plan.explain(), f"The kernels of rank {number}, in us:", sep="\n")
+        print(*(f"{t * 1e6:7.0f}  {name[:150]}" for name, t in by_kernel.most_common(25)), sep="\n")
+        print("Each rank's ms:", *(f"{own[0] * 1e3:.2f}" for own in results))
+    links, estimate = absent_ranks.link_seconds(ranks, plan.topology), plan.estimate()
+    times = kernels, wall, links, kernels + links, estimate.step
+    sent = absent_ranks.sent_to_others(ranks), estimate.bytes_inside + estimate.bytes_between
+    return f"{size:4}" + "".join(
+        f"{n:10.2f}" for n in [t * 1e3 for t in times] + [n / 1e6 for n in sent]
     )
-    # A ring in each machine, and one between the machines for each GPU's share.
-    twice, machines = 2 * ranks[0].summed_bytes, math.ceil(size / local)
-    ring = transfer(twice * (1 - 1 / local), twice / local * (1 - 1 / machines))
-    return swaps + ring if size > 1 else 0
 
 
-def plan_for(case: SetCase, size: int, by_columns: bool) -> ShardingPlan:
-    """The planner's. `by_columns` cuts each table with short bags over four ranks of its own."""
-    shapes = {f"t{f}": (rows, width) for f, (rows, width, _) in enumerate(case.shapes)}
-    lookups = {f"t{f}": hotness for f, (*_, hotness) in enumerate(case.shapes)}
-    options = {"dtype": case.dtype, "lookups": lookups, "batch_size": case.batch}
-    plan = ShardingPlan(shapes, size, mode="sum", **options)
-    if not by_columns:
-        return plan
-    names = [name for name in plan if plan[name].kind != "replicated" and lookups[name] < size]
-    cuts = {n: Placement("column_wise", range(4 * i, 4 * i + 4)) for i, n in enumerate(names)}
-    return ShardingPlan(shapes, size, mode="sum", placement=cuts, **options)
+def sequences_ratio(case: SetCase, device: torch.device, topology: Topology) -> float:
+    """The bytes that 8 ranks send, over those of an id, a row and a gradient for every entry."""
+    size = 8
+    plan, batches = plan_for(case, size, "concat", topology), draw_batches(case, size, device)
+    senders = absent_ranks.note_ids(plan, batches)
+    ranks = [AbsentPeers(number, size, senders) for number in range(size)]
+    for peers, batch in zip(ranks, batches, strict=True):
+        tables = absent_ranks.build(ShardedEmbeddingCollection, plan, peers, device=device)
+        optimizer = optim.SGD(tables.parameters(), LR)
+        sum(own.values().sum() for own in tables(batch).values()).backward()
+        optimizer.step()
+    plain = sum(case.batch * (4 + 2 * width * case.dtype.itemsize) for _, width, _ in case.shapes)
+    return absent_ranks.sent_to_others(ranks) / (plain * (1 - 1 / size))
 
 
-def measure_world(
-    case: SetCase, plan: ShardingPlan, device: torch.device, timer: Timer, args: argparse.Namespace
-) -> tuple[float, float]:
-    """The microseconds of the kernels and of the links."""
-    size = len(plan.bytes_by_rank())
-    busiest = {load.index(max(load)) for load in zip(*plan._loads, strict=True)}
-    ranks, kernels = [AbsentPeers(rank, size) for rank in sorted(busiest)], []
-    for peers in ranks:
-        gc.collect()  # the last optimizer's cycles hold its tables
-        torch.cuda.empty_cache()
-        step = checked_step(case, plan, peers, device)
-        wall = timer.wall_clock(step)
-        kernels.append(wall if args.wall_clock else busy_time(step, timer.repeats))
-        del step, peers.replies, peers.results
-        sent = [sum(to) - to[peers.rank] for to, _ in peers.traffic.values()]
-        megabytes = "".join(f"{n / 1e6:11.3f}" for n in (*sent, peers.summed_bytes))
-        times = f"{kernels[-1] / 1e3:9.2f}{wall / 1e3:11.2f}"
-        print(f"{size:4}{peers.rank:6}{times}{megabytes}", flush=True)
-    return max(kernels), link_time(ranks, args)
+def alone(case: SetCase, device: torch.device) -> str:
+    """The eager loop of `eager_loop.py`, in a real process group of one rank."""
+    model = Model(case, device)
+
+    def sharded(placement: Placement | None) -> Work:
+        tables = {key: work.table for key, work in zip(model.keys, model.works, strict=True)}
+        own = ShardedEmbeddingBagCollection(tables, mode="sum", placement=placement, device=device)
+        optimizer = optim.RowwiseAdagrad(own.parameters(), TIMED_LR, eps=EPS)
+        found = own(model.batch).values().detach()
+        check_values("the output", found, model.infer().double(), is_peer=False)
+
+        def step() -> None:
+            optimizer.zero_grad()
+            own(model.batch).values().backward(model.grad_output)
+            optimizer.step()
+
+        return step
+
+    times = loop_times({"unsharded": model.train, "sharded": sharded(None)}, 5)
+    with mock.patch.object(Peers, "is_alone", lambda _: False):
+        times |= loop_times({"exchanging": sharded(Placement("table_wise", exchange="bags"))}, 3)
+    ratio = times["sharded"] / times["unsharded"]
+    return f"{case.name:14}" + "".join(f"{n / 1e3:11.2f}" for n in times.values()) + f"{ratio:8.2f}"
+
+
+def shrunken(case: SetCase) -> SetCase:
+    shapes = tuple((max(rows // 256, 2 * hot), width, hot) for rows, width, hot in case.shapes)
+    return replace(case, batch=max(case.batch // 256, 2), shapes=shapes)
+
+
+def run(parts: Sequence[str], args: Any) -> None:
+    has_gpu = torch.cuda.is_available()
+    device = torch.device("cuda:0" if has_gpu else "cpu")
+    fit: Any = replace if has_gpu else shrunken
+    args.wall_clock |= not has_gpu
+    torch.manual_seed(0)
+    gc.freeze()  # or each collection would walk through all of PyTorch
+    print(f"Measured on one {torch.cuda.get_device_name() if has_gpu else 'CPU, at a small size'}")
+    if "alone" in parts:
+        with tempfile.TemporaryDirectory() as folder:
+            dist.init_process_group(
+                "nccl" if has_gpu else "gloo", f"file://{folder}/store", None, 1, 0
+            )
+            print("\nWorld size 1, ms  unsharded    sharded exchanging   ratio")
+            for case in (EAGER_SETS[0], EAGER_SETS[-1]):
+                print(alone(fit(case), device), flush=True)
+            dist.destroy_process_group()
+    if "model" in parts:
+        lines = [model_world(fit(EAGER_SETS[0]), size, device, args) for size in args.gpus]
+        print(
+            f"\ndlrm's step is A MODEL: measured kernels, counted bytes and assumed links.\n{args.topology}"
+        )
+        titles = "kernels", "with host", "links", "step", "planned", "MB sent", "planned"
+        print("GPUs" + "".join(f"{title:>10}" for title in titles), *lines, sep="\n", flush=True)
+    if "sequences" in parts:
+        ratio = sequences_ratio(fit(SEQUENCES), device, args.topology)
+        print(f"\nsequences on 8 ranks sends {ratio:.3f} of the bytes of a row for every id")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
+    add("parts", nargs="*", metavar="part", help=f"some of {', '.join(PARTS)}; by default all")
+    add("--gpus", type=int, nargs="+", default=[8, 64], help="the world sizes to model")
     add("--nvlink", type=float, default=360, help="GB/s each way, of a GPU inside its machine")
     add("--network", type=float, default=45, help="GB/s each way, of a GPU to other machines")
     add("--latency", type=float, default=30, help="microseconds for each collective")
     add("--machine-gpus", type=int, default=8, help="the GPUs of one machine")
-    add("--repeats", type=int, default=5, help="the steps that are timed")
+    add("--repeats", type=int, default=3, help="the steps that are timed")
     add("--wall-clock", action="store_true", help="use no profiler, and so count the host's time")
+    add("--verbose", action="store_true", help="print the plans, and the slowest rank's kernels")
     args = parser.parse_args()
-    if min(args.nvlink, args.network, args.machine_gpus, args.repeats) <= 0 or args.latency < 0:
-        parser.error("the numbers must be positive")
-    has_gpu = torch.cuda.is_available()
-    device = torch.device("cuda" if has_gpu else "cpu")
-    timer = (GpuTimer if has_gpu else Timer)(args.repeats)
-    case = next(case for case in TRAIN if isinstance(case, SetCase) and case.name == "dlrm")
-    if not has_gpu:
-        shapes = tuple((max(rows // 128, 2 * hot), width, hot) for rows, width, hot in case.shapes)
-        case, args.wall_clock = replace(case, batch=case.batch // 128, shapes=shapes), True
-    torch.manual_seed(0)
-    alone = measure_training([make_workload(t, device) for t in case.tables], timer)["sgd_step"]
-    name = torch.cuda.get_device_name() if has_gpu else "CPU"
-    print(f"Measured on one {name}, with {case.batch:,} samples a rank, in ms and MB sent")
-    print(f"The unsharded step takes {alone / 1e3:.2f} ms.")
-    print("GPUs  rank  kernels  with host" + "".join(f"{n:>11}" for n in (*SWAPS, "replicas")))
-    worlds = {w: measure_world(case, plan_for(case, *w), device, timer, args) for w in WORLDS}
-    host = "" if args.wall_clock else "host time, "
-    print(
-        f"\nA MODEL, not a measurement. It assumes {args.nvlink:g} GB/s a GPU inside a machine of "
-        f"{args.machine_gpus},\n{args.network:g} GB/s a GPU between machines, and "
-        f"{args.latency:g} us a collective. It leaves out\n"
-        f"{host}waits for other ranks, overlap and dense layers."
-    )
-    print("GPUs  kernels ms  links ms  step ms  efficiency  vs unsharded")
-    for (size, by_columns), (kernels, links) in worlds.items():
-        step = kernels + links
-        times = f"{kernels / 1e3:12.2f}{links / 1e3:10.2f}{step / 1e3:9.2f}"
-        ratios = f"{sum(worlds[WORLDS[0]]) / step:12.1%}{alone / step:14.1%}"
-        print(f"{size:4}{times}{ratios}{'  by columns' * by_columns}")
+    if set(args.parts) - set(PARTS) or args.repeats < 1 or min(args.gpus) < 2:
+        parser.error(f"expected parts among {PARTS}, a repeat or more, and 2 GPUs or more")
+    links = {"inside": args.nvlink * 1e9, "between": args.network * 1e9}
+    args.topology = Topology(args.machine_gpus, latency=args.latency / 1e6, **links)
+    run(args.parts or PARTS, args)
 
 
 if __name__ == "__main__":

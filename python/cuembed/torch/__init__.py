@@ -18,9 +18,10 @@ from ._jagged import bag_ids, dense_to_jagged, jagged_to_dense
 from ._keyed import KeyedBags, KeyedEmbeddings
 from ._modules import Embedding, EmbeddingBag
 from ._quantize import quantize_tables
-from ._sharding.collection import ShardedEmbeddingBagCollection
+from ._sharding.collection import ShardedEmbeddingBagCollection, ShardedEmbeddingCollection
 from ._sharding.placement import Placement
 from ._sharding.plan import ShardingPlan
+from ._sharding.topology import Topology
 from ._tables.config import TableConfig
 from ._unpooled.collection import EmbeddingCollection
 from ._unpooled.results import JaggedEmbeddings
@@ -35,8 +36,10 @@ __all__ = [
     "KeyedEmbeddings",
     "Placement",
     "ShardedEmbeddingBagCollection",
+    "ShardedEmbeddingCollection",
     "ShardingPlan",
     "TableConfig",
+    "Topology",
     "bag_ids",
     "clip_grad_norm_",
     "convert",

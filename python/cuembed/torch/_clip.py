@@ -40,7 +40,12 @@ def clip_grad_norm_(
     order = float(norm_type)
     with torch.no_grad():
         sets, norms = _norms_of_sets(given) if order == 2 and not is_compiling() else ([], [])
+    # For each sharded collection, its tables that are in no set, and the norms of its sets.
     shards: dict[Any, list[Tensor]] = {}
+    partial: dict[Any, list[Tensor]] = {}
+    for own_set, norm in zip(sets, norms, strict=True):
+        partial.setdefault(own_set.shared.ranks, []).append(norm[0])
+    norms = [norm.view(1) for norm in partial.pop(None, [])]
     others: list[Tensor] = []
     for parameter in _without(given, sets):
         shard = shard_of(parameter)
@@ -51,7 +56,10 @@ def clip_grad_norm_(
     if not order > 0:
         raise ValueError(f"clip_grad_norm_: norm_type is {order}, but shards need one above 0")
     with torch.no_grad():
-        norms += [peers.norms(_own_norm(own, order)) for peers, own in shards.items()]
+        for peers in sorted(shards.keys() | partial.keys(), key=lambda peers: peers.collection):
+            norms.append(
+                peers.norms(_own_norm(shards.get(peers, []), partial.get(peers, []), order))
+            )
         if grads := [parameter.grad for parameter in others if parameter.grad is not None]:
             norm = nn.utils.get_total_norm(grads, order, foreach=foreach)
             norms.append((norm.full_tensor() if hasattr(norm, "full_tensor") else norm).view(1))
@@ -99,11 +107,11 @@ def _without(parameters: list[Tensor], sets: list[SetGrads]) -> list[Tensor]:
     return parameters
 
 
-def _own_norm(tables: list[Tensor], order: float) -> Tensor:
-    """The norm of the gradients of this rank's shards."""
+def _own_norm(tables: list[Tensor], known: list[Tensor], order: float) -> Tensor:
+    """The norm of the gradients of this rank's shards: these tables', and those with `known` norms."""
     norm = torch.ops.aten.linalg_vector_norm.default
-    wide = wide_type(tables[0].dtype)
-    norms = [tables[0].new_zeros((), dtype=wide)]
+    wide = wide_type((tables or known)[0].dtype)
+    norms = [(tables or known)[0].new_zeros((), dtype=wide), *known]
     for grad in (table.grad for table in tables if table.grad is not None and table.numel()):
         is_queued = isinstance(grad, QueuedGrad)
         norms.append(reduced(norm, grad, order) if is_queued else norm(grad, order, dtype=wide))

@@ -47,6 +47,7 @@ tree_leaves = _needed("torch.utils._pytree:tree_leaves")
 tree_map_only = _needed("torch.utils._pytree:tree_map_only")
 register_pytree_node = _needed("torch.utils._pytree:register_pytree_node")
 GetAttrKey = _needed("torch.utils._pytree:GetAttrKey")
+_pytree_nodes = _needed("torch.utils._pytree:SUPPORTED_NODES")
 
 # Autograd
 use_count = _needed("torch:Tensor._use_count")
@@ -54,6 +55,10 @@ will_execute_node = _needed("torch._C:_will_engine_execute_node")
 current_node = _needed("torch._C:_current_autograd_node")
 backward_hooks = _needed("torch:Tensor._backward_hooks")
 post_accumulate_hooks = _needed("torch:Tensor._post_accumulate_grad_hooks")
+_engine = _needed("torch.autograd:Variable._execution_engine")
+backward_pass_id = _needed("torch._C:_current_graph_task_id")
+keeps_graph = _needed("torch._C:_autograd._get_current_graph_task_keep_graph")
+_find_tensors = _needed("torch.nn.parallel.distributed:_find_tensors")
 below_autograd = _needed("torch._C:_AutoDispatchBelowAutograd")
 
 # What records or transforms a call
@@ -90,6 +95,7 @@ _need_attributes(
 )
 _need_attributes(torch.ops.aten.add.Tensor, "an operator", ["_overloadname", "_schema"])
 _need_attributes(torch.autograd, "torch.autograd", ["_engine_run_backward"])
+_need_attributes(torch._C._FunctionBase, "an autograd node", ["_sequence_nr", "_set_sequence_nr"])
 _need_attributes(forward_ad, "torch.autograd.forward_ad", ["_current_level"])
 _need_attributes(DistributedDataParallel, "DistributedDataParallel", ["_active_ddp_module"])
 
@@ -201,14 +207,76 @@ def replicated_by_running_ddp() -> list[Tensor]:
     return [] if wrapper is None else wrapper._module_parameters
 
 
+def ddp_trains_others(wrapper: Any, tables: dict[str, Tensor]) -> bool:
+    gone = set(tables.values())
+    return any(p.requires_grad and p not in gone for p in wrapper._module_parameters)
+
+
 def exclude_from_ddp(wrapper: Any, excluded: dict[str, Tensor]) -> bool:
     """Makes a wrapper under construction ignore these. Returns whether any other one trains."""
     if not hasattr(wrapper, "parameters_to_ignore") or not hasattr(wrapper, "_module_parameters"):
         return False
-    wrapper.parameters_to_ignore.update(excluded)
+    wrapper.parameters_to_ignore.update(_ddp_names(excluded))
     gone = set(excluded.values())
     wrapper._module_parameters = [p for p in wrapper._module_parameters if p not in gone]
     return any(p.requires_grad for p in wrapper._module_parameters)
+
+
+def _ddp_names(names: Iterable[str]) -> set[str]:
+    """The reducer knows a parameter of the outermost module by a name that begins with a dot."""
+    return {own for name in names for own in ([name] if "." in name else [name, f".{name}"])}
+
+
+def rebuild_ddp(wrapper: Any, excluded: dict[str, Tensor], earlier: Iterable[str]) -> None:
+    """Makes a finished wrapper ignore `excluded`, in place of the `earlier` names."""
+    hooks = list(wrapper._comm_hooks)
+    has_builtin_hook = not hooks and wrapper._get_ddp_logging_data().get("comm_hook")
+    if has_builtin_hook or wrapper.mixed_precision is not None or wrapper._use_python_reducer:
+        raise RuntimeError(
+            "this DistributedDataParallel has options that are lost if it is rebuilt without the "
+            "fused tables; make their optimizer before the wrapper, and keep it"
+        )
+    ignored = wrapper.parameters_to_ignore = wrapper.parameters_to_ignore - _ddp_names(earlier)
+    named = wrapper.module.named_parameters()
+    wrapper._module_parameters = [p for name, p in named if name not in ignored]
+    wrapper.reducer._remove_autograd_hooks()
+    # A reducer needs a parameter. With none left the old one stays, and is never called.
+    if exclude_from_ddp(wrapper, excluded):
+        wrapper.__setstate__({"process_group": wrapper.process_group})
+        wrapper._comm_hooks, wrapper._static_graph_delay_allreduce_enqueued = [], False
+        for hook, state in hooks:
+            wrapper.register_comm_hook(state, hook)
+
+
+def is_joined(wrapper: Any) -> bool:
+    return bool(wrapper._join_config.enable)
+
+
+def ddp_outputs(output: object) -> list[Tensor]:
+    """The tensors in a model's output. The wrapper's own search also goes through dataclasses."""
+    return [tensor for leaf in tree_leaves(output) for tensor in _find_tensors(leaf)]
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """Calls back at the end of the running backward pass."""
+    _engine.queue_callback(callback)
+
+
+def reorder_node(node: Any, like: Any, ahead: int) -> None:
+    """Gives an autograd node the priority of another, raised by `ahead`."""
+    node._set_sequence_nr(like._sequence_nr() + ahead)
+
+
+def register_pytree_subclass(kind: type, base: type) -> None:
+    """It is flattened as `base` is, and comes back as one of those."""
+    own = _pytree_nodes[base]
+    register_pytree_node(
+        kind,
+        own.flatten_fn,
+        own.unflatten_fn,
+        serialized_type_name=f"cuembed.torch.{kind.__name__}",
+        flatten_with_keys_fn=own.flatten_with_keys_fn,
+    )
 
 
 def mesh_without_groups(kind: Any, device_type: str, ranks: list[int]) -> Any:

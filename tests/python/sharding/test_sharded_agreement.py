@@ -225,6 +225,8 @@ def get_out_of_step(device, placement, way):
             ours(batch) if is_odd else losses[1].backward()
         elif way == "another batch's backward":
             losses[is_odd].backward()
+        elif way == "a lone prefetch":
+            ours.prefetch(batch) if is_odd else losses[1].backward()
         else:
             (other if is_odd else ours)(batch)
     assert all(table.grad is None for table in ours.parameters())
@@ -233,7 +235,9 @@ def get_out_of_step(device, placement, way):
     assert_same_tables(ours, alone)
 
 
-@pytest.mark.parametrize("way", ["a skipped backward", "another batch's backward", "another model"])
+@pytest.mark.parametrize(
+    "way", ["a skipped backward", "another batch's backward", "another model", "a lone prefetch"]
+)
 @pytest.mark.parametrize("placement", ["mixed", "row_wise", "replicated"])
 def test_ranks_in_different_calls_all_raise_and_can_go_on(few_ranks, placement, way):
     few_ranks.run(get_out_of_step, placement, way)
@@ -241,21 +245,26 @@ def test_ranks_in_different_calls_all_raise_and_can_go_on(few_ranks, placement, 
 
 def use_fsdp(device):
     mesh = init_device_mesh(device, (dist.get_world_size(),))
-    plain = nn.Sequential(nn.Embedding(12, 4, device=device))
-    converted = fully_shard(cuembed.torch.convert(copy.deepcopy(plain)), mesh=mesh)
-    with pytest.raises(TypeError, match=r"FSDP2.*an optimizer from torch\.optim"):
-        optim.SGD(converted.parameters())
-    for model in (converted, plain):
-        model(torch.tensor([1, 11], device=device)).sin().sum().backward()
-        torch.optim.SGD(model.parameters(), 1).step()
-    assert_close(converted[0].weight.full_tensor(), plain[0].weight)
-
     ours, batch = sharded(device, "replicated"), draw(device, dist.get_rank(), 0)
     with pytest.raises(RuntimeError, match="ignored_params"):
         fully_shard(ours, mesh=mesh)(batch)
     with pytest.raises(AttributeError, match="padding_idx cannot be set"):
         ours.embedding_bags["few"].padding_idx = 0
 
+    ours, alone = Model(sharded(device, "mixed"), device), Model(single(device), device)
+    fully_shard(ours, mesh=mesh, ignored_params=set(ours.tables.parameters()))
+    optimizers = [optim.SGD(own.tables.parameters(), 1) for own in (ours, alone)]
+    ours(draw(device, dist.get_rank(), 0, size=4)).backward()
+    (sum(alone(draw(device, rank, 0, size=4)) for rank in range(2)) / 2).backward()
+    assert_close(
+        cuembed.torch.clip_grad_norm_(ours.parameters(), 0.1),
+        nn.utils.clip_grad_norm_(alone.parameters(), 0.1),
+    )
+    for optimizer in optimizers:
+        optimizer.step()
+    assert_same_tables(ours.tables, alone.tables)
+    assert_close(ours.head.weight.grad.full_tensor(), alone.head.weight.grad)
 
-def test_fsdp_trains_or_says_what_to_do(ranks_of):
+
+def test_fsdp_leaves_the_collection_out_or_is_told_to(ranks_of):
     ranks_of("gloo-cpu-2").run(use_fsdp)

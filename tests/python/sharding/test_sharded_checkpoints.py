@@ -11,6 +11,7 @@ from support.sharded import (
     FEATURES,
     OPTIMIZERS,
     PLACEMENTS,
+    TABLES,
     assert_same_tables,
     draw,
     sharded,
@@ -22,7 +23,7 @@ from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_di
 from torch.testing import assert_close
 
 from cuembed.torch import ShardedEmbeddingBagCollection
-from cuembed.torch._sharding import lookups
+from cuembed.torch._sharding.step import channel
 
 # No columns are cut, so that it serves row-wise Adagrad too.
 BY_ROWS = {"users": "table_wise", "films": "row_wise", "few": "replicated", "tags": "table_wise"}
@@ -57,7 +58,7 @@ def resume(device, placement, rule, folder, earlier_ranks):
 
 
 @pytest.mark.parametrize("after", PLACEMENTS)
-@pytest.mark.parametrize("before", PLACEMENTS)
+@pytest.mark.parametrize("before", [own for own in PLACEMENTS if own != "distinct"])
 def test_four_ranks_resume_on_two(ranks_of, before, after, tmp_path):
     ranks_of("gloo-cpu-4").run(train_and_save, before, "adam", tmp_path)
     ranks_of("gloo-cpu-2").run(resume, after, "adam", tmp_path, 4)
@@ -135,10 +136,12 @@ def bind_for_state_dicts(device):
     state = with_optimizer(sharded(device, "row_wise"), "adam")
     train(state, step_sharded, device, [0])
     for dtype in (torch.float64, torch.float32):
-        state["model"].to(dtype)
-        with mock.patch.object(lookups, "bind", wraps=lookups.bind) as bind:
+        with mock.patch.object(channel, "bind", wraps=channel.bind) as bind:
+            state["model"].to(dtype)
             state["optimizer"].state_dict()
-        assert bind.call_count == 1
+            state["optimizer"].state_dict()
+        # The tables of each width are one table set.
+        assert bind.call_count == len({width for _, width in TABLES.values()})
 
 
 def test_a_state_dict_binds_the_tables_once_and_again_when_they_have_moved(few_ranks):

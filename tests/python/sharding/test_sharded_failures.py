@@ -1,16 +1,21 @@
 """What goes wrong on one rank is an error on all, and never a hang."""
 
 import os
+import signal
 from functools import partial
 
 import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
 from support.ranks import Ranks
 from support.sharded import (
+    BAGS,
     FEATURES,
     MODES,
+    OPTIMIZERS,
     PLACEMENTS,
+    ROWS,
     assert_same_tables,
     draw,
     loss_of,
@@ -63,11 +68,14 @@ def on_the_last_rank(value, otherwise):
     return value if dist.get_rank() == dist.get_world_size() - 1 else otherwise
 
 
-def meet_a_fault(device, placement, fault):
+def meet_a_fault(device, placement, fault, prefetches=False):
     changes, kind, message = FAULTS[fault]
     ours, alone = sharded(device, placement), single(device)
+    batch = batch_with(device, **on_the_last_rank(changes, {}))
+    if prefetches:
+        ours.prefetch(batch)
     with fails_on_the_last_rank(kind, message):
-        ours(batch_with(device, **on_the_last_rank(changes, {})))
+        ours(batch)
     for model, step in ((ours, step_sharded), (alone, step_single)):
         step(model, optim.SGD(model.parameters(), 0.1), partial(draw, device, step=0))
     assert_same_tables(ours, alone)
@@ -76,6 +84,15 @@ def meet_a_fault(device, placement, fault):
 @pytest.mark.parametrize("fault", FAULTS)
 def test_a_bad_batch_raises_on_every_rank_and_the_next_works(few_ranks, fault):
     few_ranks.run(meet_a_fault, "mixed", fault)
+    few_ranks.run(meet_a_fault, "mixed", fault, True)
+
+
+@pytest.mark.parametrize(
+    "group", ["gloo-cpu-1", pytest.param("nccl-cuda-1", marks=pytest.mark.gpu)]
+)
+def test_one_rank_names_the_same_faults(ranks_of, group):
+    for fault in FAULTS:
+        ranks_of(group).run(meet_a_fault, "mixed", fault, True)
 
 
 @pytest.mark.parametrize("placement", PLACEMENTS)
@@ -105,6 +122,26 @@ def misuse(device):
     assert_same_tables(ours, single(device))
 
 
+def spoil_backward(device):
+    ours, batch = sharded(device, "table_wise"), draw(device, dist.get_rank(), 0, weighted=True)
+    optimizer = optim.SGD(ours.parameters(), 0.1)
+    batch.weights_or_none().requires_grad_()
+    loss = ours(batch).values().sum()
+    with torch.no_grad():
+        ours.embedding_bags["films"].weight.mul_(1)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+    optimizer.step()
+    assert_same_tables(ours, single(device))
+    (loss := ours(batch).values().sum()).backward()
+    with pytest.raises(RuntimeError, match="retain_graph=True"):
+        loss.backward()
+
+
+def test_a_backward_that_cannot_run_raises_on_every_rank(few_ranks):
+    few_ranks.run(spoil_backward)
+
+
 def test_misuse_is_named(few_ranks):
     few_ranks.run(misuse)
 
@@ -116,12 +153,17 @@ def construct_differently(device):
         sharded(device, "mixed", dtype=on_the_last_rank(torch.float16, torch.float32))
     with fails_on_the_last_rank(ValueError, "mode"):
         sharded(device, "mixed", on_the_last_rank("median", MODES))
-    with pytest.raises(ValueError, match="the device is meta"):
-        sharded("meta", "mixed")
+    with pytest.raises(ValueError, match="has other tables, features or placements than rank 0"):
+        sharded(device, on_the_last_rank(BAGS, ROWS)("row_wise"))
+    with fails_on_the_last_rank(RuntimeError, "nowhere"):
+        sharded(on_the_last_rank("nowhere", device), "mixed")
+    # What the ranks expect may differ, and rank 0's plan holds.
+    expected = {"lookups": {"seen": on_the_last_rank(1000, 1)}, "batch_size": 1 + dist.get_rank()}
+    return sharded(device, None, **expected).plan.explain()
 
 
 def test_ranks_must_construct_the_same_collection(few_ranks):
-    few_ranks.run(construct_differently)
+    assert len(set(few_ranks.run(construct_differently))) == 1
 
 
 def test_it_needs_a_process_group():
@@ -129,27 +171,51 @@ def test_it_needs_a_process_group():
         ShardedEmbeddingBagCollection({"t": (4, 4)}, mode="sum")
 
 
-def lose_a_rank(device, placement, dies_in):
+def train_until_killed(device, placement, dies_in, folder):
     ours = sharded(device, placement)
-    optimizer = optim.SGD(ours.parameters())
+    state = {"tables": ours, "optimizer": OPTIMIZERS["adam"](ours.parameters())}
+    step_sharded(*state.values(), partial(draw, device, step=0))
+    dcp.save(state, checkpoint_id=folder)
+    step_sharded(*state.values(), partial(draw, device, step=1))
     dist.barrier()
-    with pytest.raises(RuntimeError, match=r"(?i)connection|peer"):
-        if dist.get_rank() == 1 and dies_in == "forward":
-            os._exit(1)
-        loss = loss_of(ours(draw(device, dist.get_rank(), 0)))
-        if dist.get_rank() == 1:
-            os._exit(1)
+
+    def reach(point):
+        if dist.get_rank() == 1 and point == dies_in:
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    batch = draw(device, dist.get_rank(), 2)
+    with pytest.raises(RuntimeError, match="one has died. Restart all ranks from the last checkp"):
+        reach("prefetch")
+        ours.prefetch(batch)
+        reach("forward")
+        loss = loss_of(ours(batch))
+        reach("backward")
         loss.backward()
-        optimizer.step()
     return "raised"
+
+
+def resume_from(device, folder):
+    ours, alone = sharded(device, None), single(device)
+    own_optimizer, optimizer = (OPTIMIZERS["adam"](own.parameters()) for own in (ours, alone))
+    dcp.load({"tables": ours, "optimizer": own_optimizer}, checkpoint_id=folder)
+    step_single(alone, optimizer, partial(draw, device, step=0), ranks=3)
+    step_sharded(ours, own_optimizer, partial(draw, device, step=1))
+    step_single(alone, optimizer, partial(draw, device, step=1))
+    assert_same_tables(ours, alone)
 
 
 @pytest.mark.parametrize(
     ("placement", "dies_in"),
-    [("mixed", "forward"), ("row_wise", "backward"), ("replicated", "backward")],
+    [
+        ("distinct", "prefetch"),
+        ("mixed", "forward"),
+        ("row_wise", "backward"),
+        ("replicated", "backward"),
+    ],
 )
-def test_a_dead_rank_is_an_error_on_the_others(placement, dies_in, tmp_path):
-    ranks = Ranks(3, "gloo", "cpu", tmp_path)
-    results = ranks.run(lose_a_rank, placement, dies_in, may_die=[1])
+def test_a_killed_rank_ends_the_others_and_two_resume(ranks_of, placement, dies_in, tmp_path):
+    ranks, folder = Ranks(3, "gloo", "cpu", tmp_path), tmp_path / "checkpoint"
+    results = ranks.run(train_until_killed, placement, dies_in, folder, may_die=[1])
     ranks.stop()
     assert results == ["raised", None, "raised"]
+    ranks_of("gloo-cpu-2").run(resume_from, folder)

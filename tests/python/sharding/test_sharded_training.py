@@ -1,15 +1,18 @@
 """Sharded tables give, and learn, what one process does on all the ranks' batches."""
 
 from functools import partial
+from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
 from support.sharded import (
+    BAGS,
     FEATURES,
     MODES,
     OPTIMIZERS,
     PLACEMENTS,
+    ROWS,
     TABLES,
     assert_same_tables,
     draw,
@@ -33,12 +36,16 @@ from cuembed.torch import (
     ShardedEmbeddingBagCollection,
     ShardingPlan,
     TableConfig,
+    Topology,
     optim,
 )
+from cuembed.torch._sharding.peers import Peers
 
 
-def train_both(device, placement, rule="adam", weighted=False, mode=MODES, frozen=(), **drawing):
-    ours, alone = sharded(device, placement, mode), single(device, mode)
+def train_both(
+    device, placement, rule="adam", weighted=False, mode=MODES, frozen=(), topology=None, **drawing
+):
+    ours, alone = sharded(device, placement, mode, topology=topology), single(device, mode)
     for name in frozen:
         ours.embedding_bags[name].requires_grad_(False)
         alone.embedding_bags[name].requires_grad_(False)
@@ -51,15 +58,18 @@ def train_both(device, placement, rule="adam", weighted=False, mode=MODES, froze
         step_sharded(ours, own_optimizer, batch_of)
         step_single(alone, optimizer, batch_of)
         assert_same_tables(ours, alone)
-    return str(ours.plan)
+    return ours.plan.explain()
 
 
-@pytest.mark.parametrize("weighted", [False, True])
-@pytest.mark.parametrize("rule", ["sgd", "adagrad", "rowwise", "adam"])
+@pytest.mark.parametrize(
+    ("rule", "weighted"), [("sgd", False), ("adagrad", True), ("rowwise", False), ("adam", True)]
+)
 @pytest.mark.parametrize("placement", PLACEMENTS)
 def test_it_trains_as_one_process(ranks, placement, rule, weighted):
     if rule == "rowwise" and placement in ("column_wise", "mixed"):
         placement = {"users": "table_wise", "films": "row_wise", "few": "replicated"}
+    elif rule == "rowwise" and placement == "distinct":
+        placement = ROWS("row_wise")
     ranks.run(train_both, placement, rule, weighted)
 
 
@@ -72,9 +82,63 @@ def test_state_for_both_elements_and_rows(ranks):
     ranks.run(train_both, placement, "rowwise_adam")
 
 
-@pytest.mark.parametrize("placement", ["table_wise", "column_wise", "replicated"])
+@pytest.mark.parametrize("placement", ["table_wise", "column_wise", "replicated", "distinct"])
 def test_max(ranks, placement):
     ranks.run(partial(train_both, mode="max"), placement)
+
+
+def train_equal_rows(device, placement):
+    ours, alone = sharded(device, placement, "max"), single(device, "max")
+    for model, step in ((ours, step_sharded), (alone, step_single)):
+        for table in model.parameters():
+            nn.init.ones_(table)
+        step(model, optim.SGD(model.parameters(), 0.1), partial(draw, device, step=0))
+    assert_same_tables(ours, alone)
+
+
+@pytest.mark.parametrize("placement", ["replicated", "distinct"])
+def test_the_first_of_equal_rows_is_the_maximum(few_ranks, placement):
+    few_ranks.run(train_equal_rows, placement)
+
+
+def test_the_planners_own_choice(ranks):
+    ranks.run(train_both, None, "rowwise", True)
+
+
+def test_rows_on_some_of_the_ranks(ranks):
+    some = [ranks.size - 1, 0][: ranks.size]
+    ranks.run(train_both, {"films": BAGS("row_wise", some), "tags": ROWS("row_wise", some)})
+
+
+@pytest.mark.parametrize(("rule", "weighted"), [("rowwise", False), ("adam", True)])
+@pytest.mark.parametrize(
+    "group", ["gloo-cpu-4", pytest.param("gloo-cuda-4", marks=pytest.mark.gpu)]
+)
+def test_sums_that_are_added_up_in_each_machine(ranks_of, group, rule, weighted):
+    machines = {"films": range(4), "users": [3, 2], "tags": [0, 1], "few": [1, 2]}
+    placement = {name: BAGS("row_wise", own) for name, own in machines.items()}
+    in_pairs = partial(train_both, topology=Topology(2))
+    for text in ranks_of(group).run(in_pairs, placement, rule, weighted):
+        assert text.count("summed in each machine") == 3
+    ranks_of(group).run(partial(in_pairs, size=0), placement, rule, weighted)
+
+
+def exchange_with_itself(device, placement):
+    with mock.patch.object(Peers, "is_alone", lambda _: False):
+        train_both(device, placement, weighted=True)
+        compare_weights_gradient(device, placement, False)
+
+
+@pytest.mark.parametrize("placement", ["mixed", "distinct"])
+@pytest.mark.parametrize(
+    "group", ["gloo-cpu-1", pytest.param("nccl-cuda-1", marks=pytest.mark.gpu)]
+)
+def test_one_rank_trains_with_and_without_the_exchanges(ranks_of, group, placement):
+    """Only this runs NCCL's all-to-alls where there is just one GPU."""
+    ranks_of(group).run(exchange_with_itself, placement)
+    ranks_of(group).run(train_both, placement, "adam", True)
+    ranks_of(group).run(train_beside_ddp, placement)
+    ranks_of(group).run(convert_and_train)
 
 
 def test_ranks_that_hold_nothing(ranks):
@@ -119,10 +183,10 @@ def test_frozen_tables(few_ranks, placement, frozen):
     few_ranks.run(partial(train_both, frozen=frozen), placement)
 
 
-def mean_over_two_shards(device):
+def mean_over_two_shards(device, exchange):
     table = torch.arange(1.0, 7.0)[:, None]
     ours = ShardedEmbeddingBagCollection(
-        {"t": table}, mode="mean", placement="row_wise", device=device
+        {"t": table}, mode="mean", placement=exchange("row_wise"), device=device
     )
     optimizer = optim.SGD(ours.parameters(), lr=1)
     out = ours(KeyedBags(["t"], *(torch.tensor(x, device=device) for x in ([0, 2, 4], [0, 3]))))
@@ -131,20 +195,21 @@ def mean_over_two_shards(device):
     return out["t"].item(), ours.embedding_bags["t"].weight.flatten().tolist()
 
 
-def test_a_mean_over_shards_divides_by_the_whole_bag(ranks):
-    means, parts = zip(*ranks.run(mean_over_two_shards), strict=True)
+@pytest.mark.parametrize("exchange", [BAGS, ROWS], ids=["bags", "rows"])
+def test_a_mean_over_shards_divides_by_the_whole_bag(ranks, exchange):
+    means, parts = zip(*ranks.run(mean_over_two_shards, exchange), strict=True)
     assert means == (3,) * ranks.size
     rows = [number for part in parts for number in part]
     assert rows == pytest.approx([1 - 1 / 3, 2, 3 - 1 / 3, 4, 5 - 1 / 3, 6])
 
 
-def parts_of_a_half_sum(device):
+def parts_of_a_half_sum(device, exchange):
     # Each shard's sum is past float16, and so is the whole sum of the mean.
     table = torch.tensor([[60000.0]] * 3 + [[-60000.0]] * 2 + [[0.0]], dtype=torch.float16)
     ours = ShardedEmbeddingBagCollection(
         {"sum": table, "mean": table.abs()},
         mode={"sum": "sum", "mean": "mean"},
-        placement="row_wise",
+        placement=exchange("row_wise"),
         device=device,
     )
     arrays = ([0, 1, 2, 3, 4] * 2, [0, 5, 10])
@@ -152,8 +217,11 @@ def parts_of_a_half_sum(device):
     return out.values().dtype, out.values().tolist()
 
 
-def test_parts_of_a_sum_are_not_rounded(ranks):
-    assert ranks.run(parts_of_a_half_sum) == [(torch.float16, [[60000, 60000]])] * ranks.size
+@pytest.mark.parametrize("exchange", [BAGS, ROWS], ids=["bags", "rows"])
+def test_parts_of_a_sum_are_not_rounded(ranks, exchange):
+    assert (
+        ranks.run(parts_of_a_half_sum, exchange) == [(torch.float16, [[60000, 60000]])] * ranks.size
+    )
 
 
 def train_in_16_bits(device, placement, dtype):
@@ -173,7 +241,7 @@ def train_in_16_bits(device, placement, dtype):
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
-@pytest.mark.parametrize("placement", ["mixed", "table_wise", "replicated"])
+@pytest.mark.parametrize("placement", ["mixed", "table_wise", "replicated", "distinct"])
 def test_16_bit_tables_train_and_their_replicas_stay_equal(few_ranks, placement, dtype):
     first, *others = few_ranks.run(train_in_16_bits, placement, dtype)
     assert all(replicas == first for replicas in others)

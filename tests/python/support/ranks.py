@@ -11,6 +11,7 @@ import torch.distributed as dist
 import cuembed
 
 PATIENCE_SECONDS = 120
+PRELOADED = ["pytest", "cuembed.torch", "torch._dynamo", "torch.distributed.checkpoint.state_dict"]
 
 
 def serve(rank, size, backend, device, store, pipe):
@@ -72,7 +73,9 @@ class Ranks:
 
     def _start(self):
         self._starts += 1
-        context = multiprocessing.get_context("spawn")
+        # Importing PyTorch takes a rank longer than most tests do, so all are forked from one server.
+        context = multiprocessing.get_context("forkserver")
+        context.set_forkserver_preload(PRELOADED)
         setting = self.size, self._backend, self.device, self._folder / f"store{self._starts}"
         for rank in range(self.size):
             own, theirs = context.Pipe()

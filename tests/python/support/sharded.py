@@ -6,22 +6,35 @@ import torch
 import torch.distributed as dist
 from torch.testing import assert_close
 
-from cuembed.torch import EmbeddingBagCollection, KeyedBags, ShardedEmbeddingBagCollection, optim
+from cuembed.torch import (
+    EmbeddingBagCollection,
+    KeyedBags,
+    Placement,
+    ShardedEmbeddingBagCollection,
+    optim,
+)
 
 # "few" has fewer rows than there are ranks, and "tags" a width that no count of ranks divides.
 TABLES = {"users": (41, 8), "films": (30, 12), "few": (2, 4), "tags": (17, 7)}
 FEATURES = {"seen": "films", "user": "users", "tag": "tags", "bought": "films", "flag": "few"}
 MODES = {"users": "sum", "films": "mean", "few": "sum", "tags": "mean"}
+BAGS, ROWS = (partial(Placement, exchange=own) for own in ("bags", "rows"))
 PLACEMENTS = {
-    "table_wise": "table_wise",
-    "row_wise": "row_wise",
-    "column_wise": "column_wise",
+    "table_wise": BAGS("table_wise"),
+    "row_wise": BAGS("row_wise"),
+    "column_wise": BAGS("column_wise"),
     "replicated": "replicated",
     "mixed": {
-        "users": "column_wise",
-        "films": "row_wise",
+        "users": BAGS("column_wise"),
+        "films": BAGS("row_wise"),
         "few": "replicated",
-        "tags": "table_wise",
+        "tags": ROWS("table_wise"),
+    },
+    "distinct": {
+        "users": ROWS("table_wise"),
+        "films": ROWS("row_wise"),
+        "few": ROWS("row_wise"),
+        "tags": ROWS("column_wise"),
     },
 }
 OPTIMIZERS = {

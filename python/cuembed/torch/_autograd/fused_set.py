@@ -57,7 +57,7 @@ class FusedSet(Steps):
     def fused_tables(self, ctx: Any, count: int) -> Fused:
         if ctx.request is not None and not ctx.request.accumulates:
             return ()
-        wanted = zip(enumerate(self.tables), _wanted(ctx), strict=True)
+        wanted = zip(enumerate(self.tables), wanted_tables(ctx), strict=True)
         fused = [pair for pair, is_wanted in wanted if is_wanted and fused_of(pair[1])]
         return [pair for pair in fused if not has_hooks(pair[1])] if ctx.sparse else fused
 
@@ -77,14 +77,16 @@ class CuembedFusedLookup(Function):
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         steps, needs_weights = ctx.steps, ctx.needs_input_grad[3]
         is_usual = ctx.request is None and not torch.is_grad_enabled() and not any_batched(grads)
-        if is_usual and _reaches_tables(ctx) and steps.can_queue():
+        if is_usual and reaches_tables(ctx) and steps.can_queue():
             # Only a pooled lookup has weights, and it has one output.
             of_weights, transposed = backward(ctx, grads[0], needs_weights, True)
             steps.grads.enqueue(_queued(ctx, grads, transposed))
         else:
             whole = grads[0] if len(grads) == 1 else torch.cat(grads)
-            of_weights, *of_tables = gradients_of_inputs(ctx, whole, needs_weights, _wanted(ctx))
-            _hand_over(ctx, of_tables)
+            of_weights, *of_tables = gradients_of_inputs(
+                ctx, whole, needs_weights, wanted_tables(ctx)
+            )
+            hand_over(ctx, of_tables)
         return None, None, None, of_weights, None
 
 
@@ -101,21 +103,21 @@ def _queued(ctx: Any, grads: tuple[Tensor, ...], transposed: Any) -> Gradients:
 _apply = super(Function, CuembedFusedLookup).apply
 
 
-def _reaches_tables(ctx: Any) -> bool:
+def reaches_tables(ctx: Any) -> bool:
     """Whether the running pass is to fill every `.grad`, unlike one that was given `inputs`."""
     return is_accumulating(ctx.next_functions[0][0])
 
 
-def _wanted(ctx: Any) -> list[bool]:
+def wanted_tables(ctx: Any) -> list[bool]:
     """Which tables get a gradient in the running pass."""
     steps, request = ctx.steps, ctx.request
     if request is None:
-        return list(steps.needed) if _reaches_tables(ctx) else [False] * len(steps.tables)
+        return list(steps.needed) if reaches_tables(ctx) else [False] * len(steps.tables)
     each = zip(steps.tables, steps.needed, strict=True)
     return [is_needed and id(table) in request.gradients for table, is_needed in each]
 
 
-def _hand_over(ctx: Any, grads: Sequence[Any]) -> None:
+def hand_over(ctx: Any, grads: Sequence[Any]) -> None:
     given = [pair for pair in zip(ctx.steps.tables, grads, strict=True) if pair[1] is not None]
     if ctx.request is not None and not ctx.request.accumulates:
         for table, grad in given:

@@ -15,6 +15,7 @@ from ..._runtime.interrupts import run_to_the_end
 from .. import _private
 from .._grad import is_queued
 from .._grad.set_grads import scale_grads, split_shared, withdraw_all
+from .._parallel import ddp
 from .._sharding.shard import shard_of
 from .._tables.fused import FusedParameter
 from .._tables.sets import collections_of
@@ -66,6 +67,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         self._is_built = True
         for table in self._tables():
             FusedParameter(table, self)
+        ddp.adopt(self._tables())
 
     def _rule(self, group: Group) -> Rule:
         return Rule.from_options(self._rule_name, group)
@@ -89,6 +91,7 @@ class FusedOptimizer(torch.optim.Optimizer):
             raise
         for parameter in param_group["params"] if self._is_built else ():
             FusedParameter(parameter, self)
+        ddp.adopt(param_group["params"] if self._is_built else ())
 
     @_private.disable_dynamo
     def step(self, closure: Callable[[], Any] | None = None) -> Any:

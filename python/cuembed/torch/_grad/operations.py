@@ -360,7 +360,7 @@ def _norm_each(func: Any, grads: list[Any], order: Any = 2, dtype: Any = None) -
     # For each shared value, the norms of all its set's tables.
     known = {}
     for shared in whole:
-        if (squares := shared.squared_norms()) is not None:
+        if shared.ranks is None and (squares := shared.squared_norms()) is not None:
             known[shared] = (
                 squares.sqrt().to(wide_type(shared.lookups[0].grad_output.dtype)).unbind()
             )

@@ -35,9 +35,9 @@ def check_and_unscale(func: Any, grads: list[Tensor], found: Tensor, factor: Ten
     # Before a step that unscales for itself, GradScaler only checks, with a factor of 1.
     if not may_wait or float(factor) != 1:
         scale_grads(whole, queued, torch.mul, factor)
-    for ranks in dict.fromkeys(queue.ranks for queue in queues):
-        if ranks is not None:
-            ranks.any_overflow(found)
+    sharded = {own.ranks for own in whole} | {queue.ranks for queue in queues}
+    for ranks in sorted(filter(None, sharded), key=lambda ranks: ranks.collection):
+        ranks.any_overflow(found)
 
 
 def _is_surely_finite(shared: SharedValue) -> bool:

@@ -22,6 +22,9 @@ EMPTY = Sum()
 class Ranks(Protocol):
     """The ranks that share a sharded table. The sharding layer implements it."""
 
+    # Its number among the process's sharded collections, which is the same on all ranks.
+    collection: int
+
     def any_overflow(self, found: Tensor) -> None: ...
 
 
@@ -40,11 +43,13 @@ class SharedValue:
     queue that is written by itself takes a value of its own, and ends that.
     """
 
-    __slots__ = ("indices", "is_hidden", "is_whole", "lookups", "owner", "was_read")
+    __slots__ = ("indices", "is_hidden", "is_whole", "lookups", "owner", "ranks", "was_read")
 
-    def __init__(self, indices: Sequence[int], owner: Callable[[], Any]) -> None:
+    def __init__(
+        self, indices: Sequence[int], owner: Callable[[], Any], ranks: Ranks | None
+    ) -> None:
         # The tables' indices in their set, and a weak reference to their `SetGrads`.
-        self.indices, self.owner = indices, owner
+        self.indices, self.owner, self.ranks = indices, owner, ranks
         self.is_whole = True
         # Whether `.grad` is None for the tables that still share it. See hiding.py.
         self.is_hidden = False

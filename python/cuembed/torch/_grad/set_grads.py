@@ -20,7 +20,7 @@ from .._lookup.gradients import Gradients, is_capturing
 from .._tables.sets import BoundSet
 from .adding import enqueue, lock
 from .hiding import GRAD, allow_hiding
-from .queue import Queue, SharedValue, scale
+from .queue import Queue, Ranks, SharedValue, scale
 from .tensor import QueuedGrad
 from .values import Layout
 
@@ -37,9 +37,13 @@ class SetGrads:
     """
 
     def __init__(
-        self, table_set: BoundSet, tables: Sequence[tuple[int, Tensor]], may_hide: bool = True
+        self,
+        table_set: BoundSet,
+        tables: Sequence[tuple[int, Tensor]],
+        may_hide: bool = True,
+        ranks: Ranks | None = None,
     ) -> None:
-        self._table_set, self._tables = table_set, tables
+        self._table_set, self._tables, self._ranks = table_set, tables, ranks
         self._hides = may_hide and len(tables) >= _LEAST_HIDDEN_TABLES
         self.parameters = tuple(table for _, table in tables)
         self.ids = frozenset(map(id, self.parameters))
@@ -60,7 +64,7 @@ class SetGrads:
                 if (total := shrunk(shared.lookups)) is not None:
                     shared.lookups = (total,)
             else:
-                enqueue(self._tables, gradients)
+                enqueue(self._tables, gradients, self._ranks)
 
     def is_for(self, table_set: BoundSet, tables: Sequence[tuple[int, Tensor]]) -> bool:
         if table_set is not self._table_set or len(tables) != len(self._tables):
@@ -131,7 +135,9 @@ class SetGrads:
 
     def _let_go(self) -> None:
         """Leaves the present gradients to whoever holds them."""
-        self.shared = SharedValue([index for index, _ in self._tables], weakref.ref(self))
+        self.shared = SharedValue(
+            [index for index, _ in self._tables], weakref.ref(self), self._ranks
+        )
         # The last table's gradient is not among these. It is held only weakly, so that its end
         # tells when `model.zero_grad()` has gone through the tables.
         self._kept: tuple[QueuedGrad, ...] = ()
@@ -156,6 +162,7 @@ class SetGrads:
         index, table = indexed
         queue = Queue(Layout.of(table))
         queue.table_set, queue.table_index, queue.shared = self._table_set, index, self.shared
+        queue.ranks = self._ranks
         grad = QueuedGrad(queue)
         grad._shared = self.shared
         return grad

@@ -2,47 +2,64 @@
 
 import operator
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 KINDS = ("table_wise", "row_wise", "column_wise", "replicated")
+EXCHANGES = ("bags", "rows")
 
 
 @dataclass(frozen=True, init=False)
 class Placement:
-    """Where a table lies.
+    """Where a table lies. Two placements are equal if their `kind` and `ranks` are.
 
     Args:
-        kind: `"table_wise"` puts it whole on one rank. `"row_wise"` gives every rank a range of its
-            rows, `"column_wise"` gives some ranks a range of its columns, and `"replicated"` gives
-            every rank all of it. Ranges are cut as by `torch.chunk`.
-        ranks: The one rank of a table-wise table, or those of a column-wise one, from its first
-            column on. By default the planner chooses.
+        kind: `"table_wise"` puts it whole on one rank. `"row_wise"` gives some ranks a range of its
+            rows, `"column_wise"` gives some a range of its columns, and `"replicated"` gives every
+            rank all of it. Ranges are cut as by `torch.chunk`.
+        ranks: Those that hold it, from its first row or column on. By default a row-wise table is
+            on all, and the planner chooses for the others.
+        exchange: With `"bags"`, an owner gets every id and returns pooled rows. With `"rows"`, it
+            gets each distinct id once and returns its row. By default the planner chooses.
     """
 
     kind: str
     ranks: tuple[int, ...]
+    exchange: str | None = field(default=None, compare=False)
 
-    def __init__(self, kind: str, ranks: Iterable[int] | int = ()) -> None:
+    def __init__(
+        self, kind: str, ranks: Iterable[int] | int = (), *, exchange: str | None = None
+    ) -> None:
         if kind not in KINDS:
             raise ValueError(f"Placement: kind is {kind!r}, expected one of {', '.join(KINDS)}")
         listed = tuple(map(operator.index, ranks if isinstance(ranks, Iterable) else [ranks]))
         if len(set(listed)) != len(listed) or (kind == "table_wise" and len(listed) > 1):
             expected = "one" if kind == "table_wise" else "each once"
             raise ValueError(f"Placement: the ranks of {kind} are {listed}, expected {expected}")
+        if exchange is not None and (exchange not in EXCHANGES or kind == "replicated"):
+            expected = "None" if kind == "replicated" else "'bags', 'rows' or None"
+            raise ValueError(
+                f"Placement: the exchange of {kind} is {exchange!r}, expected {expected}"
+            )
         object.__setattr__(self, "kind", kind)
         object.__setattr__(self, "ranks", listed)
+        object.__setattr__(self, "exchange", exchange)
 
 
 class Table(NamedTuple):
     name: str
     rows: int
     width: int
+    # "concat" for an unpooled table.
     mode: str
     placement: Placement
 
     def cut_axis(self) -> int | None:
         return {"row_wise": 0, "column_wise": 1}.get(self.placement.kind)
+
+    def row_shards(self) -> int:
+        """Into how many shards the rows are cut."""
+        return len(self.placement.ranks) if self.cut_axis() == 0 else 1
 
     def shard_on(self, rank: int) -> tuple[range, range] | None:
         """The rows and columns that the rank holds. A short table leaves the last ranks no rows."""

@@ -11,9 +11,9 @@ from torch import Tensor, nn
 from ..._optim.rules import Rule
 from ...init import Initializer
 from .._tables.attached import Attachment
+from .._tables.config import config_of
 from .._tables.host_view import alone
-from .buckets import NAME
-from .exchange import Peers
+from .peers import Peers
 from .placement import Table
 
 # A new column-wise table is drawn in blocks of about this many numbers.
@@ -34,7 +34,7 @@ class Shard(Attachment):
 
     def ranks(self) -> Peers | None:
         """The ranks that share the table, or None if every rank holds all of it."""
-        is_whole = self.table.placement.kind == "replicated" or self.peers.size == 1
+        is_whole = self.table.placement.kind == "replicated" or self.peers.is_alone()
         return None if is_whole else self.peers
 
     def cut(self, whole: Tensor) -> Tensor:
@@ -100,24 +100,43 @@ def shard_of(parameter: Tensor | None) -> Shard | None:
     return shard if isinstance(shard, Shard) else None
 
 
-class ShardedBag(nn.Module):
+class ShardedTable(nn.Module):
     """Holds a shard as `weight`, which its state dict shows as the whole table."""
 
-    def __init__(self, shard: Shard, device: torch.device, dtype: torch.dtype) -> None:
+    def __init__(
+        self, shard: Shard, declared: Any, seed: int, device: torch.device, dtype: torch.dtype
+    ) -> None:
         super().__init__()
-        self._shard = shard
+        self._shard, self._seed = shard, seed
+        self._initializer = config_of(shard.peers.name, shard.table.name, declared)._initializer()
+        # A given table is kept, in a list that is no attribute of a module's, until it is copied.
+        self._sources = (
+            [declared.detach()] if isinstance(declared, Tensor) and not declared.is_meta else []
+        )
         shape = len(shard.rows), len(shard.columns)
-        self.weight = nn.Parameter(torch.empty(shape, device=device, dtype=dtype))
-        self.weight._cuembed_shard = shard
+        self._adopt(torch.empty(shape, device=device, dtype=dtype), True)
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        """It involves no other rank. A table that was given is copied only the first time."""
+        own = self.weight.detach()
+        if own.is_meta:
+            return
+        if self._sources:
+            own.copy_(self._shard.cut(self._sources.pop()))
+        else:
+            self._shard.draw(own, self._initializer, self._seed)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in _SETTINGS:
-            raise AttributeError(f"{NAME}: {name} cannot be set for one of its tables")
+            raise AttributeError(
+                f"{self._shard.peers.name}: {name} cannot be set for one of its tables"
+            )
         super().__setattr__(name, value)
 
     def __getstate__(self) -> NoReturn:
         raise TypeError(
-            f"a {NAME} cannot be pickled or copied, as this rank holds only its own shard; save "
+            f"a {self._shard.peers.name} cannot be pickled or copied, as this rank holds only its own shard; save "
             "it with torch.distributed.checkpoint.save, or gather the whole tables with "
             "get_model_state_dict and StateDictOptions(full_state_dict=True)"
         )
@@ -125,6 +144,27 @@ class ShardedBag(nn.Module):
     def extra_repr(self) -> str:
         table = self._shard.table
         return f"{table.rows}, {table.width}, mode={table.mode!r}, {table.placement}"
+
+    def _adopt(self, rows: Tensor, requires_grad: bool) -> None:
+        self.weight = nn.Parameter(rows, requires_grad)
+        self._mark()
+
+    def _mark(self) -> None:
+        self.weight._cuembed_shard = self._shard
+        if not self.weight.is_meta:
+            self._shard.peers.device = self.weight.device
+
+    def _apply(self, fn: Any, recurse: bool = True) -> Any:
+        # Leaving the meta device makes a new parameter.
+        is_own = shard_of(self.weight) is self._shard
+        super()._apply(fn, recurse)
+        if is_own:
+            self._mark()
+        return self
+
+    def _check_loadable(self, state_dict: Mapping[str, Any], prefix: str) -> None:
+        if isinstance(given := state_dict.get(f"{prefix}weight"), Tensor):
+            self._shard.own_shard(given)
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, _: bool) -> None:
         destination[f"{prefix}weight"] = self._shard.as_whole(self.weight.detach())
@@ -134,7 +174,12 @@ class ShardedBag(nn.Module):
     ) -> None:
         key = f"{prefix}weight"
         if isinstance(given := state_dict.get(key), Tensor):
-            state_dict[key] = self._shard.own_shard(given)
+            state_dict[key] = own = self._shard.own_shard(given)
+            if self.weight.is_meta and metadata.get("assign_to_params_buffers"):
+                self._adopt(
+                    own.new_empty(own.shape, dtype=self.weight.dtype), self.weight.requires_grad
+                )
+            self._sources = self._sources if self.weight.is_meta else []
         # A view of a whole table must not take the parameter's place.
         copying = metadata | {"assign_to_params_buffers": False}
         super()._load_from_state_dict(state_dict, prefix, copying, *rest)

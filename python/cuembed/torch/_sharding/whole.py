@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.distributed.tensor import DeviceMesh, DTensor, Replicate, Shard
 
 from .. import _private
-from .exchange import Peers
+from .peers import Peers
 from .placement import Table
 
 
@@ -38,7 +38,7 @@ class _Whole(DTensor):
             block = whole[tuple(slice(r.start, r.stop) for r in ranges[: whole.dim()])]
             if block.numel():
                 sent = own.contiguous() if rank == peers.rank else block.new_empty(block.shape)
-                dist.broadcast(sent, group=peers.group, group_src=rank)
+                peers.broadcast(sent, rank)
                 block.copy_(sent)
         mesh = _mesh(_Mesh, whole.device, range(peers.size), peers)
         return DTensor.from_local(whole, mesh, [Replicate()])

@@ -79,9 +79,10 @@ def refuse_replicas(tables: Iterable[Tensor | None]) -> None:
     fused = {id(p) for p in replicated if p.requires_grad and fused_of(p)}
     if fused and not fused.isdisjoint(map(id, tables)):
         raise RuntimeError(
-            "an optimizer from cuembed.torch.optim cannot update a table under "
-            "DistributedDataParallel: it stores no gradient to average, so the replicas would "
-            "drift apart; use an optimizer from torch.optim, with sparse=True for a sparse gradient"
+            "an optimizer from cuembed.torch.optim cannot update this table under "
+            "DistributedDataParallel, so the replicas would drift apart. The table must be a plain "
+            "parameter, and the wrapper must be made after cuembed.torch is imported, and be called "
+            "as a module"
         )
 
 

@@ -1,0 +1,125 @@
+"""Takes sharded and fused tables out of the hands of `DistributedDataParallel`.
+
+Its constructor would overwrite every rank's shards with those of rank 0, and it would wait for a
+dense gradient that a fused table never has. A submodule cannot opt out. But the wrapper first
+registers the model as its submodule, and PyTorch has a hook for that.
+"""
+
+import weakref
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.nn.modules.module import register_module_module_registration_hook
+from torch.nn.parallel import DistributedDataParallel
+
+from .. import _private
+from .._sharding.shard import shard_of
+from .._tables.attached import Attachment, Changes
+from .._tables.fused import fused_of
+from .named_rows import average_gradients
+
+_wrappers: "weakref.WeakSet[Any]" = weakref.WeakSet()
+
+
+def adopt(tables: Iterable[Tensor]) -> None:
+    """Is told of a fused optimizer's tables, whose wrappers may have been made before it."""
+    wanted = set(map(id, tables)) if _wrappers else set()
+    for wrapper in list(_wrappers):
+        if not wanted.isdisjoint(map(id, wrapper.parameters())):
+            _watch(wrapper)
+
+
+def _on_registration(wrapper: nn.Module, name: str, model: nn.Module | None) -> None:
+    if not isinstance(wrapper, DistributedDataParallel) or name != "module" or model is None:
+        return
+    _wrappers.add(wrapper)
+    named = list(model.named_parameters(remove_duplicate=False))
+    shards = {key: parameter for key, parameter in named if shard_of(parameter)}
+    if shards and not _private.exclude_from_ddp(wrapper, shards):
+        raise RuntimeError(
+            "DistributedDataParallel has nothing to do for a sharded collection, which averages "
+            "its own gradients; wrap only the dense layers"
+        )
+    if fused := _fused_tables(wrapper, model):
+        _watch(wrapper)
+        # Left out now, a table never gets a dense bucket. But the wrapper needs one parameter.
+        if _private.ddp_trains_others(wrapper, fused):
+            _private.exclude_from_ddp(wrapper, fused)
+            wrapper._cuembed_taken = set(fused)
+            for table in dict.fromkeys(fused.values()):
+                dist.broadcast(table.detach(), group=wrapper.process_group, group_src=0)
+
+
+def _fused_tables(wrapper: Any, model: nn.Module) -> dict[str, Tensor]:
+    """Those that the user has not told the wrapper to ignore. `refuse_replicas` raises for others."""
+    ignored = wrapper.parameters_to_ignore - getattr(wrapper, "_cuembed_taken", set())
+    return {
+        name: own
+        for name, own in model.named_parameters(remove_duplicate=False)
+        if type(own) is nn.Parameter and fused_of(own) and not shard_of(own) and name not in ignored
+    }
+
+
+def _watch(wrapper: Any) -> None:
+    if not hasattr(wrapper, "_cuembed_taken"):
+        # The names of the tables that the wrapper ignores because they are fused.
+        wrapper._cuembed_taken = set()
+        wrapper.register_forward_pre_hook(_before_forward)
+        wrapper.register_forward_hook(_after_forward)
+
+
+class _Replicas(Attachment):
+    """A wrapper's fused tables, for as long as no optimizer comes or goes."""
+
+    def __init__(self, wrapper: Any) -> None:
+        fused = _fused_tables(wrapper, wrapper.module)
+        if fused.keys() != wrapper._cuembed_taken:
+            _private.rebuild_ddp(wrapper, fused, wrapper._cuembed_taken)
+            wrapper._cuembed_taken = set(fused)
+        self.changes, self.tables = Changes.count, list(dict.fromkeys(fused.values()))
+        self._group, self._last_pass = wrapper.process_group, -1
+
+    def in_backward(self, _: Tensor) -> None:
+        if (running := _private.backward_pass_id()) != self._last_pass:
+            self._last_pass = running
+            _private.after_backward(self._average)
+
+    @_private.disable_dynamo
+    def _average(self) -> None:
+        average_gradients([table for table in self.tables if table.requires_grad], self._group)
+
+
+@_private.disable_dynamo
+def _before_forward(wrapper: Any, _: object) -> None:
+    known = vars(wrapper).get("_cuembed_replicas")
+    if not isinstance(known, _Replicas) or known.changes != Changes.count:
+        vars(wrapper)["_cuembed_replicas"] = known = _Replicas(wrapper)
+    if known.tables and _private.is_joined(wrapper):
+        raise NotImplementedError(
+            "a table with an optimizer from cuembed.torch.optim cannot be trained under "
+            "DistributedDataParallel's join(); give every rank the same number of batches"
+        )
+
+
+@_private.disable_dynamo
+def _after_forward(wrapper: Any, _: object, output: object) -> None:
+    replicas = vars(wrapper)["_cuembed_replicas"]
+    is_training = torch.is_grad_enabled() and any(own.requires_grad for own in replicas.tables)
+    if not is_training or not wrapper.require_backward_grad_sync:
+        return
+    tensors = _private.ddp_outputs(output)
+    if not tensors:
+        raise TypeError(
+            f"DistributedDataParallel: the model returned a {type(output).__name__}, in which no "
+            "tensor can be found, so the gradients of its fused tables could not be averaged; "
+            "return tensors, or tuples, dicts or dataclasses of them"
+        )
+    for tensor in tensors:
+        if tensor.grad_fn is not None:
+            tensor.register_hook(replicas.in_backward)
+
+
+register_module_module_registration_hook(_on_registration)

@@ -1,0 +1,241 @@
+"""What the pooled and the unpooled sharded collection share."""
+
+import itertools
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from typing import Any, ClassVar, TypeVar
+
+import torch
+from torch import Tensor
+
+from ... import _core
+from .. import _private
+from .._collection import Collection, LocalCollection
+from .._keyed import KeyedBags
+from .._lookup.gradients import is_capturing
+from .._tables.config import TableConfig, draw_seed
+from .._tables.names import module_dict
+from .._tables.sets import BoundSet, remember
+from .peers import Peers, describe, raise_shared
+from .plan import ShardingPlan, Tables, given_topology, read_overrides
+from .results import Pending
+from .shard import Shard, ShardedTable, shard_of
+from .step.batch import Batch, Given, Reader, raise_deferred_errors
+from .step.pipeline import Pipeline
+
+_numbers = itertools.count()
+_Made = TypeVar("_Made")
+
+
+class ShardedCollection(Collection):
+    _name: ClassVar[str]
+
+    def __init__(
+        self,
+        tables: Tables,
+        options: dict[str, Any],
+        is_weighted: bool | None,
+        process_group: Any,
+        device: torch.device | str | None,
+    ) -> None:
+        """`options` has the keywords of `ShardingPlan`."""
+        super().__init__()
+        self._peers = peers = Peers(self._name, process_group)
+        self._pipeline: Pipeline | None = None
+        # At world size 1 there is nothing to exchange, so a plain collection does the lookups. It
+        # is in a list to keep it out of the module tree.
+        self._twin: list[LocalCollection] = []
+        # The modules' parameter dicts, what they held at the last call, and those parameters.
+        self._known: tuple[Any, bytes, object] = (), b"", None
+        self.plan, seed = self._agree_on_plan(tables, options, device)
+        features = self.plan._features
+        self._reader = Reader(self._name, [feature.key for feature in features], is_weighted)
+        self._has_max = any(table.mode == "max" for table in self.plan._tables.values())
+        self._on_all_ranks(partial(self._allocate, tables, seed, device))
+        for name, own in self._table_modules().items():
+            is_copied = isinstance(tables[name], Tensor) and not own.weight.is_meta
+            if is_copied and self.plan[name].kind == "replicated":
+                peers.broadcast(own.weight.detach(), 0)
+        remember(self)
+
+    def reset_parameters(self) -> None:
+        """Gives the tables the numbers that the constructor does, as is needed after `to_empty`."""
+        for own in self._table_modules().values():
+            own.reset_parameters()
+
+    @_private.disable_dynamo
+    def prefetch(self, features: Any) -> None:
+        """Sends a later batch's ids to their owners, beside whatever else is running.
+
+        Every rank must call it at the same point. The call that later gets the same tensors,
+        unchanged, has only the lookup left. No row is read until then, so it sees every update. Up
+        to four batches may be waiting.
+
+        A bad batch raises nothing here, but in its forward pass.
+        """
+        if not self._peers.is_alone():
+            self._present_pipeline().prefetch(partial(self._unpack, features))
+
+    def _begin(self, features: Any) -> tuple[Batch, Pending]:
+        batch, finish = self._present_pipeline().forward(partial(self._unpack, features))
+        return batch, Pending(finish)
+
+    def _look_up_alone(self, features: Any) -> Any:
+        pipeline, given = self._present_pipeline(), self._unpack(features)
+        device = self._peers.device
+        try:
+            is_here = all(own is None or own.device == device for own in given[1:4])
+            if not is_here or given.indices.is_floating_point():
+                features = _moved(given, device)
+            results = self._present_twin()(features)
+            raise_deferred_errors(device)
+        except (IndexError, ValueError):
+            # This names the fault as at any other world size.
+            pipeline.check_indices(given)
+            raise
+        return results
+
+    def _new_twin(self, tables: Mapping[str, Tensor]) -> LocalCollection:
+        raise NotImplementedError
+
+    def _present_twin(self) -> LocalCollection:
+        if not self._twin:
+            self._twin.append(self._new_twin(self._tables_by_name()))
+        return self._twin[0]
+
+    def _present_pipeline(self) -> Pipeline:
+        dicts, contents, _ = self._known
+        if self._pipeline is not None and _core.contents_of(dicts) == contents:
+            return self._pipeline
+        self._forget()
+        modules, tables = self._table_modules(), self._tables_by_name()
+        if any(shard_of(own.weight) is not own._shard for own in modules.values()):
+            raise RuntimeError(
+                f"{self._name}: a table's parameter has been replaced, as FSDP does, but only this "
+                "rank's shard belongs there; leave the collection out of fully_shard with "
+                "ignored_params"
+            )
+        if any(table.is_meta for table in tables.values()):
+            raise RuntimeError(
+                f"{self._name}: the tables are on the meta device; call to_empty(device=...), and "
+                "then reset_parameters() or load a checkpoint"
+            )
+        plan, dicts = self.plan, tuple(own._parameters for own in modules.values())
+        self._peers.device = next(iter(tables.values())).device
+        with torch.inference_mode(False):
+            declared, machines = list(plan._tables.values()), plan._model.machines
+            self._pipeline = Pipeline(
+                declared, tables, plan._features, self._peers, machines, self._reader
+            )
+        self._known = dicts, _core.contents_of(dicts), tables
+        return self._pipeline
+
+    def _forget(self) -> None:
+        if self._pipeline is not None:
+            self._pipeline.close()
+        self._pipeline, self._known = None, ((), b"", None)
+        self._twin.clear()
+
+    def _unpack(self, features: Any) -> Given:
+        given = self._reader.unpack(features, self._peers.device)
+        if _private.is_transformed() or is_capturing(self._known[0][0]["weight"]):
+            raise NotImplementedError(
+                f"{self._name} does not run under torch.func, forward-mode AD or CUDA graph capture"
+            )
+        if given.weights is not None and self._has_max:
+            raise ValueError(f"{self._name}: the batch has weights, which mode 'max' does not take")
+        return given
+
+    def _on_all_ranks(self, work: Callable[[], _Made]) -> list[_Made]:
+        """What `work` returns on each rank. If it raises on one, this raises on all."""
+        error, made = None, None
+        try:
+            made = work()
+        except Exception as caught:
+            error = caught
+        messages, results = zip(*self._peers.gather((describe(error), made)), strict=True)
+        if any(messages):
+            raise_shared(messages, error)
+        return list(results)
+
+    def _agree_on_plan(
+        self, tables: Tables, options: dict[str, Any], device: Any
+    ) -> tuple[ShardingPlan, int]:
+        """Rank 0's plan and seed. The others' estimates may differ, but not what they declare."""
+        peers, given = self._peers, options["placement"]
+        with suppress(Exception):
+            # A bad device raises below, on all ranks.
+            if (own := torch.empty(0, device=device).device).type == "cuda":
+                peers.device = own
+        local = peers.ranks_per_machine()
+
+        def make_plan() -> tuple[ShardingPlan, object, int, int]:
+            topology = given_topology(options["topology"], given)
+            topology = replace(topology, ranks_per_machine=topology.ranks_per_machine or local)
+            plan = ShardingPlan(tables, peers.size, **options | {"topology": topology})
+            if isinstance(given, ShardingPlan) and given._is_like(plan):
+                plan = given
+            declared = (
+                [table._replace(placement=None) for table in plan._tables.values()],
+                repr(read_overrides(given, tables)),
+                plan._features,
+                {name: own.init for name, own in tables.items() if isinstance(own, TableConfig)},
+                plan._model.dtype,
+            )
+            return plan, declared, draw_seed(), next(_numbers)
+
+        plans, declared, seeds, numbers = zip(*self._on_all_ranks(make_plan), strict=True)
+        if differing := [rank for rank, other in enumerate(declared) if other != declared[0]]:
+            raise ValueError(
+                f"{self._name}: rank {differing[0]} has other tables, features or placements than "
+                "rank 0"
+            )
+        peers.collection = numbers[0]
+        return plans[0], seeds[0]
+
+    def _allocate(self, tables: Tables, seed: int, device: Any) -> None:
+        device, dtype = torch.empty(0, device=device).device, self.plan._model.dtype
+        if device.type not in ("cpu", "cuda", "meta"):
+            raise ValueError(
+                f"{self._name}: the device is {device}, expected the CPU, a CUDA device or 'meta'"
+            )
+        modules = {
+            name: ShardedTable(Shard(table, self._peers), tables[name], seed, device, dtype)
+            for name, table in self.plan._tables.items()
+        }
+        self.add_module(self._holder, module_dict(modules))
+
+    def _bound_sets(self) -> list[tuple[BoundSet, list[Tensor]]]:
+        try:
+            channels = self._present_pipeline().channels
+        except RuntimeError:
+            return []
+        if self._peers.is_alone():
+            return self._present_twin()._bound_sets()
+        return [(own.table_set(), list(own.tables)) for own in channels if own.held]
+
+    def _apply(self, fn: Any, recurse: bool = True) -> Any:
+        self._forget()
+        return super()._apply(fn, recurse)
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
+        """Checks all the tables before their own modules load any."""
+        for name, own in self._table_modules().items():
+            own._check_loadable(state_dict, f"{prefix}{self._holder}.{name}.")
+        super()._load_from_state_dict(state_dict, prefix, *rest)
+
+    def __getstate__(self) -> Any:
+        return next(iter(self._table_modules().values())).__getstate__()
+
+    def extra_repr(self) -> str:
+        return f"features={[feature.name for feature in self.plan._features]}"
+
+
+def _moved(given: Given, device: torch.device) -> KeyedBags:
+    # torch.tensor([]) holds floats.
+    indices = given.indices.long() if given.indices.is_floating_point() else given.indices
+    return KeyedBags(given.keys, indices, given.offsets, given.weights).to(
+        device, non_blocking=True
+    )

@@ -1,0 +1,65 @@
+"""Channels that send each distinct id once, and get its row back."""
+
+from itertools import accumulate
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...._ops.jagged import bag_ids
+from ..._lookup.features import offsets_of
+from ..._lookup.gradients import Gradients
+from ..peers import Transfer
+from ..topology import index_type
+from .batch import Batch, upload
+from .channel import Channel, Sent, Served, Sizes, Sorted, stable_sort
+
+
+class RowsChannel(Channel):
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        routes = self.routes
+        # The shards are laid end to end, so that one sort serves them all.
+        firsts = [0, *accumulate(routes.slots[r.slot].piece.shard_rows() for r in routes.all)]
+        self._num_keys = firsts[-1]
+        self._firsts = upload(firsts, self.peers.device, index_type(firsts[-1] + 1))
+
+    def sort(self, batch: Batch) -> Sorted:
+        entries = self.routes.entries(batch)
+        keys = self._firsts.index_select(0, entries.routes).add_(entries.ids)
+        keys, order = stable_sort(keys, self._num_keys)
+        keys, runs = keys.to(self._firsts.dtype).unique_consecutive(return_counts=True)
+        cuts = torch.searchsorted(keys, self._firsts)
+        ids = keys - self._firsts[bag_ids(cuts, total=len(keys))]
+        lengths = cuts.diff()
+        counts = self.routes.by_rank(lengths)[:, None].expand(-1, 2)
+        ids, lengths = ids.to(self.routes.index_type), lengths.int()
+        return Sorted(entries, order, ids, lengths, counts, runs.int())
+
+    def send_ids(self, own: Sorted, sizes: Sizes) -> Sent:
+        peers = self.peers
+        ids = peers.send(own.ids, sizes.ids_out, sizes.ids_in)
+        lengths = peers.send(own.lengths, self.routes.counts, [len(self.own_pieces)] * peers.size)
+        return self._sent(own, sizes, ids, lengths)
+
+    def serve(
+        self, sent: Sent, weights: Tensor | None, out: Tensor, trains: bool
+    ) -> tuple[Transfer, Served | None]:
+        ids, lengths = sent.ids.wait(), sent.lengths.wait()
+        rows, served = out.new_empty(0, self.key.width), None
+        if self.held:
+            rows, served = self.look_up(ids, offsets_of(lengths), None, trains)
+        return self._return(rows, sent.sizes, out), served
+
+    def receive_gradient(
+        self, sent: Sent, served: Served | None, grad: Tensor, needs_weights: bool
+    ) -> tuple[Gradients | None, None]:
+        if served is None or served.transposed is None:
+            return None, None
+        return Gradients(grad, served.transposed), None
+
+    def _sent(self, own: Sorted, sizes: Sizes, ids: Transfer, lengths: Transfer) -> Sent:
+        return Sent(own, sizes, ids, lengths, own.entries.bags.index_select(0, own.order), own.runs)
+
+    def _return(self, rows: Tensor, sizes: Sizes, out: Tensor) -> Transfer:
+        return self.peers.send(rows, sizes.rows_out, sizes.rows_in, out)
