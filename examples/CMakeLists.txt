@@ -19,6 +19,7 @@ cuembed_add_example(jagged.cpp cuembed_precompiled "pad -1, last 5")
 cuembed_add_example(gemv.cpp cuembed_precompiled "score 76")
 cuembed_add_example(quantized.cpp cuembed_precompiled "-30 5 0 -5")
 cuembed_add_example(cached.cpp cuembed_precompiled "row 7 is 0.75 after 3 misses")
+cuembed_add_example(dynamic.cpp cuembed_precompiled "id -7 is 0.75 among 3 ids")
 
 if(CUEMBED_WITH_CUDA)
   cuembed_add_example(gpu_step.cu cuembed_precompiled "row 7 gets 32, row 8 gets 0")

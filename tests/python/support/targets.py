@@ -30,7 +30,7 @@ def drain_errors():
     while True:
         try:
             cuembed.synchronize()
-        except (IndexError, ValueError) as error:
+        except (LookupError, ValueError) as error:
             errors.append(error)
         else:
             return errors
