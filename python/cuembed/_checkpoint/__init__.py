@@ -24,10 +24,10 @@ def save(
     Args:
         path: The file, in a folder that exists.
         table_or_tables: One table, which is stored as `"table"`; a list, as `"0"`, `"1"`, ...; a
-            `{name: table}` dict; or a `TableSet`. A table may be a `QuantizedTable`, or a
-            `CachedTable`, which is flushed. Or a PyTorch module, whose tables are stored under
-            their keys in its state dict; or a JAX pytree, for each `cuembed.jax.TableSet` in it.
-            A model's other parameters are not stored.
+            `{name: table}` dict; or a `TableSet`. A table may be a `QuantizedTable`, a
+            `DynamicTable`, or a `CachedTable`, which is flushed. Or a PyTorch module, whose tables
+            are stored under their keys in its state dict; or a JAX pytree, for each
+            `cuembed.jax.TableSet` in it. A model's other parameters are not stored.
         optimizer: An optimizer of these tables, or of some of them, from `cuembed.optim`,
             `cuembed.torch.optim` or `cuembed.jax.optim`. Of a `Combined`, only the tables' state
             is stored.
@@ -44,7 +44,7 @@ def save(
         contents = Contents(subject_of(table_or_tables, optimizer, state))
     _wait("save", contents)
     with _named_errors("save", path), replacing(path) as file:
-        write(file, contents.arrays(), contents.packings)
+        write(file, contents.arrays(), contents.packings, bool(contents.with_ids))
 
 
 def load(
@@ -64,6 +64,7 @@ def load(
     Args:
         path: A file from `save`, or any safetensors file of tables.
         table_or_tables: As for `save`. Tables are matched by name. A `CachedTable` is emptied.
+            A `DynamicTable` takes the file's ids in place of its own, and grows if it has to.
         optimizer: Gets its state, step count and seed from the file, and keeps its `lr` and other
             hyperparameters. Without one, stored state is ignored.
         state: A JAX optimizer's state. That optimizer keeps its seed too.
@@ -81,6 +82,7 @@ def load(
         ValueError: The file is damaged, is of a newer format, lacks a table or holds other state;
             or a table is read-only.
         TypeError: An argument has the wrong type.
+        MemoryError: A `DynamicTable` could not grow. Nothing is loaded.
         IndexError, ValueError: An earlier GPU call met a bad index or offset. Nothing is loaded.
         RuntimeError: A CUDA graph is being captured.
     """

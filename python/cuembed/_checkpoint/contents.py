@@ -1,16 +1,19 @@
 """What a checkpoint of some tables and an optimizer holds."""
 
 from collections.abc import Iterable, Mapping
+from typing import Any
 
 import numpy as np
 
 from .._frameworks.host import FLOAT_TYPES
 from .._tables.cached import behind_cache
-from .._tables.quantized import QuantizedTable
+from .._tables.dynamic import DynamicTable
+from .._tables.quantized import QuantizedTable, has_raw_ids
 from .._types import Array
 from .arrays import BlockArray, block_array
 from .header import METADATA
-from .subject import Subject, Trained
+from .raw_ids import NumberedRows, keys_of, records_of
+from .subject import RowState, Subject, Trained
 
 STATE_PREFIX = "__optimizer__."
 
@@ -20,14 +23,24 @@ class Contents:
         self.subject = subject
         given = {name: behind_cache(table) for name, table in subject.tables.items()}
         self.tables = {name: _table(name, table) for name, table in given.items()}
+        self.with_ids = {name: table for name, table in given.items() if has_raw_ids(table)}
         self.packings = {
-            name: f"{table.format}, width {table.shape[1]}"
+            self.key_of(name): f"{table.format}, width {table.shape[1]}"
             for name, table in given.items()
             if isinstance(table, QuantizedTable)
         }
         if not self.tables:
             raise ValueError("table_or_tables is empty, expected 1 or more tables")
+        for name in self.with_ids:
+            if taken := [key for key in keys_of(name) if key in given]:
+                raise ValueError(
+                    f"a table cannot be named {taken[0]!r}: the file keeps that for table {name!r}"
+                )
         self._find_state()
+
+    def key_of(self, name: str) -> str:
+        """That of a table's rows."""
+        return f"{name}.rows" if name in self.with_ids else name
 
     def make_state(self, names: Iterable[str]) -> None:
         """Gives state to those of these tables that have none, because they are frozen."""
@@ -40,21 +53,31 @@ class Contents:
         has_optimizer = self.subject.optimizer is not None
         self.trained = _by_name(self.subject.trained(), self.tables) if has_optimizer else {}
         self.states = {
-            name: {kind: block_array(array) for kind, array in own.arrays.items()}
+            name: {kind: _state(own.table, array) for kind, array in own.arrays.items()}
             for name, own in self.trained.items()
             if own.arrays is not None
         }
 
     def arrays(self) -> dict[str, BlockArray]:
         """All that a save writes. It reads the step counts, so the GPU must be idle."""
+        tables: dict[str, BlockArray] = {}
+        counts = {name: table.shape[0] for name, table in self.tables.items()}
+        for name, table in self.tables.items():
+            if name in self.with_ids:
+                records = records_of(self.with_ids[name])
+                tables |= {f"{name}.{key}": block_array(own) for key, own in records.items()}
+                counts[name] = len(records["ids"])
+            tables[self.key_of(name)] = table.top(counts[name])
         if not self.trained:
-            return self.tables
+            return tables
         state = {key: block_array(np.array(value)) for key, value in self._numbers().items()}
         for kind in dict.fromkeys(kind for own in self.states.values() for kind in own):
             state |= {
-                f"{name}.{kind}": own[kind] for name, own in self.states.items() if kind in own
+                f"{name}.{kind}": own[kind].top(counts[name])
+                for name, own in self.states.items()
+                if kind in own
             }
-        return self.tables | {STATE_PREFIX + key: array for key, array in state.items()}
+        return tables | {STATE_PREFIX + key: array for key, array in state.items()}
 
     def _numbers(self) -> dict[str, np.generic]:
         """A table has a step count or a seed of its own only where that differs from the common."""
@@ -90,7 +113,13 @@ class Contents:
 
 
 def _rows_of(table: Array) -> BlockArray:
+    if isinstance(table, DynamicTable):
+        return NumberedRows(table)
     return block_array(behind_cache(table))
+
+
+def _state(table: Any, array: Array | RowState) -> BlockArray:
+    return NumberedRows(table, array) if isinstance(array, RowState) else block_array(array)
 
 
 def _table(name: object, table: Array) -> BlockArray:
@@ -133,7 +162,8 @@ def _by_name(trained: list[Trained], tables: Mapping[str, BlockArray]) -> dict[s
                 f"the optimizer updates a table (its {own.label!r}) that is not among those given"
             )
         # Empty tables cannot be told apart by their address.
-        is_same = own.label in tables and tables[own.label].nbytes == 0
+        is_plain = not isinstance(own.table, DynamicTable)
+        is_same = is_plain and own.label in tables and tables[own.label].nbytes == 0
         return own.label if is_same else names[identity]
 
     return {name_of(own): own for own in trained}

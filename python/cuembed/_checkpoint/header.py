@@ -24,6 +24,7 @@ _CODES = {
     "float16": "F16",
     "bfloat16": "BF16",
     "int64": "I64",
+    "int32": "I32",
     "uint8": "U8",
 }
 _TYPES = {code: dtype for dtype, code in _CODES.items()}

@@ -8,9 +8,14 @@ from functools import partial
 import numpy as np
 
 from .._arguments import name_difference
+from .._tables.devices import on_host
+from .._tables.dynamic import DynamicTable
+from .._tables.quantized import QuantizedTable
+from .._types import Array
 from .arrays import BlockArray, block_array
 from .contents import STATE_PREFIX, Contents
 from .format import Reader
+from .raw_ids import empty_like, keys_of, names_with_ids, read_records
 from .subject import Counters
 
 
@@ -22,7 +27,7 @@ class LoadReport:
         loaded: For each table that the file holds, how many of its first rows were loaded.
         left: The tables that the file lacks, which are as they were.
         without_state: The loaded tables whose optimizer state the file lacks, so that it is as it
-            was.
+            was or, for a dynamic table, starts afresh.
         unused: The file's tables that were not asked for.
     """
 
@@ -40,12 +45,19 @@ class Loading:
         # Each array to write, with its key in the file.
         self._copies: list[tuple[str, BlockArray]] = []
         self._counter_writes: list[Callable[[], None]] = []
-        stored = [key for key in file.entries if not key.startswith(STATE_PREFIX)]
+        # The records of each table that has raw ids.
+        self._records: dict[str, dict[str, Array]] = {}
+        self._with_ids = names_with_ids(file.entries)
+        parts = {key for name in self._with_ids for key in keys_of(name)}
+        stored = [k for k in file.entries if not k.startswith(STATE_PREFIX) and k not in parts]
+        stored += self._with_ids
         # The name in the file of each table that it holds.
         self._sources = self._find_tables(stored)
         self._rows = {name: self._add_table(name, key) for name, key in self._sources.items()}
         without_state = self._add_states() if contents.trained else []
-        file.verify(self._copies)
+        file.verify([*self._copies, *self._rows_by_id()])
+        # This sets memory aside, so it comes after all that can be refused without any.
+        self._id_writes = [self._add_ids(name) for name in self._records]
         left = [name for name in contents.tables if name not in self._sources]
         used = set(self._sources.values())
         self.report = LoadReport(
@@ -54,7 +66,7 @@ class Loading:
 
     def run(self) -> None:
         self._contents.sync_caches(will_write=True)
-        self._file.copy_to(self._copies, then=self._counter_writes)
+        self._file.copy_to(self._copies, first=self._id_writes, then=self._counter_writes)
 
     def _find_tables(self, stored: list[str]) -> dict[str, str]:
         tables, aliases = self._contents.tables, self._contents.subject.aliases
@@ -67,14 +79,28 @@ class Loading:
             raise ValueError(f"the file holds other tables than those given: {difference}")
         return found
 
-    def _add_table(self, name: str, key: str) -> int:
-        table = self._contents.tables[name]
-        packing = self._contents.packings.get(name, "not quantized")
+    def _add_table(self, name: str, source: str) -> int:
+        contents, has_ids = self._contents, source in self._with_ids
+        if has_ids != (name in contents.with_ids):
+            kinds = ("raw ids", "numbered rows") if has_ids else ("numbered rows", "raw ids")
+            raise ValueError(
+                f"{source!r} has {kinds[0]} in the file, but the table to load it into has "
+                f"{kinds[1]}"
+            )
+        table, key = contents.tables[name], f"{source}.rows" if has_ids else source
+        if key not in self._file.entries:
+            raise ValueError(f"the file has the ids of {source!r}, but lacks {key!r}")
+        packing = contents.packings.get(contents.key_of(name), "not quantized")
         if self._file.packing(key) not in (None, packing):
             raise ValueError(
                 f"{key!r} is quantized ({self._file.packing(key)}) in the file, but the table to "
                 f"load it into is {packing}"
             )
+        if has_ids:
+            self._records[name] = read_records(self._file, source)
+            rows = len(self._records[name]["ids"])
+            self._check(key, table.top(rows), rows)
+            return rows
         shape = self._file.entries[key].shape
         is_longer = shape[1:] == table.shape[1:] and shape[0] < table.shape[0]
         rows = shape[0] if is_longer and self._is_partial else table.shape[0]
@@ -82,6 +108,41 @@ class Loading:
         self._check(key, table, rows, "" if self._is_partial else advice)
         self._copies.append((key, table.top(rows)))
         return rows
+
+    def _rows_by_id(self) -> list[tuple[str, BlockArray]]:
+        tables, sources = self._contents.tables, self._sources
+        return [(f"{sources[n]}.rows", tables[n].top(self._rows[n])) for n in self._records]
+
+    def _add_ids(self, name: str) -> Callable[[], None]:
+        """Makes room for a table's rows, and returns what then gives it the file's ids."""
+        table, records = self._contents.with_ids[name], self._records[name]
+        rows = self._contents.tables[name].top(self._rows[name])
+        try:
+            if isinstance(table, DynamicTable):
+                # A changed model may count for admission in another number of cells.
+                cells = table._bound.admission_counters
+                if self._is_partial and len(records.get("admission", ())) != cells:
+                    records.pop("admission", None)
+                write_ids = table._loader(records)
+            else:
+                rows, write_ids = self._prepare_quantized(name, table, records["ids"])
+        except ValueError as error:
+            raise ValueError(f"table {name!r}: {error}") from None
+        self._copies.append((f"{self._sources[name]}.rows", rows))
+        return write_ids
+
+    def _prepare_quantized(
+        self, name: str, table: QuantizedTable, ids: Array
+    ) -> tuple[BlockArray, Callable[[], None]]:
+        if np.array_equal(on_host(table.ids), ids):
+            return self._contents.tables[name], lambda: None
+        if table.shape[0] > 0:
+            raise ValueError(
+                "it has other ids than the file, and a quantized table's cannot change; load into "
+                "an empty one, such as quantize gives for a new DynamicTable"
+            )
+        new = empty_like(table, ids)
+        return block_array(new.data), self._contents.subject.adoption(name, new)
 
     def _check(self, key: str, array: BlockArray, rows: int | None, advice: str = "") -> None:
         entry = self._file.entries[key]
@@ -149,10 +210,8 @@ class Loading:
         key = f"{STATE_PREFIX}{self._sources[name]}.{field}"
         key = key if key in self._file.entries else STATE_PREFIX + field
         number = np.zeros((), np.int64)
-        copies = [(key, block_array(number))]
-        self._check(*copies[0], rows=None)
-        self._file.verify(copies)
-        self._file.copy_to(copies)
+        self._check(key, block_array(number), rows=None)
+        self._file.fetch(key, block_array(number))
         return int(number)
 
 

@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 from .._frameworks import FRAMEWORKS
 from .._optim.optimizer import Optimizer
 from .._table_set import TableSet
+from .._tables.dynamic import DynamicTable
+from .._tables.quantized import QuantizedTable
 from .._types import Array
 
 
@@ -47,7 +49,7 @@ class Subject:
         if state is not None:
             raise TypeError("state is only for the optimizers of cuembed.jax.optim")
         self.tables = named(tables)
-        self.optimizer = optimizer
+        self.optimizer, self._is_set = optimizer, isinstance(tables, TableSet)
         # The other names under which a file may hold a table.
         self.aliases: dict[str, list[str]] = {}
 
@@ -68,6 +70,13 @@ class Subject:
             label, dot, name = key.rpartition(".")
             if dot:
                 arrays[label][name] = array
+        for label, table in optimizer._tables.items():
+            for own in optimizer._arrays if isinstance(table, DynamicTable) else ():
+                arrays[label][own.name] = RowState(
+                    partial(optimizer._read_state, label, own.name),
+                    partial(optimizer._write_state, label, own.name),
+                    own.shape_for((0, table.width))[1:],
+                )
         counters = partial(_read_counters, state), partial(_write_counters, state)
         return [
             Trained(label, table, arrays[label], None, *counters)
@@ -80,9 +89,20 @@ class Subject:
     def make_state(self, labels: Collection[str]) -> None:
         """Gives state to these tables, whose `Trained.arrays` was None."""
 
+    def adoption(self, name: str, new: QuantizedTable) -> Callable[[], None]:
+        """What gives an empty quantized table the ids and the memory of a new one."""
+        if self._is_set:
+            raise ValueError("a TableSet cannot follow it to new rows; load the tables first")
+        return partial(_take_slots, self.tables[name], new)
+
     def loaded(self) -> tuple[Any, ...]:
         """What a load returns, where it cannot write in place."""
         return ()
+
+
+def _take_slots(table: QuantizedTable, new: QuantizedTable) -> None:
+    for name in QuantizedTable.__slots__:
+        setattr(table, name, getattr(new, name))
 
 
 def _read_counters(state: Mapping[str, Array]) -> Counters:

@@ -14,7 +14,7 @@ from .._frameworks import FRAMEWORKS
 from .._types import Array, ArrayLike, Stream, SupportsDLPack
 from .base import WrappedTable
 from .devices import array_on
-from .quantized import QuantizedTable
+from .quantized import QuantizedTable, has_raw_ids
 
 _STATS = ("hits", "misses", "bypasses", "prefetches", "evictions", "write_backs")
 
@@ -49,6 +49,11 @@ class CachedTable(WrappedTable):
         *,
         stream: Stream | None = None,
     ) -> None:
+        if has_raw_ids(host_table):
+            raise TypeError(
+                "CachedTable: host_table is looked up by raw ids, but a cache stands only before "
+                "numbered rows; keep a DynamicTable on the device, and bound it with max_rows"
+            )
         example, self._device = array_on("CachedTable", device)
         if self._device == "cpu":
             example = like_table(host_table, example)

@@ -104,6 +104,13 @@ class QuantizedTable(WrappedTable):
 QuantizedTable._bound = vars(QuantizedTable)["_described"]
 
 
+def has_raw_ids(table: object) -> bool:
+    """Whether it is a `DynamicTable`, or was quantized from one."""
+    if isinstance(table, QuantizedTable):
+        return table.ids is not None
+    return isinstance(getattr(table, "_bound", None), _core.Dynamic)
+
+
 def quantize(
     table: SupportsDLPack | WrappedTable, format: Quantization, *, stream: Stream | None = None
 ) -> QuantizedTable:

@@ -13,7 +13,16 @@ from .._types import Array
 _Static = tuple[Quantization, int]
 
 
+def _refuse_ids(subject: str, table: QuantizedTable) -> None:
+    if table.ids is not None:
+        raise TypeError(
+            f"{subject}: this quantized table is looked up by raw ids, as a DynamicTable is, but "
+            "JAX takes only numbered rows; use cuembed.forward"
+        )
+
+
 def _flatten(table: QuantizedTable) -> tuple[list[tuple[Any, Array]], _Static]:
+    _refuse_ids("cuembed.jax", table)
     return [(jax.tree_util.GetAttrKey("data"), table.data)], (table.format, table.shape[1])
 
 
@@ -21,7 +30,7 @@ def _unflatten(static: _Static, leaves: Iterable[Any]) -> QuantizedTable:
     """This checks nothing, since JAX puts tracers and placeholders in the place of a leaf."""
     (data,), (format, width) = leaves, static
     table = object.__new__(QuantizedTable)
-    table._described = data, format, width
+    table._described, table._ids = (data, format, width), None
     table._shape = (0, 0, *getattr(data, "shape", ()))[-2], width
     return table
 
@@ -31,6 +40,7 @@ jax.tree_util.register_pytree_with_keys(QuantizedTable, _flatten, _unflatten)
 
 def read_quantized(operation: str, table: QuantizedTable) -> QuantizedTable:
     """The table with its rows on the device. A tree map may have put anything in their place."""
+    _refuse_ids(operation, table)
     data, row_bytes = table.data, table.row_bytes(table.shape[1], table.format)
     if not isinstance(data, jax.Array | np.ndarray):
         raise TypeError(

@@ -97,7 +97,7 @@ def test_a_header_that_the_safetensors_library_refuses(backend, path, b):
     assert_refused(backend, path, "damaged")
 
 
-@pytest.mark.parametrize("version", ["2", "10", "1.1"])
+@pytest.mark.parametrize("version", ["3", "10", "1.1"])
 def test_a_newer_version(backend, path, version):
     metadata = {"cuembed.format_version": version}
     safetensors.numpy.save_file({"laid out otherwise": counting_table()}, path, metadata)

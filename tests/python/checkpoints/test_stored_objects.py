@@ -81,8 +81,8 @@ def collection():
     return ct.EmbeddingBagCollection(tables, mode="mean", features=features)
 
 
-def plan():
-    return ct.ShardingPlan({"a": (5000, 8), "b": (3, 8)}, 2, mode="sum")
+def plan(placement=None):
+    return ct.ShardingPlan({"a": (5000, 8), "b": (3, 8)}, 2, mode="sum", placement=placement)
 
 
 def other_objects():
@@ -105,7 +105,8 @@ def test_other_pickled_objects_still_work(path):
     expected = collection()(keyed_bags()).values()
     assert torch.equal(stored["collection"](stored["batch"]).values(), expected)
     assert torch.equal(stored["result"]["b"], table()[:, 1:])
-    assert stored["plan"] == plan() and repr(stored["plan"]) == repr(plan())
+    placements = {"a": ct.Placement("row_wise", [0, 1]), "b": ct.Placement("replicated", [0, 1])}
+    assert stored["plan"] == placements and repr(stored["plan"]) == repr(plan(placements))
     assert isinstance(stored["converted"], ct.EmbeddingBag) and stored["converted"].label == "films"
     for name in ("converted", "traced"):
         assert torch.equal(stored[name](ROWS), table()[ROWS].mean(1))

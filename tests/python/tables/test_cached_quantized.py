@@ -148,3 +148,10 @@ def test_a_graph_replays_lookups_of_other_rows(torch_gpu):
         replay()
         torch_gpu.wait()
         assert_same(out, cuembed.forward(plain, bags, mode="sum"))
+
+
+def test_tables_of_raw_ids_are_refused():
+    dynamic = cuembed.DynamicTable(4)
+    for table in (dynamic, cuembed.quantize(dynamic, "int8")):
+        with pytest.raises(TypeError, match="looked up by raw ids"):
+            cuembed.CachedTable(table, 4, "cpu")

@@ -117,3 +117,17 @@ def test_a_set_is_saved_and_loaded(jax_target, tmp_path):
     assert (table.format, table.shape) == ("int4", (20, 5))
     assert jax_target.owns(table.data)
     np.testing.assert_array_equal(table.data, saved.tables["b"].data)
+
+
+def test_tables_of_raw_ids_are_refused():
+    dynamic = cuembed.DynamicTable(4)
+    small = cuembed.quantize(dynamic, "int8")
+    for call in (
+        lambda: pool(dynamic, [[1]]),
+        lambda: TableSet([dynamic], mode="sum"),
+        lambda: optim.SGD(0.1).init(dynamic),
+        lambda: pool(small, [[1]]),
+        lambda: jax.jit(pool)(small, jnp.array([[1]])),
+    ):
+        with pytest.raises(TypeError, match="DynamicTable"):
+            call()
