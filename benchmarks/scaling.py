@@ -10,6 +10,7 @@ from dataclasses import replace
 from typing import Any
 from unittest import mock
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from support import absent_ranks
@@ -77,17 +78,18 @@ def busy_seconds(work: Work, repeats: int, by_kernel: Counter[str]) -> float:
 
 
 class Rank:
-    """One rank's SGD step. Its output and its update are checked when it is made."""
+    """One rank's SGD step."""
 
     def __init__(
-        self, case: SetCase, plan: ShardingPlan, peers: AbsentPeers, batch: KeyedBags
+        self, plan: ShardingPlan, peers: AbsentPeers, batch: KeyedBags, grad: Tensor
     ) -> None:
-        self.peers, self._batch, device = peers, batch, batch.device()
+        self._peers, self._batch, self._grad = peers, batch, grad
         kind = ShardedEmbeddingBagCollection
-        self._tables = absent_ranks.build(kind, plan, peers, mode="sum", device=device)
+        self._tables = absent_ranks.build(kind, plan, peers, mode="sum", device=batch.device())
         self._optimizer = optim.SGD(self._tables.parameters(), LR)
-        widths = [width for _, width, _ in case.shapes]
-        self._grad = fill_uniform(torch.empty(case.batch, sum(widths), device=device), -1)
+
+    def check(self, case: SetCase) -> None:
+        peers, batch, widths = self._peers, self._batch, [width for _, width, _ in case.shapes]
         # The other ranks' rows and gradients arrive as zeros, which leaves this rank's own entries.
         works, expected, outs = [], torch.zeros_like(self._grad, dtype=torch.float64), []
         own = batch.values().split(batch.length_per_key()), self._grad.split(widths, 1)
@@ -110,7 +112,7 @@ class Rank:
         peers.end_check()
 
     def step(self) -> Tensor:
-        self.peers.new_step()
+        self._peers.new_step()
         self._optimizer.zero_grad()
         out = self._tables(self._batch).values()
         out.backward(self._grad)
@@ -121,20 +123,28 @@ class Rank:
 def model_world(case: SetCase, size: int, device: torch.device, args: Any) -> str:
     plan, batches = plan_for(case, size, "sum", args.topology), draw_batches(case, size, device)
     senders, ranks, results = absent_ranks.note_ids(plan, batches), [], []
+    grad = fill_uniform(torch.empty(case.batch, sum(s[1] for s in case.shapes), device=device), -1)
+    # Every rank's bytes are counted. Of each eighth, the rank that gets the most ids is timed.
+    ids = sum(own.told[:, :-1:2].sum(1) for own in senders)
+    timed = [own[ids[own].argmax()] for own in np.array_split(np.arange(size), min(size, 8))]
     for number, batch in enumerate(batches):
         ranks.append(peers := AbsentPeers(number, size, senders))
-        rank, by_kernel = Rank(case, plan, peers, batch), Counter[str]()
-        wall = loop_times({"": rank.step}, 1, args.repeats)[""] / 1e6
-        kernels = wall if args.wall_clock else busy_seconds(rank.step, args.repeats, by_kernel)
-        results.append((kernels, number, wall, by_kernel))
-        peers._answers.clear()
+        rank, by_kernel = Rank(plan, peers, batch, grad), Counter[str]()
+        if number in timed:
+            rank.check(case)
+            wall = loop_times({"": rank.step}, 1, args.repeats)[""] / 1e6
+            kernels = wall if args.wall_clock else busy_seconds(rank.step, args.repeats, by_kernel)
+            results.append((kernels, number, wall, by_kernel))
+        else:
+            rank.step()
+        peers.forget_answers()
         del rank
         gc.collect()  # the optimizer's cycles hold its tables
     kernels, number, wall, by_kernel = max(results, key=lambda own: own[0])
     if args.verbose:
         print(plan.explain(), f"The kernels of rank {number}, in us:", sep="\n")
         print(*(f"{t * 1e6:7.0f}  {name[:150]}" for name, t in by_kernel.most_common(25)), sep="\n")
-        print("Each rank's ms:", *(f"{own[0] * 1e3:.2f}" for own in results))
+        print("Each timed rank's ms:", *(f"{own[0] * 1e3:.2f}" for own in results))
     links, estimate = absent_ranks.link_seconds(ranks, plan.topology), plan.estimate()
     times = kernels, wall, links, kernels + links, estimate.step
     sent = absent_ranks.sent_to_others(ranks), estimate.bytes_inside + estimate.bytes_between
@@ -202,16 +212,15 @@ def run(parts: Sequence[str], args: Any) -> None:
                 "nccl" if has_gpu else "gloo", f"file://{folder}/store", None, 1, 0
             )
             print("\nWorld size 1, ms  unsharded    sharded exchanging   ratio")
-            for case in (EAGER_SETS[0], EAGER_SETS[-1]):
+            for case in (own for own in EAGER_SETS if own.name in args.cases):
                 print(alone(fit(case), device), flush=True)
             dist.destroy_process_group()
     if "model" in parts:
-        lines = [model_world(fit(EAGER_SETS[0]), size, device, args) for size in args.gpus]
-        print(
-            f"\ndlrm's step is A MODEL: measured kernels, counted bytes and assumed links.\n{args.topology}"
-        )
+        print("\ndlrm's step is A MODEL: measured kernels, counted bytes and assumed links.")
         titles = "kernels", "with host", "links", "step", "planned", "MB sent", "planned"
-        print("GPUs" + "".join(f"{title:>10}" for title in titles), *lines, sep="\n", flush=True)
+        print(args.topology, "GPUs" + "".join(f"{title:>10}" for title in titles), sep="\n")
+        for size in args.gpus:
+            print(model_world(fit(EAGER_SETS[0]), size, device, args), flush=True)
     if "sequences" in parts:
         ratio = sequences_ratio(fit(SEQUENCES), device, args.topology)
         print(f"\nsequences on 8 ranks sends {ratio:.3f} of the bytes of a row for every id")
@@ -221,6 +230,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
     add("parts", nargs="*", metavar="part", help=f"some of {', '.join(PARTS)}; by default all")
+    names = [case.name for case in EAGER_SETS]
+    add("--cases", nargs="+", choices=names, default=names[:1], help="those of the part alone")
     add("--gpus", type=int, nargs="+", default=[8, 64], help="the world sizes to model")
     add("--nvlink", type=float, default=360, help="GB/s each way, of a GPU inside its machine")
     add("--network", type=float, default=45, help="GB/s each way, of a GPU to other machines")

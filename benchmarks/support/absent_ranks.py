@@ -86,6 +86,9 @@ class AbsentPeers(Peers):
             if own.is_floating_point():
                 own.uniform_(-1, 1)
 
+    def forget_answers(self) -> None:
+        self._answers.clear()
+
     def _answer(self, turn: int, sent: Tensor, count: int) -> Tensor:
         if sent.is_floating_point():
             return sent.new_zeros(count, *sent.shape[1:])

@@ -14,6 +14,7 @@ from ._lookup.declared import Feature, Features, read_features, read_modes
 from ._lookup.features import read_batch, unpack
 from ._modules import EmbeddingBag
 from ._onnx import refuse_legacy_exporter
+from ._parallel.fsdp import show_results_to_fsdp
 from ._set_plan import DeclaredSet, SetPlan
 from ._tables.config import TableConfig, config_of, draw_seed, initialize
 from ._tables.moves import TableModule
@@ -124,6 +125,7 @@ class LocalCollection(Collection):
         attributes: Any = vars(self)
         modules, plan = self._modules[self._holder]._modules, attributes.get("_plan")
         if not isinstance(plan, SetPlan) or not plan.holds(modules, self.training):
+            show_results_to_fsdp()
             earlier, sets = attributes.pop("_plan", None), self._declared_sets()
             if not sets or not self._may_keep_tables():
                 return self._look_up(features, sets)

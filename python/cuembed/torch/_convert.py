@@ -12,7 +12,7 @@ from torch.nn.utils import parametrize
 
 from . import _torchrec
 from ._collection import Collection
-from ._functional import is_readable
+from ._functional import is_distributed, is_readable
 from ._modules import Embedding, EmbeddingBag
 from ._tables.wrapped import wrapped_among
 
@@ -126,7 +126,9 @@ def _why_not(module: nn.Module, theirs: type) -> str | None:
         tables = _torchrec.tables_of(module)
         left = [name for name, own in tables.items() if not isinstance(own, tuple(_THEIRS))]
         return f"its table {left[0]!r} is left" if left else None
-    return _why_unreadable(module._parameters.get("weight"))
+    # FSDP2 keeps a table as a DTensor only between calls.
+    weight = module._parameters.get("weight")
+    return None if is_distributed(weight) else _why_unreadable(weight)
 
 
 def _why_unreadable(weight: Tensor | None) -> str | None:

@@ -156,8 +156,15 @@ def is_readable(weight: Tensor) -> bool:
     """Whether our kernels take this matrix. PyTorch's own look up any other."""
     if weight.dtype not in FLOAT_TYPES or weight.layout is not torch.strided:
         return False
+    if is_distributed(weight):
+        return False
     width = weight.shape[1]
     return bool(width == 1 or (width > 1 and weight.stride(1) == 1))
+
+
+def is_distributed(weight: object) -> bool:
+    """Whether it is a `DTensor`, whose class is slow to import."""
+    return type(weight) not in PLAIN_TYPES and hasattr(weight, "to_local")
 
 
 def check_mode(operation: str, mode: str, weighted: bool, by_freq: bool, sparse: bool) -> None:

@@ -1,6 +1,8 @@
 """The bytes that ranks really send: how few they are, and that the planner's model predicts them."""
 
-from contextlib import ExitStack
+import io
+from argparse import Namespace
+from contextlib import ExitStack, redirect_stdout
 from unittest import mock
 
 import pytest
@@ -13,8 +15,10 @@ from cuembed.torch import (
     ShardedEmbeddingBagCollection,
     ShardedEmbeddingCollection,
     Topology,
+    check_sharding,
     optim,
 )
+from cuembed.torch._sharding.step.delivery import Delivery
 
 # The rows, the width and the length of a bag.
 TABLES = {"a": (20_000, 32, 1), "b": (5_000, 32, 3), "c": (20_000, 16, 12), "d": (60, 32, 2)}
@@ -116,3 +120,27 @@ def test_only_the_owner_of_an_entry_returns_a_row_for_its_bag(ranks_of):
 @pytest.mark.parametrize("is_pooled", [True, False])
 def test_a_distinct_id_gets_one_row_for_all_its_tables_features(ranks_of, is_pooled):
     assert ranks_of("gloo-cpu-4").run(send_one_id, ROWS, is_pooled) == [3, 1, 1, 1]
+
+
+def run_the_check(device, is_broken):
+    arguments = Namespace(ranks_per_machine=None, batch=4, rows=None, steps=1)
+    with ExitStack() as stack:
+        printed = stack.enter_context(redirect_stdout(io.StringIO()))
+        if is_broken and dist.get_rank() == 1:
+            stack.enter_context(mock.patch.object(Delivery, "deliver"))
+        return check_sharding.run(
+            torch.empty(0, device=device).device, arguments
+        ), printed.getvalue()
+
+
+@pytest.mark.parametrize(
+    "group", ["gloo-cpu-2", pytest.param("nccl-cuda-1", marks=pytest.mark.gpu)]
+)
+def test_the_users_check_passes_and_times_every_plan(ranks_of, group):
+    passes, text = ranks_of(group).run(run_the_check, False)[0]
+    assert passes and text.count(" ok\n") == 9 and text.count("row_wise, rows") == 2
+
+
+def test_the_users_check_finds_an_update_that_one_rank_loses(ranks_of):
+    (passes, text), (others, _) = ranks_of("gloo-cpu-2").run(run_the_check, True)
+    assert not passes and not others and text.count("WRONG") >= 8

@@ -1,1 +1,1 @@
-"""Tables under PyTorch's `DistributedDataParallel`."""
+"""Tables under PyTorch's `DistributedDataParallel` and FSDP2."""

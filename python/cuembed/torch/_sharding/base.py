@@ -13,16 +13,17 @@ from torch import Tensor
 from ... import _core
 from .. import _private
 from .._collection import Collection, LocalCollection
-from .._keyed import KeyedBags
 from .._lookup.gradients import is_capturing
+from .._parallel.fsdp import show_results_to_fsdp
 from .._tables.config import TableConfig, draw_seed
 from .._tables.names import module_dict
 from .._tables.sets import BoundSet, remember
+from .alone import Alone
 from .peers import Peers, describe, raise_shared
 from .plan import ShardingPlan, Tables, given_topology, read_overrides
 from .results import Pending
 from .shard import Shard, ShardedTable, shard_of
-from .step.batch import Batch, Given, Reader, raise_deferred_errors
+from .step.batch import Batch, Given, Reader
 from .step.pipeline import Pipeline
 
 _numbers = itertools.count()
@@ -44,9 +45,7 @@ class ShardedCollection(Collection):
         super().__init__()
         self._peers = peers = Peers(self._name, process_group)
         self._pipeline: Pipeline | None = None
-        # At world size 1 there is nothing to exchange, so a plain collection does the lookups. It
-        # is in a list to keep it out of the module tree.
-        self._twin: list[LocalCollection] = []
+        self._alone: Alone | None = None
         # The modules' parameter dicts, what they held at the last call, and those parameters.
         self._known: tuple[Any, bytes, object] = (), b"", None
         self.plan, seed = self._agree_on_plan(tables, options, device)
@@ -83,33 +82,27 @@ class ShardedCollection(Collection):
         return batch, Pending(finish)
 
     def _look_up_alone(self, features: Any) -> Any:
-        pipeline, given = self._present_pipeline(), self._unpack(features)
-        device = self._peers.device
-        try:
-            is_here = all(own is None or own.device == device for own in given[1:4])
-            if not is_here or given.indices.is_floating_point():
-                features = _moved(given, device)
-            results = self._present_twin()(features)
-            raise_deferred_errors(device)
-        except (IndexError, ValueError):
-            # This names the fault as at any other world size.
-            pipeline.check_indices(given)
-            raise
-        return results
+        pipeline = self._present_pipeline()
+        return self._present_alone().look_up(
+            features, self._unpack(features), pipeline.check_indices
+        )
 
     def _new_twin(self, tables: Mapping[str, Tensor]) -> LocalCollection:
         raise NotImplementedError
 
-    def _present_twin(self) -> LocalCollection:
-        if not self._twin:
-            self._twin.append(self._new_twin(self._tables_by_name()))
-        return self._twin[0]
+    def _present_alone(self) -> Alone:
+        if self._alone is None:
+            with torch.inference_mode(False):
+                twin = self._new_twin(self._tables_by_name())
+                self._alone = Alone(twin, self.plan, self._peers.device)
+        return self._alone
 
     def _present_pipeline(self) -> Pipeline:
         dicts, contents, _ = self._known
         if self._pipeline is not None and _core.contents_of(dicts) == contents:
             return self._pipeline
         self._forget()
+        show_results_to_fsdp()
         modules, tables = self._table_modules(), self._tables_by_name()
         if any(shard_of(own.weight) is not own._shard for own in modules.values()):
             raise RuntimeError(
@@ -135,8 +128,7 @@ class ShardedCollection(Collection):
     def _forget(self) -> None:
         if self._pipeline is not None:
             self._pipeline.close()
-        self._pipeline, self._known = None, ((), b"", None)
-        self._twin.clear()
+        self._pipeline, self._alone, self._known = None, None, ((), b"", None)
 
     def _unpack(self, features: Any) -> Given:
         given = self._reader.unpack(features, self._peers.device)
@@ -213,7 +205,7 @@ class ShardedCollection(Collection):
         except RuntimeError:
             return []
         if self._peers.is_alone():
-            return self._present_twin()._bound_sets()
+            return self._present_alone().twin._bound_sets()
         return [(own.table_set(), list(own.tables)) for own in channels if own.held]
 
     def _apply(self, fn: Any, recurse: bool = True) -> Any:
@@ -231,11 +223,3 @@ class ShardedCollection(Collection):
 
     def extra_repr(self) -> str:
         return f"features={[feature.name for feature in self.plan._features]}"
-
-
-def _moved(given: Given, device: torch.device) -> KeyedBags:
-    # torch.tensor([]) holds floats.
-    indices = given.indices.long() if given.indices.is_floating_point() else given.indices
-    return KeyedBags(given.keys, indices, given.offsets, given.weights).to(
-        device, non_blocking=True
-    )

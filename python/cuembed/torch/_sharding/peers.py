@@ -65,6 +65,8 @@ class Peers(Attachment):
         # The collection sets both, once all ranks have constructed it.
         self.device, self.collection = torch.device("cpu"), 0
         self.batches = 0
+        # To other ranks, in all-to-alls and, counted as a ring, in all-reduces.
+        self.bytes_sent = 0.0
 
     def is_alone(self) -> bool:
         return self.size == 1
@@ -97,6 +99,7 @@ class Peers(Attachment):
     ) -> Transfer:
         """Begins an all-to-all along the first axis, which brings `sizes[rank]` from each rank."""
         out = sent.new_empty(sum(sizes), *sent.shape[1:]) if out is None else out
+        self.bytes_sent += sent.nbytes * (1 - sent_sizes[self.rank] / max(len(sent), 1))
         work = self.run(dist.all_to_all_single, out, sent, sizes, sent_sizes, self.group, True)
         return Transfer(out, self, work)
 
@@ -105,6 +108,7 @@ class Peers(Attachment):
 
     def add_up(self, own: Tensor) -> Transfer:
         """Begins an all-reduce, in place."""
+        self.bytes_sent += 2 * own.nbytes * (1 - 1 / self.size)
         return Transfer(own, self, self.run(dist.all_reduce, own, group=self.group, async_op=True))
 
     def broadcast(self, tensor: Tensor, source: int) -> None:

@@ -193,4 +193,4 @@ def distinct_rows(rows: int, draws: float, skew: float) -> float:
     edges = np.unique(np.geomspace(1, float(rows) + 1, 200).round())
     counts, chances = np.diff(edges), np.sqrt(edges[:-1] * (edges[1:] - 1)) ** -skew
     chances /= math.fsum(counts * chances)
-    return min(math.fsum(counts * -np.expm1(-draws * chances)), draws)
+    return min(math.fsum(counts * (1 - (1 - chances) ** draws)), draws)

@@ -1,0 +1,1 @@
+"""What `cuembed.torch.check_sharding` runs."""
