@@ -19,6 +19,7 @@ NB_MODULE(_core, module) {
   bind_group_index(module);
   bind_jagged(module);
   bind_gemv(module);
+  bind_top_k(module);
   bind_quantized(module);
   bind_init(module);
   bind_runtime(module);

@@ -17,6 +17,7 @@ cuembed_add_example(table_set.cpp cuembed_precompiled "user 7 is 0.75, user 8 is
 cuembed_add_example(group_index.cpp cuembed_precompiled "picked 7, sum 14")
 cuembed_add_example(jagged.cpp cuembed_precompiled "pad -1, last 5")
 cuembed_add_example(gemv.cpp cuembed_precompiled "score 76")
+cuembed_add_example(top_k.cpp cuembed_precompiled "rows 2 1")
 cuembed_add_example(quantized.cpp cuembed_precompiled "-30 5 0 -5")
 cuembed_add_example(cached.cpp cuembed_precompiled "row 7 is 0.75 after 3 misses")
 

@@ -21,6 +21,7 @@ void bind_optimizer(nanobind::module_& module);
 void bind_group_index(nanobind::module_& module);
 void bind_jagged(nanobind::module_& module);
 void bind_gemv(nanobind::module_& module);
+void bind_top_k(nanobind::module_& module);
 void bind_quantized(nanobind::module_& module);
 void bind_init(nanobind::module_& module);
 void bind_runtime(nanobind::module_& module);

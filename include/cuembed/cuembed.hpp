@@ -12,6 +12,7 @@
 #include "cuembed/optimizers.hpp"
 #include "cuembed/quantized.hpp"
 #include "cuembed/table_set.hpp"
+#include "cuembed/top_k.hpp"
 #include "cuembed/transpose.hpp"
 #include "cuembed/vec.hpp"
 #include "cuembed/weights_grad.hpp"

@@ -16,6 +16,7 @@ from ._ops.gemv import gemv
 from ._ops.group_index import group_index_add, group_index_select
 from ._ops.jagged import bag_ids, dense_to_jagged, jagged_to_dense
 from ._ops.sparse_grad import SparseGrad
+from ._ops.top_k import top_k
 from ._ops.transpose import Transposed, transpose
 from ._runtime import exit as _exit
 from ._runtime import get_num_threads, set_num_threads, synchronize
@@ -55,6 +56,7 @@ __all__ = [
     "save",
     "set_num_threads",
     "synchronize",
+    "top_k",
     "transpose",
     "weights_grad",
 ]

@@ -243,6 +243,17 @@ def gemv(
     stream: int | None,
     /,
 ) -> Any: ...
+def top_k(
+    frameworks: _Frameworks,
+    table: object,
+    queries: object,
+    k: object,
+    is_cosine: bool,
+    filters: tuple[object, object, object, object, object],
+    return_count: bool,
+    stream: int | None,
+    /,
+) -> tuple[Any, ...]: ...
 def run_on_device_of(
     frameworks: _Frameworks,
     operation: str,

@@ -45,6 +45,7 @@ set(tests
   cuda/scratch_test.cpp
   tables/set_errors_test.cpp
   tables/table_set_test.cpp
+  ops/top_k_test.cpp
   ops/transpose_test.cpp
   base/vec_test.cpp
   ops/weights_grad_test.cpp)

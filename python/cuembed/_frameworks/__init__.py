@@ -36,8 +36,8 @@ def _adapter_name(kind: type) -> str | None:
         raise TypeError("got a masked array, whose mask would be lost; pass array.filled(...)")
     if _is_subclass(kind, "cuembed._tables.quantized", "QuantizedTable"):
         raise TypeError(
-            "got a QuantizedTable, which serves only as the table of forward, TableSet and gemv; "
-            "pass its dequantize()"
+            "got a QuantizedTable, which serves only as the table of forward, TableSet, gemv "
+            "and top_k; pass its dequantize()"
         )
     if _is_subclass(kind, "cuembed._tables.cached", "CachedTable"):
         raise TypeError(

@@ -23,6 +23,7 @@ from ._sharding.placement import Placement
 from ._sharding.plan import ShardingPlan
 from ._sharding.topology import Topology
 from ._tables.config import TableConfig
+from ._top_k import top_k
 from ._unpooled.collection import EmbeddingCollection
 from ._unpooled.results import JaggedEmbeddings
 
@@ -53,4 +54,5 @@ __all__ = [
     "optim",
     "quantize_tables",
     "revert",
+    "top_k",
 ]

@@ -22,6 +22,13 @@ __device__ __forceinline__ T opaque(T value) {
   return value;
 }
 
+/// Makes the compiler compute `address` here, as before a wait or a loop, and not where it is used.
+template <class T>
+__device__ __forceinline__ T* computed_now(T* address) {
+  asm volatile("" : "+l"(address));
+  return address;
+}
+
 __device__ inline unsigned lanes_below() { return (1U << lane_id()) - 1U; }
 __device__ inline unsigned lanes_above() { return ~1U << lane_id(); }
 

@@ -32,14 +32,6 @@ struct GemvThread {
         end(min(begin + plan.split_length, plan.length)) {}
 };
 
-/// Makes the compiler compute `address` here, before the wait for earlier kernels, and not where it
-/// is used.
-template <class T>
-__device__ __forceinline__ T* computed_now(T* address) {
-  asm volatile("" : "+l"(address));
-  return address;
-}
-
 /// Sums over groups of `lanes` threads, up to a whole block. Each group's first thread gets the
 /// result.
 template <class Acc, int rows>
