@@ -10,7 +10,7 @@ from support import collection_loops, module_loops, sequence_loops
 from support.cases import EAGER_SETS, EVERYDAY_MODULES, SEQUENCES, TINY_SETS, shrunken
 from support.timing import GpuTimer, loop_times
 
-PARTS = ("sets", "sequences", "tables", "extras", "modules", "compile")
+PARTS = ("sets", "raw-ids", "sequences", "tables", "extras", "modules", "compile")
 
 
 def verdict(what: str, found: float, bound: float, is_most: bool = False) -> None:
@@ -42,6 +42,14 @@ def measure_sets(device: torch.device, rounds: int) -> None:
             verdict("inference against FBGEMM", times["FBGEMM inference"] / times["inference"], 1.1)
     if ratios:
         verdict("training against FBGEMM, geometric mean", geometric_mean(ratios), 1.8)
+
+
+def measure_raw_ids(device: torch.device, rounds: int) -> None:
+    case = EAGER_SETS[0] if device.type == "cuda" else shrunken(EAGER_SETS[0])
+    plain = collection_loops.Model(case, device)
+    loops = {"plain tables": plain.train, "raw ids": collection_loops.on_raw_ids(plain).train}
+    times = show(case.name, loop_times(loops, rounds))
+    verdict("raw ids against plain tables", times["raw ids"] / times["plain tables"], 1.3, True)
 
 
 def measure_sequences(device: torch.device, rounds: int) -> None:
@@ -108,6 +116,7 @@ def main() -> int:
     print(f"{where}, PyTorch {torch.__version__}; microseconds a step, by wall clock")
     measures = (
         measure_sets,
+        measure_raw_ids,
         measure_sequences,
         measure_tables,
         measure_extras,

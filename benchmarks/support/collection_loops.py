@@ -1,5 +1,6 @@
 """A recommender's loops over an `EmbeddingBagCollection`, and FBGEMM's over the same tables."""
 
+import copy
 import csv
 from collections.abc import Callable
 from functools import partial
@@ -69,6 +70,31 @@ class Model:
         look_up = partial(whole if fullgraph else default, self.batch)
         torch.testing.assert_close(look_up(), self.look_up(), rtol=0, atol=0)
         return look_up
+
+
+def _raw_ids(rows: Tensor) -> Tensor:
+    """Scatters row numbers over all 64-bit patterns. An odd factor keeps them distinct."""
+    return rows.long() * -0x61C8864680B583EB
+
+
+def on_raw_ids(plain: Model) -> Model:
+    """The same loop over dynamic tables that know every row. Its first step must match too."""
+    model, tables = copy.copy(plain), {}
+    for key, work in zip(plain.keys, plain.works, strict=True):
+        (count, width), dtype, device = work.table.shape, work.table.dtype, work.table.device
+        # A dynamic table does not take its memory from PyTorch's cache.
+        torch.cuda.empty_cache()
+        tables[key] = cuembed.DynamicTable(width, dtype=dtype, device=device)
+        tables[key].assign(_raw_ids(torch.arange(count, device=device)), work.table)
+    model.module = cuembed.torch.EmbeddingBagCollection(tables, mode="sum")
+    model.batch = KeyedBags(plain.keys, _raw_ids(plain.batch.values()), plain.batch.offsets())
+    torch.testing.assert_close(model.look_up(), plain.look_up())
+    for own in (plain, model):
+        own.optimizer = cuembed.torch.optim.RowwiseAdagrad(own.module.parameters(), LR, eps=EPS)
+        own.train()
+        own.optimizer.param_groups[0]["lr"] = TIMED_LR
+    torch.testing.assert_close(model.look_up(), plain.look_up(), rtol=1e-4, atol=1e-4)
+    return model
 
 
 def extras(case: SetCase, device: torch.device) -> dict[str, Work]:

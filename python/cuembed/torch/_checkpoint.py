@@ -6,7 +6,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from .._checkpoint.subject import Counters, Subject, Trained, named
+from .._checkpoint.subject import Counters, RowState, Subject, Trained, named
+from ._fused.by_id import LiveArray
 from ._fused.combined import Combined
 from ._fused.optimizer import FusedOptimizer
 from ._fused.saved_state import Group
@@ -86,8 +87,12 @@ class _TorchSubject(Subject):
                 optimizer.state[table] = {"step": 0}
 
 
-def _plain(array: Tensor) -> Tensor:
+def _plain(array: Any) -> Any:
     """The caller flushes and empties a cached table's cache, once for all its arrays."""
+    if isinstance(array, LiveArray) and (kind := array.array) is not None:
+        own, names = array.optimizer, (array.name, kind.name)
+        read, write = partial(own._read_state, *names), partial(own._write_state, *names)
+        return RowState(read, write, kind.shape_for((0, array.table.width))[1:])
     return array._plain() if isinstance(array, HostView) else array
 
 

@@ -20,7 +20,7 @@ from ._tables.config import TableConfig, config_of, draw_seed, initialize
 from ._tables.moves import TableModule
 from ._tables.names import module_dict
 from ._tables.sets import BoundSet, describe_set, remember
-from ._tables.wrapped import WrappedWeight, as_weight
+from ._tables.wrapped import DynamicWeight, WrappedWeight, as_weight, is_quantized
 
 NAME = "EmbeddingBagCollection"
 
@@ -65,7 +65,7 @@ class LocalCollection(Collection):
     ) -> None:
         """`options` has the keywords of each table's module."""
         super().__init__()
-        given = {name: as_weight(table) for name, table in tables.items()}
+        given = {name: as_weight(table, name) for name, table in tables.items()}
         configs = {name: config_of(self._name, name, table) for name, table in given.items()}
         seed = 0 if all(isinstance(table, Tensor) for table in given.values()) else draw_seed()
         modules = {}
@@ -157,7 +157,12 @@ class LocalCollection(Collection):
                 or own._backward_pre_hooks
             ):
                 return []
-        return self._as_sets(modules)
+        sets = self._as_sets(modules)
+        # A lookup admits ids only while it sorts them, and a set with a quantized table cannot.
+        for tables in [own.tables for own in sets] if training else ():
+            if any(map(is_quantized, tables)) and any(isinstance(t, DynamicWeight) for t in tables):
+                return []
+        return sets
 
     def _as_set(
         self, modules: list[Any], tables: Sequence[int], features: Sequence[int], modes: list[str]
@@ -201,7 +206,7 @@ class EmbeddingBagCollection(LocalCollection):
 
     Args:
         tables: For each name, the `TableConfig` or the `(rows, width)` of a new table, or a tensor,
-            or a cached or quantized table of cuembed's, to use as it is.
+            or a cached, quantized or dynamic table of cuembed's, to use as it is.
         mode: `"sum"`, `"mean"` or `"max"`, for all features or as a dict by table or feature. A
             feature's entry comes before its table's. A name that both have stands for the table.
         features: The table of each key of a batch, in the order of the output: a dict, or a list of

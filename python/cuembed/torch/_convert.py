@@ -109,9 +109,9 @@ def _base_of(kind: type) -> Any:
 def why_not_converted(module: nn.Module) -> str | None:
     """The reason for which `convert` would leave an `nn.Embedding` or an `nn.EmbeddingBag`."""
     theirs = _base_of(type(module))
+    weight = module._parameters.get("weight")
     if not isinstance(module, _OURS[theirs]):
         return _why_not(module, theirs)
-    weight = module._parameters.get("weight")
     return None if wrapped_among([weight]) else _why_unreadable(weight)
 
 

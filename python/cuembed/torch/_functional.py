@@ -7,14 +7,14 @@ from torch.overrides import handle_torch_function, has_torch_function_variadic
 
 from .._arguments import ONLY_STARTS
 from .._tables.base import WrappedTable
-from ._autograd.dispatch import PLAIN_TYPES, is_direct, run, run_directly
+from ._autograd.dispatch import PLAIN_TYPES, is_direct, is_inference, run, run_directly
 from ._lookup.calls import Lookup, new_lookup, serve
 from ._lookup.renorm import renorm, renorm_operator
 from ._onnx import is_exporting_to_onnx
 from ._onnx.rows import renormed
 from ._private import is_intercepted, is_transformed
 from ._tables.config import FLOAT_TYPES
-from ._tables.wrapped import WrappedWeight, as_weight
+from ._tables.wrapped import WrappedWeight, admitting, as_weight, has_raw_ids
 
 _USUAL_OFFSETS = (Tensor, type(None))
 
@@ -40,16 +40,17 @@ def embedding(
     return look_up_rows(input, weight, padding_idx, max_norm, norm_type, scale_grad_by_freq, sparse)
 
 
-def look_up_rows(*arguments: Any, nan_if_bad: bool = False) -> Tensor:
-    """`embedding`, with `nan_if_bad`, which a module sets from its `training` flag."""
+def look_up_rows(*arguments: Any, training: bool | None = None) -> Tensor:
+    """`embedding`, with the `training` flag of the module that calls it."""
+    nan_if_bad = training is not None and not training and is_inference(training)
     input, weight, padding_idx, max_norm, norm_type, scale_grad_by_freq, sparse = arguments
     if padding_idx is None and max_norm is None and _is_usual(weight, input):
         if not torch.is_grad_enabled():
             return serve(weight, input, None, "concat", False, nan_if_bad)
-        usual = None, scale_grad_by_freq, sparse, None, False, nan_if_bad
+        usual = None, scale_grad_by_freq, sparse, None, False, nan_if_bad, None
         return run_directly((weight,), new_lookup((input, None, None, "concat", *usual)))
     if has_torch_function_variadic(input, weight):
-        return _overridden(embedding, look_up_rows, (input, weight), arguments, nan_if_bad)
+        return _overridden(embedding, look_up_rows, (input, weight), arguments, training)
     weight = _checked_weight("embedding", input, weight)
     if input.is_nested or is_transformed() or not is_readable(weight):
         return functional.embedding(*arguments)
@@ -58,7 +59,9 @@ def look_up_rows(*arguments: Any, nan_if_bad: bool = False) -> Tensor:
     if max_norm is not None:
         weight = _renorm(weight, input, max_norm, norm_type)
     options = padding_idx, scale_grad_by_freq, sparse, None, False, nan_if_bad
-    return run((weight,), Lookup(input, None, None, "concat", *options))
+    return run(
+        (weight,), Lookup(input, None, None, "concat", *options, _admitting(weight, training))
+    )
 
 
 def embedding_bag(
@@ -92,15 +95,16 @@ def embedding_bag(
     )
 
 
-def look_up_bags(*arguments: Any, nan_if_bad: bool = False) -> Tensor:
-    """`embedding_bag`, with `nan_if_bad`, which a module sets from its `training` flag."""
+def look_up_bags(*arguments: Any, training: bool | None = None) -> Tensor:
+    """`embedding_bag`, with the `training` flag of the module that calls it."""
+    nan_if_bad = training is not None and not training and is_inference(training)
     input, weight, offsets, max_norm, norm_type, scale_grad_by_freq, mode, sparse = arguments[:8]
     weights, include_last_offset, padding_idx = arguments[8:]
     is_usual = _is_usual(weight, input) and weights is None and type(offsets) in _USUAL_OFFSETS
     if not is_usual:
         if has_torch_function_variadic(input, weight, offsets, weights):
             tensors = input, weight, offsets, weights
-            return _overridden(embedding_bag, look_up_bags, tensors, arguments, nan_if_bad)
+            return _overridden(embedding_bag, look_up_bags, tensors, arguments, training)
         weight = _checked_weight("embedding_bag", input, weight, offsets, weights)
         if is_transformed() or not is_readable(weight):
             return functional.embedding_bag(*arguments)
@@ -126,8 +130,15 @@ def look_up_bags(*arguments: Any, nan_if_bad: bool = False) -> Tensor:
         return serve(weight, input, offsets, mode, partial, nan_if_bad)
     options = padding_idx, scale_grad_by_freq, sparse, None, partial, nan_if_bad
     if is_usual:
-        return run_directly((weight,), new_lookup((input, offsets, weights, mode, *options)))
-    return run((weight,), Lookup(input, offsets, weights, mode, *options))
+        return run_directly((weight,), new_lookup((input, offsets, weights, mode, *options, None)))
+    lookup = Lookup(input, offsets, weights, mode, *options, _admitting(weight, training))
+    return run((weight,), lookup)
+
+
+def _admitting(weight: Tensor, training: bool | None) -> tuple[int, ...] | None:
+    """A module ignores the grad mode, in which the passes of a reentrant checkpoint differ."""
+    is_training = torch.is_grad_enabled() if training is None else training
+    return admitting((weight,)) if is_training else None
 
 
 def _is_usual(weight: Any, input: Any) -> bool:
@@ -145,10 +156,10 @@ def _is_usual(weight: Any, input: Any) -> bool:
     )
 
 
-def _overridden(public: Any, own: Any, tensors: Any, arguments: Any, nan_if_bad: bool) -> Tensor:
-    """Calls a `__torch_function__`, with the public function unless `nan_if_bad` would be lost."""
-    if nan_if_bad:
-        return handle_torch_function(own, tensors, *arguments, nan_if_bad=True)
+def _overridden(public: Any, own: Any, tensors: Any, arguments: Any, training: Any) -> Tensor:
+    """Calls a `__torch_function__`, with the public function unless `training` matters."""
+    if training is not None and (is_inference(training) or has_raw_ids(arguments[1])):
+        return handle_torch_function(own, tensors, *arguments, training=training)
     return handle_torch_function(public, tensors, *arguments)
 
 
@@ -220,6 +231,8 @@ def _unnest(input: Tensor, weights: Tensor | None) -> tuple[Tensor, Tensor, Tens
 
 
 def padding_row(operation: str, padding_idx: int, weight: Tensor) -> int:
+    if has_raw_ids(weight):
+        return padding_idx - 2**64 if 2**63 <= padding_idx < 2**64 else padding_idx
     rows = weight.shape[0]
     if not -rows <= padding_idx < rows:
         raise ValueError(

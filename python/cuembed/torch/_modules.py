@@ -1,3 +1,4 @@
+import inspect
 from functools import wraps
 from typing import Any
 
@@ -6,12 +7,12 @@ from torch import Tensor, nn
 
 from ..init import Initializer
 from . import _private
-from ._autograd.dispatch import is_inference
 from ._functional import look_up_bags, look_up_rows
+from ._fused import distributed_checkpoint
 from ._tables.attached import Changes, announce_table_leaves
 from ._tables.config import draw_seed, initialize
 from ._tables.moves import TableModule
-from ._tables.wrapped import WrappedWeight, as_weight, is_quantized
+from ._tables.wrapped import WrappedWeight, as_weight, has_raw_ids, is_quantized
 
 _WATCHED = {
     *("mode", "sparse", "training", "padding_idx", "max_norm", "scale_grad_by_freq", "_parameters"),
@@ -23,12 +24,18 @@ def _taking_tables(theirs: Any) -> Any:
     """PyTorch's `from_pretrained`, whose table may also be one of cuembed's."""
 
     @wraps(theirs.__func__)
-    def from_pretrained(
-        cls: type, embeddings: Any, freeze: bool = True, *args: Any, **kwargs: Any
-    ) -> Any:
-        module = theirs.__func__(cls, as_weight(embeddings), freeze, *args, **kwargs)
-        if is_quantized(module.weight):
-            module.weight.requires_grad_(not freeze)
+    def from_pretrained(cls: type, embeddings: Any, *args: Any, **kwargs: Any) -> Any:
+        weight = as_weight(embeddings, name="")
+        call = inspect.signature(theirs.__func__).bind(cls, weight, *args, **kwargs)
+        call.apply_defaults()
+        padding_idx = call.arguments["padding_idx"]
+        # PyTorch would take a raw id for a row number.
+        call.arguments["padding_idx"] = None if has_raw_ids(weight) else padding_idx
+        module = theirs.__func__(*call.args)
+        if has_raw_ids(weight):
+            module.padding_idx = padding_idx
+        if is_quantized(weight):
+            module.weight.requires_grad_(not call.arguments["freeze"])
         return module
 
     return classmethod(from_pretrained)
@@ -67,6 +74,8 @@ class _DropIn(TableModule):
         super()._save_to_state_dict(destination, prefix, keep_vars)
         weight = destination.get(prefix + "weight")
         if isinstance(weight, WrappedWeight) and not keep_vars:
+            if weight._has_raw_ids:
+                distributed_checkpoint.install()
             del destination[prefix + "weight"]
             destination.update({f"{prefix}weight{k}": own for k, own in weight._state().items()})
 
@@ -80,10 +89,10 @@ class _DropIn(TableModule):
         own = {k[len(key) :]: given for k, given in state_dict.items() if k.startswith(key + ".")}
         if not own:
             return
-        if not isinstance(weight, WrappedWeight) or not weight._has_entries:
+        if not isinstance(weight, WrappedWeight) or not weight._entries:
             errors.append(
                 f"{key} is a table of floats, but the state dict has {key}{next(iter(own))}; give "
-                "the module the kind of table that was saved, as with quantize_tables"
+                "the module the kind of table that was saved: a quantized or a dynamic one"
             )
             return
         missing[:] = [other for other in missing if other != key]
@@ -138,7 +147,7 @@ class Embedding(nn.Embedding, _DropIn):
             self.norm_type,
             self.scale_grad_by_freq,
             self.sparse,
-            nan_if_bad=is_inference(self.training),
+            training=self.training,
         )
 
 
@@ -167,7 +176,7 @@ class EmbeddingBag(nn.EmbeddingBag, _DropIn):
             per_sample_weights,
             self.include_last_offset,
             self.padding_idx,
-            nan_if_bad=is_inference(self.training),
+            training=self.training,
         )
 
 

@@ -1,6 +1,7 @@
 """Quantizes the tables of a model in place."""
 
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -12,7 +13,7 @@ from . import _torchrec
 from ._collection import Collection, LocalCollection
 from ._convert import convert, named_modules, warn_left, why_not_converted
 from ._tables.sets import forget_sets
-from ._tables.wrapped import CachedWeight, QuantizedWeight, is_quantized, table_of
+from ._tables.wrapped import CachedWeight, DynamicWeight, QuantizedWeight, is_quantized, table_of
 from ._tables.wrapped.cached import CachedQuantizedWeight
 
 _Model = TypeVar("_Model", bound=nn.Module)
@@ -148,18 +149,21 @@ def _is_to_be_packed(table: _Table, format: Any, asked: object) -> bool:
     return True
 
 
-def _float_rows(weight: Any) -> Tensor:
+def _float_rows(weight: Any) -> Any:
+    if isinstance(weight, DynamicWeight):
+        return weight.table
     return weight._on_host()._plain() if isinstance(weight, CachedWeight) else weight.detach()
 
 
-def _check_rows(rows: Tensor, format: Any) -> None:
+def _check_rows(rows: Any, format: Any) -> None:
     """Every row can be packed if one with the table's extremes can. Trying that takes no memory."""
-    if rows.is_meta or rows.numel() == 0:
-        return
-    try:
-        quantize(torch.stack([rows.amin(), rows.amax()]).unsqueeze(0), format)
-    except ValueError:
-        quantize(rows, format)
+    if isinstance(rows, Tensor):
+        if rows.is_meta or rows.numel() == 0:
+            return
+        with suppress(ValueError):
+            quantize(torch.stack([rows.amin(), rows.amax()]).unsqueeze(0), format)
+            return
+    quantize(rows, format)
 
 
 def _convert_holders(modules: list[tuple[str, nn.Module]], chosen: set[nn.Module]) -> None:

@@ -21,6 +21,7 @@ from ._lookup.gradients import is_capturing
 from ._tables.attached import Attachment, Changes, when_table_leaves
 from ._tables.fused import fused_of
 from ._tables.sets import BoundSet, bind, in_order
+from ._tables.wrapped import admitting
 
 _HOOK_DICTS = "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
 
@@ -62,7 +63,8 @@ class DeclaredSet(NamedTuple):
             if order != list(range(len(order))):
                 description = in_order(description, order)
         options = self.sparse, self.features, False, is_inference(self.training)
-        out = run(self.tables, Lookup(*bags, description, None, False, *options))
+        admitted = admitting(self.tables) if self.training else None
+        out = run(self.tables, Lookup(*bags, description, None, False, *options, admitted))
         return out if sizes is None else cut(out, sizes)
 
     def widths(self) -> list[int]:
@@ -82,6 +84,9 @@ class PlannedSet:
         self._tables, self._table_set = tuple(declared.tables), declared.bind()
         self._by_keys: dict[tuple[str, ...], BoundSet] = {}
         self._requires_grad: tuple[bool, ...] = ()
+        self._may_admit = declared.training and bool(self._table_set.dynamic)
+        # Which tables required grad when this was last found out, and which then admitted ids.
+        self._admitted: tuple[tuple[bool, ...], Any] = (), None
         # Switching between train() and eval() makes a new plan, but can keep these.
         for own in earlier:
             ids = list(map(id, own._tables))
@@ -119,7 +124,8 @@ class PlannedSet:
                 if (copies := len(table_set.order) // len(keys)) > 1:
                     bags = repeated(copies, *bags)
         options = declared.sparse, table_set, is_partial, is_inference(declared.training)
-        lookup = new_lookup((*bags, declared.description, None, False, *options))
+        admitted = self._admitting() if self._may_admit else None
+        lookup = new_lookup((*bags, declared.description, None, False, *options, admitted))
         if not torch.is_grad_enabled():
             out = look_up(self._tables, lookup)[0]
         elif (fused := self._fused_set(bags[0])) is not None:
@@ -127,6 +133,12 @@ class PlannedSet:
         else:
             out = run_directly(self._tables, lookup)
         return out if sizes is None else cut(out, sizes)
+
+    def _admitting(self) -> tuple[int, ...] | None:
+        if not _core.attributes_are(self._tables, Tensor.requires_grad, self._admitted[0]):
+            flags = tuple(table.requires_grad for table in self._tables)
+            self._admitted = flags, admitting(self._tables)
+        return self._admitted[1]
 
     def _set_for(self, keys: list[str]) -> BoundSet:
         """The set that reads a batch of these keys where it lies."""

@@ -14,7 +14,7 @@ from .._onnx import is_exporting_to_onnx
 from .._onnx.lookups import look_up_in_onnx
 from .._tables.fused import fused_of
 from .._tables.memoryless import has_no_memory
-from .._tables.wrapped import CachedWeight, WrappedWeight
+from .._tables.wrapped import CachedWeight, DynamicWeight, WrappedWeight
 from .node import CuembedLookup, Steps
 from .operators import record_lookup
 
@@ -46,11 +46,24 @@ def is_inference(training: bool) -> bool:
 
 def run(tables: Sequence[Tensor], lookup: Lookup) -> Tensor:
     if not is_direct(tables[0], lookup.indices):
+        _refuse_to_store(tables)
         if is_exporting_to_onnx():
             return look_up_in_onnx(tables, lookup)
         is_cached = any(isinstance(table, CachedWeight) for table in tables)
         return (_uncompiled if is_cached else _through_operator)(tables, lookup)
     return run_directly(tables, lookup)
+
+
+def _is_stored() -> bool:
+    return _private.is_exporting() or torch.jit.is_tracing()
+
+
+def _refuse_to_store(tables: Sequence[Tensor]) -> None:
+    if _is_stored() and any(isinstance(table, DynamicWeight) for table in tables):
+        raise TypeError(
+            "a dynamic table cannot be exported or traced, since a program holds only tensors of "
+            "fixed shapes; export the model after cuembed.torch.quantize_tables"
+        )
 
 
 def run_directly(tables: Sequence[Tensor], lookup: Lookup) -> Tensor:
@@ -68,7 +81,7 @@ _uncompiled = _private.disable_dynamo(run_directly)
 def _through_operator(tables: Sequence[Tensor], lookup: Lookup) -> Tensor:
     anchor, keys = None, []
     # An exported or traced program outlives the optimizer, so it must not name fused parameters.
-    is_stored = _private.is_exporting() or torch.jit.is_tracing()
+    is_stored = _is_stored()
     if is_stored and any(not isinstance(t, WrappedWeight) and has_no_memory(t) for t in tables):
         raise TypeError(
             "an exported program does not take a cached table; load the state dict into a plain "

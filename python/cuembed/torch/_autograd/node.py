@@ -21,7 +21,8 @@ from .._lookup.calls import Lookup, look_up, transpose_lookup, weights_gradient
 from .._lookup.gradients import Gradients
 from .._tables.fused import fused_of, fused_tables, has_fused_tables, has_hooks, refuse_replicas
 from .._tables.sets import BoundSet
-from .._tables.wrapped import wrapped_among
+from .._tables.wrapped import DynamicWeight, WrappedWeight
+from .._tables.wrapped.dynamic import no_stored_gradient
 from . import ownership
 from .batched import for_each_gradient, is_batched
 
@@ -85,11 +86,19 @@ def forward(
     ctx.steps, ctx.options, ctx.sparse = steps, lookup[3:], lookup.sparse
     ctx.num_rows = tables[0].size(0)
     reads_rows = needs_weights or "max" in lookup.mode
-    kept = tables if reads_rows or isinstance(lookup.features, (list, tuple)) else ()
+    # Only a dynamic table itself knows the rows of its ids.
+    is_dynamic = lookup.features is None and type(tables[0]) is DynamicWeight
+    kept = tables if reads_rows or is_dynamic or isinstance(lookup.features, (list, tuple)) else ()
+    # A wrapped table is not among the saved tensors. Their hooks might copy it, and autograd's
+    # version counter misses some writes to it.
+    ctx.wrapped = kept and [
+        (index, own, own._table_version() if reads_rows else None)
+        for index, own in enumerate(kept)
+        if isinstance(own, WrappedWeight)
+    ]
+    if ctx.wrapped:
+        kept = [None if isinstance(own, WrappedWeight) else own for own in kept]
     ctx.save_for_backward(*lookup[:3], *kept)
-    # Autograd's version counter misses writes to a wrapped table, so `_saved` checks its own.
-    wrapped = wrapped_among(kept) if reads_rows else ()
-    ctx.versions = [(weight, weight._table_version()) for weight in wrapped] if wrapped else ()
     return out
 
 
@@ -122,14 +131,15 @@ def deliver(ctx: Any, gradients: Any, needed: list[bool], fused: Fused) -> list[
 
 def _saved(ctx: Any) -> tuple[Sequence[Tensor], Lookup]:
     saved = ctx.saved_tensors
-    for weight, version in ctx.versions:
-        if weight._table_version() != version:
+    tables, lookup = list(saved[3:]), Lookup(*saved[:3], *ctx.options)
+    for index, weight, version in ctx.wrapped:
+        tables[index] = weight
+        if version is not None and weight._table_version() != version:
             raise RuntimeError(
                 "one of the variables needed for gradient computation has been modified by an "
                 f"inplace operation: {weight._noun} was updated between a lookup and its backward "
                 "pass"
             )
-    tables, lookup = saved[3:], Lookup(*saved[:3], *ctx.options)
     if tables and isinstance(lookup.features, BoundSet):
         lookup = lookup._replace(features=lookup.features.following(tables))
     return tables, lookup
@@ -164,6 +174,8 @@ def gradients_of_inputs(
     # This is `create_graph=True`. PyTorch's backward of a plain lookup is differentiable.
     tables, lookup = _saved(ctx)
     if lookup.mode == "concat":
+        if tables and type(tables[0]) is DynamicWeight:
+            raise no_stored_gradient()
         padding_idx = -1 if lookup.padding_idx is None else lookup.padding_idx
         options = ctx.num_rows, padding_idx, lookup.scale_grad_by_freq, lookup.sparse
         return None, torch.ops.aten.embedding_backward(grad_output, lookup.indices, *options)

@@ -11,6 +11,7 @@ copy of one, or runs a second time. A wrapped table is a plain tensor there too:
 
 from collections.abc import Sequence
 from functools import reduce
+from itertools import compress
 from typing import Any, NamedTuple
 
 import torch
@@ -25,6 +26,7 @@ from .._onnx import is_exporting_to_onnx
 from .._onnx.lookups import look_up_in_onnx
 from .._tables.fused import fused_of, fused_parameters, has_hooks, is_accumulating, refuse_replicas
 from .._tables.sets import BoundSet, read_description
+from .._tables.wrapped import DynamicWeight, has_raw_ids
 from .._tables.wrapped.traced import rewrapped, tables_position
 from .node import CuembedLookup, Fused, Steps
 from .sparse_sums import SparseSum
@@ -32,7 +34,7 @@ from .sparse_sums import SparseSum
 _LOOKUP = (
     "Tensor indices, Tensor? offsets, Tensor? weights, str mode, SymInt? padding_idx, "
     "bool scale_grad_by_freq, bool sparse, SymInt[]? features, bool partial, "
-    "bool nan_if_bad=False"
+    "bool nan_if_bad=False, int[]? admitting=None"
 )
 # `claims` has the `FusedParameter.key` of each table, or 0.
 _FUSED = "Tensor? anchor, SymInt[]? claims"
@@ -192,7 +194,7 @@ def _set_grads(table_set: BoundSet, tables: list[tuple[int, Tensor]]) -> SetGrad
 
 _DENSE_SCHEMA = f"(bool[] needed, {_BACKWARD}) -> Tensor[]"
 # A table set has operators of its own, which cannot be replayed: its first call allocates memory
-# that later calls use.
+# that later calls use. They also serve a lone table with raw ids, which may grow.
 _TABLE_LOOKUP = _define_lookup("lookup", has_ticket=False, can_be_replayed=True)
 _TABLE_DENSE = _define("dense_grad", _DENSE_SCHEMA, _dense, _dense_shapes, can_be_replayed=True)
 _SET_LOOKUP = _define_lookup("set_lookup", has_ticket=False)
@@ -205,17 +207,18 @@ _QUEUE = _define(
     _queue,
     lambda anchor, *_: torch.empty_like(anchor),
 )
-_WEIGHTS = _define(
-    "weights_grad",
+_WEIGHTS_DEFINITION = (
     f"(Tensor grad_output, Tensor[] tables, {_LOOKUP}) -> Tensor",
     lambda grad, tables, *fields: weights_gradient(grad, tables, Lookup(*fields)),
     lambda grad, tables, indices, offsets, weights, *_: weights.new_empty(indices.shape),
-    can_be_replayed=True,
 )
+_WEIGHTS = _define("weights_grad", *_WEIGHTS_DEFINITION, can_be_replayed=True)
+_RAW_IDS_WEIGHTS = _define("raw_ids_weights_grad", *_WEIGHTS_DEFINITION)
 
 
 def record_lookup(tables: Sequence[Tensor], anchor: Any, keys: Any, lookup: Lookup) -> Tensor:
-    operator = _TABLE_LOOKUP if lookup.features is None else _SET_LOOKUP
+    is_plain = lookup.features is None and not has_raw_ids(tables[0])
+    operator = _TABLE_LOOKUP if is_plain else _SET_LOOKUP
     return operator(list(tables), anchor, keys, *lookup)
 
 
@@ -227,12 +230,13 @@ class _RecordedSteps(Steps):
 
     def look_up(self, ctx: Any, tables: Any, lookup: Lookup, needed: list[bool]) -> Any:
         self._num_rows = [table.shape[0] for table in tables]
-        self._dense = _TABLE_DENSE if lookup.features is None else _SET_DENSE
+        has_ids = any(map(has_raw_ids, tables))
+        self._dense = _TABLE_DENSE if lookup.features is None and not has_ids else _SET_DENSE
         ctx.sums = [SparseSum.join(table, ctx) for table in tables] if lookup.sparse else []
         # An exported program keeps its plain lookup, and a training lookup never gives NaN.
         is_plain = True not in needed or _private.is_exporting() or lookup.nan_if_bad
         # A CUDA graph's replay runs no Python code, so it could not hand a transpose over.
-        if is_plain or _private.compiles_cuda_graphs():
+        if is_plain or (_private.compiles_cuda_graphs() and not has_ids):
             return record_lookup(tables, self._anchor, self._keys, lookup), None
         out, self._ticket = _LOOKUP_AND_TRANSPOSE(list(tables), self._anchor, self._keys, *lookup)
         return out, None
@@ -242,7 +246,8 @@ class _RecordedSteps(Steps):
         return list(tables), self._num_rows, *lookup, self._ticket
 
     def weights_gradient(self, grad: Tensor, tables: Any, lookup: Lookup) -> Tensor:
-        return _WEIGHTS(grad, list(tables), *lookup)
+        operator = _RAW_IDS_WEIGHTS if any(map(has_raw_ids, tables)) else _WEIGHTS
+        return operator(grad, list(tables), *lookup)
 
     def fused_tables(self, ctx: Any, count: int) -> Fused:
         return [(index, key) for index, key in enumerate(self._keys or ()) if key != 0]
@@ -267,6 +272,9 @@ class _RecordedGradients(NamedTuple):
         return [next(grads) if is_needed else None for is_needed in needed]
 
     def sparse(self, needed: list[bool]) -> list[Tensor | None]:
+        # That operator refuses a dynamic table when backward runs, which it may never do.
+        if any(isinstance(own, DynamicWeight) for own in compress(self.arguments[1], needed)):
+            return self.dense(needed)
         results = _SPARSE(*self.arguments)
         return [
             total.add(self.ctx, *results[2 * i : 2 * i + 2]) if needed[i] else None

@@ -4,7 +4,7 @@ That call fills the state dict that it is given, key by key. It ignores what the
 the state of a table that is frozen now, and knows nothing of tables that were declared in another
 order. It also fails if the dict has an option that the checkpoint lacks. It offers no hook that
 sees the stored keys, so its default planner is wrapped. The wrapper changes only the state dicts of
-our optimizers.
+our optimizers, and the entries of tables with raw ids, which have the size of the stored ones.
 """
 
 import sys
@@ -35,6 +35,7 @@ def install() -> None:
     ) -> None:
         if metadata is not None:
             _fit_optimizers(state_dict, "", metadata.state_dict_metadata)
+            _resize_by_ids(state_dict, "", metadata.state_dict_metadata)
         set_up(self, state_dict, metadata, *args, **kwargs)
         if metadata is not None:
             _skip_later_options(self.state_dict, metadata.state_dict_metadata)
@@ -48,6 +49,16 @@ def _skip_later_options(wanted: MutableMapping[str, Any], stored: Mapping[str, A
         group, _, option = key.rpartition(".")
         if option in _LATER_OPTIONS and f"{group}.stochastic_rounding" in stored:
             del wanted[key]
+
+
+def _resize_by_ids(given: Any, prefix: str, stored: Mapping[str, Any]) -> None:
+    """The entries of a table with raw ids, and those of its state, take the stored table's size."""
+    for key, value in list(given.items()) if isinstance(given, MutableMapping) else ():
+        _resize_by_ids(value, f"{prefix}{key}.", stored)
+        owner, description = f"{prefix}{key}".rpartition(".")[0], stored.get(f"{prefix}{key}")
+        is_ours = owner.endswith("weight") or f"{owner}.step" in stored
+        if is_ours and f"{owner}.ids" in stored and isinstance(value, torch.Tensor):
+            given[key] = _target(None, description) if hasattr(description, "size") else value
 
 
 def _fit_optimizers(given: Any, prefix: str, stored: Mapping[str, Any]) -> None:

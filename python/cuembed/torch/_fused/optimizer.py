@@ -1,15 +1,18 @@
 """The base class of the optimizers in `cuembed.torch.optim`."""
 
+import copy
 import threading
 import weakref
-from collections.abc import Callable, Iterable, Mapping
-from contextlib import nullcontext, suppress
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext, suppress
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 from torch.profiler import record_function
 
+from ... import _core
+from ..._frameworks import FRAMEWORKS
 from ..._optim.rules import Rule, checked_seed, number
 from ..._runtime.interrupts import run_to_the_end
 from .. import _private
@@ -19,8 +22,9 @@ from .._parallel import ddp
 from .._sharding.shard import shard_of
 from .._tables.fused import FusedParameter
 from .._tables.sets import collections_of
-from .._tables.wrapped import is_quantized, is_table_type
+from .._tables.wrapped import DynamicWeight, is_quantized, is_table_type
 from . import saved_state
+from .by_id import copied, has_other_ids, is_live, write_by_id
 from .clearing import Clearer
 from .planner import Membership, Planner
 from .saved_state import Group
@@ -60,6 +64,8 @@ class FusedOptimizer(torch.optim.Optimizer):
 
     def _start(self) -> None:
         self._planner, self._clearer = Planner(), Clearer()
+        # The state of dynamic tables that was loaded before their ids, until those are loaded too.
+        self._waiting: dict[Tensor, State] = {}
         # Without this optimizer, autograd would add its tables' gradients to the hidden ones.
         weakref.finalize(self, withdraw_all).atexit = False
         self._lock = threading.RLock()
@@ -107,6 +113,7 @@ class FusedOptimizer(torch.optim.Optimizer):
             # Every check comes before the first table changes.
             settings, rates = self._settings(), list(map(self._rate, self.param_groups))
             updates = self._planner.plan_step(self, settings)
+            self._waiting.clear()
             if divisor is not None:
                 _unscale(updates, divisor)
             for update in updates:
@@ -115,7 +122,9 @@ class FusedOptimizer(torch.optim.Optimizer):
 
     @_private.disable_dynamo
     def zero_grad(self, set_to_none: bool = True) -> None:
-        """As in PyTorch. It frees what backward has queued."""
+        """As in PyTorch. It frees what backward has queued, and lets its rows be evicted."""
+        for updater in tuple(self._planner.pinning):
+            _core.unpin(FRAMEWORKS, updater.pinning)
         if not set_to_none:
             return super().zero_grad(set_to_none)
         # Marking the call for the profiler takes longer than the call.
@@ -126,8 +135,9 @@ class FusedOptimizer(torch.optim.Optimizer):
     def state_dict(self) -> dict[str, Any]:
         """As in PyTorch, its tensors are the live state. Only the step counts are copies.
 
-        Those of a sharded table are `DTensor`s, and those of a cached table are on the host. If the
-        tables have names, it lists them under `"tables"`.
+        Those of a sharded table are `DTensor`s, and those of a cached table are on the host. Those
+        of a dynamic table are copies, in the order of its `"ids"`. If the tables have names, it
+        lists them under `"tables"`.
         """
         with self._lock:
             self._prepare_state(with_frozen_shards=True)
@@ -166,6 +176,19 @@ class FusedOptimizer(torch.optim.Optimizer):
             for group in (self.defaults, *self.param_groups):
                 group.update(Rule(self._rule_name).options() | group)
             self._start()
+            # A lookup before the first step could evict ids that the stored state belongs to.
+            if dynamic := [own for own in self._tables() if isinstance(own, DynamicWeight)]:
+                self._prepare_state(dynamic)
+
+    @contextmanager
+    def _keeping_state(self, table: Tensor) -> Iterator[None]:
+        """Loading a dynamic table resets its state. This gives each id its own back."""
+        with self._lock:
+            live = self.state.get(table, {})
+            kept = self._waiting.pop(table, None) or {key: copied(live[key]) for key in live}
+            yield
+            if is_live(live):
+                write_by_id(live, kept)
 
     def _check_group(self, group: Group) -> Rule:
         name = type(self).__name__
@@ -258,6 +281,11 @@ class FusedOptimizer(torch.optim.Optimizer):
                 copy_state(own, dict.fromkeys(own, 0) | initial[table] | state)
                 self.state[table] = state | own
         self._prepare_state()
+        self._waiting = {
+            table: copy.deepcopy(given)
+            for table, given in loaded.items()
+            if has_other_ids(self.state[table], given)
+        }
         # State that no updater has copied is cloned, so that it is not shared with the caller.
         for table, given in loaded.items():
             for name, value in self.state[table].items():

@@ -49,6 +49,8 @@ class Planner:
 
     def __init__(self) -> None:
         self.updaters: dict[Tensor, Updater] = {}
+        # Those of them with a table that evicts rows.
+        self.pinning: set[Updater] = set()
         self._last: _LastStep | None = None
 
     def plan_step(self, optimizer: Any, settings: Sequence[Settings]) -> list[Update]:
@@ -69,6 +71,7 @@ class Planner:
     def dissolve(self, updater: Updater) -> None:
         """Drops an updater. Its tables keep their state, and get a new one when they need it."""
         self._last = None
+        self.pinning.discard(updater)
         for parameter in updater.parameters:
             self.updaters.pop(parameter, None)
 
@@ -122,6 +125,8 @@ class Planner:
         for parameter, state in zip(held, updater.states, strict=True):
             optimizer.state[parameter] = optimizer.state.get(parameter, {}) | state
             self.updaters[parameter] = updater
+        if updater.pinning is not None:
+            self.pinning.add(updater)
         return updater
 
 

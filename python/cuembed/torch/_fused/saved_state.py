@@ -5,6 +5,7 @@ The state is keyed by position, so that PyTorch's optimizers and earlier checkpo
 that `torch.distributed.checkpoint` knows before it loads; see `distributed_checkpoint.py`.
 """
 
+import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from itertools import count
@@ -17,7 +18,9 @@ from ..._optim.rules import Rule
 from .._sharding.shard import shard_of
 from .._tables.host_view import alone
 from .._tables.sets import collections_of
+from .._tables.wrapped import DynamicWeight
 from . import distributed_checkpoint, torchrec_state
+from .by_id import copied
 from .names import Names, match, stored_names
 from .updates import State, state_arrays
 
@@ -62,7 +65,7 @@ def describe(optimizer: Any, saved: dict[str, Any]) -> None:
             if shard := shard_of(table):
                 empty = {
                     name: table.new_empty(size, dtype=torch.float32)
-                    for name, size in _shapes(table, optimizer._rule(group)).items()
+                    for name, size in _shapes(table.shape, optimizer._rule(group)).items()
                     if not shard.is_held
                 }
                 state = shard.whole_state(state or empty)
@@ -78,7 +81,7 @@ def describe(optimizer: Any, saved: dict[str, Any]) -> None:
 def _unaliased(name: str, own: Any) -> Any:
     """A table set's state shares its buffers, but a state dict's must not."""
     if not isinstance(own, Tensor):
-        return own
+        return copied(own)
     return own.clone() if name == "step" else alone(own)
 
 
@@ -147,12 +150,16 @@ def _checked(optimizer: Any, table: Tensor, rule: Rule, state: Mapping[str, Any]
     }
     # SGD has a buffer only once it has had a momentum, and keeps it while the momentum is 0.
     optional = ["momentum_buffer"] if rule.name == "SGD" else []
-    shapes = {name: shape for name, shape in _shapes(table, rule).items() if name not in optional}
-    shapes |= {name: tuple(table.shape) for name in optional if name in found}
+    size, expected = tuple(table.shape), _shapes(table.shape, rule)
+    if isinstance(table, DynamicWeight) and found:
+        size = math.prod(found.get("ids", [0])), size[1]
+        expected = {"ids": size[:1]} | _shapes(size, rule)
+    shapes = {name: shape for name, shape in expected.items() if name not in optional}
+    shapes |= {name: size for name in optional if name in found}
     if found != shapes:
         raise ValueError(
             f"load_state_dict: a table's state is {found}, but "
-            f"{type(optimizer).__name__} expects {_shapes(table, rule)}"
+            f"{type(optimizer).__name__} expects {expected}"
         )
     return {name: state[name] for name in shapes} | {"step": int(state.get("step", 0))}
 
@@ -173,5 +180,5 @@ def _unshared(optimizer: Any, states: dict[Tensor, State]) -> dict[Tensor, State
     return states
 
 
-def _shapes(table: Tensor, rule: Rule) -> dict[str, tuple[int, ...]]:
-    return {name: array.shape_for(table.shape) for name, array in state_arrays(rule).items()}
+def _shapes(shape: Any, rule: Rule) -> dict[str, tuple[int, ...]]:
+    return {name: array.shape_for(shape) for name, array in state_arrays(rule).items()}

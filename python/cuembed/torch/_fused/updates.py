@@ -14,6 +14,7 @@ from ..._optim.optimizer import Optimizer, stored_fields
 from ..._optim.rules import Rule, StateArray
 from ..._table_set import TableSet
 from ..._tables.cached import CachedTable
+from ..._tables.dynamic import DynamicTable
 from .._grad import is_queued
 from .._grad.queue import common_lookups, read, read_without_sums
 from .._grad.set_grads import SetGrads
@@ -21,8 +22,9 @@ from .._grad.values import Layout, from_sparse, stored
 from .._lookup.accumulation import combined
 from .._lookup.gradients import Gradients, is_capturing, wide_type
 from .._tables.host_view import HostView, alone
-from .._tables.sets import Aliases, BoundSet
+from .._tables.sets import Aliases, BoundSet, inners
 from .._tables.wrapped import table_of
+from .by_id import LiveArray, is_live, live_arrays, write_by_id
 
 State = dict[str, Any]
 # For each table of a lookup, its number among an `Updater`'s, or -1 if it is not to be updated.
@@ -75,13 +77,21 @@ class Updater:
         views = {key: torch.as_tensor(view) for key, view in self._optimizer._state.items()}
         self._lr, self._seed = views["lr"], views["seed"]
         self.states: list[State] = [
-            {"step": alone(step)}
-            | {key: _exposed(views[f"{name}.{a.name}"], table) for key, a in self._arrays.items()}
+            {"step": alone(step)} | self._arrays_of(name, table, views)
             for step, (name, table) in zip(
                 views["step"], self._optimizer._tables.items(), strict=True
             )
         ]
         self._selections: dict[tuple[BoundSet | None, Members], _core.Tables] = {}
+        dynamic = [own for own in tables if isinstance(own, DynamicTable)]
+        self._has_dynamic = bool(dynamic)
+        # What `zero_grad` unpins, if a table evicts rows.
+        self.pinning: Any = table._bound if any(own.max_rows for own in dynamic) else None
+
+    def _arrays_of(self, name: str, table: object, views: Mapping[str, Tensor]) -> State:
+        if isinstance(table, DynamicTable):
+            return dict(live_arrays(self._optimizer, name, table, self._arrays))
+        return {key: _exposed(views[f"{name}.{a.name}"], table) for key, a in self._arrays.items()}
 
     def has_moved(self) -> bool:
         return not self._aliases.still_are(self.parameters)
@@ -133,6 +143,9 @@ class Updater:
         else:
             self._apply(update, divisor)
         increment_version(update.parameters)
+        if self._has_dynamic:
+            # These are what a compiled graph saves for its backward pass.
+            increment_version(inners(update.parameters))
 
     def _write_rate(self, lr: Any) -> None:
         # A graph records the write, so from then on a replay may overwrite the rate at any time.
@@ -147,7 +160,10 @@ class Updater:
     def _apply(self, update: "Update", divisor: Tensor | None) -> None:
         bound = self._optimizer._bound
         grads = [parameter.grad for parameter in update.parameters]
-        values = iter(read([grad._queue for grad in grads if is_queued(grad)]))
+        queues = [grad._queue for grad in grads if is_queued(grad)]
+        values = iter(read(queues))
+        for queue in queues:
+            queue.check_rows()
         each = [
             stored(next(values), grad._queue.layout) if is_queued(grad) else _stored(grad, divisor)
             for grad in grads
@@ -207,7 +223,11 @@ def _stored(grad: Tensor, divisor: Tensor | None) -> SparseGrad | Tensor:
 def copy_state(target: State, source: Mapping[str, Any]) -> None:
     """Copies tensors or numbers. What `source` lacks stays as it is, as do a table's new rows."""
     with torch.no_grad():
+        if is_live(target):
+            write_by_id(target, source)
         for name, own in target.items():
+            if isinstance(own, LiveArray):
+                continue
             if isinstance(given := source.get(name), int | float):
                 own.fill_(given)
             elif given is not None:

@@ -69,6 +69,8 @@ def enqueue(
 
 
 def _adopted(grad: Tensor, layout: Layout) -> Value:
+    if layout.dynamic is not None:
+        return EMPTY
     if grad.is_sparse:
         return Sum((from_sparse(grad, layout),))
     return Dense(grad.detach().to_dense().to(layout.stored_type()).contiguous())

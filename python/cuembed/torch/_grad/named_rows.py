@@ -85,6 +85,10 @@ def reduce(func: Any, operand: Operand, options: dict[str, Any]) -> Any:
     axes = set([dim] if isinstance(dim, int) else dim or (0, 1))
     if 0 in layout.shape or not axes <= {-2, -1, 0, 1}:
         return None
+    # These would depend on a count of rows, or have a result for each.
+    depends = kind in _MOMENTS or (value.rest != 0 and kind in _SUMS) or not axes & {-2, 0}
+    if layout.dynamic is not None and depends:
+        return None
     own = summed(value, layout)
     values, others = own.values, layout.shape[0] - len(own.rows)
 

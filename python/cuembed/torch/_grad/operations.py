@@ -133,7 +133,7 @@ def _map(func: Any, *args: Any, **options: Any) -> Any:
     if (value := _mapped(func, args, options)) is not None:
         values = value.addends[0][1]
         like = next(arg for arg in args if isinstance(arg, QueuedGrad))
-        return holding(Layout(like.shape, shown(values.dtype), like.device), value)
+        return holding(like._queue.layout._replace(dtype=shown(values.dtype)), value)
     dense_args, dense_options = tree_map_only(QueuedGrad, _wide, (args, options))
     result = func(*dense_args, **dense_options)
     return result.to(shown(result.dtype))
@@ -228,7 +228,7 @@ def _to(func: Any, grad: QueuedGrad, **options: Any) -> Any:
     is_plain = options.get("layout", torch.strided) == torch.strided and device.type != "meta"
     if not isinstance(operand, Operand) or not is_plain or options.get("pin_memory"):
         return func(_wide(grad), **options | {"dtype": dtype})
-    layout = Layout(grad.shape, dtype, torch.empty(0, device=device).device)
+    layout = operand.layout._replace(dtype=dtype, device=torch.empty(0, device=device).device)
     return holding(layout, _converted(operand, layout))
 
 
@@ -264,6 +264,7 @@ def reduced(func: Any, grad: QueuedGrad, *args: Any, **options: Any) -> Any:
 
 
 def _view(func: Any, grad: QueuedGrad, *args: Any, **options: Any) -> Any:
+    grad._queue.layout.refuse_dynamic()
     if func is aten.view.dtype:
         return func(grad.to_dense(), *args)
     row_range, views = grad._row_range, grad._views

@@ -13,6 +13,7 @@ from torch import Tensor
 from .._lookup.accumulation import combined, shrunk
 from .._lookup.gradients import Gradients, capture_of
 from .._tables.sets import BoundSet
+from .._tables.wrapped.dynamic import numbering_of
 from .replays import Replays, next_number
 from .values import Dense, Layout, Rows, Sum, Term, Value, rows_of
 
@@ -71,7 +72,7 @@ class SharedValue:
 
 class Queue:
     __slots__ = (
-        *("__weakref__", "_captured", "_own", "_replays"),
+        *("__weakref__", "_captured", "_numbering", "_own", "_replays"),
         *("layout", "ranks", "shared", "table_index", "table_set"),
     )
 
@@ -83,6 +84,8 @@ class Queue:
         self.ranks: Ranks | None = None
         self.shared: SharedValue | None = None
         self._own: Value = EMPTY
+        # The `numbering_of` a dynamic table when the value first held some of its row numbers.
+        self._numbering: int | None = None
         self._replays: Replays | None = None
         self._captured: tuple[_Captured, ...] = ()
 
@@ -97,6 +100,19 @@ class Queue:
         if self.shared is not None:
             self.shared.is_whole = False
         self.shared, self._own = None, value
+        if self.layout.dynamic is not None:
+            if isinstance(value, Sum) and len(terms_of(value)) == len(value.addends):
+                self._numbering = None
+            elif self._numbering is None:
+                self._numbering = numbering_of(self.layout.dynamic)
+
+    def check_rows(self) -> None:
+        """A transpose notices by itself that one of its rows has gone, but stored rows cannot."""
+        if self._numbering is not None and self._numbering != numbering_of(self.layout.dynamic):
+            raise RuntimeError(
+                "ids may have been removed or evicted from a dynamic table since its gradient was "
+                "edited, so the table cannot be updated by that; call zero_grad()"
+            )
 
     def read(self) -> Value:
         return read([self])[0]
@@ -110,6 +126,7 @@ class Queue:
 
     def _restore(self, number: int) -> None:
         """Resets the gradient to what a replay has left, whose last change had this number."""
+        self._numbering = None
         for change in self._captured:
             if change.number <= number:
                 self._value = change.value

@@ -30,7 +30,8 @@ class QueuedGrad(Memoryless):
     @staticmethod
     def __new__(cls: Any, queue: Queue, like: Tensor | None = None) -> "QueuedGrad":
         """`like` has the shape and the strides of a view."""
-        shape, dtype, device = queue.layout
+        shape, dtype, device, dynamic = queue.layout
+        shape = shape if dynamic is None else torch.Size([0, shape[1]])
         layout = (shape,) if like is None else (like.shape, like.stride(), like.storage_offset())
         grad: QueuedGrad = cls._of(*layout, dtype=dtype, device=device)
         grad._queue = queue

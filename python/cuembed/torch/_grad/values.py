@@ -14,6 +14,7 @@ from ..._ops.backward import backward
 from ..._ops.sparse_grad import SparseGrad
 from .._lookup.calls import transpose_rows
 from .._lookup.gradients import Gradients, is_capturing, wide_type
+from .._tables.wrapped.dynamic import MOST_ROWS, DynamicWeight, no_stored_gradient
 
 
 class Layout(NamedTuple):
@@ -22,10 +23,19 @@ class Layout(NamedTuple):
     shape: torch.Size
     dtype: torch.dtype
     device: torch.device
+    # For a dynamic table, the table. Its gradient is never dense, and shows a shape of no rows.
+    dynamic: Any = None
 
     @classmethod
     def of(cls, tensor: Tensor) -> "Layout":
-        return cls(tensor.shape, tensor.dtype, tensor.device)
+        if type(tensor) is not DynamicWeight:
+            return cls(tensor.shape, tensor.dtype, tensor.device)
+        shape = torch.Size([MOST_ROWS, tensor.shape[1]])
+        return cls(shape, tensor.dtype, tensor.device, tensor.table)
+
+    def refuse_dynamic(self) -> None:
+        if self.dynamic is not None:
+            raise no_stored_gradient()
 
     def stored_type(self) -> torch.dtype:
         return wide_type(self.dtype) if self.dtype.is_floating_point else self.dtype
@@ -75,7 +85,7 @@ Value: TypeAlias = Sum | Dense
 def rows_of(addend: Term | Rows) -> Rows:
     if isinstance(addend, Rows):
         return addend
-    grad = addend.gradients.sums()[addend.table_index]
+    grad = addend.gradients.sum_of(addend.table_index)
     return Rows(grad.rows, grad.values, grad._faulty)
 
 
@@ -126,6 +136,7 @@ def stored(value: Value, layout: Layout) -> SparseGrad:
 def as_dense(value: Value, layout: Layout) -> Dense:
     if isinstance(value, Dense):
         return value
+    layout.refuse_dynamic()
     own = summed(value, layout)
     count = layout.shape[0]
     return Dense(
@@ -149,6 +160,7 @@ def take(value: Value, layout: Layout, selected: Tensor | None, dtype: torch.dty
         return (value.values if selected is None else value.values[selected]).to(dtype)
     own = summed(value, layout)
     if selected is None:
+        layout.refuse_dynamic()
         return spread(own.rows, own.values.to(dtype), layout.shape[0], value.rest)
     return spread(_positions(own.rows, selected), own.values, len(selected), value.rest).to(dtype)
 

@@ -31,6 +31,9 @@ def shrunk(lookups: Sequence[Gradients]) -> Gradients | None:
     count = sum(each.count for each in lookups)
     if count < _LEAST_LOOKUPS or count.bit_count() != 1 or not _can_merge(lookups):
         return None
+    # A lookup of the sums would take row numbers for ids.
+    if lookups[0].transposed.dynamic:
+        return None
     held = sum(each.grad_output.nbytes + _ENTRY_BYTES * each.transposed.nnz for each in lookups)
     if held < _LEAST_BYTES:
         return None
@@ -50,7 +53,7 @@ def shrunk(lookups: Sequence[Gradients]) -> Gradients | None:
 def _can_merge(lookups: Sequence[Gradients]) -> bool:
     def kind(each: Gradients) -> tuple[object, ...]:
         own, output = each.transposed, each.grad_output
-        return own.table_set, own.t.num_rows, output.shape[-1], output.device
+        return own.table_set or own.num_rows()[0], output.shape[-1], output.device
 
     all_of = [each.transposed for each in lookups]
     if len(set(map(kind, lookups))) != 1 or any(t.has_winners or t.unweighted for t in all_of):
@@ -67,7 +70,8 @@ def _merged(lookups: Sequence[Gradients]) -> TransposedLookup:
     bound = table_set.bound if table_set else None
     t = _core.merged(FRAMEWORKS, bound, [own.t._bound for own in all_of], dtype)
     is_weighted = any(own.is_weighted or own.factor is not None for own in all_of)
-    return TransposedLookup(Transposed(t), sum(own.nnz for own in all_of), is_weighted, table_set)
+    facts = sum(own.nnz for own in all_of), is_weighted, table_set
+    return TransposedLookup(Transposed(t), *facts, dynamic=all_of[0].dynamic)
 
 
 def _as_matrix(grad_output: Tensor) -> Tensor:

@@ -4,7 +4,8 @@ The bindings take a lone table or a table set in the same call, so these go to t
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import torch
@@ -15,7 +16,8 @@ from ..._arguments import OPEN_END, dtype_name
 from ..._frameworks import FRAMEWORKS
 from ..._ops.transpose import Transposed, transpose
 from .._tables.sets import BoundSet, bind
-from .._tables.wrapped import WrappedWeight, bound_table
+from .._tables.wrapped import DynamicWeight, WrappedWeight, bound_table
+from .._tables.wrapped.dynamic import MOST_ROWS
 
 
 class Lookup(NamedTuple):
@@ -27,7 +29,7 @@ class Lookup(NamedTuple):
     weights: Tensor | None
     # For a table set, this is from `describe_set`.
     mode: Any
-    # In "concat" that row is looked up like any other, and only gets no gradient.
+    # In "concat" that row is read like any other, and only gets no gradient. A raw id is absent.
     padding_idx: int | None = None
     scale_grad_by_freq: bool = False
     sparse: bool = False
@@ -37,6 +39,8 @@ class Lookup(NamedTuple):
     # Whether the offsets may end before the indices do. An eager call may give `ONLY_STARTS`.
     partial: Any = False
     nan_if_bad: bool = False
+    # The indices of the dynamic tables that take in the batch's new ids, if any do.
+    admitting: Any = None
 
     def batch(
         self, mode: Any, weights: Tensor | None, padding_idx: int | None, nan_if_bad: bool = False
@@ -56,6 +60,9 @@ class Lookup(NamedTuple):
         )
 
 
+_NO_TABLES: Mapping[int, Any] = MappingProxyType({})
+
+
 class TransposedLookup(NamedTuple):
     """A lookup's `Transposed`, and the rest of what its tables' gradients need."""
 
@@ -69,10 +76,14 @@ class TransposedLookup(NamedTuple):
     has_winners: bool = False
     # The float64 number by which `t` multiplies the gradient, if it has been scaled.
     factor: Tensor | None = None
+    # The dynamic tables by their indices. Their weights would form a cycle through `.grad`.
+    dynamic: Mapping[int, Any] = _NO_TABLES
 
     def num_rows(self) -> list[int]:
         """The row count of each table."""
-        return self.table_set.num_rows if self.table_set else [self.t.num_rows]
+        if self.table_set:
+            return self.table_set.num_rows
+        return [MOST_ROWS if self.dynamic else self.t.num_rows]
 
     def num_keys(self) -> int:
         """How many keys the batch has, which is 1 for a lone table."""
@@ -90,26 +101,36 @@ def look_up(
     with_transpose: bool = False,
     out_dtype: torch.dtype | None = None,
 ) -> tuple[Tensor, TransposedLookup | None]:
-    indices, _, weights, mode, padding_idx, by_freq, _, features, _, nan = lookup
-    table_set = None
+    indices, _, weights, mode, padding_idx, by_freq, _, features, _, nan, admitting = lookup
+    table_set, dynamic = None, _NO_TABLES
     source: Any = tables[0]
     skipped = None if mode == "concat" else padding_idx
     # One call makes both results, unless the transpose has other entries than the lookup.
-    at_once = with_transpose and not by_freq and skipped is padding_idx
+    at_once = with_transpose and not by_freq
     if features is not None:
         source = (table_set := bind(tables, features, mode)).for_lookups
         at_once = at_once and source is table_set.bound
         out_dtype = out_dtype or table_set.out_dtype
-    elif isinstance(source, WrappedWeight):
-        out_dtype = out_dtype or (source._format and source.dtype)
-        source = bound_table(source)
-    nan = not at_once and (nan or torch.is_inference_mode_enabled())
+        if (dynamic := table_set.dynamic) and (at_once or admitting):
+            source = table_set.admitting(admitting)
+    elif isinstance(weight := source, WrappedWeight):
+        source, skipped = weight.table, padding_idx if weight._has_raw_ids else skipped
+        out_dtype = out_dtype or (weight._format and weight.dtype)
+        if type(weight) is DynamicWeight:
+            dynamic = {0: source}
+            source = source._frozen() if at_once and not admitting else source
+        source = source._bound
+    at_once = at_once and skipped is padding_idx
+    # The bindings admit ids only in a lookup that also sorts them.
+    sorts = at_once or bool(admitting)
+    nan = not sorts and (nan or torch.is_inference_mode_enabled())
     dtype = out_dtype and dtype_name(out_dtype)
     batch = lookup.batch(mode, weights, skipped, nan)
-    result = _core.forward(FRAMEWORKS, source, batch, None, dtype, None, at_once, None)
+    result = _core.forward(FRAMEWORKS, source, batch, None, dtype, None, sorts, None)
     if at_once:
-        facts = indices.numel(), weights is not None, table_set, None, "max" in mode, None
+        facts = indices.numel(), weights is not None, table_set, None, "max" in mode, None, dynamic
         return result[0], _new_transposed((Transposed(result[1]), *facts))
+    result = result[0] if sorts else result
     # Only a lookup that sorts finds the winners of "max", and a set with a quantized table cannot.
     if not with_transpose or "max" in mode:
         return result, None
@@ -137,8 +158,8 @@ def serve(
 
 
 def transpose_lookup(tables: Sequence[Tensor], num_rows: int, lookup: Lookup) -> Any:
-    """`num_rows` is a lone table's. Only mode "max", and a set that is not bound, need `tables`."""
-    indices, _, weights, mode, padding_idx, by_freq, _, features, _, _ = lookup
+    """`num_rows` is a lone table's. A plain table and a bound set need `tables` only for "max"."""
+    indices, _, weights, mode, padding_idx, by_freq, _, features, *_ = lookup
     if "max" in mode:
         if (transposed := look_up(tables, lookup, with_transpose=True)[1]) is None:
             raise NotImplementedError(
@@ -147,7 +168,10 @@ def transpose_lookup(tables: Sequence[Tensor], num_rows: int, lookup: Lookup) ->
             )
         return transposed
     table_set = None if features is None else bind(tables, features, mode)
-    source = table_set.bound if table_set else num_rows
+    source: Any = table_set.bound if table_set else num_rows
+    dynamic = table_set.dynamic if table_set else _NO_TABLES
+    if not table_set and tables and type(tables[0]) is DynamicWeight:
+        source, dynamic = bound_table(tables[0]), {0: tables[0].table}
 
     def sort(mode: str, weights: Tensor | None) -> Transposed:
         batch = lookup.batch(mode, weights, padding_idx)
@@ -156,7 +180,8 @@ def transpose_lookup(tables: Sequence[Tensor], num_rows: int, lookup: Lookup) ->
     t, unweighted = sort(mode, weights), None
     if by_freq:
         unweighted = t if weights is None and mode != "mean" else sort("sum", None)
-    return TransposedLookup(t, indices.numel(), weights is not None, table_set, unweighted)
+    facts = indices.numel(), weights is not None, table_set, unweighted
+    return TransposedLookup(t, *facts, dynamic=dynamic)
 
 
 def transpose_rows(rows: Tensor, num_rows: int) -> Transposed:

@@ -99,13 +99,14 @@ def select(
     batch, nnz = (offsets.shape[0] - 1) // len(keys), indices.shape[0]
     cuts = torch.stack([offsets[numbers[key] * batch :][: batch + 1] for key in wanted]).long()
     moved = offsets_of(cuts.diff(dim=1))
+    # Offsets outside the indices give bad ones, which the lookup then reports.
+    moved = moved.where((cuts.clamp(0, nnz) == cuts).all(), -1)
     if nnz == 0:
         return indices, moved, weights
     starts = offsets_of(cuts[:, -1] - cuts[:, 0])[:-1]
     positions = torch.arange(nnz * max(Counter(wanted).values()), device=indices.device)
     feature = (torch.searchsorted(starts, positions, right=True) - 1).clamp(min=0)
-    sources = positions + (cuts[:, 0] - starts)[feature]
-    inside = sources.clamp(0, nnz - 1)
-    # Bad offsets give the index -1, which the lookup then reports.
-    picked = indices[inside].where(inside == sources, -1)
-    return picked, moved, None if weights is None else weights[inside]
+    sources = (positions + (cuts[:, 0] - starts)[feature]).clamp(0, nnz - 1)
+    # PyTorch cannot index a tensor of uint64 on every device.
+    indices = indices.view(torch.int64) if indices.dtype == torch.uint64 else indices
+    return indices[sources], moved, None if weights is None else weights[sources]

@@ -12,6 +12,7 @@ from ..._frameworks import FRAMEWORKS
 from ..._ops.backward import backward, backward_each
 from ..._ops.sparse_grad import SparseGrad
 from ..._ops.transpose import Transposed
+from .._tables.wrapped.dynamic import no_stored_gradient, numbering_of
 from .calls import TransposedLookup
 
 # PyTorch 2.11 says this even when it is told not to check.
@@ -61,10 +62,12 @@ class Gradients:
         self.count = count
         self.grad_output = grad_output
         self.transposed = transposed
-        # The result of `sums`, with its `capture_of`. Another CUDA graph must compute its own.
-        self._sums: tuple[int, Sequence[SparseGrad]] | None = None
+        # The result of `sums`, after its `capture_of`, since another CUDA graph must compute its
+        # own, and before the `numbering_of` each dynamic table.
+        self._sums: tuple[int, Sequence[SparseGrad], dict[int, int]] | None = None
 
     def dense(self, needed: Sequence[bool]) -> list[Tensor | None]:
+        self._refuse_dynamic(needed)
         if self.transposed.unweighted is None and all(needed):
             t, table_set = self.transposed.t._bound, self.transposed.table_set
             bound, outs = table_set.bound if table_set else None, (None,) * len(needed)
@@ -77,8 +80,14 @@ class Gradients:
         ]
 
     def sparse(self, needed: Sequence[bool]) -> list[Tensor | None]:
+        self._refuse_dynamic(needed)
         each = zip(self.compressed(), self.transposed.num_rows(), needed, strict=True)
         return [to_sparse_tensor(*own, n) if is_needed else None for own, n, is_needed in each]
+
+    def _refuse_dynamic(self, needed: Sequence[bool]) -> None:
+        for index in self.transposed.dynamic:
+            if needed[index]:
+                raise no_stored_gradient()
 
     def compressed(self) -> list[tuple[Tensor, Tensor]]:
         """The rows and values of each table's sparse gradient."""
@@ -91,6 +100,13 @@ class Gradients:
         if self.transposed.unweighted is None:
             return [(grad.rows, grad.values) for grad in self._compressed()]
         return [(grad.rows, grad.values.to(self.grad_output.dtype)) for grad in self.sums()]
+
+    def sum_of(self, index: int) -> SparseGrad:
+        """One table's entry in `sums`. They are made again if its rows have passed to other ids."""
+        table, known = self.transposed.dynamic.get(index), self._sums
+        if table is not None and known and known[2][index] != numbering_of(table):
+            self.forget_sums()
+        return self.sums()[index]
 
     def sums(self) -> Sequence[SparseGrad]:
         """Each table's compressed gradient, not rounded to a 16-bit type. It is computed once."""
@@ -109,9 +125,11 @@ class Gradients:
             if unweighted is not None:
                 values = grads[0].values
                 ones = values.new_ones(*self.grad_output.shape[:-1], 1)
-                counts = backward(ones, unweighted, compressed=True, capacity=len(values))
+                options = True, (len(values),), (None,), False, None, None
+                counts = backward_each(None, ones, unweighted, *options)[0]
                 values /= counts.values.clamp_(min=1)
-        self._sums = capture, grads
+        dynamic = self.transposed.dynamic.items()
+        self._sums = capture, grads, {i: numbering_of(own) for i, own in dynamic}
         return grads
 
     def forget_sums(self) -> None:

@@ -67,6 +67,16 @@ def _flat(key: str, bags: Any) -> tuple[Tensor, Tensor]:
     return entries, lengths
 
 
+def _tensor_of(numbers: Any) -> Tensor:
+    """A raw id of 2^63 or more, such as a hash, becomes the int64 of the same bits."""
+    try:
+        return torch.tensor(numbers)
+    except (ValueError, RuntimeError, OverflowError):
+        if not all(isinstance(own, int) and -(2**63) <= own < 2**64 for own in numbers):
+            raise
+        return torch.tensor([own - 2**64 if own >= 2**63 else own for own in numbers])
+
+
 def _unchecked(bags: Any) -> tuple[Tensor, Tensor]:
     if isinstance(bags, Tensor) and bags.is_nested:
         bags = bags.contiguous()
@@ -82,8 +92,8 @@ def _unchecked(bags: Any) -> tuple[Tensor, Tensor]:
         if isinstance(bags[0], Tensor):
             # An empty tensor is of floats by default, and would make floats of the others.
             return torch.cat([bag for bag in bags if len(bag)] or [bags[0]]), lengths
-        return torch.tensor(list(chain.from_iterable(bags))), lengths
-    dense = bags if isinstance(bags, Tensor) else torch.tensor(bags)
+        return _tensor_of(list(chain.from_iterable(bags))), lengths
+    dense = bags if isinstance(bags, Tensor) else _tensor_of(bags)
     if dense.dim() == 1:
         return dense, dense.new_ones(len(dense), dtype=torch.int64)
     return dense.flatten(0, 1), dense.new_full([len(dense)], dense.shape[1], dtype=torch.int64)

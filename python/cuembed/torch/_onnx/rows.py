@@ -13,6 +13,7 @@ _FLOAT8 = {"fp8_e4m3": (4, 3), "fp8_e5m2": (5, 2)}
 def check_exportable(table: Tensor) -> None:
     if isinstance(table, WrappedWeight):
         noun = None if type(table) is QuantizedWeight else table._noun
+        noun = "a table with raw ids" if table._has_raw_ids else noun
     else:
         noun = "a cached table" if has_no_memory(table) else None
     if noun is not None:

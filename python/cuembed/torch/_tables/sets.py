@@ -4,7 +4,7 @@ import copy
 import itertools
 import weakref
 from collections.abc import Container, Iterable, Sequence
-from functools import partial, reduce
+from functools import reduce
 from itertools import repeat
 from operator import attrgetter
 from typing import Any, Protocol
@@ -15,8 +15,10 @@ from torch import Tensor, nn
 from ... import _core
 from ..._frameworks import FRAMEWORKS
 from ..._table_set import TableSet
+from ..._tables.dynamic import DynamicTable
 from .attached import Attachment
-from .wrapped import is_quantized, table_of, wrapped_among
+from .wrapped import DynamicWeight, has_raw_ids, is_quantized, table_of, wrapped_among
+from .wrapped.dynamic import MOST_ROWS
 from .wrapped.traced import forget_rewrapped
 
 _layout = attrgetter("shape", "dtype")
@@ -61,30 +63,48 @@ class BoundSet(Aliases):
     def __init__(self, parameters: Sequence[Tensor], features: Sequence[int], modes: str) -> None:
         """`modes` is from `describe_set`."""
         super().__init__(parameters)
-        each, padding, _ = read_description(modes)
-        make, own = (
-            partial(TableSet, mode=each, features=features),
-            list(map(table_of, self.tables)),
-        )
-        self.is_pooled, has_quantized = each[0] != "concat", any(map(is_quantized, self.tables))
-        # The first sorts a batch and the second looks it up. They differ if a table is quantized,
-        # and for an unpooled set with padding, whose row is read like any other and only gets no
-        # gradient, as in PyTorch.
-        to_sort = list(map(_sortable, self.tables)) if has_quantized else own
-        self.bound = self.for_lookups = make(to_sort, padding_idx=padding or None)._bound
-        if has_quantized or (padding and not self.is_pooled):
-            skipped = padding if padding and self.is_pooled else None
-            self.for_lookups = make(own, padding_idx=skipped)._bound
-        # The bindings count a quantized table as float32, whatever its weight's type.
-        dtypes = [table.dtype for table in self.tables]
-        self.out_dtype = reduce(torch.promote_types, dtypes) if has_quantized else None
-        self.bound.trust()
-        self.for_lookups.trust()
         self.features, self.modes = features, modes
-        self.num_rows = [table.shape[0] for table in self.tables]
+        each, padding, _ = read_description(modes)
+        self.is_pooled, tables = each[0] != "concat", self.tables
+        self.dynamic = {
+            i: own.table for i, own in enumerate(tables) if isinstance(own, DynamicWeight)
+        }
+        self.num_rows = [MOST_ROWS if has_raw_ids(own) else own.shape[0] for own in tables]
+        quantized = sum(map(is_quantized, tables))
+        # The bindings count a quantized table as float32, whatever its weight's type.
+        dtypes = [table.dtype for table in tables]
+        self.out_dtype = reduce(torch.promote_types, dtypes) if quantized else None
+        # An unpooled lookup reads a padding row like any other, as in PyTorch.
+        pairs = zip(padding, tables, strict=False)
+        self._skipped = [own if self.is_pooled or has_raw_ids(t) else None for own, t in pairs]
+        # The first looks a batch up, and the second sorts it for the gradient.
+        self.for_lookups = self.bound = self._make(list(map(table_of, tables)), self._skipped)
+        if quantized < len(tables) and (quantized or self._skipped != padding):
+            self.bound = self._make(list(map(_sortable, tables)), padding)
+        self._admitting = {tuple(self.dynamic): self.for_lookups}
         # For each key of a batch, its feature or -1.
         self.order: Sequence[int] = range(len(features))
         self._original: BoundSet | None = None
+
+    def _make(self, tables: list[Any], padding: list[int | None]) -> _core.Tables:
+        each = read_description(self.modes)[0]
+        options: Any = {"features": self.features, "padding_idx": padding or None}
+        bound = TableSet(tables, mode=each, **options)._bound
+        bound.trust()
+        return bound
+
+    def admitting(self, indices: Sequence[int] | None) -> _core.Tables:
+        """`for_lookups`, with the dynamic tables frozen that are not among these."""
+        if (known := self._admitting.get(key := tuple(indices or ()))) is None:
+            if self._original is not None:
+                known = _core.reordered_set(FRAMEWORKS, self._original.admitting(key), self.order)
+            else:
+                tables = list(map(table_of, self.tables))
+                for index in self.dynamic.keys() - set(key):
+                    tables[index] = tables[index]._frozen()
+                known = self._make(tables, self._skipped)
+            self._admitting[key] = known
+        return known
 
     def reordered(self, order: Sequence[int]) -> "BoundSet":
         """The same set and output, for batches with other keys or in another order."""
@@ -93,6 +113,7 @@ class BoundSet(Aliases):
         if self.for_lookups is not self.bound:
             result.for_lookups = _core.reordered_set(FRAMEWORKS, self.for_lookups, order)
         result.order, result._original = order, self
+        result._admitting = {tuple(self.dynamic): result.for_lookups}
         return result
 
     def original(self) -> "BoundSet":
@@ -110,6 +131,8 @@ def _sortable(weight: Tensor) -> Any:
     """A set with a quantized table has no gradient, so a float one of its shape stands in."""
     if not is_quantized(weight):
         return table_of(weight)
+    if has_raw_ids(weight):
+        return DynamicTable(weight.shape[1], dtype=weight.dtype, device=weight.device)._frozen()
     return weight.new_zeros(weight.shape[1]).expand(weight.shape)
 
 
@@ -189,13 +212,13 @@ def _memory_of(parameters: Sequence[Tensor]) -> object:
 
 def _wrapped_memory_of(parameters: Sequence[Tensor]) -> object:
     kinds = list(map(getattr, parameters, repeat("_kind"), repeat(None)))
-    return kinds, _memory_of(_inners(parameters))
+    return kinds, _memory_of(inners(parameters))
 
 
-def _inners(parameters: Sequence[Tensor]) -> list[Tensor]:
+def inners(parameters: Sequence[Tensor]) -> list[Tensor]:
     """Each wrapped weight's `_inner`, and each plain one itself."""
     return list(map(getattr, parameters, repeat("_inner"), parameters))
 
 
 def _addresses(parameters: Sequence[Tensor]) -> Iterable[int]:
-    return (own.data_ptr() for own in _inners(parameters) if type(own) in (Tensor, nn.Parameter))
+    return (own.data_ptr() for own in inners(parameters) if type(own) in (Tensor, nn.Parameter))

@@ -25,13 +25,20 @@ class WrappedWeight(Memoryless):
     table: Any
     # What messages call the table.
     _noun: ClassVar[str]
-    # Whether state dicts hold it under keys of its own, and not as a matrix under the weight's.
-    _has_entries: ClassVar[bool] = True
+    # What its keys in a state dict may add to the weight's. With none, it is a matrix there.
+    _entries: ClassVar[tuple[str, ...]] = ()
+    # Whether lookups take any 64-bit id, and not row numbers.
+    _has_raw_ids = False
     # A plain matrix and a description. A table set is kept while they stay the same.
     _inner: Tensor
     _kind: str = ""
     # The format of a quantized table, which has no gradient.
     _format: Any = None
+
+    def __init_subclass__(cls) -> None:
+        # torch.distributed.checkpoint follows each part of a state dict's key by `getattr`.
+        for name in vars(cls).get("_entries", ()):
+            setattr(cls, name, lambda self, key=f".{name}": self._state()[key])
 
     def _alias(self) -> "WrappedWeight":
         """Another tensor for the same table."""
@@ -67,6 +74,12 @@ class WrappedWeight(Memoryless):
             like = args[0]._inner.new_empty(0, dtype=args[0].dtype, device=args[0].device)
             return func(like, *args[1:], **options)
         return cls._run(func, args, options)
+
+    def share_memory_(self) -> Any:
+        raise TypeError(
+            f"{self._noun} cannot be shared between processes, as each would miss the others' "
+            "updates"
+        )
 
     def __dlpack__(self, **_: Any) -> NoReturn:
         raise BufferError(

@@ -19,7 +19,7 @@ class CachedWeight(WrappedWeight):
     """It has the cache's device. PyTorch's operations run on the flushed table."""
 
     table: CachedTable
-    _noun, _has_entries = "a cached table", False
+    _noun = "a cached table"
     _inner = torch.empty(0, 0, device="cpu")
 
     @staticmethod
@@ -58,12 +58,6 @@ class CachedWeight(WrappedWeight):
             )
         self.detach().copy_(rows.detach())
 
-    def share_memory_(self) -> NoReturn:
-        raise TypeError(
-            "a cached table cannot be shared between processes, as each would have its own cache "
-            "and miss the others' updates"
-        )
-
     def tolist(self) -> Any:
         return self._on_host().tolist()
 
@@ -91,8 +85,6 @@ class CachedWeight(WrappedWeight):
 
 class CachedQuantizedWeight(Untrainable, CachedWeight):
     """A quantized table behind a cache. State dicts hold it as they hold one without a cache."""
-
-    _has_entries = True
 
     @staticmethod
     def __new__(cls: Any, table: CachedTable, dtype: torch.dtype | None = None) -> Any:

@@ -1,21 +1,24 @@
 """A `cuembed.QuantizedTable` as a parameter."""
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any, get_args
 
 import torch
 from torch import Tensor, nn
 
 from ...._arguments import dtype_name
-from ...._tables.quantized import QuantizedTable
+from ...._tables.quantized import Quantization, QuantizedTable
 from .base import WrappedWeight, as_tensor, float_type
-from .traced import TracedWeight, restored
+from .traced import WITH_IDS, TracedWeight, restored
 
 aten = torch.ops.aten
 
 
 class Untrainable(WrappedWeight):
     """A quantized table's weight, which refuses to require a gradient."""
+
+    _entries = ("ids", *get_args(Quantization))
 
     @property
     def requires_grad(self) -> bool:
@@ -34,12 +37,6 @@ class Untrainable(WrappedWeight):
             )
         return self
 
-    def __getattr__(self, name: str) -> Any:
-        # torch.distributed.checkpoint follows each part of a state dict's key by `getattr`.
-        if name == vars(self).get("_format"):
-            return self._state()[f".{name}"]
-        raise AttributeError(f"the weight of {self._noun} has no attribute {name!r}")
-
 
 class QuantizedWeight(Untrainable, TracedWeight):
     """`_inner` has the packed rows. Lookups sum in float32, and give the weight's type."""
@@ -51,91 +48,103 @@ class QuantizedWeight(Untrainable, TracedWeight):
     )
 
     @staticmethod
-    def __new__(cls: Any, inner: Tensor, kind: str) -> "QuantizedWeight":
-        _, format, width, dtype = kind.split(":")
+    def __new__(cls: Any, inner: Tensor, kind: str, ids: Tensor | None = None) -> "QuantizedWeight":
+        _, format, width, dtype, *_ = kind.split(":")
         shape = inner.shape[0], int(width)
         weight: QuantizedWeight = cls._of(shape, dtype=float_type(dtype), device=inner.device)
         weight._inner, weight._kind, weight._format = inner, kind, format
+        weight._ids, weight._has_raw_ids, weight._made = ids, ids is not None, []
         return weight
 
     @classmethod
     def of(cls, table: QuantizedTable, dtype: torch.dtype = torch.float32) -> "QuantizedWeight":
-        return cls.of_rows(as_tensor(table.data), table.format, table.shape[1], dtype)
+        ids = None if table.ids is None else as_tensor(table.ids)
+        weight = cls.of_rows(as_tensor(table.data), table.format, table.shape[1], dtype, ids)
+        # Results come in the framework of the rows, so another's table has to be made again.
+        if isinstance(table.data, Tensor):
+            weight._made.append(table)
+        return weight
 
     @classmethod
     def of_rows(
-        cls, rows: Tensor, format: str, width: int, dtype: torch.dtype
+        cls, rows: Tensor, format: str, width: int, dtype: torch.dtype, ids: Tensor | None = None
     ) -> "QuantizedWeight":
-        return cls(rows, f"{cls._label}:{format}:{width}:{dtype_name(dtype)}")
+        kind = f"{cls._label}:{format}:{width}:{dtype_name(dtype)}"
+        return cls(rows, kind if ids is None else kind + WITH_IDS, ids)
 
-    @property
-    def table(self) -> QuantizedTable:
-        if "table" not in vars(self):
-            vars(self)["table"] = QuantizedTable(self._inner, self._format, width=self.shape[1])
-        return vars(self)["table"]
+    def _make_table(self) -> QuantizedTable:
+        return QuantizedTable(self._inner, self._format, width=self.shape[1], ids=self._ids)
 
     def dequantize(self) -> Tensor:
         """The numbers that the table stands for, in the weight's type."""
         return self.table.dequantize(out_dtype=self.dtype)
 
-    def _with_rows(self, rows: Tensor, dtype: torch.dtype | None = None) -> "QuantizedWeight":
-        return self.of_rows(rows, self._format, self.shape[1], dtype or self.dtype)
+    def _mapped(self, f: Callable[[Tensor], Tensor], dtype: Any = None) -> "QuantizedWeight":
+        ids = None if self._ids is None else f(self._ids)
+        return self.of_rows(f(self._inner), self._format, self.shape[1], dtype or self.dtype, ids)
 
     def _converted(self, device: torch.device, dtype: torch.dtype) -> "QuantizedWeight":
-        return self._with_rows(self._inner.to(device, copy=True), dtype)
-
-    def _take_table_of(self, other: Any) -> None:
-        super()._take_table_of(other)
-        self._format = other._format
+        return self._mapped(lambda own: own.to(device, copy=True), dtype)
 
     def _state(self) -> dict[str, Tensor]:
         # Packed rows do not tell their format, so their key does.
-        return {f".{self._format}": self._inner.detach()}
+        state = {f".{self._format}": self._inner, ".ids": self._ids}
+        return {key: own.detach() for key, own in state.items() if own is not None}
 
     def _load(self, state: Mapping[str, Tensor], assign: bool) -> None:
-        rows, own = state.get(f".{self._format}"), self._inner
-        if rows is None or len(state) != 1:
+        own, keys = self._inner, self._state().keys()
+        if state.keys() != keys:
+            found, expected = (" with ".join(key[1:] for key in each) for each in (state, keys))
             raise ValueError(
-                f"the table is {self._format}, but the state dict has "
-                f"{', '.join(key[1:] for key in state)}; quantize the model to the same formats"
+                f"the table is {expected}, but the state dict has {found}; quantize the model to "
+                "the same formats"
             )
-        if (rows.shape, rows.dtype) != (own.shape, own.dtype):
+        rows, ids = state[f".{self._format}"].detach(), state.get(".ids")
+        shape = own.shape if ids is None else (len(ids), own.shape[1])
+        if (rows.shape, rows.dtype) != (shape, own.dtype):
             raise ValueError(
                 f"the packed rows are {rows.dtype} of shape {tuple(rows.shape)}, expected "
-                f"{own.dtype} of shape {tuple(own.shape)}"
+                f"{own.dtype} of shape {tuple(shape)}"
             )
         if not assign and own.is_meta and not rows.is_meta:
             raise ValueError("the table is on the meta device; load with assign=True")
-        if not assign:
+        if not assign and ids is None:
             own.copy_(rows)
-        elif own.is_meta == rows.is_meta:
-            self.data = self._with_rows(rows.detach().contiguous())
+            return
+        new = self.of_rows(rows.contiguous(), self._format, self.shape[1], self.dtype, ids)
+        new = new if assign else new._converted(self.device, self.dtype)
+        if ids is not None and not new.is_meta:
+            # Making the table checks the ids.
+            _ = new.table
+        if new.is_meta == self.is_meta:
+            self.data = new
         else:
-            new = nn.Parameter(self._with_rows(rows.detach().contiguous()), False)
-            torch.utils.swap_tensors(self, new)
+            torch.utils.swap_tensors(self, nn.Parameter(new, False))
 
     @classmethod
     def _run(cls, func: Any, args: Any, options: dict[str, Any]) -> Any:
         own = args[0]
         if func is aten.empty_like.default:
-            rows = torch.empty_like(own._inner, device=options.get("device"))
-            return own._with_rows(rows, options.get("dtype"))
+            empty = partial(torch.empty_like, device=options.get("device"))
+            return own._mapped(empty, options.get("dtype"))
         if func is aten.copy_.default and type(own) is type(args[1]) is cls:
             own._load(args[1]._state(), False)
             return own
         return super()._run(func, args, options)
 
     def share_memory_(self) -> "QuantizedWeight":
-        self._inner.share_memory_()
+        for own in self._state().values():
+            own.share_memory_()
         return self
 
     def is_shared(self) -> bool:
         return self._inner.is_shared()
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return _unpickled, (self._inner.detach(), self._kind, isinstance(self, nn.Parameter))
+        flag = isinstance(self, nn.Parameter)
+        return _unpickled, (self._inner.detach(), self._kind, flag, self._ids)
 
 
-def _unpickled(rows: Tensor, kind: str, is_parameter: bool) -> Tensor:
+def _unpickled(rows: Tensor, kind: str, is_parameter: bool, ids: Tensor | None) -> Tensor:
     """Pickles name this function."""
-    return restored(QuantizedWeight(rows, kind), is_parameter, False)
+    return restored(QuantizedWeight(rows, kind, ids), is_parameter, False)

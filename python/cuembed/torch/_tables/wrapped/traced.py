@@ -1,10 +1,11 @@
 """The wrapped weights that a compiler can trace, and that can be moved, copied and pickled.
 
 A compiled graph carries only plain tensors. So an operator is given each weight's `_inner`, and
-their `_kind`s in its argument `kinds`, and makes weights of those again.
+their `_kind`s in its argument `kinds`, and makes weights of those again. The ids of
+quantized tables that have them follow the last table.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cache
 from typing import Any, ClassVar, NoReturn
 
@@ -17,17 +18,23 @@ from .base import WrappedWeight
 
 aten = torch.ops.aten
 _PLAIN = "-"
+# Ends the kind of a weight that has `_ids`.
+WITH_IDS = ":ids"
 _classes: dict[str, Any] = {}
 
 
 class TracedWeight(WrappedWeight):
-    """`cls(inner, kind)` makes one. A kind is the class's `_label`, and settings after colons."""
+    """`cls(inner, kind, ids)` makes one. A kind is the `_label`, and settings after colons."""
 
     _label: ClassVar[str]
     # Follows the refusal of an operation of PyTorch's.
     _advice: ClassVar[str]
+    _ids: Tensor | None = None
+    # Holds `table` once that is needed. Aliases share it, since its map of ids may be large.
+    _made: list[Any]
 
     def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
         _classes[cls._label] = cls
 
     def _converted(self, device: torch.device, dtype: torch.dtype) -> "TracedWeight":
@@ -35,14 +42,25 @@ class TracedWeight(WrappedWeight):
         raise NotImplementedError
 
     def _alias(self) -> "TracedWeight":
-        return type(self)(self._inner, self._kind)
+        alias = type(self)(self._inner, self._kind, self._ids)
+        alias._made = self._made
+        return alias
+
+    def _make_table(self) -> Any:
+        raise NotImplementedError
+
+    @property
+    def table(self) -> Any:
+        if not self._made:
+            self._made.append(self._make_table())
+        return self._made[0]
 
     def __tensor_flatten__(self) -> tuple[list[str], str]:
-        return ["_inner"], self._kind
+        return ["_inner"] if self._ids is None else ["_inner", "_ids"], self._kind
 
     @classmethod
     def __tensor_unflatten__(cls, tensors: dict[str, Tensor], kind: str, *_: Any) -> "TracedWeight":
-        return cls(tensors["_inner"], kind)
+        return cls(tensors["_inner"], kind, tensors.get("_ids"))
 
     def _stable_hash_for_caching(self) -> str:
         inner = self._inner
@@ -53,6 +71,7 @@ class TracedWeight(WrappedWeight):
         if (position := tables_position(func)) is not None:
             tables = args[position]
             plain = [own._inner if isinstance(own, TracedWeight) else own for own in tables]
+            plain += [own._ids for own in tables if getattr(own, "_ids", None) is not None]
             kinds = " ".join(_kind_in_operator(func, own) for own in tables)
             return func(*args[:position], plain, *args[position + 1 :], kinds=kinds)
         # Without autograd, as in inference mode, this arrives before PyTorch has taken it apart.
@@ -86,12 +105,9 @@ class TracedWeight(WrappedWeight):
                 f"{self._noun} cannot take other data; assign a new weight to the module"
             )
         Tensor.data.__set__(self, other)
-        self._take_table_of(other)
+        for name in ("_inner", "_kind", "_ids", "_format", "_has_raw_ids", "_made"):
+            setattr(self, name, getattr(other, name))
         Changes.count += 1
-
-    def _take_table_of(self, other: Any) -> None:
-        self._inner, self._kind = other._inner, other._kind
-        vars(self).pop("table", None)
 
     def tolist(self) -> NoReturn:
         raise TypeError(f"the weight of {self._noun} has no numbers of its own; {self._advice}")
@@ -130,25 +146,30 @@ def _kind_in_operator(func: Any, weight: Tensor) -> str:
 class _Rewrapped(Attachment):
     """Keeps the weight that an operator has made of a tensor, and so that weight's table sets."""
 
-    def __init__(self, inner: Tensor, kind: str) -> None:
+    def __init__(self, inner: Tensor, kind: str, ids: Tensor | None) -> None:
         # The weight has an alias, since the tensor itself would be freed only as part of a cycle.
         with torch.inference_mode(False):
-            self.weight = _classes[kind.partition(":")[0]](inner.detach(), kind)
+            self.weight = _classes[kind.partition(":")[0]](inner.detach(), kind, ids)
 
 
 def rewrapped(tables: Sequence[Tensor], kinds: str) -> list[Tensor]:
     """The weights that an operator's `tables` stand for."""
-    pairs = zip(tables, kinds.split(), strict=True)
-    return [table if kind == _PLAIN else _weight_of(table, kind) for table, kind in pairs]
+    each = kinds.split()
+    ids = iter(tables[len(each) :])
+    return [
+        table if kind == _PLAIN else _weight_of(table, kind, ids)
+        for table, kind in zip(tables, each, strict=False)
+    ]
 
 
-def _weight_of(inner: Tensor, kind: str) -> Tensor:
+def _weight_of(inner: Tensor, kind: str, all_ids: Iterator[Tensor]) -> Tensor:
+    ids = next(all_ids) if kind.endswith(WITH_IDS) else None
     if type(inner) not in (Tensor, nn.Parameter) or inner.is_meta:
-        return _classes[kind.partition(":")[0]](inner, kind)
+        return _classes[kind.partition(":")[0]](inner, kind, ids)
     known = vars(inner).get("_cuembed_weight")
     weight = known.weight if isinstance(known, _Rewrapped) else None
     if weight is None or weight._kind != kind or not weight._inner.is_set_to(inner):
-        known = vars(inner)["_cuembed_weight"] = _Rewrapped(inner, kind)
+        known = vars(inner)["_cuembed_weight"] = _Rewrapped(inner, kind, ids)
     return known.weight
 
 
