@@ -37,7 +37,7 @@ struct StageLayout {
   /// Whether all the queries' chunks stay in shared memory, and are copied only once.
   bool holds_queries;
 
-  /// The table's bytes from row to row, and the largest power of two that its rows are aligned to.
+  /// The table's bytes from row to row, and the widest copy that its addresses and sizes allow.
   std::int64_t pitch;
   int alignment;
   /// The binary logarithm of the lanes that copy a row's chunk.

@@ -23,7 +23,6 @@ class TopKLauncher {
 
   void run() {
     const Search& search = pass_.search;
-
     if (search.candidates != nullptr) {
       launch(context_, check_candidates_kernel<Search>,
              {ceil_div<std::int64_t>(search.positions, prepare_threads), prepare_threads}, search,
@@ -87,21 +86,19 @@ class TopKLauncher {
            context_.report);
   }
 
-  /// The products for a tile of this many queries.
-  template <class T, int tile>
-  using ProductsOf =
-      std::conditional_t<std::is_same_v<T, float>,
-                         FmaProducts<(tile > 8 ? 4 : 1), (tile > 8 ? tile / 4 : tile)>,
-                         TensorProducts<T, (tile > 16 ? tile / 8 : 2)>>;
-
+  /// The tiles are those of `query_tile`.
   template <class T>
   void score_groups(Type<T> /*factors*/) {
-    constexpr bool on_tensor_cores = !std::is_same_v<T, float>;
-    constexpr int least = on_tensor_cores ? 16 : 1;
-    constexpr int other = on_tensor_cores ? 128 : 8;
-    const int tile = query_tile(on_tensor_cores, pass_.queries);
-    if (tile == least) return score_groups_by<ProductsOf<T, least>>();
-    tile == other ? score_groups_by<ProductsOf<T, other>>() : score_groups_by<ProductsOf<T, 64>>();
+    const int tile = query_tile(uses_tensor_cores(pass_.search), pass_.queries);
+    if constexpr (std::is_same_v<T, float>) {
+      if (tile == 1) return score_groups_by<FmaProducts<1, 1>>();
+      if (tile == 8) return score_groups_by<FmaProducts<1, 8>>();
+      score_groups_by<FmaProducts<4, 16>>();
+    } else {
+      if (tile == 16) return score_groups_by<TensorProducts<T, 2>>();
+      if (tile == 64) return score_groups_by<TensorProducts<T, 8>>();
+      score_groups_by<TensorProducts<T, 16>>();
+    }
   }
 
   template <class Products>
@@ -130,7 +127,8 @@ class TopKLauncher {
 
   template <class T>
   void score_finalists(Type<T> /*factors*/) {
-    using Products = ProductsOf<T, 1>;
+    using Products =
+        std::conditional_t<std::is_same_v<T, float>, FmaProducts<1, 1>, TensorProducts<T, 2>>;
     using Sink = Finalists<Products>;
     if (pass_.positions == 0) return;
     const StageLayout layout =
@@ -143,7 +141,6 @@ class TopKLauncher {
 
   void select(void (*kernel)(TopKPass)) {
     const std::size_t bytes = BlockSelect::capacity(pass_.k) * sizeof(Rank);
-
     launch(context_, kernel, {pass_.queries, select_threads, bytes}, pass_);
   }
 
