@@ -16,7 +16,7 @@ from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_
 from torch.nn.parallel import DistributedDataParallel
 from torch.testing import assert_close
 
-from cuembed.torch import Embedding, EmbeddingBag, clip_grad_norm_, optim
+from cuembed.torch import Embedding, EmbeddingBag, clip_grad_norm_, optim, quantize_tables
 
 
 def compare_gradients(device, sparse):
@@ -36,6 +36,25 @@ def compare_gradients(device, sparse):
 @pytest.mark.parametrize("sparse", [False, True])
 def test_gradients_are_averaged(few_ranks, sparse):
     few_ranks.run(compare_gradients, sparse)
+
+
+def train_over_a_quantized_table(device):
+    def model_of(rank):
+        torch.manual_seed(rank)
+        return quantize_tables(
+            nn.Sequential(nn.Embedding(9, 4), nn.Linear(4, 1)).to(device), "int8"
+        )
+
+    ours, first, size = model_of(dist.get_rank()), model_of(0), dist.get_world_size()
+    wrapped = DistributedDataParallel(ours)
+    wrapped(torch.tensor([dist.get_rank()], device=device)).sum().backward()
+    first(torch.arange(size, device=device)).mean().backward()
+    assert_close(ours.state_dict(), first.state_dict())
+    assert_close(ours[1].weight.grad, first[1].weight.grad)
+
+
+def test_a_quantized_table_is_that_of_the_first_rank(few_ranks):
+    few_ranks.run(train_over_a_quantized_table)
 
 
 @dataclass

@@ -19,6 +19,7 @@ from .. import _private
 from .._sharding.shard import shard_of
 from .._tables.attached import Attachment, Changes
 from .._tables.fused import fused_of
+from .._tables.wrapped import QuantizedWeight
 from .named_rows import average_gradients
 
 _wrappers: "weakref.WeakSet[Any]" = weakref.WeakSet()
@@ -43,6 +44,7 @@ def _on_registration(wrapper: nn.Module, name: str, model: nn.Module | None) -> 
             "DistributedDataParallel has nothing to do for a sharded collection, which averages "
             "its own gradients; wrap only the dense layers"
         )
+    _replicate_quantized(wrapper, named)
     if fused := _fused_tables(wrapper, model):
         _watch(wrapper)
         # Left out now, a table never gets a dense bucket. But the wrapper needs one parameter.
@@ -51,6 +53,20 @@ def _on_registration(wrapper: nn.Module, name: str, model: nn.Module | None) -> 
             wrapper._cuembed_taken = set(fused)
             for table in dict.fromkeys(fused.values()):
                 dist.broadcast(table.detach(), group=wrapper.process_group, group_src=0)
+
+
+def _replicate_quantized(wrapper: Any, named: list[tuple[str, Tensor]]) -> None:
+    """The wrapper cannot copy packed rows. Those with raw ids may differ in size, and it raises."""
+    tables = {
+        name: own
+        for name, own in named
+        if isinstance(own, QuantizedWeight)
+        and not own._has_raw_ids
+        and name not in wrapper.parameters_to_ignore
+    }
+    if tables and _private.exclude_from_ddp(wrapper, tables):
+        for table in dict.fromkeys(tables.values()):
+            dist.broadcast(table._inner, group=wrapper.process_group, group_src=0)
 
 
 def _fused_tables(wrapper: Any, model: nn.Module) -> dict[str, Tensor]:
