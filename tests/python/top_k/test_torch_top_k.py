@@ -58,8 +58,10 @@ def test_a_model_is_the_same_compiled_and_exported(pytorch, format):
         assert_equal(exported(*inputs), model(*inputs))
 
 
-def test_a_quantized_table_compiles_with_any_k(pytorch):
-    table = cuembed.quantize(torch.randn(100, 8, device=pytorch.device), "int8")
+@pytest.mark.parametrize("has_ids", [False, True])
+def test_a_quantized_table_compiles_with_any_k(pytorch, has_ids):
+    rows = cuembed.quantize(torch.randn(100, 8, device=pytorch.device), "int8").data
+    table = cuembed.QuantizedTable(rows, "int8", ids=torch.arange(100) << 40 if has_ids else None)
     query = torch.randn(8, device=pytorch.device)
     compiled = torch.compile(
         lambda k: ours.top_k(table, query, k, metric="cosine"),
@@ -69,6 +71,29 @@ def test_a_quantized_table_compiles_with_any_k(pytorch):
     )
     for k in (3, 120):
         assert_equal(compiled(k), cuembed.top_k(table, query, k, metric="cosine"))
+
+
+class Nearest(torch.nn.Module):
+    def __init__(self, table):
+        super().__init__()
+        self.items = ours.Embedding.from_pretrained(table, freeze=False)
+
+    def forward(self, query):
+        return ours.top_k(self.items.weight, query, 2)[1]
+
+
+def test_a_dynamic_table_compiles_and_exports_once_quantized(pytorch):
+    table = cuembed.DynamicTable(2, device=pytorch.device)
+    model, query = Nearest(table), pytorch.put([1, 0], "float32")
+    compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
+    for number, (new, expected) in enumerate([(2**50, [2**50, -1]), (-7, [-7, 2**50])], 1):
+        table.assign(pytorch.put([new]), pytorch.put([[number, 0]], "float32"))
+        assert compiled(query).tolist() == model(query).tolist() == expected
+        assert ours.top_k(table, query, 2)[1].tolist() == expected
+    with pytest.raises(TypeError, match="a dynamic table cannot be exported"):
+        torch.export.export(model, (query,))
+    ours.quantize_tables(model, "int8")
+    assert torch.export.export(model, (query,)).module()(query).tolist() == expected
 
 
 def test_the_operator_keeps_to_its_schema_and_shapes(pytorch):

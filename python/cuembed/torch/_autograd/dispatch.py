@@ -46,7 +46,7 @@ def is_inference(training: bool) -> bool:
 
 def run(tables: Sequence[Tensor], lookup: Lookup) -> Tensor:
     if not is_direct(tables[0], lookup.indices):
-        _refuse_to_store(tables)
+        refuse_to_store(tables)
         if is_exporting_to_onnx():
             return look_up_in_onnx(tables, lookup)
         is_cached = any(isinstance(table, CachedWeight) for table in tables)
@@ -58,7 +58,7 @@ def _is_stored() -> bool:
     return _private.is_exporting() or torch.jit.is_tracing()
 
 
-def _refuse_to_store(tables: Sequence[Tensor]) -> None:
+def refuse_to_store(tables: Sequence[Tensor]) -> None:
     if _is_stored() and any(isinstance(table, DynamicWeight) for table in tables):
         raise TypeError(
             "a dynamic table cannot be exported or traced, since a program holds only tensors of "

@@ -45,7 +45,9 @@ _BACKWARD = (
 )
 
 
-def _define(name: str, schema: str, run: Any, shapes: Any, can_be_replayed: bool = False) -> Any:
+def define_with_tables(
+    name: str, schema: str, run: Any, shapes: Any, can_be_replayed: bool = False
+) -> Any:
     """The compiler's CUDA graphs must leave out what waits, or keeps something after the call."""
     tags = [] if can_be_replayed else [torch.Tag.cudagraph_unsafe]
     schema = schema.replace(") ->", ', *, str kinds="") ->')
@@ -96,7 +98,7 @@ def _define_lookup(name: str, has_ticket: bool, can_be_replayed: bool = False) -
             return operator(tables, anchor, keys, *fields)
 
     results = "(Tensor, Tensor)" if has_ticket else "Tensor"
-    operator = _define(name, f"({_FORWARD}) -> {results}", run, shapes, can_be_replayed)
+    operator = define_with_tables(name, f"({_FORWARD}) -> {results}", run, shapes, can_be_replayed)
     _implement(operator, "Autograd", autograd)
     return operator
 
@@ -196,12 +198,14 @@ _DENSE_SCHEMA = f"(bool[] needed, {_BACKWARD}) -> Tensor[]"
 # A table set has operators of its own, which cannot be replayed: its first call allocates memory
 # that later calls use. They also serve a lone table with raw ids, which may grow.
 _TABLE_LOOKUP = _define_lookup("lookup", has_ticket=False, can_be_replayed=True)
-_TABLE_DENSE = _define("dense_grad", _DENSE_SCHEMA, _dense, _dense_shapes, can_be_replayed=True)
+_TABLE_DENSE = define_with_tables(
+    "dense_grad", _DENSE_SCHEMA, _dense, _dense_shapes, can_be_replayed=True
+)
 _SET_LOOKUP = _define_lookup("set_lookup", has_ticket=False)
-_SET_DENSE = _define("set_dense_grad", _DENSE_SCHEMA, _dense, _dense_shapes)
+_SET_DENSE = define_with_tables("set_dense_grad", _DENSE_SCHEMA, _dense, _dense_shapes)
 _LOOKUP_AND_TRANSPOSE = _define_lookup("lookup_and_transpose", has_ticket=True)
-_SPARSE = _define("sparse_grad", f"({_BACKWARD}) -> Tensor[]", _sparse, _sparse_shapes)
-_QUEUE = _define(
+_SPARSE = define_with_tables("sparse_grad", f"({_BACKWARD}) -> Tensor[]", _sparse, _sparse_shapes)
+_QUEUE = define_with_tables(
     "queue_grad",
     f"({_FUSED}, {_BACKWARD}) -> Tensor",
     _queue,
@@ -212,8 +216,8 @@ _WEIGHTS_DEFINITION = (
     lambda grad, tables, *fields: weights_gradient(grad, tables, Lookup(*fields)),
     lambda grad, tables, indices, offsets, weights, *_: weights.new_empty(indices.shape),
 )
-_WEIGHTS = _define("weights_grad", *_WEIGHTS_DEFINITION, can_be_replayed=True)
-_RAW_IDS_WEIGHTS = _define("raw_ids_weights_grad", *_WEIGHTS_DEFINITION)
+_WEIGHTS = define_with_tables("weights_grad", *_WEIGHTS_DEFINITION, can_be_replayed=True)
+_RAW_IDS_WEIGHTS = define_with_tables("raw_ids_weights_grad", *_WEIGHTS_DEFINITION)
 
 
 def record_lookup(tables: Sequence[Tensor], anchor: Any, keys: Any, lookup: Lookup) -> Tensor:

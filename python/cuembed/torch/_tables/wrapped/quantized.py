@@ -69,8 +69,11 @@ class QuantizedWeight(Untrainable, TracedWeight):
     def of_rows(
         cls, rows: Tensor, format: str, width: int, dtype: torch.dtype, ids: Tensor | None = None
     ) -> "QuantizedWeight":
-        kind = f"{cls._label}:{format}:{width}:{dtype_name(dtype)}"
-        return cls(rows, kind if ids is None else kind + WITH_IDS, ids)
+        return cls(rows, cls.kind_of(format, width, str(dtype_name(dtype)), ids is not None), ids)
+
+    @classmethod
+    def kind_of(cls, format: str, width: int, dtype: str, has_ids: bool) -> str:
+        return f"{cls._label}:{format}:{width}:{dtype}{WITH_IDS if has_ids else ''}"
 
     def _make_table(self) -> QuantizedTable:
         return QuantizedTable(self._inner, self._format, width=self.shape[1], ids=self._ids)
