@@ -44,11 +44,11 @@ def test_the_plan_follows_the_machines():
         assert len({rank // 8 for rank in plan[name].ranks}) * 8 == len(plan[name].ranks) < 64
     assert "bags, summed in each machine" in plan.explain()
     assert f"step     {plan.estimate().step * 1e3:.2f} ms" in plan.explain()
-    # With one rank in each machine, the plan for 8 is no longer the best.
-    apart = {"topology": Topology(1)}
+    # A plan for machines of one rank does badly on machines of 8.
+    apart = recommender(64, topology=Topology(1))
     assert (
-        recommender(64, **apart).estimate().step
-        < recommender(64, placement=plan, **apart).estimate().step
+        recommender(64, placement=apart, topology=Topology(8)).estimate().step
+        > 2 * plan.estimate().step
     )
     assert recommender(64, placement=plan).estimate() == plan.estimate()
     assert recommender(1).estimate()[1:] == (0, 0, 0)

@@ -7,6 +7,7 @@ sees the stored keys, so its default planner is wrapped. The wrapper changes onl
 our optimizers, and the entries of tables with raw ids, which have the size of the stored ones.
 """
 
+import re
 import sys
 from collections import defaultdict
 from collections.abc import Mapping, MutableMapping
@@ -15,10 +16,13 @@ from typing import Any
 
 import torch
 
+from .._sharding.hashed import HashRange
 from .names import match, stored_names
 
 # The Adagrads' checkpoints from the first release lack these options.
 _LATER_OPTIONS = ("weight_decay", "initial_accumulator_value")
+# The key of a table's ids, in a module's state dict or in one table's state.
+_IDS = re.compile(r"(.*weight\.)?((?:shard\d+of\d+\.)?ids)")
 
 
 def install() -> None:
@@ -52,13 +56,26 @@ def _skip_later_options(wanted: MutableMapping[str, Any], stored: Mapping[str, A
 
 
 def _resize_by_ids(given: Any, prefix: str, stored: Mapping[str, Any]) -> None:
-    """The entries of a table with raw ids, and those of its state, take the stored table's size."""
-    for key, value in list(given.items()) if isinstance(given, MutableMapping) else ():
+    """The entries of a table with raw ids, and those of its state, become the stored ones.
+
+    Of a sharded table, those are the shards that have ids of the one that is being loaded.
+    """
+    if not isinstance(given, MutableMapping):
+        return
+    for key, value in list(given.items()):
         _resize_by_ids(value, f"{prefix}{key}.", stored)
-        owner, description = f"{prefix}{key}".rpartition(".")[0], stored.get(f"{prefix}{key}")
-        is_ours = owner.endswith("weight") or f"{owner}.step" in stored
-        if is_ours and f"{owner}.ids" in stored and isinstance(value, torch.Tensor):
-            given[key] = _target(None, description) if hasattr(description, "size") else value
+        if not isinstance(key, str) or not (match := _IDS.fullmatch(key)):
+            continue
+        owner, own = match[1] or "", HashRange.read(match[2])[0]
+        if not owner and f"{prefix}step" not in stored:
+            continue
+        names = [k.removeprefix(prefix + owner) for k in stored if k.startswith(prefix + owner)]
+        shards = {name: HashRange.read(name)[0] for name in names if name != "step"}
+        wanted = [name for name, shard in shards.items() if shard in own.sources(shard.total)]
+        if any(map(_IDS.fullmatch, wanted)):
+            for other in [k for k in given if k.startswith(owner) and k != "step"]:
+                del given[other]
+            given.update({owner + n: _target(None, stored[prefix + owner + n]) for n in wanted})
 
 
 def _fit_optimizers(given: Any, prefix: str, stored: Mapping[str, Any]) -> None:
@@ -120,15 +137,23 @@ def _fit(
     count = sum(len(group["params"]) for group in given["param_groups"])
     own, names = stored_names(given.pop("tables", {}), count), stored_names(tables, count)
     given["state"] = {
-        source: {
-            name: _target(given["state"].get(position, {}).get(name), description)
-            for name, description in states[str(source)].items()
-        }
+        source: _fitted(given["state"].get(position, {}), states[str(source)])
         for position, source in enumerate(match(own, names))
         if str(source) in states
     }
     if tables:
         given["tables"] = {key: dict.fromkeys(entry) for key, entry in tables.items()}
+
+
+def _fitted(live: Mapping[str, Any], stored: Mapping[str, Any]) -> dict[str, Any]:
+    plain = [name for name in stored if not HashRange.read(name)[0].prefix()]
+    state = {name: _target(live.get(name), stored[name]) for name in plain}
+    # `_resize_by_ids` picks a dynamic table's shards by the key of its ids. A rank that holds none
+    # has no such key, and neither has a frozen table that is not sharded.
+    if len(plain) < len(stored):
+        lacking = [] if hasattr(live.get("step"), "to_local") else ["ids"]
+        state |= dict.fromkeys(list(filter(_IDS.fullmatch, live)) or lacking)
+    return state
 
 
 def _target(live: Any, description: Any) -> Any:

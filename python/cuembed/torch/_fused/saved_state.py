@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from ..._optim.rules import Rule
+from .._sharding.hashed import HashRange, arrays_for
 from .._sharding.shard import shard_of
 from .._tables.host_view import alone
 from .._tables.sets import collections_of
@@ -69,7 +70,7 @@ def describe(optimizer: Any, saved: dict[str, Any]) -> None:
                     if not shard.is_held
                 }
                 state = shard.whole_state(state or empty)
-                shape = [shard.table.rows, shard.table.width]
+                shape = shard.whole_shape()
             if state:
                 saved["state"][key] = state
             if name := next(names):
@@ -114,6 +115,9 @@ def read(optimizer: Any, given: Mapping[str, Any]) -> tuple[list[Group], dict[Te
             state = given["state"].get(key) or given["state"].get(str(key))
             if state and (shard := shard_of(table)):
                 state = shard.own_state(state)
+            elif state and isinstance(table, DynamicWeight):
+                arrays = {name: own for name, own in state.items() if name != "step"}
+                state = {"step": state.get("step", 0)} | arrays_for(HashRange(), arrays)
             if state:
                 states[table] = _checked(optimizer, table, rule, state)
     return groups, _unshared(optimizer, states)

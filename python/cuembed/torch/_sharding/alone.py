@@ -25,7 +25,8 @@ class Alone:
     def __init__(self, twin: LocalCollection, plan: ShardingPlan, device: torch.device) -> None:
         self.twin, self._device = twin, device
         self._probe: PlannedSet | None = None
-        if device.type == "cuda":
+        self._admits = any(table.is_dynamic for table in plan._tables.values())
+        if device.type == "cuda" and not self._admits:
             names, keys, tables = map(list, zip(*plan._features, strict=True))
             zero, numbers = torch.zeros(1, device=device), {name: n for n, name in enumerate(plan)}
             stand_ins = [zero.float().expand(table.rows, 1) for table in plan._tables.values()]
@@ -41,6 +42,9 @@ class Alone:
             indices = indices.long() if indices.is_floating_point() else indices
             features = KeyedBags(given.keys, indices, given.offsets, given.weights).to(device, True)
             given = given._replace(indices=features.values(), offsets=features.offsets())
+        if self._admits:
+            # A bad batch must admit no id, so here the lookup has to wait for the check.
+            name_fault(given)
         try:
             if self._probe is None:
                 return self.twin._eagerly(features)

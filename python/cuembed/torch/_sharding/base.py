@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from ... import _core
+from ..._tables.dynamic import DynamicTable
 from .. import _private
 from .._collection import Collection, LocalCollection
 from .._lookup.gradients import is_capturing
@@ -19,6 +20,7 @@ from .._tables.config import TableConfig, draw_seed
 from .._tables.names import module_dict
 from .._tables.sets import BoundSet, remember
 from .alone import Alone
+from .dynamic import DynamicShard, ShardedDynamicTable
 from .peers import Peers, describe, raise_shared
 from .plan import ShardingPlan, Tables, given_topology, read_overrides
 from .results import Pending
@@ -78,14 +80,16 @@ class ShardedCollection(Collection):
             self._present_pipeline().prefetch(partial(self._unpack, features))
 
     def _begin(self, features: Any) -> tuple[Batch, Pending]:
-        batch, finish = self._present_pipeline().forward(partial(self._unpack, features))
+        batch, finish = self._present_pipeline().forward(
+            partial(self._unpack, features), self.training
+        )
         return batch, Pending(finish)
 
     def _look_up_alone(self, features: Any) -> Any:
-        pipeline = self._present_pipeline()
-        return self._present_alone().look_up(
-            features, self._unpack(features), pipeline.check_indices
-        )
+        pipeline, alone = self._present_pipeline(), self._present_alone()
+        if alone.twin.training != self.training:
+            alone.twin.train(self.training)
+        return alone.look_up(features, self._unpack(features), pipeline.check_indices)
 
     def _new_twin(self, tables: Mapping[str, Tensor]) -> LocalCollection:
         raise NotImplementedError
@@ -173,7 +177,7 @@ class ShardedCollection(Collection):
                 [table._replace(placement=None) for table in plan._tables.values()],
                 repr(read_overrides(given, tables)),
                 plan._features,
-                {name: own.init for name, own in tables.items() if isinstance(own, TableConfig)},
+                list(map(_settings_of, tables.values())),
                 plan._model.dtype,
             )
             return plan, declared, draw_seed(), next(_numbers)
@@ -193,10 +197,11 @@ class ShardedCollection(Collection):
             raise ValueError(
                 f"{self._name}: the device is {device}, expected the CPU, a CUDA device or 'meta'"
             )
-        modules = {
-            name: ShardedTable(Shard(table, self._peers), tables[name], seed, device, dtype)
-            for name, table in self.plan._tables.items()
-        }
+        modules = {}
+        for name, table in self.plan._tables.items():
+            shard = (DynamicShard if table.is_dynamic else Shard)(table, self._peers)
+            kind = ShardedDynamicTable if table.is_dynamic else ShardedTable
+            modules[name] = kind(shard, tables[name], seed, device, dtype)
         self.add_module(self._holder, module_dict(modules))
 
     def _bound_sets(self) -> list[tuple[BoundSet, list[Tensor]]]:
@@ -223,3 +228,10 @@ class ShardedCollection(Collection):
 
     def extra_repr(self) -> str:
         return f"features={[feature.name for feature in self.plan._features]}"
+
+
+def _settings_of(table: object) -> object:
+    """What the ranks must agree on beside a table's shape."""
+    if isinstance(table, DynamicTable):
+        return table._arguments() | {"device": None}
+    return table.init if isinstance(table, TableConfig) else None

@@ -34,8 +34,9 @@ class ShardedEmbeddingBagCollection(ShardedCollection):
 
     Args:
         tables: For each name, the `TableConfig` or the `(rows, width)` of a new table, or a tensor
-            from which each rank copies its shard. A memory-mapped one is read only there. All have
-            one type, and none a `padding_idx`.
+            from which each rank copies its shard. A memory-mapped one is read only there. From a
+            `cuembed.DynamicTable`, each makes one for its share of the ids and of `max_rows`. All
+            have one type, and none a `padding_idx`.
         mode, features, is_weighted: As for `EmbeddingBagCollection`. The features of one table
             have one mode.
         placement, lookups, batch_size, skew, optimizer, memory, topology: As for `ShardingPlan`,

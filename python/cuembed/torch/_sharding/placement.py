@@ -16,7 +16,8 @@ class Placement:
     Args:
         kind: `"table_wise"` puts it whole on one rank. `"row_wise"` gives some ranks a range of its
             rows, `"column_wise"` gives some a range of its columns, and `"replicated"` gives every
-            rank all of it. Ranges are cut as by `torch.chunk`.
+            rank all of it. Ranges are cut as by `torch.chunk`. A dynamic table's rows are cut by
+            a hash of their ids.
         ranks: Those that hold it, from its first row or column on. By default a row-wise table is
             on all, and the planner chooses for the others.
         exchange: With `"bags"`, an owner gets every id and returns pooled rows. With `"rows"`, it
@@ -53,6 +54,8 @@ class Table(NamedTuple):
     # "concat" for an unpooled table.
     mode: str
     placement: Placement
+    # Its rows are then cut by a hash of the id, and `rows` is only what the planner expects.
+    is_dynamic: bool = False
 
     def cut_axis(self) -> int | None:
         return {"row_wise": 0, "column_wise": 1}.get(self.placement.kind)

@@ -10,9 +10,13 @@ import torch
 from torch import Tensor
 
 from ..._optim.rules import Rule, StateArray, number
+from ..._tables.base import WrappedTable
+from ..._tables.dynamic import DynamicTable
 from .._functional import check_mode
 from .._lookup.declared import Feature, Features, read_features, read_modes
 from .._tables.config import FLOAT_TYPES, TableConfig, config_of
+from .._tables.wrapped import WrappedWeight
+from .._tables.wrapped.base import float_type
 from .placement import Placement, Table
 from .planning import report
 from .planning.costs import Estimate, Model
@@ -20,12 +24,14 @@ from .planning.options import NAME, shapes_of
 from .planning.search import search
 from .topology import Machines, Topology
 
-Tables: TypeAlias = Mapping[str, tuple[int, int] | TableConfig | Tensor]
+Tables: TypeAlias = Mapping[str, tuple[int, int] | TableConfig | Tensor | DynamicTable]
 Placements: TypeAlias = str | Placement | Mapping[str, str | Placement] | None
 
 _USUAL_MACHINE = 8
 # Without a limit on memory, a rank may hold this much more than its even share.
 _SPARE_BYTES = 4 << 30
+# The ids that a dynamic table without `max_rows` is planned for, unless it has more already.
+_EXPECTED_IDS = 1 << 20
 
 
 class ShardingPlan(Mapping[str, Placement]):
@@ -78,7 +84,11 @@ class ShardingPlan(Mapping[str, Placement]):
             _state_of(optimizer),
             _lookups_by_table(tables, self._features, lookups or {}),
         )
-        fixed = read_overrides(placement, tables)
+        # Nobody knows how large these will be, so they go to all ranks.
+        growing = [
+            n for n, own in tables.items() if isinstance(own, DynamicTable) and not own.max_rows
+        ]
+        fixed = dict.fromkeys(growing, Placement("row_wise")) | read_overrides(placement, tables)
         may_cut_columns = optimizer is not None and not any(a.is_per_row for a in model.state)
         shapes = {
             table.name: shapes_of(table, fixed.get(table.name), model.machines, may_cut_columns)
@@ -189,6 +199,14 @@ def _state_of(optimizer: Any) -> list[StateArray]:
 def _unplaced(name: str, table: object, mode: str, all_modes: object) -> Table:
     if all_modes != "concat":
         check_mode(NAME, mode, False, False, False)
+    if isinstance(table, DynamicTable):
+        rows = table.max_rows or max(len(table), _EXPECTED_IDS)
+        return Table(name, rows, table.width, mode, Placement("table_wise"), True)
+    if isinstance(table, WrappedTable | WrappedWeight):
+        raise TypeError(
+            f"{NAME}: table {name!r} is a {type(table).__name__}, expected its shape, a "
+            "TableConfig, a plain tensor or a DynamicTable"
+        )
     config = config_of(NAME, name, table)
     if config.padding_idx is not None:
         raise NotImplementedError(
@@ -224,7 +242,10 @@ def _count(subject: str, given: int, least: int) -> int:
 def _common_dtype(tables: Mapping[str, object], given: torch.dtype | None) -> torch.dtype:
     of_tensors = {t.dtype for t in tables.values() if isinstance(t, Tensor)}
     default = {given} if given else of_tensors or {torch.get_default_dtype()}
-    declared = {t.dtype if isinstance(t, TableConfig) else None for t in tables.values()}
+    declared = {
+        float_type(t.dtype) if isinstance(t, TableConfig | DynamicTable) and t.dtype else None
+        for t in tables.values()
+    }
     found = {own for own in declared if own} | (default if None in declared else set())
     if len(found) > 1 or not found.issubset(FLOAT_TYPES):
         raise TypeError(

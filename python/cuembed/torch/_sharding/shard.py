@@ -13,6 +13,7 @@ from ...init import Initializer
 from .._tables.attached import Attachment
 from .._tables.config import config_of
 from .._tables.host_view import alone
+from .._tables.moves import TableModule
 from .peers import Peers
 from .placement import Table
 
@@ -72,6 +73,9 @@ class Shard(Attachment):
         own = given.to_local()
         return own if self.is_held else own.new_empty(0, self.table.width)
 
+    def whole_shape(self) -> list[int]:
+        return [self.table.rows, self.table.width]
+
     def whole_state(self, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """The state as `DTensor`s, sorted by name, since all ranks must gather in one order."""
         own = {**state, "step": torch.as_tensor(state.get("step", 0), device=self.peers.device)}
@@ -100,22 +104,25 @@ def shard_of(parameter: Tensor | None) -> Shard | None:
     return shard if isinstance(shard, Shard) else None
 
 
-class ShardedTable(nn.Module):
+class ShardedTable(TableModule):
     """Holds a shard as `weight`, which its state dict shows as the whole table."""
 
     def __init__(
         self, shard: Shard, declared: Any, seed: int, device: torch.device, dtype: torch.dtype
     ) -> None:
         super().__init__()
-        self._shard, self._seed = shard, seed
-        self._initializer = config_of(shard.peers.name, shard.table.name, declared)._initializer()
-        # A given table is kept, in a list that is no attribute of a module's, until it is copied.
-        self._sources = (
-            [declared.detach()] if isinstance(declared, Tensor) and not declared.is_meta else []
-        )
+        self._shard = shard
+        self._declare(declared, seed)
         shape = len(shard.rows), len(shard.columns)
         self._adopt(torch.empty(shape, device=device, dtype=dtype), True)
         self.reset_parameters()
+
+    def _declare(self, declared: Any, seed: int) -> None:
+        config = config_of(self._shard.peers.name, self._shard.table.name, declared)
+        self._initializer, self._seed = config._initializer(), seed
+        # A given table is kept until it is copied, in a list so that it is no buffer or parameter.
+        has_rows = isinstance(declared, Tensor) and not declared.is_meta
+        self._sources: list[Any] = [declared.detach()] if has_rows else []
 
     def reset_parameters(self) -> None:
         """It involves no other rank. A table that was given is copied only the first time."""
@@ -136,14 +143,15 @@ class ShardedTable(nn.Module):
 
     def __getstate__(self) -> NoReturn:
         raise TypeError(
-            f"a {self._shard.peers.name} cannot be pickled or copied, as this rank holds only its own shard; save "
-            "it with torch.distributed.checkpoint.save, or gather the whole tables with "
-            "get_model_state_dict and StateDictOptions(full_state_dict=True)"
+            f"a {self._shard.peers.name} cannot be pickled or copied, as this rank holds only its "
+            "own shard; save it with torch.distributed.checkpoint.save, or gather the whole tables "
+            "with get_model_state_dict and StateDictOptions(full_state_dict=True)"
         )
 
     def extra_repr(self) -> str:
         table = self._shard.table
-        return f"{table.rows}, {table.width}, mode={table.mode!r}, {table.placement}"
+        rows = "dynamic" if table.is_dynamic else table.rows
+        return f"{rows}, {table.width}, mode={table.mode!r}, {table.placement}"
 
     def _adopt(self, rows: Tensor, requires_grad: bool) -> None:
         self.weight = nn.Parameter(rows, requires_grad)

@@ -61,22 +61,30 @@ class ChannelKey(NamedTuple):
     dtype: torch.dtype
     # How the rank that brought a bag pools what is returned. A mean is a sum that it divides.
     pooling: str = "sum"
+    is_dynamic: bool = False
 
 
 def channel_key(table: Table, width: int, dtype: torch.dtype, machines: Machines) -> ChannelKey:
     """`width` is that of the shard, and `dtype` the table's."""
-    placement = table.placement
+    placement, is_dynamic = table.placement, table.is_dynamic
     if placement.exchange != "bags":
-        pooling = "max" if table.mode == "max" else "sum"
-        return ChannelKey(placement.exchange or "replicated", width, dtype, pooling)
+        pooling = "sum" if is_a_sum(table) else table.mode
+        return ChannelKey(placement.exchange or "replicated", width, dtype, pooling, is_dynamic)
     if table.row_shards() == 1:
-        return ChannelKey("bags", width, dtype)
+        return ChannelKey("bags", width, dtype, "sum", is_dynamic)
     is_relayed = 1 < machines.size < machines.world_size and all(
         count == machines.size
         for count in Counter(rank // machines.size for rank in placement.ranks).values()
     )
     # Partial sums travel in float32 or wider, so that the total is rounded only once.
-    return ChannelKey("relayed" if is_relayed else "bags", width, wide_type(dtype))
+    return ChannelKey(
+        "relayed" if is_relayed else "bags", width, wide_type(dtype), "sum", is_dynamic
+    )
+
+
+def is_a_sum(table: Table) -> bool:
+    """A mean is a sum over a known divisor, unless ids may turn out to have no row."""
+    return table.mode != "max" and not (table.mode == "mean" and table.is_dynamic)
 
 
 def index_type(rows: int) -> torch.dtype:

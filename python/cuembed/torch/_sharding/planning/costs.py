@@ -161,7 +161,7 @@ class Model(NamedTuple):
             twice = 2 * table.rows * (wide_row + wide_type(key.dtype).itemsize)
             return [(twice * (1 - 1 / local), twice / local * (1 - 1 / machines))]
         shards, features = table.row_shards(), len(self.lookups[table.name])
-        id_bytes = index_type(shard_length(table.rows, shards)).itemsize
+        id_bytes = 8 if table.is_dynamic else index_type(shard_length(table.rows, shards)).itemsize
         returned = self._returned(table, key) / shards
         if key.way == "rows":
             each = returned * (id_bytes + row + wide_row) + _LENGTH_BYTES

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from ..placement import EXCHANGES, Placement, Table, filled_shards
-from ..topology import Machines
+from ..topology import Machines, is_a_sum
 
 NAME = "ShardingPlan"
 
@@ -26,7 +26,9 @@ def shapes_of(
     """`given` is what the user has decided, if anything."""
     size = machines.world_size
     if given is None:
-        kinds = ["table_wise", "row_wise", "replicated"] + ["column_wise"] * may_cut_columns
+        kinds = ["table_wise", "row_wise"]
+        if not table.is_dynamic:
+            kinds += ["replicated"] + ["column_wise"] * may_cut_columns
         bare = [
             own for kind in kinds[: 1 if size == 1 else 4] for own in _of(kind, table, machines)
         ]
@@ -43,7 +45,7 @@ def shapes_of(
         exchanges = _exchanges(table._replace(placement=placement))
         if given is not None and given.exchange is not None:
             if given.exchange not in exchanges:
-                what = "unpooled" if table.mode == "concat" else "row_wise in mode 'max'"
+                what = "unpooled" if table.mode == "concat" else f"row_wise in mode {table.mode!r}"
                 raise ValueError(
                     f"{NAME}: table {table.name!r} is {what}, so its exchange must be 'rows'"
                 )
@@ -72,7 +74,7 @@ def _of(kind: str, table: Table, machines: Machines) -> Iterator[Shape]:
 def _exchanges(table: Table) -> tuple[str | None, ...]:
     if table.placement.kind == "replicated":
         return (None,)
-    needs_rows = table.mode == "concat" or (table.mode == "max" and table.row_shards() > 1)
+    needs_rows = table.mode == "concat" or (table.row_shards() > 1 and not is_a_sum(table))
     return ("rows",) if needs_rows else EXCHANGES
 
 
@@ -81,6 +83,8 @@ def _check(table: Table, placement: Placement, size: int) -> None:
     subject = f"{NAME}: table {table.name!r} is {kind}"
     if not set(ranks) <= set(everyone):
         raise ValueError(f"{subject} on ranks {ranks}, but there are {size} ranks")
+    if table.is_dynamic and kind not in ("table_wise", "row_wise"):
+        raise ValueError(f"{subject}, but a dynamic table can only be table_wise or row_wise")
     if kind == "replicated" and ranks not in ((), everyone):
         raise ValueError(f"{subject} on ranks {ranks}, expected all {size} in order")
     if kind == "column_wise" and ranks and filled_shards(table.width, len(ranks)) < len(ranks):

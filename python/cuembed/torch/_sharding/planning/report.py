@@ -13,7 +13,10 @@ def describe_tables(tables: Sequence[Table], size: int, model: Model | None = No
     if model is not None:
         lines[0] += ["MB sent", "owner's ms"]
     for table in tables:
-        placement, shape = table.placement, f"{table.rows:,} x {table.width}"
+        placement, shape = (
+            table.placement,
+            f"{'dynamic' if table.is_dynamic else f'{table.rows:,}'} x {table.width}",
+        )
         ranks = (
             "all" if placement.ranks == tuple(range(size)) and size > 1 else _runs(placement.ranks)
         )

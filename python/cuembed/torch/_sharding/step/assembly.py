@@ -61,6 +61,9 @@ class Group:
 class Assembly(ABC):
     """One batch of a group. `rows` is where its channels return theirs, one after another."""
 
+    # See `Channel.find_present`. A group that needs it has only one channel.
+    present: Tensor | None = None
+
     def __init__(
         self, group: Group, batch: Batch, sent: Sequence[Sent], weights: Sequence[Any], rows: Tensor
     ) -> None:
@@ -146,14 +149,22 @@ class _Pooled(Assembly):
             "bag_ids": self._targets[self._order].long(),
             "batch_size": batch.size * len(self._group.slots),
             "mode": self._group.pooling,
+            "weights": None if self._weights is None else self._weights[self._order],
         }
 
     def results(self) -> Tensor:
+        if self.present is not None:
+            rows = self._bags["indices"]
+            self._bags |= {"indices": rows.where(self.present[rows], -1), "padding_idx": -1}
         out, self._t = forward(self.rows, **self._bags, return_transpose=True)
         return out
 
     def gradient(self, grad: Tensor) -> Tensor:
         return backward(grad, self._t, out_dtype=self._group.gradient_type)
+
+    def _weights_gradient(self, rows: Tensor, grad: Tensor) -> Tensor:
+        own = weights_grad(grad, rows, **self._bags)
+        return torch.empty_like(own).scatter_(0, self._order, own)
 
 
 class _Unpooled(Assembly):

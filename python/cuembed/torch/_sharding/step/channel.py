@@ -94,6 +94,8 @@ class Channel(ABC):
             upload(self.divides, peers.device, torch.bool) if any(self.divides) else None
         )
         self._bound: BoundSet | None = None
+        # The indices in `tables` of the dynamic ones that take in the present batch's new ids.
+        self.admitting: tuple[int, ...] | None = None
 
     @abstractmethod
     def sort(self, batch: Batch) -> Sorted: ...
@@ -106,6 +108,10 @@ class Channel(ABC):
         self, sent: Sent, weights: Tensor | None, out: Tensor, trains: bool
     ) -> tuple[Transfer, Served | None]:
         """Looks up what has arrived, and begins to return the rows to each rank's `out`."""
+
+    def find_present(self, sent: Sent, served: Served | None) -> Tensor | None:
+        """Which of the returned rows exist, if the others must be left out of their bags."""
+        return None
 
     def send_gradient(self, sent: Sent, grad: Tensor) -> Transfer:
         return self.peers.send(grad, sent.sizes.rows_in, sent.sizes.rows_out)
@@ -143,12 +149,16 @@ class Channel(ABC):
     ) -> tuple[Tensor, Served]:
         table_set = self.table_set()
         needs_rows = weights is not None and weights.requires_grad
-        lookup = Lookup(ids, offsets, weights, table_set.modes, features=table_set)
+        lookup = Lookup(
+            ids, offsets, weights, table_set.modes, features=table_set, admitting=self.admitting
+        )
         out, transposed = look_up(self.tables, lookup, trains, self.key.dtype)
         served = Served(lookup, transposed, self.version() if needs_rows else None)
         return out.view(-1, self.key.width), served
 
     def version(self) -> int:
+        if self.key.is_dynamic:
+            return sum(table._table_version() for table in self.tables)
         return sum(map(Tensor._version.__get__, self.tables))
 
     def _divides(self, piece: Piece) -> bool:

@@ -88,7 +88,11 @@ class Pass:
                 )
                 self._arriving.append((transfer, place))
             own_weights = [by_channel[channel] for channel in group.channels]
-            self._assemblies.append(group.assembly(self._batch, sent, own_weights, rows))
+            self._assemblies.append(
+                assembly := group.assembly(self._batch, sent, own_weights, rows)
+            )
+            first = group.channels[0]
+            assembly.present = first.find_present(sent[0], self._served[first])
 
     def assemble(self) -> tuple[Tensor, ...]:
         for transfer, place in self._arriving:

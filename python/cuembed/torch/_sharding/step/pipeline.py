@@ -12,6 +12,7 @@ from torch import Tensor
 from .... import _core
 from ..._lookup.declared import Feature
 from ..._lookup.gradients import wide_type
+from ..._tables.wrapped import admitting
 from ..peers import Headers, Peers, Phase
 from ..placement import Table
 from ..topology import Machines
@@ -25,7 +26,7 @@ from .outputs import PooledOutputs, UnpooledOutputs
 from .prefetching import Prefetched, Routed
 from .replicas import ReplicasChannel
 from .routes import slots_by_channel
-from .rows import RowsChannel
+from .rows import RawRowsChannel, RowsChannel
 
 _CHANNELS: dict[str, Callable[..., Channel]] = {
     "bags": BagsChannel,
@@ -41,7 +42,7 @@ class _Fact(IntEnum):
     SAMPLES = 0
     # The number of the call that has prefetched the batch, or 0.
     PREFETCH = 1
-    # A digest of which tables will get a gradient.
+    # A digest of which tables will get a gradient, and of whether new ids are admitted.
     TRAINING = 2
     HAS_WEIGHTS = 3
     WEIGHTS_NEED_GRAD = 4
@@ -76,16 +77,20 @@ class Pipeline:
         for key, slots in slots_by_channel(
             named, tables, self._dtype, machines, peers.rank
         ).items():
-            channel = _CHANNELS[key.way](key, slots, self._tables, peers, machines)
-            alike.setdefault((key.width, key.pooling), []).append(channel)
+            is_raw = key.is_dynamic and key.way == "rows"
+            kind = RawRowsChannel if is_raw else _CHANNELS[key.way]
+            group = key.width, key.pooling, is_raw and key.pooling != "sum"
+            alike.setdefault(group, []).append(kind(key, slots, self._tables, peers, machines))
         self._groups = [Group(own, self._dtype) for own in alike.values()]
         self.channels = [channel for group in self._groups for channel in group.channels]
         self._replicas = [own for own in self.channels if isinstance(own, ReplicasChannel)]
+        self._dynamic = [own for own in self.channels if own.key.is_dynamic]
         outputs = PooledOutputs if self._groups[0].is_pooled else UnpooledOutputs
         self._outputs = outputs(self._groups, [tables[n].width for _, n in named], peers.device)
         self._prefetched, self._prefetches = Prefetched(peers.device), 0
         self._delivery: Delivery | None = None
         self._training = 0
+        self._admitting: list[tuple[int, ...] | None] = []
 
     def close(self) -> None:
         if self._delivery is not None:
@@ -118,14 +123,16 @@ class Pipeline:
             self._prefetched.add(self._prefetches, given, routed, event)
 
     def forward(
-        self, unpack: Callable[[], Given]
+        self, unpack: Callable[[], Given], admits: bool
     ) -> tuple[Batch, Callable[[], tuple[Tensor, ...]]]:
         """The batch on the device, and a function that waits for its results."""
         # If the ranks have not all come with the same prefetched batch, each sends its own now.
-        agreed = self._agree(unpack, True) or self._agree(unpack, False)
+        agreed = self._agree(unpack, admits, True) or self._agree(unpack, admits, False)
         assert agreed is not None
         given, (batch, sent), facts, digests = agreed
         self._peers.batches += 1
+        for channel, indices in zip(self._dynamic, self._admitting, strict=True):
+            channel.admitting = indices if admits else None
         written = facts[:, _Fact.HAS_WRITTEN_REPLICAS]
         are_equal = (digests == digests[0]).all() and (written == written[0]).all()
         for own in self._replicas:
@@ -140,7 +147,9 @@ class Pipeline:
         own_pass = Pass(self._peers, self._groups, self._outputs, batch, sent, delivery)
         return batch, own_pass.start(weights)
 
-    def _agree(self, unpack: Callable[[], Given], may_be_prefetched: bool) -> _Agreed | None:
+    def _agree(
+        self, unpack: Callable[[], Given], admits: bool, may_be_prefetched: bool
+    ) -> _Agreed | None:
         peers, error, routed, own, digest = self._peers, None, None, None, None
         facts = [0] * len(_Fact)
         try:
@@ -151,6 +160,7 @@ class Pipeline:
             written, digest = self._digest()
             is_recording, weights = torch.is_grad_enabled(), given.weights
             samples, training = own[0].size if own else 0, self._find_training() * is_recording
+            training = 2 * training + (admits and bool(self._dynamic))
             needs_grad = is_recording and weights is not None and weights.requires_grad
             facts = [samples, number, training, weights is not None, needs_grad, written]
         except Exception as caught:
@@ -161,7 +171,7 @@ class Pipeline:
         if differ[_Fact.TRAINING]:
             raise RuntimeError(
                 f"{peers.name}: the ranks disagree on which tables need a gradient; grad mode and "
-                "requires_grad must be the same on all"
+                "requires_grad must be the same on all, and with dynamic tables train() or eval()"
             )
         if differ[_Fact.PREFETCH]:
             return None
@@ -203,6 +213,7 @@ class Pipeline:
             self.close()
             needed = tuple(table.requires_grad for table in self._tables)
             self._delivery = Delivery(self._by_name, needed, self.channels, self._peers)
+            self._admitting = [admitting(own.tables) for own in self._dynamic]
             self._training = 1 + zlib.crc32(bytes(needed))
         return self._training
 

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from ...._ops.jagged import bag_ids
 from ..._lookup.features import offsets_of
+from ..hashed import shards_of
 from ..peers import Peers
 from ..placement import Table, shard_length
 from ..topology import ChannelKey, Machines, channel_key, index_type
@@ -49,7 +50,7 @@ class Route(NamedTuple):
 class Entries(NamedTuple):
     """The ids of a channel's slots, one slot after another."""
 
-    # Each is counted from the first row of its shard.
+    # Each is counted from the first row of its shard, unless it is a raw id.
     ids: Tensor
     routes: Tensor
     # Bag `s * batch + b` is slot `s` of sample `b`.
@@ -63,6 +64,7 @@ class RouteTensors(NamedTuple):
     features: Tensor
     rows: Tensor
     shard_rows: Tensor
+    shards: Tensor
     first_shard: Tensor
     # For each shard of each slot.
     routes: Tensor
@@ -114,11 +116,13 @@ class Routes:
         numbers = {route[1:]: number for number, route in enumerate(self.all)}
         shards = [len(slot.piece.owners) for slot in slots]
         shard_rows = [slot.piece.shard_rows() for slot in slots]
-        self.index_type, self._is_cut = index_type(max(shard_rows)), max(shards) > 1
+        self._is_cut, self._is_dynamic = max(shards) > 1, slots[0].piece.table.is_dynamic
+        self.index_type = torch.int64 if self._is_dynamic else index_type(max(shard_rows))
         columns = (
             self.features,
             [slot.piece.table.rows for slot in slots],
             shard_rows,
+            shards,
             [0, *accumulate(shards[:-1])],
             [numbers[s, shard] for s, n in zip(leaders, shards, strict=True) for shard in range(n)],
             [route.rank for route in self.all],
@@ -126,7 +130,7 @@ class Routes:
         )
         # The arrays that have a number for each entry are half the size in 32 bits.
         self._narrowest = index_type(max(slot.piece.table.rows for slot in slots) + 1)
-        types = torch.int64, torch.int64, self._narrowest, *[torch.int32] * 2, *[torch.int64] * 2
+        types = torch.int64, torch.int64, self._narrowest, *[torch.int32] * 3, *[torch.int64] * 2
         self.tensors = RouteTensors(*map(upload, columns, [peers.device] * len(types), types))
 
     def pieces_on(self, rank: int) -> list[Piece]:
@@ -148,10 +152,14 @@ class Routes:
         sources = shifts.int().index_select(0, slots)
         sources += torch.arange(total, dtype=torch.int32, device=bags.device)
         ids = batch.indices.index_select(0, sources)
-        if (is_bad := (ids < 0) | (ids >= own.rows.index_select(0, slots))).any():
-            self._refuse(batch, slots[is_bad], sources[is_bad])
-        ids, shards = ids.to(self._narrowest), own.first_shard.index_select(0, slots)
-        if self._is_cut:
+        shards = own.first_shard.index_select(0, slots)
+        if not self._is_dynamic:
+            if (is_bad := (ids < 0) | (ids >= own.rows.index_select(0, slots))).any():
+                self._refuse(batch, slots[is_bad], sources[is_bad])
+            ids = ids.to(self._narrowest)
+        if self._is_cut and self._is_dynamic:
+            shards += shards_of(ids, own.shards.index_select(0, slots))
+        elif self._is_cut:
             shard_rows = own.shard_rows.index_select(0, slots)
             shards += ids // shard_rows
             ids = ids % shard_rows

@@ -1,5 +1,6 @@
 """Channels that send each distinct id once, and get its row back."""
 
+import math
 from itertools import accumulate
 from typing import Any
 
@@ -7,12 +8,14 @@ import torch
 from torch import Tensor
 
 from ...._ops.jagged import bag_ids
+from ..._lookup.calls import look_up
 from ..._lookup.features import offsets_of
 from ..._lookup.gradients import Gradients
 from ..peers import Transfer
 from ..topology import index_type
 from .batch import Batch, upload
 from .channel import Channel, Sent, Served, Sizes, Sorted, stable_sort
+from .routes import Entries
 
 
 class RowsChannel(Channel):
@@ -26,11 +29,7 @@ class RowsChannel(Channel):
 
     def sort(self, batch: Batch) -> Sorted:
         entries = self.routes.entries(batch)
-        keys = self._firsts.index_select(0, entries.routes).add_(entries.ids)
-        keys, order = stable_sort(keys, self._num_keys)
-        keys, runs = keys.to(self._firsts.dtype).unique_consecutive(return_counts=True)
-        cuts = torch.searchsorted(keys, self._firsts)
-        ids = keys - self._firsts[bag_ids(cuts, total=len(keys))]
+        order, ids, runs, cuts = self._distinct(entries)
         lengths = cuts.diff()
         counts = self.routes.by_rank(lengths)[:, None].expand(-1, 2)
         ids, lengths = ids.to(self.routes.index_type), lengths.int()
@@ -58,8 +57,43 @@ class RowsChannel(Channel):
             return None, None
         return Gradients(grad, served.transposed), None
 
+    def _distinct(self, entries: Entries) -> tuple[Tensor, ...]:
+        return _distinct(entries.ids, entries.routes, self._firsts, self._num_keys)
+
     def _sent(self, own: Sorted, sizes: Sizes, ids: Transfer, lengths: Transfer) -> Sent:
         return Sent(own, sizes, ids, lengths, own.entries.bags.index_select(0, own.order), own.runs)
 
     def _return(self, rows: Tensor, sizes: Sizes, out: Tensor) -> Transfer:
         return self.peers.send(rows, sizes.rows_out, sizes.rows_in, out)
+
+
+class RawRowsChannel(RowsChannel):
+    """For dynamic tables."""
+
+    def find_present(self, sent: Sent, served: Served | None) -> Tensor | None:
+        if self.key.pooling == "sum":
+            return None
+        ids = sent.ids.received
+        present = torch.empty_like(ids, dtype=torch.uint8)
+        if served is not None:
+            # A row of zeros may be a real one. Times NaN, only an absent id's is still zeros.
+            weights = torch.full_like(ids, math.nan, dtype=torch.float32)
+            lookup = served.lookup._replace(weights=weights, admitting=None)
+            present.copy_(look_up(self.tables, lookup)[0][:, 0].isnan())
+        return self.peers.swap(present, sent.sizes.rows_out, sent.sizes.rows_in).bool()
+
+    def _distinct(self, entries: Entries) -> tuple[Tensor, ...]:
+        # A raw id leaves no bit for its route, so the ids are numbered first.
+        raw_ids, numbers = entries.ids.unique(return_inverse=True)
+        count, routes = max(len(raw_ids), 1), len(self.routes.all)
+        firsts = torch.arange(routes + 1, device=numbers.device) * count
+        order, numbers, *rest = _distinct(numbers, entries.routes, firsts, routes * count)
+        return order, raw_ids[numbers], *rest
+
+
+def _distinct(ids: Tensor, routes: Tensor, firsts: Tensor, num_keys: int) -> tuple[Tensor, ...]:
+    """The entries' order, each route's distinct ids, their counts, and where each route's start."""
+    keys, order = stable_sort(firsts.index_select(0, routes).add_(ids), num_keys)
+    keys, runs = keys.to(firsts.dtype).unique_consecutive(return_counts=True)
+    cuts = torch.searchsorted(keys, firsts)
+    return order, keys - firsts[bag_ids(cuts, total=len(keys))], runs, cuts

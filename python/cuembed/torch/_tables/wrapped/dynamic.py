@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from ...._arguments import dtype_name
 from ...._tables.dynamic import DynamicTable
 from ..._private import is_fake
+from ..._sharding.hashed import HashRange, arrays_for
 from ..fused import fused_of
 from .base import as_tensor, float_type
 from .traced import TracedWeight, restored
@@ -62,6 +63,8 @@ class DynamicWeight(TracedWeight):
 
     def _load(self, state: Mapping[str, Tensor], assign: bool) -> None:
         given = {key[1:]: array.detach() for key, array in state.items()}
+        # They may be those of a sharded table's shards.
+        given = arrays_for(HashRange(), given, self.table)
         if lacking := [name for name in ("ids", "rows") if name not in given]:
             raise ValueError(f"the table is dynamic, but the state dict lacks its {lacking[0]}")
         load = self.table._loader(given | {"rows": given["rows"].to(self.dtype)})
