@@ -161,7 +161,7 @@ class Model(NamedTuple):
             twice = 2 * table.rows * (wide_row + wide_type(key.dtype).itemsize)
             return [(twice * (1 - 1 / local), twice / local * (1 - 1 / machines))]
         shards, features = table.row_shards(), len(self.lookups[table.name])
-        id_bytes = index_type(shard_length(table.rows, shards)).itemsize
+        id_bytes = 8 if table.is_dynamic else index_type(shard_length(table.rows, shards)).itemsize
         returned = self._returned(table, key) / shards
         if key.way == "rows":
             each = returned * (id_bytes + row + wide_row) + _LENGTH_BYTES
@@ -193,4 +193,4 @@ def distinct_rows(rows: int, draws: float, skew: float) -> float:
     edges = np.unique(np.geomspace(1, float(rows) + 1, 200).round())
     counts, chances = np.diff(edges), np.sqrt(edges[:-1] * (edges[1:] - 1)) ** -skew
     chances /= math.fsum(counts * chances)
-    return min(math.fsum(counts * -np.expm1(-draws * chances)), draws)
+    return min(math.fsum(counts * (1 - (1 - chances) ** draws)), draws)
