@@ -29,7 +29,7 @@ Parser = Callable[[pa.ChunkedArray], pa.ChunkedArray]
 
 
 class Ratings(NamedTuple):
-    """Oldest first. Users and items are numbered from 0, in the order in which they appear."""
+    """Oldest first. An id is the file's own integer, or the 64-bit hash of its text."""
 
     users: np.ndarray
     items: np.ndarray
@@ -67,7 +67,7 @@ def read(options: argparse.Namespace) -> Ratings:
                 parsers = [partial(pc.strptime, format=options.time_format, unit="s")]
             times = parsed(table, options.time, parsers, "numbers, ISO dates or the --time-format")
             table = table.take(pc.sort_indices(times))
-        return Ratings(numbered(table, options.user), numbered(table, options.item))
+        return Ratings(ids_of(table, options.user), ids_of(table, options.item))
     except (OSError, TypeError, ValueError, csv.Error, pa.ArrowException) as error:
         sys.exit(f"{options.file}: {error}")
 
@@ -162,8 +162,8 @@ def parsed(table: pa.Table, name: str, parsers: list[Parser], expected: str) -> 
     raise ValueError(f"column {name!r} must hold {expected}: {reason}")
 
 
-def numbered(table: pa.Table, name: str) -> np.ndarray:
+def ids_of(table: pa.Table, name: str) -> np.ndarray:
     ids, offsets = cuembed.from_arrow(table, [name])
     if (np.diff(offsets) != 1).any():
         raise ValueError(f"column {name!r} must hold one id in every row")
-    return pa.array(ids).dictionary_encode().indices.to_numpy().astype(np.int64)
+    return ids

@@ -1,12 +1,13 @@
 """Modules and fused optimizers, as `cuembed.save` and `cuembed.load` see them."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
 
 from .._checkpoint.subject import Counters, RowState, Subject, Trained, named
+from .._tables.quantized import QuantizedTable
 from ._fused.by_id import LiveArray
 from ._fused.combined import Combined
 from ._fused.optimizer import FusedOptimizer
@@ -15,7 +16,7 @@ from ._fused.updates import State, state_arrays
 from ._sharding.shard import shard_of
 from ._tables.fused import fused_of
 from ._tables.host_view import HostView
-from ._tables.wrapped import table_of, wrapped_among
+from ._tables.wrapped import QuantizedWeight, table_of, wrapped_among
 
 
 def subject_of(tables: Any, optimizer: Any, state: object) -> Subject | None:
@@ -37,7 +38,7 @@ class _TorchSubject(Subject):
                     "torch.distributed.checkpoint"
                 )
         super().__init__({name: table_of(table) for name, table in found.items()}, optimizer, state)
-        self.aliases = aliases
+        self.aliases, self._weights = aliases, found
         self._names = {id(table): name for name, table in found.items()}
         members = optimizer.optimizers if isinstance(optimizer, Combined) else [optimizer]
         self._fused = [own for own in members if isinstance(own, FusedOptimizer)]
@@ -79,6 +80,12 @@ class _TorchSubject(Subject):
 
     def rate(self) -> float:
         return float(self._fused[0].param_groups[0]["lr"]) if self._fused else super().rate()
+
+    def adoption(self, name: str, new: QuantizedTable) -> Callable[[], None]:
+        if not isinstance(weight := self._weights[name], QuantizedWeight):
+            return super().adoption(name, new)
+        replacement = QuantizedWeight.of(new, weight.dtype)
+        return partial(setattr, weight, "data", replacement)
 
     def make_state(self, labels: Collection[str]) -> None:
         for label, optimizer, _, table in self._listed():

@@ -169,3 +169,19 @@ def test_what_a_file_would_lose_is_refused(path):
         with pytest.raises(error, match=f"^save: .*{message}"):
             cuembed.save(path, *arguments)
     assert not path.exists()
+
+
+def test_a_new_quantized_model_takes_the_files_ids(pytorch, path):
+    def served(ids):
+        table = cuembed.DynamicTable(4, device=pytorch.device)
+        table.assign(pytorch.put(ids, "int64"), torch.randn(len(ids), 4, device=pytorch.device))
+        return ct.quantize_tables(ct.EmbeddingBagCollection({"a": table}, mode="sum"), "int8")
+
+    saved, new = served([2**60, -7]), served([])
+    batch = ct.KeyedBags.from_dict({"a": [[-7, 3], [2**60]]}).to(pytorch.device)
+    assert not new(batch).values().any()
+    cuembed.save(path, saved)
+    cuembed.load(path, new)
+    assert saved(batch).values().all()
+    assert torch.equal(new(batch).values(), saved(batch).values())
+    torch.testing.assert_close(new.state_dict(), saved.state_dict())

@@ -33,6 +33,8 @@ def test_it_beats_the_popular_items(pytorch, tmp_path):
     assert "2,400 ratings of 100 items by 200 users" in text
     ours, popular = re.search(r"recall@5: (\S+)%, most popular items: (\S+)%", text).groups()
     assert float(ours) > 70 and float(popular) < 15
+    served = re.search(r"recall@5 in int8: (\S+)%, with 24 bytes a row in place of 64", text)[1]
+    assert abs(float(served) - float(ours)) <= 2
 
 
 def test_no_example_sees_its_own_item_or_a_later_one(monkeypatch):
@@ -40,15 +42,18 @@ def test_no_example_sees_its_own_item_or_a_later_one(monkeypatch):
     pytest.importorskip("tqdm")
     monkeypatch.syspath_prepend(FOLDER)
     example = runpy.run_path(FOLDER / "train.py")
-    rated = example["ratings"].Ratings(np.array([0, 1, 0, 0, 0, 0]), np.array([3, 0, 1, 2, 0, 3]))
+    rated = example["ratings"].Ratings(
+        np.array([-9, 1, -9, -9, -9, -9]), np.array([3, 3, 1, 2, 0, 3])
+    )
     training, held_out = example["make_examples"](rated, history=2)
     assert training.to_pydict() == {
-        "user": [0, 0, 0, 1],
+        "user": [-9, -9, -9, 1],
         "history": [[], [3], [3, 1], []],
         "latest": [[], [3], [1], []],
-        "item": [3, 1, 2, 0],
+        "item": [3, 1, 2, 3],
+        "count": [2, 1, 1, 2],
     }
-    last = {"user": 0, "history": [1, 2], "latest": [2], "item": 0, "seen": [3, 1, 2]}
+    last = {"user": -9, "history": [1, 2], "latest": [2], "item": 0, "seen": [3, 1, 2]}
     assert held_out.to_pylist() == [last]
 
 
@@ -57,14 +62,16 @@ CLEAN += "007,Léon,5,2023-12-31\n"
 
 
 def read(path, content, *options):
+    """For the users and for the items, the first row that has each row's id."""
     pytest.importorskip("charset_normalizer")
     reader, parser = runpy.run_path(FOLDER / "ratings.py"), argparse.ArgumentParser()
     reader["add_arguments"](parser)
     path.write_bytes(content if isinstance(content, bytes) else content.encode())
     columns = "--user=user", "--item=film", "--time=day", "--rating=stars", "--min-rating=4"
-    return [
+    ids = [
         own.tolist() for own in reader["read"](parser.parse_args([str(path), *columns, *options]))
     ]
+    return [list(map(own.index, own)) for own in ids]
 
 
 @pytest.mark.parametrize(

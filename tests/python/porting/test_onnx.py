@@ -209,9 +209,14 @@ def test_a_program_that_was_exported_earlier_keeps_its_operator(tmp_path):
 @both_exporters
 def test_what_cannot_be_exported_says_why(tmp_path, dynamo):
     cached = cuembed.CachedTable(torch.ones(ROWS, 2), 4, "cpu")
-    model = Calls(lambda parts, ids: [parts[0](ids)], Embedding.from_pretrained(cached)).eval()
-    with pytest.raises(Exception, match="a cached table cannot be exported to ONNX"):
-        export(model, (torch.tensor([1, 2]),), tmp_path / "model.onnx", dynamo)
+    dynamic = cuembed.DynamicTable(2)
+    dynamic.assign([5], [[1, 2]])
+    for table in (cached, dynamic, cuembed.quantize(dynamic, "int8")):
+        model = Calls(lambda parts, ids: [parts[0](ids)], Embedding.from_pretrained(table)).eval()
+        with pytest.raises(
+            Exception, match=r"(cached table|dynamic table|raw ids) cannot be exported"
+        ):
+            export(model, (torch.tensor([1, 2]),), tmp_path / "model.onnx", dynamo)
 
 
 def test_the_legacy_exporter_refuses_a_collection(tmp_path):
