@@ -108,7 +108,7 @@ def _without(parameters: list[Tensor], sets: list[SetGrads]) -> list[Tensor]:
 
 
 def _own_norm(tables: list[Tensor], known: list[Tensor], order: float) -> Tensor:
-    """The norm of the gradients of this rank's shards: these tables', and those with `known` norms."""
+    """The norm of this rank's shards' gradients: these tables', and those with `known` norms."""
     norm = torch.ops.aten.linalg_vector_norm.default
     wide = wide_type((tables or known)[0].dtype)
     norms = [(tables or known)[0].new_zeros((), dtype=wide), *known]

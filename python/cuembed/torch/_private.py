@@ -50,6 +50,7 @@ GetAttrKey = _needed("torch.utils._pytree:GetAttrKey")
 _pytree_nodes = _needed("torch.utils._pytree:SUPPORTED_NODES")
 
 # Autograd
+version_counter = _needed("torch:Tensor._version")
 use_count = _needed("torch:Tensor._use_count")
 will_execute_node = _needed("torch._C:_will_engine_execute_node")
 current_node = _needed("torch._C:_current_autograd_node")
@@ -246,6 +247,11 @@ def rebuild_ddp(wrapper: Any, excluded: dict[str, Tensor], earlier: Iterable[str
         wrapper._comm_hooks, wrapper._static_graph_delay_allreduce_enqueued = [], False
         for hook, state in hooks:
             wrapper.register_comm_hook(state, hook)
+
+
+def fsdp_state_module() -> Any:
+    """The module in which FSDP2 hooks outputs, if the program has imported it."""
+    return sys.modules.get("torch.distributed.fsdp._fully_shard._fsdp_state")
 
 
 def is_joined(wrapper: Any) -> bool:

@@ -8,7 +8,6 @@ It uses NCCL if there are GPUs, and otherwise gloo. The exit status is 1 if a ch
 import argparse
 import os
 import sys
-from functools import partial
 
 import torch
 import torch.distributed as dist
@@ -47,10 +46,12 @@ def main() -> int:
 def run(device: torch.device, args: argparse.Namespace) -> bool:
     """Returns whether all checks have passed."""
     peers = Peers("check_sharding", None)
-    peers.device, report = (
-        device,
-        partial(print, flush=True) if peers.rank == 0 else lambda *_: None,
-    )
+    peers.device = device
+
+    def report(text: str) -> None:
+        if peers.rank == 0:
+            print(text, flush=True)
+
     local = args.ranks_per_machine or peers.ranks_per_machine()
     batch = args.batch or (8192 if device.type == "cuda" else 256)
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"

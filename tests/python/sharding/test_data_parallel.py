@@ -104,7 +104,7 @@ def train_fused(device, way):
         way == "optimizer first" and optimizers_of(ours),
     )
     options = {"find_unused_parameters": way == "find unused", "gradient_as_bucket_view": True}
-    run = wrapped = DistributedDataParallel(ours, **options)
+    run = wrapped = DistributedDataParallel(ours, static_graph=way == "static graph", **options)
     hook = mock.Mock(wraps=allreduce_hook)
     if way == "a hook":
         wrapped.register_comm_hook(None, lambda state, bucket: hook(state, bucket))
@@ -140,7 +140,7 @@ def train_fused(device, way):
     "way",
     [
         *("optimizer first", "wrapper first", "find unused", "a hook", "no_sync", "accumulated"),
-        *("tied", "scaled", "compiled"),
+        *("tied", "scaled", "compiled", "static graph"),
     ],
 )
 def test_fused_tables_train_as_in_one_process(few_ranks, way):

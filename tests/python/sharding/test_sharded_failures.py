@@ -184,7 +184,7 @@ def train_until_killed(device, placement, dies_in, folder):
             os.kill(os.getpid(), signal.SIGKILL)
 
     batch = draw(device, dist.get_rank(), 2)
-    with pytest.raises(RuntimeError, match="one has died. Restart all ranks from the last checkp"):
+    with pytest.raises(RuntimeError, match="Restart all ranks from the last checkpoint"):
         reach("prefetch")
         ours.prefetch(batch)
         reach("forward")

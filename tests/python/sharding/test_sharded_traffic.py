@@ -1,4 +1,4 @@
-"""The bytes that ranks really send: how few they are, and that the planner's model predicts them."""
+"""The bytes that ranks really send, the model that predicts them, and the users' check."""
 
 import io
 from argparse import Namespace

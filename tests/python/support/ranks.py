@@ -73,7 +73,7 @@ class Ranks:
 
     def _start(self):
         self._starts += 1
-        # Importing PyTorch takes a rank longer than most tests do, so all are forked from one server.
+        # Importing PyTorch takes longer than most tests, so all ranks are forked from one server.
         context = multiprocessing.get_context("forkserver")
         context.set_forkserver_preload(PRELOADED)
         setting = self.size, self._backend, self.device, self._folder / f"store{self._starts}"

@@ -70,7 +70,7 @@ def _replicate_quantized(wrapper: Any, named: list[tuple[str, Tensor]]) -> None:
 
 
 def _fused_tables(wrapper: Any, model: nn.Module) -> dict[str, Tensor]:
-    """Those that the user has not told the wrapper to ignore. `refuse_replicas` raises for others."""
+    """The plain ones that the wrapper is not told to ignore. `refuse_replicas` meets the rest."""
     ignored = wrapper.parameters_to_ignore - getattr(wrapper, "_cuembed_taken", set())
     return {
         name: own

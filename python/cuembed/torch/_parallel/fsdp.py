@@ -5,9 +5,7 @@ their gradients after it. PyTorch 2.13 looks for them only in dicts, tuples and 
 in what is registered as a pytree. It offers no hook for other classes, so its search is wrapped.
 """
 
-import sys
 from functools import wraps
-from typing import Any
 
 from torch import Tensor
 
@@ -16,7 +14,7 @@ from .. import _private
 
 def show_results_to_fsdp() -> None:
     """Does nothing unless the program has imported FSDP2. Importing it here would be slow."""
-    module: Any = sys.modules.get("torch.distributed.fsdp._fully_shard._fsdp_state")
+    module = _private.fsdp_state_module()
     collect = getattr(module, "collect_grad_tensors", None)
     if collect is None or hasattr(collect, "_knows_cuembed"):
         return

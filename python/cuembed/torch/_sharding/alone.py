@@ -18,7 +18,7 @@ from .step.batch import Given, raise_deferred_errors
 class Alone:
     """A bad batch still raises in its own call, as it does at any other world size.
 
-    A GPU finds the fault only as it runs, and waiting for the lookup would leave it idle afterwards.
+    A GPU finds the fault only as it runs, and waiting for the lookup would then leave it idle.
     So the batch is first looked up in tables of one number, and the host waits only for that.
     """
 
@@ -30,7 +30,10 @@ class Alone:
             names, keys, tables = map(list, zip(*plan._features, strict=True))
             zero, numbers = torch.zeros(1, device=device), {name: n for n, name in enumerate(plan)}
             stand_ins = [zero.float().expand(table.rows, 1) for table in plan._tables.values()]
-            features, modes = tuple(map(numbers.get, tables)), describe_set(["sum"] * len(keys), [])
+            features, modes = (
+                tuple(numbers[own] for own in tables),
+                describe_set(["sum"] * len(keys), []),
+            )
             declared = DeclaredSet(twin._name, stand_ins, features, keys, names, modes, False, True)
             self._probe, self._no_bags = PlannedSet(declared, ()), zero.long()
 

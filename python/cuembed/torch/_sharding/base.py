@@ -170,11 +170,12 @@ class ShardedCollection(Collection):
         def make_plan() -> tuple[ShardingPlan, object, int, int]:
             topology = given_topology(options["topology"], given)
             topology = replace(topology, ranks_per_machine=topology.ranks_per_machine or local)
-            plan = ShardingPlan(tables, peers.size, **options | {"topology": topology})
+            options["topology"] = topology
+            plan = ShardingPlan(tables, peers.size, **options)
             if isinstance(given, ShardingPlan) and given._is_like(plan):
                 plan = given
             declared = (
-                [table._replace(placement=None) for table in plan._tables.values()],
+                [(own.name, own.rows, own.width, own.mode) for own in plan._tables.values()],
                 repr(read_overrides(given, tables)),
                 plan._features,
                 list(map(_settings_of, tables.values())),

@@ -78,7 +78,10 @@ class ShardedDynamicTable(ShardedTable):
     def _mark(self) -> None:
         weight, shard = self.weight, self._shard
         if shard.is_held and not weight.is_meta and not isinstance(weight, DynamicWeight):
-            where = {"device": str(weight.device), "dtype": dtype_name(weight.dtype)}
+            where: dict[str, Any] = {
+                "device": str(weight.device),
+                "dtype": dtype_name(weight.dtype),
+            }
             own = DynamicWeight.of(DynamicTable(**self._options | where))
             self.weight = nn.Parameter(own, weight.requires_grad)
         if prefix := shard.range.prefix():

@@ -132,7 +132,7 @@ class Peers(Attachment):
         facts: Sequence[int] = (),
         counts: Tensor | None = None,
     ) -> Headers:
-        """Exchanges a header, and raises on all ranks if they are in different calls, or one has failed.
+        """Exchanges a header. All ranks raise if they are in different calls, or one has failed.
 
         Every call begins with this. So ranks that are out of step neither wait for ever nor take
         one call's numbers for another's.

@@ -29,7 +29,7 @@ class PendingPooled(KeyedEmbeddings):
         self._keys, self._widths, self._pending = keys, widths, pending
 
     @property
-    def _values(self) -> Tensor:  # type: ignore[override]
+    def _values(self) -> Tensor:
         return self._pending.get(0)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -43,7 +43,7 @@ class PendingJagged(JaggedEmbeddings):
         self._weights, self._offsets, self._bags = weights, None, bags
 
     @property
-    def _values(self) -> Tensor:  # type: ignore[override]
+    def _values(self) -> Tensor:
         return self._pending.get(self._number)
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -80,9 +80,9 @@ def refuse_replicas(tables: Iterable[Tensor | None]) -> None:
     if fused and not fused.isdisjoint(map(id, tables)):
         raise RuntimeError(
             "an optimizer from cuembed.torch.optim cannot update this table under "
-            "DistributedDataParallel, so the replicas would drift apart. The table must be a plain "
-            "parameter, and the wrapper must be made after cuembed.torch is imported, and be called "
-            "as a module"
+            "DistributedDataParallel, so the replicas would drift apart. It must be a plain "
+            "parameter, and not cached or dynamic. The wrapper must be made after cuembed.torch is "
+            "imported, and be called as a module"
         )
 
 

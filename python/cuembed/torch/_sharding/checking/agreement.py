@@ -1,4 +1,4 @@
-"""Trains small tables under every placement, beside a plain collection on all the ranks' batches."""
+"""Trains small tables under every placement, beside a plain collection on all ranks' batches."""
 
 import math
 from collections.abc import Iterator

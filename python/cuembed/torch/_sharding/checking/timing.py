@@ -54,21 +54,21 @@ def _seconds(peers: Peers, work: Callable[[], object], repeats: int) -> float:
 
 
 def measure_topology(peers: Peers, local: int, batch: int) -> Topology:
-    """It sends as much as a table's results for that batch."""
+    """It sends each rank as much as four tables' results for that batch."""
 
-    def swap(is_wanted: Callable[[int], bool], count: int, repeats: int) -> tuple[int, float]:
-        sizes = [count * (rank != peers.rank and is_wanted(rank)) for rank in range(peers.size)]
+    def swap(are_wanted: list[bool], count: int, repeats: int) -> tuple[int, float]:
+        sizes = [count * (rank != peers.rank and own) for rank, own in enumerate(are_wanted)]
         sent = torch.ones(sum(sizes), dtype=torch.float32, device=peers.device)
         return sent.nbytes, _seconds(peers, partial(peers.swap, sent, sizes, sizes), repeats)
 
-    latency, rates = swap(lambda _: True, 1, 20)[1], {}
-    for name, is_near in (("inside", True), ("between", False)):
-        if local > 1 if is_near else local < peers.size:
-            count = 4 * batch * _WIDTH
-            size, seconds = swap(
-                lambda r, near=is_near: (r // local == peers.rank // local) == near, count, 3
-            )
-            rates[name] = size / max(seconds - latency, seconds / 2)
+    latency, rates = swap([True] * peers.size, 1, 20)[1], {}
+    are_near = [rank // local == peers.rank // local for rank in range(peers.size)]
+    links = {"inside": are_near} if local > 1 else {}
+    if local < peers.size:
+        links["between"] = [not own for own in are_near]
+    for name, are_wanted in links.items():
+        size, seconds = swap(are_wanted, 4 * batch * _WIDTH, 3)
+        rates[name] = size / max(seconds - latency, seconds / 2)
     source = torch.ones(1 << (26 if peers.device.type == "cuda" else 23), device=peers.device)
     copy = partial(torch.empty_like(source).copy_, source)
     rates["memory_bandwidth"] = 2 * source.nbytes / _seconds(peers, copy, 10)

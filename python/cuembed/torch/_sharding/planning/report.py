@@ -42,7 +42,7 @@ def describe_estimate(estimate: Estimate, model: Model) -> list[str]:
         f"A model of a training step, on {size} ranks in machines of {local}, with "
         f"{model.batch_size:,} samples each:",
         f"  kernels  {_ms(estimate.kernels)} ms on the busiest rank",
-        f"  links    {_ms(estimate.links)} ms, with {topology.latency * 1e6:g} us for each collective",
+        f"  links    {_ms(estimate.links)} ms, with {topology.latency * 1e6:g} us a collective",
         f"  step     {_ms(estimate.step)} ms, with no overlap and no host time",
         f"A rank sends {_megabytes(estimate.bytes_inside)} MB inside its machine at "
         f"{topology.inside / 1e9:g} GB/s, and {_megabytes(estimate.bytes_between)} MB to others at "

@@ -138,7 +138,7 @@ class _Summed(Assembly):
 
 
 class _Pooled(Assembly):
-    """For a mode that is no sum. The bags are looked up in `rows`, as they would be in the table."""
+    """For a mode that is no sum. The bags are looked up in `rows`, as if that were the table."""
 
     def _prepare(self, batch: Batch, is_weighted: bool) -> None:
         # The first of equal rows is the maximum, so the entries go back to the batch's order.

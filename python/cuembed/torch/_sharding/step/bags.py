@@ -94,7 +94,7 @@ class RelayedChannel(BagsChannel):
     """For tables that are cut over whole machines, whose sums are added before they leave one.
 
     That is done by the *relay*: the rank that has the same place in the machine as the bag's rank
-    has in its own. So a bag gets one row from a machine, and all the machine's cards share the work.
+    has in its own. So a bag gets one row from a machine, and all its network cards share the work.
     """
 
     def __init__(self, *arguments: Any) -> None:

@@ -9,9 +9,11 @@ from torch import Tensor
 
 from ...._ops.forward import forward
 from ...._ops.transpose import transpose
+from ...._types import Mode
 from ..._autograd.dispatch import run
 from ..._lookup.calls import Lookup, TransposedLookup, look_up
 from ..._lookup.gradients import Gradients, wide_type
+from ..._private import version_counter
 from ..._tables.sets import BoundSet, bind
 from ..peers import Peers, Transfer
 from ..topology import ChannelKey, Machines
@@ -159,7 +161,7 @@ class Channel(ABC):
     def version(self) -> int:
         if self.key.is_dynamic:
             return sum(table._table_version() for table in self.tables)
-        return sum(map(Tensor._version.__get__, self.tables))
+        return sum(map(version_counter.__get__, self.tables))
 
     def _divides(self, piece: Piece) -> bool:
         is_split = self.returns_rows or len(piece.owners) > 1
@@ -176,7 +178,7 @@ def _pick(numbers: Tensor, positions: Tensor) -> Tensor:
     return run([numbers[:, None]], Lookup(positions, None, None, "concat")).view(-1)
 
 
-def gather(rows: Tensor, positions: Tensor, mode: str = "concat") -> Tensor:
+def gather(rows: Tensor, positions: Tensor, mode: Mode = "concat") -> Tensor:
     """`rows[positions]`, with zeros for -1."""
     return forward(rows, positions, mode=mode, padding_idx=-1, nan_if_bad=False)
 

@@ -103,8 +103,8 @@ class Delivery:
             # save only one rank's.
             if is_queued and is_wanted and not fused_of(table):
                 raise RuntimeError(
-                    f"{self._peers.name}: table {name!r} has no optimizer from cuembed.torch.optim; "
-                    "give it to one, or freeze it with requires_grad_(False)"
+                    f"{self._peers.name}: table {name!r} has no optimizer from "
+                    "cuembed.torch.optim; give it to one, or freeze it with requires_grad_(False)"
                 )
         returned: list[Tensor | None] = [None] * len(self.tables)
         for channel, own in gradients.items():

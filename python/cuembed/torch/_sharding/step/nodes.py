@@ -1,8 +1,8 @@
 """One forward pass and its backward, as two autograd nodes with an exchange between them.
 
-`_Serve` is made by the call, and begins to return the rows. `_Assemble` is made when the results are
-first used, and waits for them. In backward `_Assemble` begins to send the gradient as soon as it has
-one, and `_Serve` waits for it after the dense layers that came between the two.
+`_Serve` is made by the call, and begins to return the rows. `_Assemble` is made when the results
+are first used, and waits for them. In backward `_Assemble` begins to send the gradient as soon as
+it has one, and `_Serve` waits for it after the dense layers that came between the two.
 """
 
 from collections.abc import Callable, Sequence
@@ -157,8 +157,8 @@ class Pass:
         for channel, own in self._served.items():
             if own is not None and own.version is not None and own.version != channel.version():
                 raise RuntimeError(
-                    f"{name}: a table was modified by an inplace operation between a lookup and its "
-                    "backward pass, but the weights' gradient needs its rows"
+                    f"{name}: a table was modified by an inplace operation between a lookup and "
+                    "its backward pass, but the weights' gradient needs its rows"
                 )
         raise_deferred_errors(self._peers.device)
 

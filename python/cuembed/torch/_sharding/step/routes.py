@@ -89,7 +89,8 @@ def slots_by_channel(
             Piece(number, table, range(table.width), (rank,) if kind == "replicated" else ranks)
         ]
         if kind == "column_wise":
-            pieces = [Piece(number, table, (table.shard_on(r) or ())[-1], (r,)) for r in ranks]
+            shards = zip(ranks, filter(None, map(table.shard_on, ranks)), strict=True)
+            pieces = [Piece(number, table, columns, (own,)) for own, (_, columns) in shards]
         for piece in pieces:
             key = channel_key(table, len(piece.columns), dtype, machines)
             found.setdefault(key, []).append(Slot(feature, name, piece))
