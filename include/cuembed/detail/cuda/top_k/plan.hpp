@@ -129,7 +129,9 @@ inline double estimate_time(const TopKTuning& tuning, const Search& search, cons
       tuning.launch_time * (2 + batch * plan.k / 1e5);
   const double rescoring =
       group == 1 ? 0
-                 : batch * std::min(plan.k * group, rows) * row_bytes / tuning.gathered_bytes +
+                 : std::max(batch * std::min(plan.k * group, rows) / tuning.gathered_bytes,
+                            32 / tuning.warp_row_bytes) *
+                           row_bytes +
                        2 * tuning.launch_time;
 
   const double segments = std::max(std::ceil(search.positions / rows), 1.0);

@@ -24,6 +24,8 @@ struct TileSums {
   static constexpr int rows = R;
   static constexpr int queries = P;
   static constexpr int row_lanes = warp_lanes / R;
+  /// The blocks for each multiprocessor that the registers allow without a spill.
+  static constexpr int resident_blocks = P <= 2 ? 3 : 16 / P;
 
   float dots[P][R] = {};
   /// The rows' sums of squares, for the cosine.

@@ -92,9 +92,7 @@ class GroupMaxima {
   static constexpr bool knows_its_rows = true;
 
   __device__ __forceinline__ GroupMaxima(const TopKPass& pass, const ScoreShare& share)
-      : pass_(pass), share_(share), tile_bits_(max(pass.plan.group_bits - pass.plan.run_bits, 0)) {
-    reset();
-  }
+      : pass_(pass), share_(share), tile_bits_(max(pass.plan.group_bits - pass.plan.run_bits, 0)) {}
 
   __host__ __device__ static std::uint32_t units(const TopKPass& pass, int warps) {
     return ceil_div<std::uint32_t>(
@@ -118,6 +116,7 @@ class GroupMaxima {
                                        std::uint32_t tile, std::uint32_t first_position) {
     const unsigned allowed = filter.allowed();
     const Search& search = pass_.search;
+    if (run_in_group(tile) == 0) reset();
     // fmaxf prefers any number to NaN, as the results' order does.
     if (allowed == all_lanes && !search.has_exclusions && !search.is_cosine &&
         pass_.plan.group_bits > 0) {
@@ -125,7 +124,7 @@ class GroupMaxima {
       for (int n = 0; n < P * R; ++n) best_[n % P] = fmaxf(best_[n % P], sums.dots[n % P][n / P]);
       has_row_ = UINT32_MAX;
     } else {
-      for_each_query([&](int p, int query, ScoreKey* keys) {
+      for_each_query(first_position, [&](int p, int query, ScoreKey* keys) {
         const vec<float, R> scores = scores_of(sums, p, pass_, query);
         const std::uint32_t kept = filter.kept(allowed, first_position, p);
         if (pass_.plan.group_bits == 0) return write_all(scores, kept, keys, first_position);
@@ -151,15 +150,17 @@ class GroupMaxima {
     for (float& best : best_) best = NAN;
   }
 
-  /// Calls `f(p, query, keys)` for each of this thread's queries.
+  /// Calls `f(p, query, keys)` for each of this thread's queries, with its keys from `group` on.
   template <class F>
-  __device__ __forceinline__ void for_each_query(const F& f) const {
+  __device__ __forceinline__ void for_each_query(std::uint32_t group, const F& f) const {
     const std::int64_t stride = pass_.plan.key_stride();
     const int first = Products::query_lane();
-    ScoreKey* keys = pass_.scratch.keys + (share_.first_query + first) * stride;
+    const int left = share_.queries - first;
+    ScoreKey* keys = pass_.scratch.keys + (share_.first_query + first) * stride + group;
     CUEMBED_UNROLL
     for (int p = 0; p < P; ++p, keys += R * stride) {
-      if (first + p * R < share_.queries) f(p, share_.first_query + first + p * R, keys);
+      keys = computed_now(keys);
+      if (p * R < left) f(p, share_.first_query + first + p * R, in_global(keys));
     }
   }
 
@@ -167,7 +168,6 @@ class GroupMaxima {
     ScoreKey best[P];
     CUEMBED_UNROLL
     for (int p = 0; p < P; ++p) best[p] = (has_row_ >> p & 1) != 0 ? key_of(best_[p]) : absent_key;
-    reset();
     const int run_lanes = (1 << pass_.plan.run_bits) / R;
 #pragma unroll 1
     for (int distance = 1; distance < run_lanes; distance *= 2) {
@@ -175,7 +175,7 @@ class GroupMaxima {
       for (ScoreKey& key : best) key = max(key, __shfl_xor_sync(all_lanes, key, distance));
     }
     if ((lane_id() & (run_lanes - 1)) != 0 || group >= pass_.plan.groups(pass_.positions)) return;
-    for_each_query([&](int p, int /*query*/, ScoreKey* keys) { keys[group] = best[p]; });
+    for_each_query(group, [&](int p, int /*query*/, ScoreKey* keys) { *keys = best[p]; });
   }
 
   __device__ __forceinline__ void write_all(const vec<float, R>& scores, std::uint32_t kept,
@@ -183,15 +183,15 @@ class GroupMaxima {
     vec<ScoreKey, R> own;
     CUEMBED_UNROLL
     for (int i = 0; i < R; ++i) own[i] = (kept >> i & 1) != 0 ? key_of(scores[i]) : absent_key;
-    if (first_position < pass_.positions) store(keys + first_position, own);
+    if (first_position < pass_.positions) store(keys, own);
   }
 
   const TopKPass& pass_;
   const ScoreShare& share_;
   int tile_bits_;
-  float best_[P];
+  float best_[P] = {};
   /// A bit for each query whose group has had a row that stays, which may have scored NaN.
-  std::uint32_t has_row_;
+  std::uint32_t has_row_ = 0;
 };
 
 /// Scores the rows of one query's chosen groups, and lists those that reach its floor. A warp has

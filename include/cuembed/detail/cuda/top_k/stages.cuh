@@ -174,15 +174,25 @@ __device__ __forceinline__ void copy_rows(const StageLayout& layout, std::uint8_
 __device__ __forceinline__ void copy_queries(const StageLayout& layout, std::uint8_t* stage,
                                              const TopKScratch& scratch, int first, int count,
                                              int chunk) {
-  const int piece_bits = __ffs(layout.query_chunk_bytes / 16) - 1;
   const std::int64_t start = std::int64_t{chunk} * layout.query_chunk_bytes;
+  const auto bytes = static_cast<int>(
+      smaller<std::int64_t>(layout.query_chunk_bytes, scratch.query_pitch - start));
+  // Up to a warp's lanes share a query.
+  const int lane_bits = min(__ffs(layout.query_chunk_bytes / 16) - 1, 5);
+  const int own = threadIdx.x >> lane_bits;
+  const int step = blockDim.x >> lane_bits;
 #pragma unroll 1
-  for (int i = threadIdx.x; i < count << piece_bits; i += blockDim.x) {
-    const int query = i >> piece_bits;
-    const int offset = (i - (query << piece_bits)) * 16;
-    if (start + offset >= scratch.query_pitch) continue;
-    copy_piece<16>(stage + query * layout.query_pitch() + offset,
-                   scratch.queries + (first + query) * scratch.query_pitch + start + offset, 16);
+  for (int offset = (threadIdx.x - (own << lane_bits)) * 16; offset < bytes;
+       offset += 16 << lane_bits) {
+    const std::uint8_t* source =
+        scratch.queries + (first + own) * scratch.query_pitch + start + offset;
+    std::uint8_t* target = stage + own * layout.query_pitch() + offset;
+#pragma unroll 2
+    for (int query = own; query < count; query += step) {
+      copy_piece<16>(target, source, 16);
+      source += step * scratch.query_pitch;
+      target += step * layout.query_pitch();
+    }
   }
 }
 

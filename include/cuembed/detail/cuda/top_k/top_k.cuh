@@ -104,7 +104,9 @@ class TopKLauncher {
   template <class Products>
   void score_groups_by() {
     using Sink = GroupMaxima<Products>;
-    const bool decodes = Sink::tile_queries == 1 && pass_.search.table.format.is_quantized;
+    const SearchedTable& table = pass_.search.table;
+    const bool decodes = Sink::tile_queries == 1 && table.format.is_quantized &&
+                         table.code_bytes() <= tuning_.decoding_row_bytes;
     const StageLayout layout =
         lay_out_stages(pass_.search, decodes ? tuning_.decoding : tuning_.scoring,
                        Sink::tile_queries, false, device_.shared_bytes);

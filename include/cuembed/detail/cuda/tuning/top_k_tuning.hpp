@@ -22,8 +22,11 @@ struct ScorePipeline {
 struct TopKTuning {
   /// Deeper pipelines were slower, by up to 10%, and so were chunks of 128 bytes.
   ScorePipeline scoring{8, 256, 2};
-  /// One query against quantized rows, whose decoding needs more resident warps.
-  ScorePipeline decoding{4, 64, 2};
+  /// One query against short quantized rows, whose decoding needs more resident warps. It gains 4%
+  /// at 128
+  /// bytes, and loses from 256 on.
+  ScorePipeline decoding{8, 64, 2};
+  int decoding_row_bytes = 128;
   ScorePipeline rescoring{1, 256, 4};
   /// Up to this many queries, a warp reads 32 adjacent rows, which memory prefers. With more it
   /// reads 4 runs of 8, which spares each query the shuffles that find a group's best.
@@ -37,7 +40,8 @@ struct TopKTuning {
   double memory_bytes = 3e6;
   double gathered_bytes = 2.8e6;
   double written_key_bytes = 1.1e6;
-  /// What one block reads, of rows and of keys.
+  /// What one warp and one block read of rows, and one block of keys.
+  double warp_row_bytes = 6e3;
   double block_row_bytes = 5e4;
   double block_key_bytes = 5.5e4;
   double tensor_products = 2.3e8;
