@@ -108,18 +108,18 @@ def test_an_update_outlives_the_loss_of_other_rows(backend):
 
 
 def test_an_assign_that_does_not_fit_changes_nothing(backend):
-    table = new_table(backend, max_rows=3)
-    table.assign([1, 2], np.ones((2, 4)))
+    table, rows = new_table(backend, max_rows=3), backend.put(np.arange(12.0).reshape(3, 4))
+    table.assign([1, 2], rows[1:])
     look_up(backend, table, [3])
     before = contents(table)
     with reported(ValueError, "do not fit in max_rows, which is 3"):
-        table.assign([1, 8, 9], np.zeros((3, 4)))
+        table.assign([1, 8, 9], rows)
     assert contents(table) == before
-    with pytest.raises(ValueError, match=r"rows has shape \(2, 4\), expected \(1, 4\)"):
-        table.assign([1], np.zeros((2, 4)))
+    with pytest.raises(ValueError, match=r"rows has shape \(3, 4\), expected \(1, 4\)"):
+        table.assign([1], rows)
     with pytest.raises(ValueError, match="max_rows is 3"):
         table.reserve(4)
-    table.assign([1, 8], np.zeros((2, 4)))
+    table.assign([1, 8], rows[:2])
     assert ids_of(table) == [1, 3, 8]
 
 

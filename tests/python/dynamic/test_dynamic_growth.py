@@ -176,7 +176,8 @@ def test_a_graph_replays_admission_and_eviction(gpu, max_rows):
         cuembed.synchronize(stream)
         step()
     assert list(map(contents, replayed)) == list(map(contents, eager))
-    assert len(eager[0]) == (max_rows or 7400)
+    # 6,500 ids were named twice, and a few more are admitted early.
+    assert len(eager[0]) in ([max_rows] if max_rows else range(6500, 6550))
 
 
 def test_a_replay_that_runs_out_changes_nothing_and_holds_the_table_in_place(torch_gpu):

@@ -15,7 +15,6 @@ from support.dynamic import (
     put_ids,
     train,
 )
-from support.targets import numpy_type
 
 import cuembed
 
@@ -171,7 +170,7 @@ def test_a_set_names_its_tables_and_each_takes_the_ids_of_its_own_features(backe
 @pytest.mark.parametrize("is_set", [False, True])
 def test_a_batch_with_bad_offsets_admits_and_counts_nothing(backend, cuts, is_set):
     table = new_table(backend, max_rows=2)
-    table.assign([1, 2], np.ones((2, 4)))
+    table.assign([1, 2], [[1] * 4] * 2)
     before = contents(table)
     given = {name: backend.put(values) for name, values in cuts.items()}
     ids = put_ids(backend, [1, 5, 6, 7])
@@ -218,7 +217,7 @@ def test_a_quantized_table_keeps_the_raw_ids(backend, dtype):
     both = cuembed.TableSet([table, small], mode="concat")
     out = both.forward(put_ids(backend, [0, *EXTREMES]), backend.put([0, 1, 1 + len(EXTREMES)]))
     assert_matches(backend.get(out)[1:], expected)
-    table.assign([2**40], np.full((1, 16), np.nan, numpy_type("float32")))
+    table.assign([2**40], backend.nans((1, 16)))
     with pytest.raises(ValueError, match=f"the row of id {2**40} of the table holds NaN"):
         cuembed.quantize(table, "int8")
     assert cuembed.quantize(new_table(backend), "int4").shape == (0, 4)

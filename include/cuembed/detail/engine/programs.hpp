@@ -6,15 +6,21 @@
 // `run_program(context, size, program)` calls `program(grid)`. `size` is the length of its longest
 // loop, or a guess. `run_phase` does the same for a program with no `sync`. The grid has:
 //
-//   for_each(count, f)                  calls `f(i)`, in any order
-//   for_each_row(count, f)              calls `f(i, math, team)`; see row_teams.hpp
-//   for_each_probe(count, locate, use)  calls `use(i, locate(i, cursor))`. What `locate` returns
-//   has
-//                                       an `address`, which the CPU prefetches. The cursor is a new
-//                                       `Cursor`, or the one that the call for i - 1 left.
-//   tally(count, f)                     calls `f(i, add)`, where `add(word)` adds one to a counter
-//   sync()                              waits until every loop so far is complete
-//   report(fault)                       records it or, on the CPU, throws it at the end
+//   for_each(count, f)
+//       calls `f(i)` for each i below `count`, in any order
+//   for_each_where(count, holds, f)
+//       the same where `holds(i)`. It is for a quick test that few pass, and a slow `f`.
+//   for_each_row(count, width, f)
+//       calls `f(i, math, team)`, with teams for rows of about that width; see row_teams.hpp
+//   for_each_probe<Cursor>(count, locate, use)
+//       calls `use(i, locate(i, cursor))`. What `locate` returns has an `address`, which the CPU
+//       prefetches. The cursor is a new one, or the one that the call for i - 1 has left.
+//   tally(count, f)
+//       calls `f(i, add)`, where `add(counter)` adds one
+//   sync()
+//       waits until every loop so far is complete
+//   report(fault)
+//       records it or, on the CPU, throws it at the end
 #pragma once
 
 #include "cuembed/detail/base/atomics.hpp"

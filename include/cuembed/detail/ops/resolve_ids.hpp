@@ -32,8 +32,7 @@ IdPass run_id_pass(Ctx& context, const Tables& tables, const Batches& batches, I
 template <class Ctx>
 void admit_ids(Ctx& context, const IdPass& pass) {
   // A few new ids may already need a large sample for eviction.
-  const std::int64_t least =
-      pass.eviction.searches != nullptr ? 16 * EvictionSample::least_words : 0;
+  const std::int64_t least = pass.eviction.searches != nullptr ? 16 * EvictionSample::few_runs : 0;
   run_program(context, larger<std::int64_t>(pass.batch.size(), least), AdmitIds{pass});
 }
 

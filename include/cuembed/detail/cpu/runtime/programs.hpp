@@ -18,10 +18,16 @@ class CpuGrid {
     });
   }
 
+  template <class Holds, class F>
+  void for_each_where(std::int64_t count, const Holds& holds, const F& f) const {
+    for_each(count, [&](std::int64_t i) {
+      if (holds(i)) f(i);
+    });
+  }
+
   template <class F>
-  void for_each_row(std::int64_t count, const F& f) const {
-    constexpr std::int64_t task_rows = 512;
-    context_.run_ranges(count, task_rows, [&](std::int64_t begin, std::int64_t end) {
+  void for_each_row(std::int64_t count, std::int64_t width, const F& f) const {
+    context_.run_ranges(count, rows_per_task(4 * width), [&](std::int64_t begin, std::int64_t end) {
       with_best_math([&](auto math) {
         math.run([&] {
           for (std::int64_t i = begin; i < end; ++i) f(i, math, OneThread{});

@@ -17,7 +17,8 @@ struct AdmitIds {
     if (pass.flags->has_wanted == 0) return tell_host(grid, false);
     if (pass.flags->is_bad != 0) return refuse(grid, false);
     DistinctIds distinct(pass.batch, pass.distinct);
-    distinct.find(grid, [&](std::int64_t entry) { return is_wanted(entry); });
+    const auto wanted = [&](std::int64_t entry) { return is_wanted(entry); };
+    distinct.find(grid, wanted);
     grid.for_each(pass.table_count, [&](std::int64_t t) { plan(static_cast<int>(t), distinct); });
     grid.sync();
     if (pass.flags->is_full != 0) return refuse(grid, true);
@@ -30,17 +31,17 @@ struct AdmitIds {
       }
       eviction.free_victims();
     }
-    grid.for_each(pass.batch.size(), [&](std::int64_t entry) {
-      if (is_wanted(entry)) give_row(entry, distinct);
-    });
+    grid.for_each_where(pass.batch.size(), wanted,
+                        [&](std::int64_t entry) { give_row(entry, distinct); });
     grid.sync();
-    grid.for_each_row(distinct.rank(pass.batch.size()), [&](std::int64_t i, auto math, auto team) {
-      const std::int64_t entry = pass.new_entries[i];
-      const std::int64_t row = pass.rows[pass.batch.position_of(entry)];
-      if (row < 0) return;
-      const DynamicView& table = *pass.batch.dynamic(pass.batch.span_of(entry).table);
-      table.start_row<decltype(math)>(row, pass.batch.id_of(entry), team);
-    });
+    grid.for_each_row(
+        distinct.rank(pass.batch.size()), pass.width, [&](std::int64_t i, auto math, auto team) {
+          const std::int64_t entry = pass.new_entries[i];
+          const std::int64_t row = pass.rows[pass.batch.position_of(entry)];
+          if (row < 0) return;
+          const DynamicView& table = *pass.batch.dynamic(pass.batch.span_of(entry).table);
+          table.start_row<decltype(math)>(row, pass.batch.id_of(entry), team);
+        });
     for_each_table(grid, [&](int t, const DynamicView& table) {
       commit(t, table);
       publish(table, 0);

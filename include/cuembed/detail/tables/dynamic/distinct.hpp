@@ -23,14 +23,12 @@ class DistinctIds {
     grid.for_each(scratch_.cell_count, [&](std::int64_t i) { scratch_.cells[i] = 0; });
     grid.for_each(words, [&](std::int64_t i) { scratch_.firsts.words[i] = 0; });
     grid.sync();
-    grid.for_each(batch_.size(), [&](std::int64_t entry) {
-      if (takes(entry)) scratch_.cell_of[entry] = enter(static_cast<std::uint32_t>(entry));
+    grid.for_each_where(batch_.size(), takes, [&](std::int64_t entry) {
+      scratch_.cell_of[entry] = enter(static_cast<std::uint32_t>(entry));
     });
     grid.sync();
-    grid.for_each(batch_.size(), [&](std::int64_t entry) {
-      if (takes(entry) && first_of(entry) == entry) {
-        atomic_add(scratch_.firsts.words[entry / 32], 1U << entry % 32);
-      }
+    grid.for_each_where(batch_.size(), takes, [&](std::int64_t entry) {
+      if (first_of(entry) == entry) atomic_add(scratch_.firsts.words[entry / 32], 1U << entry % 32);
     });
     grid.sync();
     scratch_.firsts.scan(grid, words);

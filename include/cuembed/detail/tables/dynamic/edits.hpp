@@ -45,7 +45,7 @@ struct CopyNumberedRows {
   CUEMBED_CALLS_EITHER_SIDE
   template <class Grid>
   CUEMBED_HD void operator()(Grid& grid) const {
-    grid.for_each_row(dense.rows, [&](std::int64_t i, auto /*math*/, auto team) {
+    grid.for_each_row(dense.rows, dense.bytes / 4, [&](std::int64_t i, auto /*math*/, auto team) {
       const std::int64_t row = numbers ? numbers[i] : i;
       if (row >= 0 && row < own.rows) {
         return writes ? copy_row(own, row, dense, i, team) : copy_row(dense, i, own, row, team);
@@ -71,7 +71,7 @@ struct WriteAssigned {
     if (is_refused && table.evicts()) grid.report({FaultKind::too_many_ids, 0, 0, table.rows.rows});
     DistinctIds distinct(pass.batch, pass.distinct, true);
     distinct.find(grid, [&](std::int64_t i) { return pass.rows[i] >= 0; });
-    grid.for_each_row(values.rows, [&](std::int64_t i, auto /*math*/, auto team) {
+    grid.for_each_row(values.rows, pass.width, [&](std::int64_t i, auto /*math*/, auto team) {
       if (!distinct.is_first(i)) return;
       if (!is_refused) copy_row(own, pass.rows[i], values, i, team);
       if (team.member() != 0 || !table.evicts()) return;
@@ -133,9 +133,10 @@ struct ResetState {
   CUEMBED_CALLS_EITHER_SIDE
   template <class Grid>
   CUEMBED_HD void operator()(Grid& grid) const {
-    grid.for_each_row(table->counters->end, [&](std::int64_t row, auto /*math*/, auto team) {
-      table->states[state].reset(row, table->rows.width, team);
-    });
+    grid.for_each_row(table->counters->end, table->rows.width,
+                      [&](std::int64_t row, auto /*math*/, auto team) {
+                        table->states[state].reset(row, table->rows.width, team);
+                      });
   }
 };
 
@@ -164,7 +165,7 @@ struct RestoreIds {
       table->map.insert(stored.ids[i], row);
       if (table->evicts()) table->usage[row] = RowUsage{1, stored.history.clock.period - 1}.word();
     });
-    grid.for_each_row(stored.count, [&](std::int64_t i, auto math, auto team) {
+    grid.for_each_row(stored.count, table->rows.width, [&](std::int64_t i, auto math, auto team) {
       table->start_row<decltype(math)>(stored.rows[i], stored.ids[i], team);
     });
     grid.for_each(stored.free_count, [&](std::int64_t i) {

@@ -13,7 +13,9 @@ namespace cuembed::detail {
 /// the golden section of the table, so any stretch of them is spread evenly over old rows and new.
 /// Each sample goes on where the last one ended, so every row has its turn.
 struct EvictionSample {
-  static constexpr std::int64_t least_words = 2048;
+  static constexpr std::int64_t least_words = 512;
+  /// A table of up to this many runs is always looked at whole.
+  static constexpr std::int64_t few_runs = 2048;
   /// The sample grows until it has this many rows that may go for each one that must.
   static constexpr std::int64_t choices = 16;
 
@@ -23,6 +25,7 @@ struct EvictionSample {
     return static_cast<std::uint32_t>(ceil_div<std::int64_t>(table.rows.rows, 32));
   }
   CUEMBED_HD std::uint32_t clamped(std::int64_t words) const {
+    if (runs() <= few_runs) return runs();
     return static_cast<std::uint32_t>(smaller<std::int64_t>(larger(words, +least_words), runs()));
   }
   CUEMBED_HD std::uint32_t run_of(std::uint64_t word) const {
@@ -30,9 +33,9 @@ struct EvictionSample {
                                       runs());
   }
 
-  /// Calls `f(bit, worth)` for each row of a word that may go. `usage` has whole runs.
+  /// Calls `f(bit, may_go, worth)` for each row of a word. `usage` has whole runs.
   template <class F>
-  CUEMBED_HD void for_each_candidate(std::uint32_t word, const F& f) const {
+  CUEMBED_HD void for_each_row(std::uint32_t word, const F& f) const {
     constexpr int at_once = 8;
     const std::uint64_t* const run = table.usage + std::int64_t{run_of(word)} * 32;
     const TableClock now = table.clock();
@@ -42,7 +45,7 @@ struct EvictionSample {
       CUEMBED_UNROLL
       for (int i = 0; i < at_once; ++i) {
         const RowUsage usage = RowUsage::from(words[i]);
-        if (usage.may_go(now)) f(first + i, usage.worth(rule, now));
+        f(first + i, usage.may_go(now), usage.worth(rule, now));
       }
     }
   }
@@ -78,8 +81,8 @@ class Eviction {
   /// It ends in a `sync`.
   CUEMBED_CALLS_EITHER_SIDE
   CUEMBED_HD void free_victims() {
-    grid_.for_each(2 * words_ * 32, [&](std::int64_t bit) {
-      if (!victims_.has(bit)) return;
+    const auto is_marked = [&](std::int64_t bit) { return victims_.has(bit); };
+    grid_.for_each_where(2 * words_ * 32, is_marked, [&](std::int64_t bit) {
       const int t = table_of(bit / 64);
       const VictimSearch& search = searches_[t];
       const std::uint32_t rank =
@@ -135,11 +138,12 @@ class Eviction {
       std::uint32_t count = 0;
       std::uint32_t low = UINT32_MAX;
       std::uint32_t high = 0;
-      sample(t).for_each_candidate(word - search.first_word, [&](int /*bit*/, std::uint32_t worth) {
-        ++count;
-        low = smaller(low, worth);
-        high = larger(high, worth);
-      });
+      sample(t).for_each_row(word - search.first_word,
+                             [&](int /*bit*/, bool may_go, std::uint32_t worth) {
+                               count += may_go ? 1 : 0;
+                               low = smaller(low, may_go ? worth : UINT32_MAX);
+                               high = larger(high, may_go ? worth : 0);
+                             });
       add_to_total(search.candidates, count);
       if (low < load_relaxed(search.low)) atomic_min(search.low, low);
       if (~high < load_relaxed(search.not_high)) atomic_min(search.not_high, ~high);
@@ -172,10 +176,12 @@ class Eviction {
       const VictimSearch search = searches_[t];
       if (search.shift < 0) return;
       std::uint32_t* const counts = histogram(t);
-      sample(t).for_each_candidate(word - search.first_word, [&](int /*bit*/, std::uint32_t worth) {
-        const std::uint32_t digit = (worth - search.low) >> search.shift;
-        if (worth >= search.low && digit < VictimSearch::digits) add(counts[digit]);
-      });
+      sample(t).for_each_row(word - search.first_word,
+                             [&](int /*bit*/, bool may_go, std::uint32_t worth) {
+                               const std::uint32_t digit = (worth - search.low) >> search.shift;
+                               if (may_go && worth >= search.low && digit < VictimSearch::digits)
+                                 add(counts[digit]);
+                             });
     });
     grid_.sync();
   }
@@ -208,10 +214,11 @@ class Eviction {
       const VictimSearch search = searches_[t];
       std::uint32_t below = 0;
       std::uint32_t equal = 0;
-      sample(t).for_each_candidate(word - search.first_word, [&](int bit, std::uint32_t worth) {
-        below |= worth < search.low ? 1U << bit : 0;
-        equal |= worth == search.low ? 1U << bit : 0;
-      });
+      sample(t).for_each_row(
+          word - search.first_word, [&](int bit, bool may_go, std::uint32_t worth) {
+            below |= static_cast<std::uint32_t>(may_go && worth < search.low) << bit;
+            equal |= static_cast<std::uint32_t>(may_go && worth == search.low) << bit;
+          });
       victims_.words[search.first_word + word] = below;
       victims_.words[search.first_word + word + search.words] = equal;
     });

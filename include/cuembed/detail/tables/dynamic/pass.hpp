@@ -141,6 +141,8 @@ struct IdPass {
   OrderedIds batch;
   IdUse use;
   int table_count;
+  /// The tables' mean width.
+  std::int64_t width;
   /// For each position of the batch, its row, or `absent_row` or `bad_row`.
   OutIntegers rows = nullptr;
   /// The rest is only for a pass that admits.
@@ -163,7 +165,8 @@ template <class Memory>
 IdPass take_id_pass(Memory& memory, const Tables& tables, const TableLookups& ordered, IdUse use) {
   const std::int64_t nnz = ordered.all.nnz;
   const int count = tables.table_count();
-  IdPass pass{{ordered}, use, count, take_keys(memory, nnz, tables.max_rows)};
+  IdPass pass{
+      {ordered}, use, count, tables.total_width / count, take_keys(memory, nnz, tables.max_rows)};
   if (pass.admits()) pass.flags = memory.template take<PassFlags>(1);
   pass.lasting = memory.mark();
   if (!pass.admits()) return pass;
