@@ -112,7 +112,7 @@ void call_assign(nb::handle frameworks, nb::handle bound, nb::handle given, nb::
   check_shape(own.call, "rows", rows, own.shape_of_rows(ids));
   rows = as_type(own.call, std::move(rows), "rows", own.table.view.rows.dtype);
   ++own.table.version;
-  admit_with_room(own.call, own.held, ids.size(), false, [&] {
+  admit_with_room(own.call, own.held, {ids.size()}, [&] {
     own.run_on_ids(ids, [&](const auto& device, const auto& table, InIntegers list) {
       detail::run_assign(device, table, list, rows.matrix());
     });

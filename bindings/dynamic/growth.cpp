@@ -10,7 +10,13 @@
 namespace cuembed::python {
 namespace {
 
-using GrowingTables = std::vector<SharedDynamic*>;
+struct GrowingTable {
+  SharedDynamic* table;
+  /// The most entries that the call has for it.
+  std::int64_t entries;
+};
+
+using GrowingTables = std::vector<GrowingTable>;
 
 constexpr double gibibyte = 1 << 30;
 
@@ -27,36 +33,51 @@ std::int64_t next_capacity(const SharedDynamic& table) {
   return table.capacity() + (is_small ? table.capacity() : table.capacity() / 4 + 1);
 }
 
-bool may_run_out(const SharedDynamic& table, std::int64_t entries) {
+/// The tables that the call may make grow.
+GrowingTables growing_tables(const detail::Tables& description, const EntryCounts& entries) {
+  std::vector<std::int64_t> own(description.tables.size(),
+                                entries.of_features.empty() ? entries.all : 0);
+  for (std::size_t f = 0; f < entries.of_features.size(); ++f) {
+    if (const int table = description.features[f].table; table >= 0)
+      own[table] += entries.of_features[f];
+  }
+  GrowingTables tables;
+  for (const detail::DynamicMember& member : description.dynamic_members()) {
+    if (!member.is_frozen && !member.table->view.evicts())
+      tables.push_back({&shared(member), own[member.number]});
+  }
+  return tables;
+}
+
+bool may_run_out(const GrowingTable& own) {
+  SharedDynamic& table = *own.table;
   const detail::Demand known = table.last_demand();
-  const std::uint32_t unseen = table.entries_queued - known.entries_seen;
-  return table.may_have_replayed || entries + known.rows + unseen > table.capacity();
+  return table.may_have_replayed ||
+         own.entries + known.rows + table.queued.most_after(known) > table.capacity();
 }
 
 void wait_for_demand(const Call& call, const GrowingTables& tables) {
   if (call.device().on_gpu()) {
-    // Replays count entries too, so after one only the end of the stream's work tells.
-    const auto has_replayed = [](const SharedDynamic* table) { return table->may_have_replayed; };
-    const bool can_tell = std::none_of(tables.begin(), tables.end(), has_replayed);
     gpu::wait_until(call.stream(), [&] {
-      return can_tell && std::all_of(tables.begin(), tables.end(), [](const SharedDynamic* table) {
-               return table->last_demand().entries_seen == table->entries_queued;
-             });
+      // Replays count entries too, so after one only the end of the stream's work tells.
+      return std::all_of(tables.begin(), tables.end(), [](const GrowingTable& own) {
+        return !own.table->may_have_replayed &&
+               own.table->queued.are_all_seen(own.table->last_demand());
+      });
     });
   }
-  for (SharedDynamic* table : tables) {
-    table->entries_queued = table->last_demand().entries_seen;
+  for (const auto& [table, entries] : tables) {
+    table->queued.start_from(table->last_demand());
     table->may_have_replayed = table->graph_calls > 0;
   }
 }
 
-/// For how many more batches the tables keep room, so that the host may run ahead of the GPU. The
-/// host cannot see how a set's entries fall among its tables, so each must allow for all of them.
-std::int64_t batches_ahead(const GrowingTables& tables, std::int64_t entries) {
+/// For how many more batches the tables keep room, so that the host may run ahead of the GPU.
+std::int64_t batches_ahead(const GrowingTables& tables) {
   constexpr double most_batches = 16;
   double in_use = 0;
-  double for_a_batch = 0;
-  for (const SharedDynamic* table : tables) {
+  double for_a_batch = 1;
+  for (const auto& [table, entries] : tables) {
     in_use += bytes_per_row(*table) * table->last_demand().rows;
     for_a_batch += bytes_per_row(*table) * static_cast<double>(entries);
   }
@@ -96,11 +117,10 @@ void grow(Call& call, SharedDynamic& table, std::int64_t needed, std::int64_t wi
 }
 
 /// Returns whether the last attempt had found room.
-bool make_room(Call& call, const GrowingTables& tables, std::int64_t entries, bool repeats) {
-  const std::int64_t batches =
-      repeats && call.device().on_gpu() ? batches_ahead(tables, entries) : 0;
+bool make_room(Call& call, const GrowingTables& tables, bool repeats) {
+  const std::int64_t batches = repeats && call.device().on_gpu() ? batches_ahead(tables) : 0;
   bool had_room = true;
-  for (SharedDynamic* table : tables) {
+  for (const auto& [table, entries] : tables) {
     const std::int64_t needed = table->last_demand().rows;
     const std::int64_t ahead = table->is_short_of_memory ? 0 : batches;
     had_room = had_room && needed <= table->capacity();
@@ -138,28 +158,23 @@ void reserve_rows(Call& call, SharedDynamic& table, std::int64_t rows) {
                [&] { run_reserve(call, table, rows); });
 }
 
-void admit_with_room(Call& call, CallTables& held, std::int64_t entries, bool repeats,
+void admit_with_room(Call& call, CallTables& held, const EntryCounts& entries,
                      const std::function<void()>& attempt) {
   detail::Tables& description = held.changeable();
-  GrowingTables tables;
   for (const detail::DynamicMember& member : description.dynamic_members()) {
-    if (member.is_frozen) continue;
-    shared(member).forget_listing();
-    if (!member.table->view.evicts() && !call.is_capturing() && entries > 0)
-      tables.push_back(&shared(member));
+    if (!member.is_frozen) shared(member).forget_listing();
   }
+  const bool may_grow = !call.is_capturing() && entries.all > 0;
+  const GrowingTables tables = may_grow ? growing_tables(description, entries) : GrowingTables();
   for (;;) {
-    const bool must_look =
-        std::any_of(tables.begin(), tables.end(),
-                    [&](const SharedDynamic* table) { return may_run_out(*table, entries); });
+    const bool must_look = std::any_of(tables.begin(), tables.end(), may_run_out);
     // This comes first, since an attempt that throws may already have been counted on the device.
-    for (SharedDynamic* table : tables)
-      table->entries_queued += static_cast<std::uint32_t>(entries);
+    for (const GrowingTable& own : tables) own.table->queued.add(entries.all, own.entries);
     description.is_quiet_when_full = must_look;
     attempt();
     if (!must_look) return;
     wait_for_demand(call, tables);
-    if (make_room(call, tables, entries, repeats)) return;
+    if (make_room(call, tables, entries.repeats)) return;
     held.follow_growth(call);
   }
 }

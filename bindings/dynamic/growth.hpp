@@ -21,9 +21,17 @@ void allocate_for(Call& call, const SharedDynamic& table, const std::string& wha
 /// Gives the table at least this capacity.
 void reserve_rows(Call& call, SharedDynamic& table, std::int64_t rows);
 
-/// Calls `attempt()`, which admits the ids of this many entries, until they have found room.
-/// `repeats` says that more batches of this size are likely to follow.
-void admit_with_room(Call& call, CallTables& held, std::int64_t entries, bool repeats,
+/// What the host knows of how many ids a call names.
+struct EntryCounts {
+  std::int64_t all;
+  /// For each feature of a set. If this is empty, any table may get all the entries.
+  std::vector<std::int64_t> of_features{};
+  /// Whether more batches of this size are likely to follow.
+  bool repeats = false;
+};
+
+/// Calls `attempt()`, which admits the entries' ids, until they have found room.
+void admit_with_room(Call& call, CallTables& held, const EntryCounts& entries,
                      const std::function<void()>& attempt);
 
 }  // namespace cuembed::python

@@ -1,6 +1,7 @@
 // A `DynamicTable` as Python holds it, and the lease that every call takes on one.
 #pragma once
 
+#include <deque>
 #include <memory>
 #include <mutex>
 #include <optional>
@@ -10,6 +11,46 @@
 #include "runtime/call.hpp"
 
 namespace cuembed::python {
+
+/// The calls that may have admitted ids, but whose `Demand` the host has not yet seen.
+class QueuedCalls {
+ public:
+  /// A call of `entries` in all, of which at most `own` are for this table.
+  void add(std::int64_t entries, std::int64_t own) {
+    entries_ += static_cast<std::uint32_t>(entries);
+    calls_.push_back({entries_, own});
+    own_ += own;
+  }
+
+  bool are_all_seen(detail::Demand demand) const { return demand.entries_seen == entries_; }
+
+  /// The most ids that they can add to `demand`.
+  std::int64_t most_after(detail::Demand demand) {
+    // These are differences, since the counts wrap around.
+    while (!calls_.empty() && entries_ - calls_.front().end >= entries_ - demand.entries_seen) {
+      own_ -= calls_.front().own;
+      calls_.pop_front();
+    }
+    return own_;
+  }
+
+  /// For when the device has done all that it was given.
+  void start_from(detail::Demand demand) {
+    *this = {};
+    entries_ = demand.entries_seen;
+  }
+
+ private:
+  struct Queued {
+    /// `DynamicCounters::entries_seen` after the call.
+    std::uint32_t end;
+    std::int64_t own;
+  };
+
+  std::deque<Queued> calls_;
+  std::uint32_t entries_ = 0;
+  std::int64_t own_ = 0;
+};
 
 /// Every `detail::Dynamic` that the bindings see is one of these. The GIL guards its own fields.
 struct SharedDynamic : detail::Dynamic {
@@ -27,8 +68,7 @@ struct SharedDynamic : detail::Dynamic {
   int graph_calls = 0;
   /// Whether a replay, which the host never sees, may have changed it since the last wait.
   bool may_have_replayed = false;
-  /// The host's side of `DynamicCounters::entries_seen`.
-  std::uint32_t entries_queued = 0;
+  QueuedCalls queued;
   /// Set once there was no memory for more rows than it needed.
   bool is_short_of_memory = false;
   /// The optimizers that are gone, but whose state it still carries.

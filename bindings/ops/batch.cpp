@@ -11,7 +11,8 @@ BatchArguments::BatchArguments(const nb::tuple& all)
       bag_ids{all[5], "bag_ids"},
       batch_size{all[6], "batch_size"},
       partial{all[7], "partial"},
-      nan_if_bad{all[8], "nan_if_bad"} {}
+      nan_if_bad{all[8], "nan_if_bad"},
+      lengths(all.size() > 9 ? nb::handle(all[9]) : nb::handle(Py_None)) {}
 
 Batch::Batch(Call& call, const BatchArguments& given, const detail::Tables& tables)
     : mode_(tables.mode()),

@@ -13,6 +13,9 @@ struct BatchArguments {
   explicit BatchArguments(const nb::tuple& all);
 
   Argument indices, offsets, mode, weights, padding_idx, bag_ids, batch_size, partial, nan_if_bad;
+  /// It may be left out. A set's caller who knows how many indices each feature has can list them,
+  /// which spares a dynamic table's lookup a wait.
+  nb::handle lengths;
 
   // `partial` may also be one of these two objects, Python's OPEN_END and ONLY_STARTS.
   bool has_open_end() const { return partial.object.is(nb::handle(Py_Ellipsis)); }

@@ -1,3 +1,7 @@
+#include <nanobind/stl/vector.h>
+
+#include <numeric>
+
 #include "cuembed/table_set.hpp"
 #include "dynamic/growth.hpp"
 #include "ops/operations.hpp"
@@ -19,6 +23,18 @@ Sums read_sums(const Call& call, nb::handle sum_dtype, const detail::Tables& tab
                  name_of(wide), own == wide ? "" : " or in its own type");
   }
   return asked == wide_type(*asked) ? Sums::wide : Sums::table_type;
+}
+
+EntryCounts count_entries(const Bags& bags, int features, nb::handle lengths) {
+  std::vector<std::int64_t> each;
+  if (bags.layout() == Bags::Layout::fixed) {
+    each.assign(features, bags.nnz() / features);
+  } else if (!lengths.is_none()) {
+    each = nb::cast<std::vector<std::int64_t>>(lengths);
+  }
+  const bool add_up = each.size() == static_cast<std::size_t>(features) &&
+                      std::accumulate(each.begin(), each.end(), std::int64_t{0}) == bags.nnz();
+  return {bags.nnz(), add_up ? std::move(each) : std::vector<std::int64_t>(), true};
 }
 
 nb::object call_forward(nb::handle frameworks, nb::handle tables_object,
@@ -51,7 +67,12 @@ nb::object call_forward(nb::handle frameworks, nb::handle tables_object,
                                                     t.storage.bytes(), sums);
              });
   };
-  tables.dynamic ? admit_with_room(call, held, bags.nnz(), true, attempt) : attempt();
+  if (tables.dynamic) {
+    admit_with_room(call, held, count_entries(bags, tables.feature_count(), given.lengths),
+                    attempt);
+  } else {
+    attempt();
+  }
   t.mark_made(call);
   return nb::make_tuple(out.written(), nb::cast(std::move(t)));
 }
