@@ -197,6 +197,14 @@ def test_a_table_and_its_state_move_with_the_module(pytorch):
     assert (table.device[:3], table.dtype) == (pytorch.device[:3], "float64")
 
 
+def test_a_trained_table_is_moved_and_loaded_in_inference_mode(pytorch):
+    module, ids = stepped(pytorch, [9])[0].eval(), torch.tensor([9])
+    expected = module(ids.to(pytorch.device)).cpu().double()
+    with torch.inference_mode():
+        module.to("cpu", torch.float64).load_state_dict(module.state_dict())
+        assert module(ids).equal(expected)
+
+
 def test_modules_that_share_a_table_still_do_after_a_move(pytorch):
     table = new_table("cpu")
     model = torch.nn.ModuleList([ct.Embedding.from_pretrained(table, own) for own in (False, True)])

@@ -124,7 +124,8 @@ def test_it_moves_with_its_model(pytorch):
 def test_it_may_be_quantized_and_converted_in_inference_mode(pytorch):
     with torch.inference_mode():
         module = ct.quantize_tables(nn.Embedding.from_pretrained(torch.ones(4, 2)), "int8")
-        assert module.to(pytorch.device)(pytorch.put([1])).tolist() == [[1, 1]]
+        assert module.to(pytorch.device, torch.float64)(pytorch.put([1])).tolist() == [[1, 1]]
+        module.load_state_dict(module.state_dict(), assign=True)
     assert module.half()(pytorch.put([1])).dtype == torch.float16
 
 

@@ -74,8 +74,8 @@ class TracedWeight(WrappedWeight):
             plain += [own._ids for own in tables if getattr(own, "_ids", None) is not None]
             kinds = " ".join(_kind_in_operator(func, own) for own in tables)
             return func(*args[:position], plain, *args[position + 1 :], kinds=kinds)
-        # Without autograd, as in inference mode, this arrives before PyTorch has taken it apart.
-        if func.overloadpacket is aten.to:
+        # Without autograd, as in inference mode, these arrive before PyTorch has taken them apart.
+        if func.overloadpacket in (aten.to, _private.can_take_data):
             return func.decompose(*args, **options)
         if func is aten._to_copy.default or func is aten.clone.default:
             dtype = options.get("dtype") or args[0].dtype
