@@ -1,6 +1,7 @@
 """Checks and times the eager PyTorch loops that users write, by wall clock. See README.md."""
 
 import argparse
+import copy
 import sys
 from functools import partial
 from statistics import geometric_mean
@@ -47,7 +48,15 @@ def measure_sets(device: torch.device, rounds: int) -> None:
 def measure_raw_ids(device: torch.device, rounds: int) -> None:
     case = EAGER_SETS[0] if device.type == "cuda" else shrunken(EAGER_SETS[0])
     plain = collection_loops.Model(case, device)
-    loops = {"plain tables": plain.train, "raw ids": collection_loops.on_raw_ids(plain).train}
+    raw = collection_loops.on_raw_ids(plain)
+    # As from a data loader, so that the host knows each key's length and need not wait.
+    loaded = copy.copy(raw)
+    loaded.batch = raw.batch.to("cpu").to(device)
+    loops = {
+        "plain tables": plain.train,
+        "raw ids": loaded.train,
+        "batch made on the device": raw.train,
+    }
     times = show(case.name, loop_times(loops, rounds))
     verdict("raw ids against plain tables", times["raw ids"] / times["plain tables"], 1.3, True)
 

@@ -4,7 +4,7 @@ from typing import Any, TypeAlias
 # for each type of array, its adapter and its DLPack exchange capsule
 _Frameworks: TypeAlias = Mapping[type, tuple[object, object]]
 # indices, offsets, mode, weights, padding_idx, bag_ids, batch_size, partial, nan_if_bad
-_Batch: TypeAlias = tuple[object, object, object, object, object, object, object, object, bool]
+_Batch: TypeAlias = tuple[object, ...]
 # values, and for a sparse gradient its rows, its mark and its table's row count
 _StoredGrad: TypeAlias = tuple[object, object, object, int | None]
 # packed rows, format, width

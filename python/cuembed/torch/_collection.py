@@ -261,7 +261,8 @@ class EmbeddingBagCollection(LocalCollection):
             outs = self._one_by_one(*read_batch(NAME, self._keys, features, self._is_weighted))
             return KeyedEmbeddings(self._features, [o.shape[1] for o in outs], torch.cat(outs, 1))
         keys, *bags = unpack(NAME, features, self._is_weighted)
-        return KeyedEmbeddings(self._features, sets[0].widths(), sets[0].look_up(keys, bags))
+        out = sets[0].look_up(keys, bags, None, features)
+        return KeyedEmbeddings(self._features, sets[0].widths(), out)
 
     def _one_by_one(
         self, indices: Tensor, offsets: Tensor, weights: Tensor | None, is_partial: bool

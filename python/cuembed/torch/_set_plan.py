@@ -15,7 +15,7 @@ from torch import Tensor
 from .. import _core
 from ._autograd.dispatch import is_inference, is_plain, run, run_directly
 from ._autograd.fused_set import FusedSet
-from ._lookup.calls import Lookup, cut, look_up, new_lookup
+from ._lookup.calls import Admitting, Lookup, cut, look_up, new_lookup
 from ._lookup.features import key_order, repeated, select
 from ._lookup.gradients import is_capturing
 from ._tables.attached import Attachment, Changes, when_table_leaves
@@ -49,11 +49,16 @@ class DeclaredSet(NamedTuple):
         return bind(self.tables, self.features, self.description)
 
     def look_up(
-        self, keys: list[str] | None, bags: Bags, sizes: Sequence[int] | None = None
+        self,
+        keys: list[str] | None,
+        bags: Bags,
+        sizes: Sequence[int] | None = None,
+        batch: Any = None,
     ) -> Any:
         """Looks up a batch of these keys or, without them, one of exactly the set's features.
 
-        With `sizes`, it returns an unpooled output's rows for each key.
+        With `sizes`, it returns an unpooled output's rows for each key. `batch` is what the
+        bags came from, which may know their lengths.
         """
         description = self.description
         if keys is not None:
@@ -109,7 +114,11 @@ class PlannedSet:
         return self._widths
 
     def look_up(
-        self, keys: list[str] | None, bags: Bags, sizes: Sequence[int] | None = None
+        self,
+        keys: list[str] | None,
+        bags: Bags,
+        sizes: Sequence[int] | None = None,
+        batch: Any = None,
     ) -> Any:
         table_set, declared, is_partial = self._table_set, self._declared, False
         if not is_plain(bags[0]):
@@ -124,7 +133,9 @@ class PlannedSet:
                 if (copies := len(table_set.order) // len(keys)) > 1:
                     bags = repeated(copies, *bags)
         options = declared.sparse, table_set, is_partial, is_inference(declared.training)
-        admitted = self._admitting() if self._may_admit else None
+        admitted: Any = self._admitting() if self._may_admit else None
+        if admitted and bags[0].is_cuda and (lengths := sizes or _known_lengths(batch)):
+            admitted = Admitting(admitted, lengths)
         lookup = new_lookup((*bags, declared.description, None, False, *options, admitted))
         if not torch.is_grad_enabled():
             out = look_up(self._tables, lookup)[0]
@@ -197,6 +208,10 @@ class SetPlan(Attachment):
             and not any(self._hook_dicts)
             and all(map(PlannedSet.holds, self.sets))
         )
+
+
+def _known_lengths(batch: Any) -> list[int] | None:
+    return batch.length_per_key_or_none() if hasattr(batch, "length_per_key_or_none") else None
 
 
 def _forget_plan(collection: Callable[[], object], _: object) -> None:

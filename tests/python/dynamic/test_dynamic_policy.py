@@ -58,8 +58,9 @@ def test_a_large_table_evicts_from_among_its_least_valued_rows(backend, evict):
             ids[start : start + rows // parts] if evict == "lru" else ids[start:],
         )
     if evict == "lfu":
-        # The rows with the fewest uses are now the most recent.
-        train(backend, table, optimizer, ids[: rows // parts // 2])
+        # This makes the rows with the fewest uses the most recent.
+        train(backend, table, optimizer, ids[rows // parts :])
+        train(backend, table, optimizer, ids[: rows // parts])
     train(backend, table, optimizer, np.arange(rows, rows + 1000))
     gone = np.setdiff1d(np.arange(rows), host(table.ids()))
     assert len(gone) == 1000

@@ -20,6 +20,16 @@ from .._tables.wrapped import DynamicWeight, WrappedWeight, bound_table
 from .._tables.wrapped.dynamic import MOST_ROWS
 
 
+class Admitting(NamedTuple):
+    """The dynamic tables of a set that admit ids, and how many indices each key of the batch has.
+
+    Without those counts, every table must keep room for the whole batch or wait for the GPU.
+    """
+
+    tables: tuple[int, ...]
+    lengths: Sequence[int]
+
+
 class Lookup(NamedTuple):
     """A lookup's arguments, other than its tables. The operators take them in this order."""
 
@@ -39,7 +49,8 @@ class Lookup(NamedTuple):
     # Whether the offsets may end before the indices do. An eager call may give `ONLY_STARTS`.
     partial: Any = False
     nan_if_bad: bool = False
-    # The indices of the dynamic tables that take in the batch's new ids, if any do.
+    # The indices of the dynamic tables that take in the batch's new ids, if any do. An eager
+    # call may give an `Admitting`.
     admitting: Any = None
 
     def batch(
@@ -102,6 +113,7 @@ def look_up(
     out_dtype: torch.dtype | None = None,
 ) -> tuple[Tensor, TransposedLookup | None]:
     indices, _, weights, mode, padding_idx, by_freq, _, features, _, nan, admitting = lookup
+    admitting, lengths = admitting if type(admitting) is Admitting else (admitting, None)
     table_set, dynamic = None, _NO_TABLES
     source: Any = tables[0]
     skipped = None if mode == "concat" else padding_idx
@@ -126,6 +138,8 @@ def look_up(
     nan = not sorts and (nan or torch.is_inference_mode_enabled())
     dtype = out_dtype and dtype_name(out_dtype)
     batch = lookup.batch(mode, weights, skipped, nan)
+    if lengths is not None:
+        batch += (lengths,)
     result = _core.forward(FRAMEWORKS, source, batch, None, dtype, None, sorts, None)
     if at_once:
         facts = indices.numel(), weights is not None, table_set, None, "max" in mode, None, dynamic

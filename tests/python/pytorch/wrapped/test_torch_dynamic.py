@@ -249,3 +249,28 @@ def test_a_dynamic_table_trains_beside_a_quantized_one(pytorch):
     for own in (model, reference):
         train(own, optimizer_for(own), pytorch.device, [0, 1])
     assert_close(*(own.eval()(*batch(pytorch.device, 0)) for own in (model, reference)))
+
+
+@pytest.mark.parametrize("kind", [ct.EmbeddingBagCollection, ct.EmbeddingCollection])
+def test_a_steady_step_on_many_tables_does_not_wait_for_the_gpu(torch_gpu, kind):
+    """Room for the whole batch in each of these tables would take 5 GB."""
+    tables = {f"t{number}": cuembed.DynamicTable(128, device="cuda") for number in range(100)}
+    collection = kind(tables) if kind is ct.EmbeddingCollection else kind(tables, mode="sum")
+    optimizer = ct.optim.SGD(collection.parameters(), lr=0.1)
+    offsets = torch.arange(0, 100_001, 10)
+    batches = [
+        ct.KeyedBags(list(tables), torch.arange(100_000) + 100 * i, offsets).to("cuda")
+        for i in range(6)
+    ]
+    for number, inputs in enumerate(batches):
+        if number == 3:
+            torch_gpu.wait()
+            for _ in range(20):
+                torch_gpu.spin()
+            (behind := torch.cuda.Event()).record()
+        optimizer.zero_grad()
+        out = collection(inputs)
+        (out["t7"] if kind is ct.EmbeddingCollection else out).values().sum().backward()
+        optimizer.step()
+    assert not behind.query()
+    assert len(tables["t99"]) == 1500
