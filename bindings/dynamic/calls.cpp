@@ -239,6 +239,8 @@ void bind_dynamic(nb::module_& module) {
       PyErr_SetString(PyExc_KeyError, error.what());
     }
   });
+  // Python must tell it from the RuntimeError of a failed CUDA context.
+  const nb::exception<TableFull> table_full(module, "TableFull", PyExc_RuntimeError);
   const auto field = [](auto member) {
     return [member](const BoundDynamic& bound) { return (*bound.table).*member; };
   };

@@ -17,8 +17,8 @@ class CallTables {
     if (const auto* cache = bound_as<BoundCache>(tables)) {
       return {operation, frameworks, {input, cache->primary()}, stream};
     }
-    if (const auto* dynamic = bound_as<BoundDynamic>(tables)) {
-      return {operation, frameworks, {input, dynamic->primary()}, stream};
+    if (has_raw_ids(tables)) {
+      return {operation, frameworks, {input, primary_array({tables, "the table"})}, stream};
     }
     return {operation, frameworks, {primary_array({tables, "table"})}, stream};
   }

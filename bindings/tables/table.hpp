@@ -28,6 +28,12 @@ inline Argument primary_array(Argument table) {
   return table;
 }
 
+/// Results for such a table come in the framework of the ids.
+inline bool has_raw_ids(nb::handle table) {
+  return bound_as<BoundDynamic>(table) != nullptr ||
+         (is_packed(table) && PyTuple_Size(table.ptr()) > 3);
+}
+
 struct ImportedTable {
   detail::Table description;
   /// Keeps the rows alive. It is empty for a cached or a dynamic table, which does that itself.
@@ -48,7 +54,7 @@ inline ImportedTable import_table(Call& call, Argument table) {
     const auto described = nb::borrow<nb::tuple>(table.object);
     Packed packed(call, described, table.name);
     detail::Table rows = packed.matrix;
-    if (described.size() > 3) {
+    if (has_raw_ids(described)) {
       const auto& map = nb::cast<const BoundDynamic&>(described[3]);
       lease_dynamic(call, map);
       rows.dynamic = map.table;

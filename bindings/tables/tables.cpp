@@ -113,7 +113,7 @@ void BoundTables::follow_growth(Call& call) const {
 detail::Table BoundTables::add(Call& call, const std::string& label, nb::handle given) {
   auto [description, array, cache] = import_table(call, {given, label.c_str()});
   nb::handle object = given;
-  follows_input_ = follows_input_ || !array;
+  follows_input_ = follows_input_ || !array || description.dynamic;
   if (cache != nullptr) caches_.insert(cache);
   if (array) {
     object = primary_array({given, label.c_str()}).object;

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from .._runtime import synchronize
+from .._runtime import DEFERRED_ERRORS, synchronize
 from .contents import Contents
 from .files import FilePath, path_from, reading, replacing
 from .format import Reader, write
@@ -107,7 +107,7 @@ def _wait(operation: str, contents: Contents) -> None:
         raise RuntimeError(f"{operation}: cannot wait while a CUDA graph is being captured")
     try:
         synchronize()
-    except (IndexError, ValueError) as error:
+    except DEFERRED_ERRORS as error:
         raise type(error)(
             f"{error} (this error is an earlier call's; {operation} did not run)"
         ) from None

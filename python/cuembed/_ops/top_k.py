@@ -57,8 +57,7 @@ def top_k(
     rows: Any = table
     like, ids, row_numbers = table, None, None
     if isinstance(table, QuantizedTable):
-        # A search needs the ids in order, and not the map that lookups use.
-        rows, like, ids = table._bound[:3], table.data, table.ids
+        rows, like, ids = table._bound, table.data, table.ids
     elif isinstance(table, DynamicTable):
         rows, like = table._bound, table._bound.example
         ids, row_numbers, _ = listing_of(rows, handle)

@@ -8,6 +8,8 @@ from .._arguments import stream_handle
 from .._frameworks import FRAMEWORKS
 from .._types import Stream
 
+# What a kernel can record for a later call to raise.
+DEFERRED_ERRORS = IndexError, KeyError, ValueError, _core.TableFull
 # A framework that runs our calls on threads of its own registers here a function to wait for them.
 WAITS_FOR_PROGRAMS: dict[str, Callable[[], None]] = {}
 

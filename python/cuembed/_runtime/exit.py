@@ -3,10 +3,9 @@
 import atexit
 import os
 import sys
-from contextlib import suppress
 
 from .. import _core
-from . import may_have_deferred_errors, synchronize
+from . import DEFERRED_ERRORS, may_have_deferred_errors, synchronize
 
 # An exit priority below all of `multiprocessing`'s own, so that the report comes last.
 _LAST = -1000
@@ -17,16 +16,17 @@ def _report() -> bool:
     found = False
     while True:
         try:
-            # A failed CUDA context is for its framework to report.
-            with suppress(RuntimeError):
-                synchronize()
+            synchronize()
             return found
-        except (IndexError, ValueError) as error:
+        except DEFERRED_ERRORS as error:
             found = True
             print(
                 f"cuembed: an error was never collected: {type(error).__name__}: {error}",
                 file=sys.stderr,
             )
+        except RuntimeError:
+            # A failed CUDA context is for its framework to report.
+            return found
 
 
 def _at_exit() -> None:

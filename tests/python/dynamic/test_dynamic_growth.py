@@ -1,6 +1,7 @@
 """Growth and its memory, waits for the GPU, graphs and threads."""
 
 import gc
+import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
@@ -204,6 +205,23 @@ def test_a_replay_that_runs_out_changes_nothing_and_holds_the_table_in_place(tor
     gc.collect()
     step()
     assert len(table) == 300
+
+
+def test_errors_that_nobody_collects_are_reported_at_exit(torch_gpu):
+    program = """
+import torch, cuembed
+table, ids = cuembed.DynamicTable(4, device="cuda"), torch.arange(300, device="cuda")
+with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+    cuembed.forward(table, ids, mode="concat", return_transpose=True)
+graph.replay()
+table.rows(ids)
+"""
+    done = subprocess.run(
+        [sys.executable, "-c", program], capture_output=True, text=True, timeout=300
+    )
+    assert done.returncode == 1
+    assert "never collected: TableFull: forward: the table needs 300 rows" in done.stderr
+    assert "never collected: KeyError" in done.stderr
 
 
 def test_a_table_may_be_collected_while_a_graph_is_captured(torch_gpu):

@@ -63,6 +63,18 @@ def test_an_id_is_the_same_in_every_integer_type(mutable):
     assert len(table) == 3
 
 
+def test_results_come_in_the_framework_of_the_ids(framework):
+    table, ids = new_table(framework), framework.put([[3, -4]], "int32")
+    out, t = cuembed.forward(table, ids, mode="sum", return_transpose=True)
+    cuembed.optim.SGD(table, 1).step(out, t)
+    small = cuembed.quantize(table, "int8")
+    for own in (table, small):
+        assert framework.owns(cuembed.forward(own, ids, mode="sum"))
+        assert framework.owns(cuembed.TableSet([own], mode="sum").forward(ids))
+        assert sorted(framework.get(cuembed.top_k(own, out[0], 2)[1])) == [-4, 3]
+    assert_matches(framework.get(table.rows(ids)).sum(1), -framework.get(out), 1e-7)
+
+
 def test_only_a_training_lookup_changes_the_table(backend):
     table = new_table(backend, admit_after=2, max_rows=10, admission_counters=64)
     table.assign([7, 8], [[1, 2, 3, 4], [3, 4, 5, 6]])

@@ -7,6 +7,7 @@ import ml_dtypes
 import numpy as np
 
 import cuembed
+from cuembed._runtime import DEFERRED_ERRORS
 from cuembed import _core
 
 FLOATS = ["float32", "float16", "bfloat16", "float64"]
@@ -30,7 +31,7 @@ def drain_errors():
     while True:
         try:
             cuembed.synchronize()
-        except (LookupError, ValueError) as error:
+        except DEFERRED_ERRORS as error:
             errors.append(error)
         else:
             return errors
