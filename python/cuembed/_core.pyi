@@ -3,8 +3,8 @@ from typing import Any, TypeAlias
 
 # for each type of array, its adapter and its DLPack exchange capsule
 _Frameworks: TypeAlias = Mapping[type, tuple[object, object]]
-# indices, offsets, mode, weights, padding_idx, bag_ids, batch_size, partial, nan_if_bad and, if known,
-# the number of indices of each feature
+# indices, offsets, mode, weights, padding_idx, bag_ids, batch_size, partial, nan_if_bad and,
+# optionally, the number of indices of each feature
 _Batch: TypeAlias = tuple[object, ...]
 # values, and for a sparse gradient its rows, its mark and its table's row count
 _StoredGrad: TypeAlias = tuple[object, object, object, int | None]
@@ -16,7 +16,7 @@ cuda_version: int
 cuda_architectures: str
 how_to_build_cuda: str
 
-class TableFull(RuntimeError): ...  # noqa: N818
+class TableFull(RuntimeError): ...
 
 class Dynamic:
     version: int

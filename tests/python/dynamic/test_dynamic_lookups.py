@@ -63,7 +63,7 @@ def test_an_id_is_the_same_in_every_integer_type(mutable):
     assert len(table) == 3
 
 
-def test_results_come_in_the_framework_of_the_ids(framework):
+def test_results_come_in_the_framework_of_the_ids(framework, x64):
     table, ids = new_table(framework), framework.put([[3, -4]], "int32")
     out, t = cuembed.forward(table, ids, mode="sum", return_transpose=True)
     cuembed.optim.SGD(table, 1).step(out, t)

@@ -7,8 +7,8 @@ import ml_dtypes
 import numpy as np
 
 import cuembed
-from cuembed._runtime import DEFERRED_ERRORS
 from cuembed import _core
+from cuembed._runtime import DEFERRED_ERRORS
 
 FLOATS = ["float32", "float16", "bfloat16", "float64"]
 SPIN_CYCLES = 100_000_000  # some 50 ms
