@@ -55,8 +55,9 @@ def check(results: tuple[Tensor, ...], table: Tensor, queries: Tensor) -> None:
     scores, rows = (result[::step] for result in results)
     chosen = queries[::step].double()
     exact = torch.cat([chosen @ part.double().T for part in table.split(1 << 16)], dim=1)
+    rounding = table.shape[1] * 2.0**-24  # of a float32 sum, at most
     for expected in (exact.topk(rows.shape[1]).values, exact.gather(1, rows)):
-        torch.testing.assert_close(scores.double(), expected, rtol=1e-5, atol=0)
+        torch.testing.assert_close(scores.double(), expected, rtol=rounding, atol=0)
     if not (rows.sort().values.diff() > 0).all():
         raise AssertionError("a row was returned twice")
 

@@ -8,6 +8,7 @@
 #include <cstdint>
 
 #include "cuembed/detail/cpu/score/gemv.hpp"
+#include "cuembed/detail/cpu/simd/avx512.hpp"
 #include "cuembed/detail/cpu/top_k/best_ranks.hpp"
 #include "cuembed/detail/tables/search/search.hpp"
 
@@ -112,30 +113,38 @@ class TileScorer {
     if (allowed == 0) return;
     for (int i = 0; i < rows; i += strip_rows) score_strip(first + i, scores_ + i * stride_);
 
-    const auto offer = [&](int query, ScoreKey best_key) {
-      const ScoreKey bar = best[query].bar(first);
-      const std::uint64_t kept = excluded != nullptr ? allowed & ~excluded[query * step] : allowed;
-      if (best_key <= bar || kept == 0) return;
-      for (int i = 0; i < rows; ++i) {
-        const ScoreKey key = key_of(scores_[i * stride_ + query]);
-        if (key > bar && (kept >> i & 1) != 0) best[query].offer(rank_of(key, first + i));
+    const auto offer = [&](int query, std::uint64_t passing) {
+      passing &= excluded != nullptr ? allowed & ~excluded[query * step] : allowed;
+      for (; passing != 0; passing &= passing - 1) {
+        const int i = __builtin_ctzll(passing);
+        best[query].offer(rank_of(key_of(scores_[i * stride_ + query]), first + i));
       }
     };
-    queries_.lanes == 1 ? offer_best<1>(rows, offer) : offer_best<panel_queries>(rows, offer);
+    queries_.lanes == 1 ? find_passing<1>(first, rows, best, offer)
+                        : find_passing<panel_queries>(first, rows, best, offer);
   }
 
  private:
+  /// Calls `offer(query, passing)` with a bit for each row that beats the query's bar. The loop
+  /// over the lanes is vectorized, for which it gathers 32 bits at a time.
   template <int lanes, class Offer>
-  void offer_best(int rows, const Offer& offer) const {
+  void find_passing(std::uint32_t position, int rows, const BestRanks* best,
+                    const Offer& offer) const {
     for (int first = 0; first < queries_.count; first += lanes) {
-      ScoreKey best[lanes] = {};
+      const int count = std::min(lanes, queries_.count - first);
+      ScoreKey bars[lanes] = {};
+      for (int lane = 0; lane < count; ++lane) bars[lane] = best[first + lane].bar(position);
+      std::uint32_t passing[2][lanes] = {};
       for (int i = 0; i < rows; ++i) {
         const float* const scores = scores_ + i * stride_ + first;
-        for (int lane = 0; lane < lanes; ++lane)
-          best[lane] = larger(best[lane], key_of(scores[lane]));
+        const std::uint32_t bit = 1U << i % 32;
+        std::uint32_t* const words = passing[i / 32];
+        for (int lane = 0; lane < lanes; ++lane) {
+          words[lane] |= bit & (0U - static_cast<std::uint32_t>(key_of(scores[lane]) > bars[lane]));
+        }
       }
-      for (int lane = 0; lane < std::min(lanes, queries_.count - first); ++lane)
-        offer(first + lane, best[lane]);
+      for (int lane = 0; lane < count; ++lane)
+        offer(first + lane, std::uint64_t{passing[1][lane]} << 32 | passing[0][lane]);
     }
   }
 
@@ -165,10 +174,7 @@ class TileScorer {
                   dot(rows[r], queries_.panels + query * table.width + first, columns);
         }
       }
-      for (int query = 0; queries_.lanes > 1 && query < stride_; query += panel_queries) {
-        multiply(rows, queries_.panels + query * table.width + std::int64_t{first} * panel_queries,
-                 columns, first > 0, scores + query);
-      }
+      if (queries_.lanes > 1) multiply_panels(rows, first, columns, scores);
     }
     for (int r = 0; search_.is_cosine && r < strip_rows; ++r) {
       const float of_row = inverse_norm(squares[r]);
@@ -180,6 +186,26 @@ class TileScorer {
 
   static float dot(const float* row, const float* factors, int columns) {
     return reduce_row<Math>(RowScores<MatrixRows<float>, float>({}, factors, 0), row, 0, columns);
+  }
+
+  void multiply_panels(const float* const (&rows)[strip_rows], int first, int columns,
+                       float* scores) const {
+    const std::int64_t panel_stride = queries_.width * panel_queries;
+    const float* panel = queries_.panels + std::int64_t{first} * panel_queries;
+    for (int query = 0; query < stride_; query += panel_queries, panel += panel_stride) {
+#if defined(CUEMBED_AVX2)
+      static_assert(avx512::lanes == panel_queries);
+      if (avx512::is_supported()) {
+        // Two panels at a time give enough independent sums to keep both FMA units busy.
+        if (query % (2 * panel_queries) != 0) continue;
+        const auto product = query + panel_queries < stride_ ? avx512::multiply<2, strip_rows>
+                                                             : avx512::multiply<1, strip_rows>;
+        product(rows, panel, panel_stride, columns, first > 0, scores + query, stride_);
+        continue;
+      }
+#endif
+      multiply(rows, panel, columns, first > 0, scores + query);
+    }
   }
 
   /// A strip times a panel. It `adds` to `scores`, or else sets them.
