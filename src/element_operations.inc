@@ -15,7 +15,8 @@ template void run_backward<AnyTraits>(const ThisDevice&, const Tables&, Matrix<c
 template void run_squared_norms(const ThisDevice&, const Tables&, Matrix<const ThisElement>,
                                 const Transposed&, double*);
 template void dot_rows<ThisElement, AnyTraits>(Context<ThisDevice>&, const Tables&,
-                                               const TableLookups&, InMatrix, OutFloats);
+                                               const TableLookups&, InMatrix, OutFloats,
+                                               const std::uint32_t*);
 template void run_step(const ThisDevice&, const Update<BuiltInRule>&, const Tables&,
                        Matrix<const ThisElement>, const Transposed&);
 template void run_apply<ThisElement>(const ThisDevice&, const Update<BuiltInRule>&, const Tables&,

@@ -51,6 +51,9 @@ void for_each_knob(Tuning& tuning, const F& f) {
   f("table_sort.lone_keys", tuning.table_sort.lone_keys);
   f("table_sort.feature_keys", tuning.table_sort.feature_keys);
   f("table_sort.most_tables", tuning.table_sort.most_tables);
+  f("row_order.row_bytes", tuning.row_order.row_bytes);
+  f("row_order.table_megabytes", tuning.row_order.table_megabytes);
+  f("row_order.read_megabytes", tuning.row_order.read_megabytes);
   f("overlap.max_keys", tuning.overlap.max_keys);
   f("overlap.busy_bytes", tuning.overlap.busy_bytes);
   f("alignment.split_cost", tuning.alignment.split_cost);

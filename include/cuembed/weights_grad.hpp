@@ -20,13 +20,14 @@ void weights_grad(const Device& device, InMatrix grad_output, const Table& table
                                                        detail::Tables(table, mode), bags, out);
 }
 
-/// The `Cuda::scratch` that `weights_grad` needs. For a `Matrix` it is 0 but for a mean, and does
-/// not depend on the table.
+/// The `Cuda::scratch` for `weights_grad`. For a `Matrix` it is 0 but for a mean, or for a large
+/// batch of wide rows, which is faster with room for a sort.
 inline std::size_t weights_grad_scratch_bytes(const detail::Table& table, const Bags& bags,
                                               Mode mode) {
   return detail::cuda::weights_grad_scratch(detail::Tables(table, mode), bags);
 }
 
+/// The least for any `Matrix`. The result is the same with either size.
 inline std::size_t weights_grad_scratch_bytes(const Bags& bags, Mode mode) {
   return weights_grad_scratch_bytes(InMatrix(), bags, mode);
 }

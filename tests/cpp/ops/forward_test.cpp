@@ -2,6 +2,7 @@
 
 #include "support/backend.hpp"
 #include "support/reference.hpp"
+#include "support/tuning.hpp"
 
 namespace cuembed::test {
 namespace {
@@ -26,6 +27,23 @@ TEST_P(Forward, TakesAnyWidth) {
   for (const std::int64_t width : {1, 2, 3, 8, 50, 129, 520}) {
     const Dense table = random_matrix(40, width, {DType::float16});
     for (const Scenario& s : scenarios(37, 5, 40)) expect_reference(backend, table, s, {});
+  }
+}
+
+TEST_P(Forward, LoadsOfFour16BitColumnsGiveTheBitsOfPairs) {
+  for (const DType dtype : {DType::float16, DType::bfloat16}) {
+    // The last two outputs allow only pairs.
+    for (const Format out : {Format{dtype}, Format{}, Format{dtype, 2}, Format{dtype, 0, 2}}) {
+      for (const std::int64_t width : {20, 300}) {
+        const Dense table = random_matrix(40, width, {dtype});
+        for (const Scenario& s : scenarios(9, width == 20 ? 15 : 4, 40)) {
+          if (s.batch.layout != Bags::Layout::fixed) continue;
+          const Dense by_pairs = backend.forward(table, s.batch, s.mode, out);
+          const ChangedTuning changed([](auto& tuning) { tuning.by_thread.threads = 1; });
+          EXPECT_EQ(backend.forward(table, s.batch, s.mode, out), by_pairs) << s.name;
+        }
+      }
+    }
   }
 }
 

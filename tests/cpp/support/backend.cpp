@@ -149,7 +149,7 @@ Dense Backend::weights_grad(const Dense& grad_output, const Dense& table, const 
   const DeviceMatrix input(where, table);
   const DeviceBags bags(where, batch);
   const DeviceMatrix output(where, batch.nnz(), 1, {out});
-  run_typed(*this, weights_grad_scratch_bytes(bags.view, mode), input,
+  run_typed(*this, weights_grad_scratch_bytes(input.view(), bags.view, mode), input,
             [&](const auto& device, auto typed) {
               cuembed::weights_grad(device, upstream.view(), typed, bags.view, mode,
                                     output.floats());

@@ -8,6 +8,7 @@
 #include "cuembed/detail/cuda/reduce/parts.cuh"
 #include "cuembed/detail/cuda/runtime/context.cuh"
 #include "cuembed/detail/cuda/runtime/lists.cuh"
+#include "cuembed/detail/cuda/score/row_order.cuh"
 #include "cuembed/detail/cuda/score/row_reduce.cuh"
 #include "cuembed/detail/cuda/sort/by_table.cuh"
 #include "cuembed/detail/cuda/sort/transpose.cuh"

@@ -150,10 +150,11 @@ template <class Traits, class Device>
 void run_weights_grad(const Device& device, InMatrix grad_output, const Tables& tables,
                       const Bags& bags, OutFloats out);
 
-/// The products of the weights' gradient, for the tables of type T.
+/// The products of the weights' gradient, for the tables of type T. `order` is null, or the order
+/// in which a GPU is to take a lone table's positions.
 template <class T, class Traits, class Ctx>
 void dot_rows(Ctx& context, const Tables& tables, const TableLookups& lookups, InMatrix grad_output,
-              OutFloats out);
+              OutFloats out, const std::uint32_t* order);
 
 /// Describes the set in `storage`, for its kernels.
 template <class Device>

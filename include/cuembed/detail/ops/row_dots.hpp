@@ -58,7 +58,7 @@ struct FeatureDots {
 
 template <class T, class Traits, class Ctx>
 void dot_rows(Ctx& context, [[maybe_unused]] const Tables& tables, const TableLookups& lookups,
-              InMatrix grad_output, OutFloats out) {
+              InMatrix grad_output, OutFloats out, [[maybe_unused]] const std::uint32_t* order) {
   if constexpr (Traits::may_be_set) {
     if (tables.is_set()) {
       const auto access = static_cast<int>(widest_access(
@@ -72,8 +72,8 @@ void dot_rows(Ctx& context, [[maybe_unused]] const Tables& tables, const TableLo
   const auto table = InMatrix(lookups.tables.lone_table.matrix).as<T>();
   if constexpr (Ctx::on_gpu) {
     if (grad_output.dtype == dtype_of<T>()) {
-      return reduce_rows(context, lookups.all,
-                         RowDots<T, true>{lookups.all, table, grad_output, out});
+      return reduce_rows_in_order(context, RowDots<T, true>{lookups.all, table, grad_output, out},
+                                  order);
     }
   }
   reduce_rows(context, lookups.all, RowDots<T>{lookups.all, table, grad_output, out});

@@ -31,14 +31,19 @@ struct WriteMeanWeightGrad {
 template <class Traits, class Ctx>
 void dot_formats(Ctx& context, const Tables& tables, const TableLookups& lookups,
                  InMatrix grad_output, OutFloats out) {
+  const std::uint32_t* order = nullptr;
+  if constexpr (Ctx::on_gpu && Traits::may_be_lone) {
+    if (grad_output.dtype == tables.dtype) order = order_by_row(context, tables, lookups.all);
+  }
   if constexpr (std::is_void_v<typename Traits::Stored>) {
     for (const FormatGroup& group : tables.formats) {
       with_dtype(group.format.dtype, [&](auto type) {
-        dot_rows<typename decltype(type)::type, Traits>(context, tables, lookups, grad_output, out);
+        dot_rows<typename decltype(type)::type, Traits>(context, tables, lookups, grad_output, out,
+                                                        order);
       });
     }
   } else {
-    dot_rows<typename Traits::Stored, Traits>(context, tables, lookups, grad_output, out);
+    dot_rows<typename Traits::Stored, Traits>(context, tables, lookups, grad_output, out, order);
   }
 }
 

@@ -6,6 +6,7 @@
 #include <cstdlib>
 
 #include "cuembed/detail/cuda/reduce/staging.cuh"
+#include "cuembed/detail/engine/row_jobs.hpp"
 
 namespace cuembed::detail::cuda {
 
@@ -111,6 +112,14 @@ bool suits_threads(const Lookups& lookups, Matrix<const T> table) {
 template <int N, class Reducer, class T, class Sink>
 void launch_by_thread(CudaContext& context, const Lookups& lookups, Matrix<const T> table,
                       const Sink& sink) {
+  // Only this schedule's kernels are small enough to compile for loads of four 16-bit columns too.
+  // Those save up to 40%, unless the row fits in a sector or the threads become too few.
+  if constexpr (N == 2 && sizeof(T) == 2) {
+    if (std::min(access_width(table), sink.access_width()) >= 4 &&
+        row_bytes(table) > sector_bytes &&
+        lookups.batch * table.width / 4 >= context.tuning.by_thread.threads)
+      return launch_by_thread<4, Reducer>(context, lookups, table, sink);
+  }
   const ThreadPlan plan(context.tuning.by_thread, lookups, table.width / N, N * sizeof(T));
   const auto kernel = lookups.indices.is_64_bit
                           ? by_thread_kernel<N, std::uint64_t, T, Reducer, Sink>

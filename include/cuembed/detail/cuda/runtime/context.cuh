@@ -84,6 +84,11 @@ class CudaContext {
     return array;
   }
 
+  /// Whether the arrays that `counted` has counted can still be taken.
+  bool has_room_for(const Arena& counted) const {
+    return scratch_.data != nullptr && arena_.mark() + counted.bytes_needed() <= scratch_.bytes;
+  }
+
   std::size_t mark() const { return arena_.mark(); }
   void rewind(std::size_t mark) { arena_.rewind(mark); }
 

@@ -3,9 +3,6 @@
 //
 // Each lane locates one row. A group of lanes then reduces the rows of all its members, a few at a
 // time.
-//
-// On an H100, with rows of 2 KB, two other ways to the weights' gradient were no faster: taking the
-// entries in the order of their rows, and taking the products inside backward's pass over the runs.
 #pragma once
 
 #include "cuembed/detail/cuda/reduce/plan.hpp"

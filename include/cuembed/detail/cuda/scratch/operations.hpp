@@ -3,6 +3,7 @@
 #pragma once
 
 #include "cuembed/detail/cuda/scratch/parts.hpp"
+#include "cuembed/detail/cuda/scratch/row_order.hpp"
 #include "cuembed/detail/cuda/scratch/table_sort.hpp"
 #include "cuembed/detail/tables/cache/lookups.hpp"
 #include "cuembed/detail/tables/cache/updates.hpp"
@@ -136,6 +137,11 @@ inline std::size_t weights_grad_scratch(const Tables& tables, const Bags& bags) 
     if (tables.is_set()) take_keys(arena, lookups.all.nnz, tables.total_rows);
     count_bag_sums(arena, lookups.all);
   }
+  const auto repays = [&](const Tuning& tuning) {
+    return repays_row_order(tuning, tables, lookups.all);
+  };
+  if (std::any_of(tuning_table().begin(), tuning_table().end(), repays))
+    count_row_order(arena, lookups.all);
   return arena.bytes_needed();
 }
 

@@ -86,6 +86,14 @@ struct TableSortTuning {
   int most_tables;
 };
 
+/// The least sizes at which the weights' gradient sorts its entries by row.
+struct RowOrderTuning {
+  int row_bytes;
+  int table_megabytes;
+  /// Of all the entries' rows.
+  int read_megabytes;
+};
+
 /// A sort that runs concurrently with a forward's pooling.
 struct OverlapTuning {
   /// With more keys, the two only get in each other's way.
@@ -141,6 +149,7 @@ struct Tuning {
   ChunkTuning set_update;
   PhaseTuning sort;
   TableSortTuning table_sort;
+  RowOrderTuning row_order;
   OverlapTuning overlap;
   AlignmentTuning alignment;
   /// Backward halves its column slices if one slice of the output gradient has more bytes than

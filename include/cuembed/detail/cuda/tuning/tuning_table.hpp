@@ -62,6 +62,9 @@ inline std::vector<Tuning>& tuning_table() {
         t.table_sort.lone_keys = 12000000;
         t.table_sort.feature_keys = 128;
         t.table_sort.most_tables = 16384;
+        t.row_order.row_bytes = 2048;
+        t.row_order.table_megabytes = 128;
+        t.row_order.read_megabytes = 1000;
         t.overlap.max_keys = 1600000;
         t.overlap.busy_bytes = 25165824;
         t.alignment.split_cost = 30000000;

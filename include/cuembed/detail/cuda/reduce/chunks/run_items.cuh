@@ -9,8 +9,12 @@ namespace cuembed::detail::cuda {
 
 /// The sorted entries of a transpose: an item for each, naming its bag's row of the gradient.
 ///
-/// Hot rows get no pass of their own. On an H100, summing the 128 longest runs of a skewed batch
-/// out of the L1 cache took 110 us, and spared this walk only 70 of its 320.
+/// Hot rows get no pass of their own. On an H100, a step on 4M very skewed lookups of 512 bytes
+/// takes 652 us. With 254 rows kept out of the sort, and summed by tensor cores from a matrix of
+/// bits, it took 616; with 64 summed in shared memory, 849. With less skew, shorter bags or
+/// narrower rows both ways lost, and would about tie if finding the rows were free. Summing a
+/// table of 16 rows in shared memory, with no sort, only tied, since a small sort runs beside the
+/// forward. Reading the longest runs through the L1 cache cost more than it spared this walk.
 struct RunItems {
   using Cursor = EntryCursor;
 
