@@ -28,12 +28,12 @@ class Trained {
   explicit Trained(const Backend& backend, std::optional<std::int64_t> max_rows = {})
       : backend_(backend),
         lr_(backend.where, rows_of({1}, 1, {DType::float64})),
-        steps_(backend.where, {0}, true) {
+        steps_(backend.where, Integers{0}, true) {
     DynamicOptions options{init::constant(8)};
     options.max_rows = max_rows;
     optimizer.rule.momentum = 1;
     backend.run(0, [&](const auto& device) {
-      table.emplace(device, width, options);
+      table = std::make_unique<DynamicTable<float>>(device, width, options);
       carry_state(device, *table, optimizer);
     });
   }
@@ -90,7 +90,7 @@ class Trained {
  public:
   Optimizer<Sgd> optimizer{
       {}, nullptr, lr_.as<double>().data, static_cast<std::int64_t*>(steps_.view().data)};
-  std::optional<DynamicTable<float>> table;
+  std::unique_ptr<DynamicTable<float>> table;
 };
 
 TEST_P(DynamicTables, TrainRawIdsAndStartARemovedOneAfresh) {
@@ -148,11 +148,11 @@ TEST_P(DynamicTables, StandInASetThatMustBeMadeAgainAfterGrowth) {
   const Trained own(backend);
   const DeviceMatrix plain(backend.where, counting_table());
   const Memory storage = Memory::workspace(backend.where, table_set_bytes(2, 2));
-  std::optional<TableSet<float>> set;
+  std::unique_ptr<TableSet<float>> set;
   backend.run(0, [&](const auto& device) {
     const std::vector<AnyTable<float>> tables{*own.table, plain.as<float>()};
-    set.emplace(device, tables, std::vector<Feature>{{1, Mode::sum}, {0, Mode::mean}},
-                storage.buffer());
+    set = std::make_unique<TableSet<float>>(
+        device, tables, std::vector<Feature>{{1, Mode::sum}, {0, Mode::mean}}, storage.buffer());
   });
   const DeviceBags bags(backend.where, {Bags::Layout::coo, {-4, 2, 600, 0}, {1, 0, 1, 0}, 2});
   const DeviceMatrix out(backend.where, 1, 2 * width);

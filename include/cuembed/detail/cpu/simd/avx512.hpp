@@ -39,7 +39,7 @@ __attribute__((target("avx512f,fma"), noinline)) void multiply(const float* cons
   }
   CUEMBED_CPU_UNROLL
   for (int i = 0; i < count * panels; ++i) {
-    float* const target = out + i / panels * out_stride + i % panels * lanes;
+    float* const target = out + i / panels * out_stride + std::int64_t{i % panels} * lanes;
     Floats total = {};
     if (adds) std::memcpy(&total, target, sizeof(total));
     total += sums[i];

@@ -216,13 +216,14 @@ class TileScorer {
     for (int column = 0; column < columns; ++column, panel += panel_queries) {
       CUEMBED_CPU_UNROLL
       for (int i = 0; i < strip_rows * vectors; ++i) {
-        sums[i] = Math::fma(load_input<1>(rows[i / vectors] + column)[0],
-                            Math::template cast<float>(load<8>(panel + i % vectors * 8)), sums[i]);
+        sums[i] = Math::fma(
+            load_input<1>(rows[i / vectors] + column)[0],
+            Math::template cast<float>(load<8>(panel + std::int64_t{i % vectors} * 8)), sums[i]);
       }
     }
     CUEMBED_CPU_UNROLL
     for (int i = 0; i < strip_rows * vectors; ++i) {
-      float* const target = scores + i / vectors * stride_ + i % vectors * 8;
+      float* const target = scores + i / vectors * stride_ + std::int64_t{i % vectors} * 8;
       store(target,
             adds ? Math::fma(1, Math::template cast<float>(load<8>(target)), sums[i]) : sums[i]);
     }

@@ -81,8 +81,7 @@ struct CheckRows {
   CUEMBED_HD void operator()(Grid& grid) const {
     grid.for_each(size(), [&](std::int64_t share) {
       auto entry = static_cast<std::int32_t>(share * entries_each);
-      const std::int32_t end =
-          smaller<std::int64_t>(std::int64_t{entry} + entries_each, transposed.summary->entries);
+      const std::int32_t end = entry + smaller(transposed.summary->entries - entry, +entries_each);
       while (entry < end) {
         const TableStart* const starts = transposed.table_starts;
         const int t = table_of_entry(transposed, table_count, entry);
