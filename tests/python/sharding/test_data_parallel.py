@@ -87,7 +87,8 @@ def optimizers_of(model):
 
 def run_model(run, device, rank, step):
     """Only one rank uses the rare table, and only in some steps."""
-    return run(sharded.draw(device, rank, step, size=rank + 1), (rank, step % 2) == (1, 1)).loss
+    output = run(sharded.draw(device, rank, step, size=rank + 1), (rank, step % 2) == (1, 1))
+    return getattr(output, "loss", output)
 
 
 def assert_equal_on_all_ranks(model):
@@ -104,6 +105,9 @@ def train_fused(device, way):
         way == "optimizer first" and optimizers_of(ours),
     )
     options = {"find_unused_parameters": way == "find unused", "gradient_as_bucket_view": True}
+    if way == "static graph":
+        # With that option, the wrapper itself misses the tensors in a dataclass.
+        ours.register_forward_hook(lambda _, __, output: output.loss)
     run = wrapped = DistributedDataParallel(ours, static_graph=way == "static graph", **options)
     hook = mock.Mock(wraps=allreduce_hook)
     if way == "a hook":

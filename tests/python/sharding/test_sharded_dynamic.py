@@ -8,7 +8,9 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from support.sharded import BAGS, OPTIMIZERS, ROWS
+from torch import nn
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch.nn.parallel import DistributedDataParallel
 from torch.testing import assert_close
 
 import cuembed
@@ -301,3 +303,43 @@ def test_the_hash_is_even_and_stays_as_checkpoints_have_it():
             assert all(
                 HashRange(a, old) in HashRange(b, new).sources(old) for a, b in pairs.tolist()
             )
+
+
+class Model(nn.Module):
+    def __init__(self, tables, device):
+        super().__init__()
+        torch.manual_seed(0)
+        self.tables, self.head = tables, nn.Linear(20, 1).to(device)
+
+    def forward(self, batch):
+        return self.head(dense(self.tables(batch))).sin().sum()
+
+
+def train_a_whole_model(device, placement, folder):
+    def start(is_sharded):
+        model = Model(build(device, "mean", placement, is_sharded), device)
+        tables, others = optim.split_parameters(model)
+        both = optim.Combined(OPTIMIZERS["adam"](tables), torch.optim.SGD(others, 0.1, 0.9))
+        return {"model": model, "optimizer": both}
+
+    ours, alone, size = start(True), start(False), dist.get_world_size()
+    run, scaler = DistributedDataParallel(ours["model"]), torch.amp.GradScaler(device, 64)
+    for step in range(4):
+        if step == 2:
+            dcp.async_save(ours, checkpoint_id=folder, process_group=dist.new_group()).result()
+            dcp.load(ours := start(True), checkpoint_id=folder)
+            run = DistributedDataParallel(ours["model"])
+        scaler.scale(run(draw(device, dist.get_rank(), step))).backward()
+        (alone["model"](joined([draw(device, r, step) for r in range(size)])) / size).backward()
+        scaler.step(ours["optimizer"])
+        scaler.update()
+        alone["optimizer"].step()
+        for state in (ours, alone):
+            state["optimizer"].zero_grad()
+    assert_same(ours["model"].tables, alone["model"].tables)
+    assert_close(ours["model"].head.weight, alone["model"].head.weight, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("placement", ["default", "one rank"])
+def test_inside_ddp_with_one_optimizer_a_scaler_and_a_resume(few_ranks, placement, tmp_path):
+    few_ranks.run(train_a_whole_model, placement, tmp_path)

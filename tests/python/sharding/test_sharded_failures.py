@@ -13,6 +13,7 @@ from support.sharded import (
     BAGS,
     FEATURES,
     MODES,
+    ONE_RANK,
     OPTIMIZERS,
     PLACEMENTS,
     ROWS,
@@ -87,9 +88,7 @@ def test_a_bad_batch_raises_on_every_rank_and_the_next_works(few_ranks, fault):
     few_ranks.run(meet_a_fault, "mixed", fault, True)
 
 
-@pytest.mark.parametrize(
-    "group", ["gloo-cpu-1", pytest.param("nccl-cuda-1", marks=pytest.mark.gpu)]
-)
+@pytest.mark.parametrize("group", ONE_RANK)
 def test_one_rank_names_the_same_faults(ranks_of, group):
     for fault in FAULTS:
         ranks_of(group).run(meet_a_fault, "mixed", fault, True)

@@ -25,7 +25,14 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.testing import assert_close
 from torch.utils._pytree import tree_map
 
-from cuembed.torch import KeyedBags, KeyedEmbeddings, ShardedEmbeddingBagCollection, optim
+from cuembed.torch import (
+    EmbeddingBagCollection,
+    KeyedBags,
+    KeyedEmbeddings,
+    ShardedEmbeddingBagCollection,
+    clip_grad_norm_,
+    optim,
+)
 from cuembed.torch._sharding.peers import Peers, Transfer
 
 
@@ -210,3 +217,48 @@ def train_many_widths(device):
 
 def test_many_widths(few_ranks):
     few_ranks.run(train_many_widths)
+
+
+def change_things_between_steps(device):
+    """So many tables keep their gradients' tensors from step to step."""
+    tables = {f"t{n}": torch.full((5, 4), n / 50, device=device) for n in range(50)}
+    placement = {
+        name: ROWS("row_wise") if n < 40 else BAGS("table_wise", 0) for n, name in enumerate(tables)
+    }
+    ours = ShardedEmbeddingBagCollection(tables, mode="sum", placement=placement, device=device)
+    alone, size, seen = EmbeddingBagCollection(tables, mode="sum"), dist.get_world_size(), []
+    scaler = torch.amp.GradScaler(device, 8)
+    pairs = [
+        [optim.SGD(own[:40], 0.5, momentum=0.5), optim.Adagrad(own[40:], 0.1, eps=1)]
+        for own in (list(ours.parameters()), list(alone.parameters()))
+    ]
+
+    def loss(model, rank, step):
+        ids = (torch.arange(100, device=device) * (rank + 1) + step) % 5
+        return loss_of(model(KeyedBags(list(tables), ids, torch.arange(51, device=device) * 2)))
+
+    for step in range(7):
+        for model in (ours, alone):
+            model.embedding_bags["t3"].requires_grad_(step != 2)
+        if step == 4:
+            hook = ours.embedding_bags["t7"].weight.register_hook(seen.append)
+        for _ in range(1 + step % 2):
+            scaler.scale(loss(ours, dist.get_rank(), step)).backward()
+            (sum(loss(alone, rank, step) for rank in range(size)) / size).backward()
+        for optimizer in pairs[0]:
+            scaler.unscale_(optimizer)
+        assert_close(*(clip_grad_norm_(own.parameters(), 1) for own in (ours, alone)))
+        for own, other in zip(*pairs, strict=True):
+            scaler.step(own)
+            other.step()
+            own.zero_grad()
+            other.zero_grad()
+        scaler.update()
+        if step == 4:
+            hook.remove()
+    assert len(seen) == 1
+    assert_same_tables(ours, alone)
+
+
+def test_freezing_hooks_accumulation_and_two_optimizers_with_many_tables(few_ranks):
+    few_ranks.run(change_things_between_steps)

@@ -10,6 +10,7 @@ from support.sharded import (
     BAGS,
     FEATURES,
     MODES,
+    ONE_RANK,
     OPTIMIZERS,
     PLACEMENTS,
     ROWS,
@@ -130,14 +131,16 @@ def exchange_with_itself(device, placement):
 
 
 @pytest.mark.parametrize("placement", ["mixed", "distinct"])
-@pytest.mark.parametrize(
-    "group", ["gloo-cpu-1", pytest.param("nccl-cuda-1", marks=pytest.mark.gpu)]
-)
-def test_one_rank_trains_with_and_without_the_exchanges(ranks_of, group, placement):
+@pytest.mark.parametrize("group", ONE_RANK)
+def test_one_rank_trains_through_the_exchanges(ranks_of, group, placement):
     """Only this runs NCCL's all-to-alls where there is just one GPU."""
     ranks_of(group).run(exchange_with_itself, placement)
-    ranks_of(group).run(train_both, placement, "adam", True)
-    ranks_of(group).run(train_beside_ddp, placement)
+
+
+@pytest.mark.parametrize("group", ONE_RANK)
+def test_one_rank_trains_and_moves_without_exchanges(ranks_of, group):
+    ranks_of(group).run(train_both, "mixed", "adam", True)
+    ranks_of(group).run(train_beside_ddp, "mixed")
     ranks_of(group).run(convert_and_train)
 
 

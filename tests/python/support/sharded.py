@@ -2,6 +2,7 @@
 
 from functools import partial
 
+import pytest
 import torch
 import torch.distributed as dist
 from torch.testing import assert_close
@@ -37,6 +38,7 @@ PLACEMENTS = {
         "tags": ROWS("column_wise"),
     },
 }
+ONE_RANK = ["gloo-cpu-1", pytest.param("nccl-cuda-1", marks=pytest.mark.gpu)]
 OPTIMIZERS = {
     "sgd": partial(optim.SGD, lr=0.1, momentum=0.9, weight_decay=0.01),
     "adagrad": partial(optim.Adagrad, lr=0.1, eps=1e-3),

@@ -75,7 +75,8 @@ class Peers(Attachment):
         try:
             return collective(*arguments, **options)
         except RuntimeError as error:
-            if isinstance(error, torch.OutOfMemoryError):
+            # gloo has no class of its own for a lost connection, but names itself.
+            if not isinstance(error, dist.DistError) and "gloo" not in str(error):
                 raise
             raise RuntimeError(
                 f"{self.name}: rank {self.rank} could not reach the others, most likely because "
@@ -112,7 +113,8 @@ class Peers(Attachment):
         return Transfer(own, self, self.run(dist.all_reduce, own, group=self.group, async_op=True))
 
     def broadcast(self, tensor: Tensor, source: int) -> None:
-        self.run(dist.broadcast, tensor, group=self.group, group_src=source)
+        if not self.is_alone():
+            self.run(dist.broadcast, tensor, group=self.group, group_src=source)
 
     def norms(self, own: Tensor) -> Tensor:
         """Gathers the norm of every rank, in order."""
@@ -141,8 +143,9 @@ class Peers(Attachment):
             counts: `[ranks, any]`, on the device. Each rank gets its row.
         """
         own = [phase, self.collection, batch_number, error is not None, *facts]
-        sent = torch.tensor(own + [0] * (_HEADER_SIZE - len(own)), device=self.device)
-        sent, room = sent.repeat(self.size, 1), _HEADER_SIZE - len(own)
+        on_host, room = np.zeros((self.size, _HEADER_SIZE), np.int64), _HEADER_SIZE - len(own)
+        on_host[:, : len(own)] = own
+        sent = torch.from_numpy(on_host).to(self.device)
         width = 0 if counts is None else counts.shape[1]
         if counts is not None:
             sent[:, len(own) : len(own) + width] = counts[:, :room]

@@ -18,7 +18,7 @@ from ..placement import Table, shard_length
 from ..topology import ChannelKey, Machines, Topology, channel_key, index_type
 
 # A kernel's time is counted as the bytes of memory that the device could read meanwhile. These
-# numbers are fitted to the H100's kernels, as benchmarks/scaling.py measures them.
+# numbers are estimates for an H100, which benchmarks/scaling.py compares with its kernels.
 _SORTING_AN_ID = 200
 _ROUTING_AN_ID = {"bags": 500, "relayed": 500, "rows": 900, "replicated": 900}
 # In rows: an entry's row is read in forward and its gradient in backward, mostly from the cache.

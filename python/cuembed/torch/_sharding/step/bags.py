@@ -5,46 +5,41 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ...._ops.jagged import bag_ids
 from ..._lookup.calls import weights_gradient
 from ..._lookup.features import offsets_of
 from ..._lookup.gradients import Gradients, wide_type
 from ..peers import Transfer
-from .batch import Batch, upload
+from ..topology import index_type
+from .batch import upload
 from .channel import Channel, Sent, Served, Sizes, Sorted, gather, stable_sort
+from .entries import Entries
 
 
 class BagsChannel(Channel):
     """A length travels doubled, and its lowest bit asks the receiver to return that bag's row."""
 
-    def sort(self, batch: Batch) -> Sorted:
-        entries, count, size = self.routes.entries(batch), len(self.routes.all), batch.size
+    def sort(self, entries: Entries, samples: int) -> Sorted:
+        count = len(self.routes.all)
         routes, order = stable_sort(entries.routes, count)
-        kind = torch.int32 if count * size < 2**31 else torch.int64
-        samples = entries.bags.index_select(0, order) % max(size, 1)
-        every_bag = torch.arange(count * size + 1, dtype=kind, device=order.device)
-        cuts = torch.searchsorted(
-            samples.to(kind).add_(routes, alpha=size), every_bag, out_int32=True
-        )
-        lengths = cuts.diff().view(count, size)
+        kind = index_type(count * samples + 1)
+        bags = (entries.bags.index_select(0, order) % max(samples, 1)).to(kind)
+        every_bag = torch.arange(count * samples + 1, dtype=kind, device=order.device)
+        cuts = torch.searchsorted(bags.add_(routes, alpha=samples), every_bag, out_int32=True)
+        lengths = cuts.diff().view(count, samples)
         asked = self._asked(lengths)
         counts = self.routes.by_rank(torch.stack([lengths, asked], 1).sum(2))
-        ids = entries.ids.index_select(0, order)
+        ids = entries.ids.index_select(0, order).to(self.routes.index_type)
         return Sorted(entries, order, ids, asked.add_(lengths, alpha=2), counts)
 
     def send_ids(self, own: Sorted, sizes: Sizes) -> Sent:
         peers, size = self.peers, own.lengths.shape[1]
         ids = peers.send(own.ids, sizes.ids_out, sizes.ids_in)
         # A table set takes the same number of bags for each of its features.
-        padded = (
-            own.lengths
-            if size == sizes.longest
-            else nn.functional.pad(own.lengths, (0, sizes.longest - size))
-        )
+        lacking = sizes.longest - size
+        padded = nn.functional.pad(own.lengths, (0, lacking)) if lacking else own.lengths
         lengths = peers.send(padded, self.routes.counts, [len(self.own_pieces)] * peers.size)
-        firsts = self.routes.tensors.slots[:, None] * size
-        bags = (firsts + torch.arange(size, device=firsts.device)).view(-1)
-        bags = bags[bag_ids(offsets_of(own.lengths & 1), total=sum(sizes.rows_in))].int()
+        routes, samples = _flagged(own.lengths & 1, sum(sizes.rows_in))
+        bags = samples.int().add_(self.routes.first_slots[routes], alpha=size)
         return Sent(own, sizes, ids, lengths, bags, torch.ones_like(bags))
 
     def serve(
@@ -81,9 +76,8 @@ class BagsChannel(Channel):
 
     def _returned(self, pooled: Tensor, lengths: Tensor, total: int) -> Tensor:
         """The rows that were asked for. `pooled` is sample-major, and `lengths` route-major."""
-        return gather(
-            pooled, _rows_of(lengths).view(-1)[bag_ids(offsets_of(lengths & 1), total=total)]
-        )
+        routes, samples = _flagged(lengths & 1, total)
+        return gather(pooled, routes.add(samples, alpha=len(lengths)))
 
     def _spread(self, grad: Tensor, lengths: Tensor) -> Tensor:
         """The gradient of `_returned`."""
@@ -114,7 +108,7 @@ class RelayedChannel(BagsChannel):
     def _returned(self, pooled: Tensor, lengths: Tensor, total: int) -> Tensor:
         parts = self._within_machine(gather(pooled, self._by_relay(_rows_of(lengths)).reshape(-1)))
         asked, local = self._asked_here(lengths), self.machines.size
-        positions = bag_ids(offsets_of(asked), total=total)
+        (positions,) = _flagged(asked, total)
         firsts = torch.arange(local, device=positions.device) * len(asked)
         return gather(parts, positions[:, None] + firsts, "sum")
 
@@ -144,6 +138,13 @@ def _rows_of(lengths: Tensor) -> Tensor:
     """Where each bag's result lies in a table set's output, taken as rows of one width."""
     routes, size = lengths.shape
     return torch.arange(routes * size, device=lengths.device).view(size, routes).T.contiguous()
+
+
+def _flagged(flags: Tensor, total: int) -> tuple[Tensor, ...]:
+    """`nonzero` along each axis, without a wait for the GPU."""
+    if total == 0:
+        return (flags.new_empty(0, dtype=torch.int64),) * flags.dim()
+    return flags.nonzero_static(size=total).unbind(1)
 
 
 def _positions(flags: Tensor) -> Tensor:

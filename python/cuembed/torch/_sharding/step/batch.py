@@ -12,9 +12,6 @@ from ..._autograd.dispatch import run
 from ..._lookup.calls import Lookup
 from ..._lookup.features import key_numbers, unpack
 
-# A bag's length travels with a flag beside it, in 32 bits.
-_MOST_INDICES = 2**30 - 1
-
 
 class Given(NamedTuple):
     """A batch's tensors where they lie, which is on the tables' device or on the host."""
@@ -72,10 +69,6 @@ class Reader:
     def read(self, given: Given, device: torch.device) -> Batch:
         """Raises at once for a bad offset."""
         keys, indices, offsets = given[:3]
-        if len(indices) > _MOST_INDICES:
-            raise ValueError(
-                f"{self._name}: the batch has {len(indices):,} indices, expected fewer than 2**30"
-            )
         (on_host, numbers), size = self._numbers(keys, device), (len(offsets) - 1) // len(keys)
         indices, offsets = (own.to(device, non_blocking=True).long() for own in (indices, offsets))
         all_lengths = offsets.diff()

@@ -17,8 +17,9 @@ from ..._private import version_counter
 from ..._tables.sets import BoundSet, bind
 from ..peers import Peers, Transfer
 from ..topology import ChannelKey, Machines
-from .batch import Batch, upload
-from .routes import Entries, Piece, Routes, Slot
+from .batch import upload
+from .entries import Entries
+from .routes import Piece, Routes, Slot
 
 # `transpose` takes fewer rows than this.
 _MOST_KEYS = 2**32 - 1
@@ -100,7 +101,7 @@ class Channel(ABC):
         self.admitting: tuple[int, ...] | None = None
 
     @abstractmethod
-    def sort(self, batch: Batch) -> Sorted: ...
+    def sort(self, entries: Entries, samples: int) -> Sorted: ...
 
     @abstractmethod
     def send_ids(self, own: Sorted, sizes: Sizes) -> Sent: ...
@@ -129,7 +130,7 @@ class Channel(ABC):
         picked = _pick(weights, own.entries.sources[own.order])
         if totals is None or self._divided is None:
             return picked
-        totals = totals[self.routes.tensors.features].to(weights.dtype)
+        totals = totals[self.routes.features].to(weights.dtype)
         totals = _pick(
             totals.where(self._divided[:, None], 1).view(-1), own.entries.bags[own.order]
         )

@@ -18,9 +18,10 @@ from ..placement import Table
 from ..topology import Machines
 from .assembly import Group
 from .bags import BagsChannel, RelayedChannel
-from .batch import Batch, Given, Reader, raise_deferred_errors
+from .batch import Batch, Given, Reader, raise_deferred_errors, upload
 from .channel import Channel, Sizes, Sorted
 from .delivery import Delivery
+from .entries import Entries, Router
 from .nodes import Pass
 from .outputs import PooledOutputs, UnpooledOutputs
 from .prefetching import Prefetched, Routed
@@ -74,9 +75,8 @@ class Pipeline:
         self._dtype, numbers = self._tables[0].dtype, {name: n for n, name in enumerate(weights)}
         named = [(feature.name, numbers[feature.table]) for feature in features]
         alike: dict[object, list[Channel]] = {}
-        for key, slots in slots_by_channel(
-            named, tables, self._dtype, machines, peers.rank
-        ).items():
+        by_channel = slots_by_channel(named, tables, self._dtype, machines, peers.rank)
+        for key, slots in by_channel.items():
             is_raw = key.is_dynamic and key.way == "rows"
             kind = RawRowsChannel if is_raw else _CHANNELS[key.way]
             group = key.width, key.pooling, is_raw and key.pooling != "sum"
@@ -85,11 +85,18 @@ class Pipeline:
         self.channels = [channel for group in self._groups for channel in group.channels]
         self._replicas = [own for own in self.channels if isinstance(own, ReplicasChannel)]
         self._dynamic = [own for own in self.channels if own.key.is_dynamic]
+        plain = [own for own in self.channels if not own.key.is_dynamic]
+        self._routers = [
+            (Router([own.routes for own in each], peers), each)
+            for each in (plain, self._dynamic)
+            if each
+        ]
         outputs = PooledOutputs if self._groups[0].is_pooled else UnpooledOutputs
         self._outputs = outputs(self._groups, [tables[n].width for _, n in named], peers.device)
         self._prefetched, self._prefetches = Prefetched(peers.device), 0
         self._delivery: Delivery | None = None
         self._training = 0
+        self._zeros = upload([[0] * (2 * len(self.channels) + 1)] * peers.size, peers.device)
         self._admitting: list[tuple[int, ...] | None] = []
 
     def close(self) -> None:
@@ -98,8 +105,8 @@ class Pipeline:
 
     def check_indices(self, given: Given) -> None:
         batch = self._reader.read(given, self._peers.device)
-        for channel in self.channels:
-            channel.routes.entries(batch)
+        for router, _ in self._routers:
+            router.entries(batch)
 
     def prefetch(self, unpack: Callable[[], Given]) -> None:
         given, self._prefetches = None, self._prefetches + 1
@@ -181,14 +188,18 @@ class Pipeline:
 
     def _sort(self, given: Given) -> tuple[Batch, list[Sorted]]:
         batch = self._reader.read(given, self._peers.device)
-        return batch, [channel.sort(batch) for channel in self.channels]
+        entries: dict[Channel, Entries] = {}
+        for router, channels in self._routers:
+            entries |= zip(channels, router.entries(batch), strict=True)
+        return batch, [channel.sort(entries[channel], batch.size) for channel in self.channels]
 
     def _counts(self, own: Sequence[Sorted] | None, digest: Tensor | None) -> Tensor:
         """For each rank: two counts for each channel, and then the digest."""
-        shape = self._peers.size, 2 * len(self.channels) + 1
-        zeros = torch.zeros(shape, dtype=torch.int64, device=self._peers.device)
-        last = zeros[:, -1:] if digest is None else digest.expand(shape[0], 1)
-        return torch.cat([*([each.counts for each in own] if own else [zeros[:, :-1]]), last], 1)
+        zeros = self._zeros
+        last = zeros[:, -1:] if digest is None else digest.expand(len(zeros), 1)
+        if own is None:
+            return zeros if digest is None else torch.cat([zeros[:, :-1], last], 1)
+        return torch.cat([*(each.counts for each in own), last], 1)
 
     def _send(self, batch: Batch, own: Sequence[Sorted], headers: Headers) -> Routed:
         told, heard = headers.sent.T.tolist(), headers.received.T.tolist()

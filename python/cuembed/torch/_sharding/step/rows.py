@@ -13,9 +13,9 @@ from ..._lookup.features import offsets_of
 from ..._lookup.gradients import Gradients
 from ..peers import Transfer
 from ..topology import index_type
-from .batch import Batch, upload
+from .batch import upload
 from .channel import Channel, Sent, Served, Sizes, Sorted, stable_sort
-from .routes import Entries
+from .entries import Entries
 
 
 class RowsChannel(Channel):
@@ -27,8 +27,7 @@ class RowsChannel(Channel):
         self._num_keys = firsts[-1]
         self._firsts = upload(firsts, self.peers.device, index_type(firsts[-1] + 1))
 
-    def sort(self, batch: Batch) -> Sorted:
-        entries = self.routes.entries(batch)
+    def sort(self, entries: Entries, samples: int) -> Sorted:
         order, ids, runs, cuts = self._distinct(entries)
         lengths = cuts.diff()
         counts = self.routes.by_rank(lengths)[:, None].expand(-1, 2)
