@@ -26,6 +26,7 @@ set(tests
   ops/backward_test.cpp
   tables/cached_table_test.cpp
   ops/determinism_test.cpp
+  tables/dynamic_table_test.cpp
   base/enums_test.cpp
   base/errors_test.cpp
   base/formats_test.cpp
