@@ -144,11 +144,18 @@ def train_fused(device, way):
     "way",
     [
         *("optimizer first", "wrapper first", "find unused", "a hook", "no_sync", "accumulated"),
-        *("tied", "scaled", "compiled", "static graph"),
+        *("tied", "scaled", "static graph"),
     ],
 )
 def test_fused_tables_train_as_in_one_process(few_ranks, way):
     few_ranks.run(train_fused, way)
+
+
+@pytest.mark.parametrize(
+    "group", ["gloo-cpu-2", pytest.param("gloo-cuda-2", marks=pytest.mark.gpu)]
+)
+def test_they_do_so_under_the_compiler(ranks_of, group):
+    ranks_of(group).run(train_fused, "compiled")
 
 
 def train_only_a_table(device, is_wrapped_first):

@@ -162,8 +162,10 @@ def train_beside_dense_layers(device, placement, wraps_all, order):
 
 @pytest.mark.parametrize(("wraps_all", "order"), [(False, 2), (True, 2), (True, float("inf"))])
 @pytest.mark.parametrize("placement", PLACEMENTS)
-def test_clipping_with_ddp_around_the_layers_or_the_whole_model(ranks, placement, wraps_all, order):
-    ranks.run(train_beside_dense_layers, placement, wraps_all, order)
+def test_clipping_with_ddp_around_the_layers_or_the_whole_model(
+    few_ranks, placement, wraps_all, order
+):
+    few_ranks.run(train_beside_dense_layers, placement, wraps_all, order)
 
 
 def overflow_on_one_rank(device, placement, unscales):

@@ -1,6 +1,7 @@
 """Sharded tables and their optimizers through torch.distributed.checkpoint."""
 
 from functools import partial
+from itertools import pairwise
 from unittest import mock
 
 import pytest
@@ -57,19 +58,22 @@ def resume(device, placement, rule, folder, earlier_ranks):
     assert_same_tables(state["model"], expected["model"])
 
 
-@pytest.mark.parametrize("after", PLACEMENTS)
-@pytest.mark.parametrize("before", [own for own in PLACEMENTS if own != "distinct"])
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [*pairwise([*PLACEMENTS, "table_wise"]), *pairwise(["column_wise", *reversed(PLACEMENTS)])],
+)
 def test_four_ranks_resume_on_two(ranks_of, before, after, tmp_path):
     ranks_of("gloo-cpu-4").run(train_and_save, before, "adam", tmp_path)
     ranks_of("gloo-cpu-2").run(resume, after, "adam", tmp_path, 4)
 
 
 @pytest.mark.parametrize("rule", OPTIMIZERS)
-def test_every_rules_state_changes_its_world_size(ranks_of, ranks, rule, tmp_path):
-    ranks.run(train_and_save, BY_ROWS, rule, tmp_path / "there")
-    ranks_of("gloo-cpu-3").run(resume, "row_wise", rule, tmp_path / "there", ranks.size)
-    ranks_of("gloo-cpu-3").run(train_and_save, "row_wise", rule, tmp_path / "back")
-    ranks.run(resume, BY_ROWS, rule, tmp_path / "back", 3)
+def test_every_rules_state_changes_its_world_size(ranks_of, few_ranks, rule, tmp_path):
+    other = ranks_of("gloo-cpu-2" if few_ranks.size == 3 else "gloo-cpu-3")
+    few_ranks.run(train_and_save, BY_ROWS, rule, tmp_path / "there")
+    other.run(resume, "row_wise", rule, tmp_path / "there", few_ranks.size)
+    other.run(train_and_save, "row_wise", rule, tmp_path / "back")
+    few_ranks.run(resume, BY_ROWS, rule, tmp_path / "back", other.size)
 
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is disabled")

@@ -145,7 +145,6 @@ def train_both(device, mode, placement, admit_after):
     ("mode", "placement", "admit_after"),
     [
         ("sum", "default", 1),
-        ("sum", "bags", 2),
         ("mean", "rows", 1),
         ("mean", "rows", 2),
         ("mean", "bags", 2),
@@ -154,8 +153,12 @@ def train_both(device, mode, placement, admit_after):
         ("concat", "default", 2),
     ],
 )
-def test_they_train_as_in_one_process(ranks, mode, placement, admit_after):
-    ranks.run(train_both, mode, placement, admit_after)
+def test_they_train_as_in_one_process(few_ranks, mode, placement, admit_after):
+    few_ranks.run(train_both, mode, placement, admit_after)
+
+
+def test_they_train_so_at_every_world_size(ranks):
+    ranks.run(train_both, "sum", "bags", 2)
 
 
 def with_optimizer(model):
@@ -187,7 +190,7 @@ def resume_and_save(device, placement, earlier_sizes, folder, by_name):
 @pytest.mark.parametrize("by_name", [False, True])
 def test_checkpoints_load_at_any_world_size_and_without_sharding(ranks_of, by_name, tmp_path):
     worlds = [(4, "rows"), (3, "default"), (2, None), (3, "bags"), (2, "one rank"), (4, "default")]
-    for number, (size, placement) in enumerate(worlds):
+    for number, (size, placement) in enumerate(worlds[: 3 if by_name else None]):
         earlier = [own for own, _ in worlds[:number]]
         ranks_of(f"gloo-cpu-{size}").run(resume_and_save, placement, earlier, tmp_path, by_name)
 

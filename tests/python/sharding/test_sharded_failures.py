@@ -95,8 +95,8 @@ def test_one_rank_names_the_same_faults(ranks_of, group):
 
 
 @pytest.mark.parametrize("placement", PLACEMENTS)
-def test_a_bad_index_under_each_placement(ranks, placement):
-    ranks.run(meet_a_fault, placement, "past the end")
+def test_a_bad_index_under_each_placement(few_ranks, placement):
+    few_ranks.run(meet_a_fault, placement, "past the end")
 
 
 def misuse(device):

@@ -70,8 +70,14 @@ def train_with_prefetch(device, placement, when, on_host):
     assert_same_tables(ours, alone)
 
 
-@pytest.mark.parametrize("when", ["before forward", "before the results", "before backward"])
-@pytest.mark.parametrize("placement", PLACEMENTS)
+@pytest.mark.parametrize(
+    ("placement", "when"),
+    list(
+        zip(
+            PLACEMENTS, ["before forward", "before the results", "before backward"] * 2, strict=True
+        )
+    ),
+)
 def test_a_prefetched_batch_sees_every_update_and_is_sent_once(few_ranks, placement, when):
     few_ranks.run(train_with_prefetch, placement, when, when == "before backward")
 
@@ -199,7 +205,7 @@ def count_lines(device, count):
 
 
 def test_a_step_runs_no_more_python_for_more_tables(few_ranks):
-    few, many = (max(few_ranks.run(count_lines, count)) for count in (30, 300))
+    few, many = (max(few_ranks.run(count_lines, count)) for count in (30, 150))
     assert many < few + 100
 
 

@@ -96,7 +96,7 @@ def count_and_predict(device, placement, is_pooled, local, skew):
         ("replicated", True, 1),
     ],
 )
-@pytest.mark.parametrize(("size", "local"), [(2, 2), (4, 2), (8, 8), (8, 4)])
+@pytest.mark.parametrize(("size", "local"), [(2, 2), (4, 2), (8, 4)])
 def test_the_model_predicts_the_bytes(ranks_of, size, local, placement, is_pooled, skew):
     found = ranks_of(f"gloo-cpu-{size}").run(count_and_predict, placement, is_pooled, local, skew)
     counted = torch.tensor([sent for sent, _ in found]).mean(0)

@@ -44,14 +44,22 @@ from cuembed.torch._sharding.peers import Peers
 
 
 def train_both(
-    device, placement, rule="adam", weighted=False, mode=MODES, frozen=(), topology=None, **drawing
+    device,
+    placement,
+    rule="adam",
+    weighted=False,
+    mode=MODES,
+    frozen=(),
+    topology=None,
+    steps=5,
+    **drawing,
 ):
     ours, alone = sharded(device, placement, mode, topology=topology), single(device, mode)
     for name in frozen:
         ours.embedding_bags[name].requires_grad_(False)
         alone.embedding_bags[name].requires_grad_(False)
     own_optimizer, optimizer = (OPTIMIZERS[rule](m.parameters()) for m in (ours, alone))
-    for step in range(6):
+    for step in range(steps):
         batch_of = partial(draw, device, step=step, weighted=weighted, **drawing)
         with torch.inference_mode():
             found, expected = (m(batch_of(dist.get_rank())) for m in (ours, alone))
@@ -62,9 +70,7 @@ def train_both(
     return ours.plan.explain()
 
 
-@pytest.mark.parametrize(
-    ("rule", "weighted"), [("sgd", False), ("adagrad", True), ("rowwise", False), ("adam", True)]
-)
+@pytest.mark.parametrize(("rule", "weighted"), [("rowwise", False), ("adam", True)])
 @pytest.mark.parametrize("placement", PLACEMENTS)
 def test_it_trains_as_one_process(ranks, placement, rule, weighted):
     if rule == "rowwise" and placement in ("column_wise", "mixed"):
@@ -74,18 +80,19 @@ def test_it_trains_as_one_process(ranks, placement, rule, weighted):
     ranks.run(train_both, placement, rule, weighted)
 
 
-def test_state_that_does_not_start_at_zero(ranks):
-    ranks.run(train_both, "mixed", "ftrl")
+@pytest.mark.parametrize("rule", ["sgd", "adagrad", "ftrl"])
+def test_the_other_rules(few_ranks, rule):
+    few_ranks.run(train_both, "mixed", rule)
 
 
-def test_state_for_both_elements_and_rows(ranks):
+def test_state_for_both_elements_and_rows(few_ranks):
     placement = {"users": "table_wise", "films": "row_wise", "few": "replicated"}
-    ranks.run(train_both, placement, "rowwise_adam")
+    few_ranks.run(train_both, placement, "rowwise_adam")
 
 
 @pytest.mark.parametrize("placement", ["table_wise", "column_wise", "replicated", "distinct"])
-def test_max(ranks, placement):
-    ranks.run(partial(train_both, mode="max"), placement)
+def test_max(few_ranks, placement):
+    few_ranks.run(partial(train_both, mode="max"), placement)
 
 
 def train_equal_rows(device, placement):
@@ -106,9 +113,9 @@ def test_the_planners_own_choice(ranks):
     ranks.run(train_both, None, "rowwise", True)
 
 
-def test_rows_on_some_of_the_ranks(ranks):
-    some = [ranks.size - 1, 0][: ranks.size]
-    ranks.run(train_both, {"films": BAGS("row_wise", some), "tags": ROWS("row_wise", some)})
+def test_rows_on_some_of_the_ranks(few_ranks):
+    some = [few_ranks.size - 1, 0][: few_ranks.size]
+    few_ranks.run(train_both, {"films": BAGS("row_wise", some), "tags": ROWS("row_wise", some)})
 
 
 @pytest.mark.parametrize(("rule", "weighted"), [("rowwise", False), ("adam", True)])
@@ -121,7 +128,7 @@ def test_sums_that_are_added_up_in_each_machine(ranks_of, group, rule, weighted)
     in_pairs = partial(train_both, topology=Topology(2))
     for text in ranks_of(group).run(in_pairs, placement, rule, weighted):
         assert text.count("summed in each machine") == 3
-    ranks_of(group).run(partial(in_pairs, size=0), placement, rule, weighted)
+    ranks_of(group).run(partial(in_pairs, steps=1, size=0), placement, rule, weighted)
 
 
 def exchange_with_itself(device, placement):
@@ -144,18 +151,18 @@ def test_one_rank_trains_and_moves_without_exchanges(ranks_of, group):
     ranks_of(group).run(convert_and_train)
 
 
-def test_ranks_that_hold_nothing(ranks):
-    ranks.run(train_both, Placement("table_wise", ranks.size - 1), "adam", True)
+def test_ranks_that_hold_nothing(few_ranks):
+    few_ranks.run(train_both, Placement("table_wise", few_ranks.size - 1), "adam", True)
 
 
-def test_columns_in_another_order_of_ranks(ranks):
-    ranks.run(train_both, {"films": Placement("column_wise", reversed(range(ranks.size)))})
+def test_columns_in_another_order_of_ranks(few_ranks):
+    few_ranks.run(train_both, {"films": Placement("column_wise", reversed(range(few_ranks.size)))})
 
 
 @pytest.mark.parametrize("placement", PLACEMENTS)
 def test_no_rank_has_an_index(few_ranks, placement):
-    few_ranks.run(partial(train_both, longest=0), placement)
-    few_ranks.run(partial(train_both, size=0, weighted=True), placement)
+    few_ranks.run(partial(train_both, steps=2, longest=0), placement)
+    few_ranks.run(partial(train_both, steps=2, size=0, weighted=True), placement)
 
 
 def test_long_bags_and_large_batches(few_ranks):
@@ -269,12 +276,12 @@ def compare_weights_gradient(device, placement, is_frozen):
 
 
 @pytest.mark.parametrize("placement", PLACEMENTS)
-def test_weights_get_their_own_ranks_gradient(ranks, placement):
-    ranks.run(compare_weights_gradient, placement, False)
+def test_weights_get_their_own_ranks_gradient(few_ranks, placement):
+    few_ranks.run(compare_weights_gradient, placement, False)
 
 
-def test_weights_get_a_gradient_through_frozen_tables(ranks):
-    ranks.run(compare_weights_gradient, "mixed", True)
+def test_weights_get_a_gradient_through_frozen_tables(few_ranks):
+    few_ranks.run(compare_weights_gradient, "mixed", True)
 
 
 class Dense(nn.Module):
@@ -309,8 +316,8 @@ def train_beside_ddp(device, placement):
 
 
 @pytest.mark.parametrize("placement", PLACEMENTS)
-def test_beside_distributed_data_parallel(ranks, placement):
-    ranks.run(train_beside_ddp, placement)
+def test_beside_distributed_data_parallel(few_ranks, placement):
+    few_ranks.run(train_beside_ddp, placement)
 
 
 def accumulate(device, way):

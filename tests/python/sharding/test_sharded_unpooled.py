@@ -35,7 +35,7 @@ from cuembed.torch import (
 )
 
 MIXED = {"users": "column_wise", "films": "row_wise", "few": "replicated", "tags": "table_wise"}
-PLACEMENTS = [None, "table_wise", "row_wise", "column_wise", "replicated", MIXED]
+PLACEMENTS = [None, "table_wise", "column_wise", "replicated", MIXED]
 # One key is looked up in two tables.
 SHARED = FEATURES | {"tag": ["tags", "users"]}
 
@@ -87,8 +87,12 @@ def train_both(device, placement):
 
 
 @pytest.mark.parametrize("placement", PLACEMENTS, ids=lambda own: "mixed" if own is MIXED else own)
-def test_it_trains_as_one_process(ranks, placement):
-    ranks.run(train_both, placement)
+def test_it_trains_as_one_process(few_ranks, placement):
+    few_ranks.run(train_both, placement)
+
+
+def test_it_trains_so_at_every_world_size(ranks):
+    ranks.run(train_both, "row_wise")
 
 
 def save_or_resume(device, placement, folder):
