@@ -126,7 +126,7 @@ def resolving(device: torch.device, timer: Timer) -> Iterator[str]:
     ids, stored = 1 << 20, 1 << 24
     rows = torch.rand(stored, 1, device=device)
     table = filled(rows)
-    table.reserve(stored + (2 * timer.repeats + 3) * ids)
+    table.reserve(stored + (timer.repeats + 2) * ids)
     numbers = torch.randperm(stored, device=device)[:ids]
     new = iter([raw(numbers + (i << 32)) for i in range(1, timer.repeats + 2)])
     known = raw(numbers)

@@ -65,11 +65,18 @@ struct IdMap {
   CUEMBED_HD void insert(std::uint64_t id, std::uint32_t row) const {
     for (std::uint32_t number = home_of(id);; number = next(number)) {
       IdBucket& bucket = buckets[number];
-      for (int i = 0; i < IdBucket::cells; ++i) {
-        if (load_relaxed(bucket.tags[i]) == 0 && atomic_claim(bucket.tags[i], row + 1) == 0) {
-          bucket.ids[i] = id;
+      // The empty cells are listed first, so that a warp's lanes all make their atomics at once.
+      std::uint32_t empty = 0;
+      CUEMBED_UNROLL
+      for (int i = 0; i < IdBucket::cells; ++i)
+        empty |= load_relaxed(bucket.tags[i]) == 0 ? 1U << i : 0;
+      while (empty != 0) {
+        const int cell = bit_width(empty) - 1;
+        if (atomic_claim(bucket.tags[cell], row + 1) == 0) {
+          bucket.ids[cell] = id;
           return;
         }
+        empty ^= 1U << cell;
       }
       atomic_increment(bucket.passed_over);
     }
@@ -79,9 +86,11 @@ struct IdMap {
   CUEMBED_HD void erase(std::uint64_t id, std::uint32_t row) const {
     for (std::uint32_t number = home_of(id);; number = next(number)) {
       IdBucket& bucket = buckets[number];
-      for (std::uint32_t& tag : bucket.tags) {
-        if (load_relaxed(tag) == row + 1) return store_relaxed(tag, 0);
-      }
+      int cell = -1;
+      CUEMBED_UNROLL
+      for (int i = 0; i < IdBucket::cells; ++i)
+        cell = load_relaxed(bucket.tags[i]) == row + 1 ? i : cell;
+      if (cell >= 0) return store_relaxed(bucket.tags[cell], 0);
       atomic_add(bucket.passed_over, UINT32_MAX);
     }
   }
