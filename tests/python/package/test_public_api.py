@@ -22,6 +22,8 @@ MODULES = [
     f"cuembed{part}"
     for part in ("", ".init", ".optim", ".torch", ".torch.optim", ".jax", ".jax.flax", ".jax.optim")
 ]
+# These are run with `python -m`, and have no names for programs to use.
+COMMANDS = ["cuembed.torch.check_sharding"]
 # Only the library makes these.
 OPAQUE = ("Optimizer", "SparseGrad", "State", "Transposed")
 OPERATORS = ("__add__", "__getitem__", "__iter__", "__len__", "__mul__", "__rmul__")
@@ -135,7 +137,7 @@ def test_no_other_module_has_a_public_name():
     root = Path(cuembed.__file__).parent
     for package in ("cuembed", "cuembed.torch", "cuembed.jax"):
         for found in pkgutil.iter_modules([str(root.joinpath(*package.split(".")[1:]))]):
-            assert found.name[0] == "_" or f"{package}.{found.name}" in MODULES
+            assert found.name[0] == "_" or f"{package}.{found.name}" in MODULES + COMMANDS
 
 
 def entries_of(module):
