@@ -1,5 +1,5 @@
 // Instantiates the operations on dynamic tables, for the including file's `ThisDevice`.
-#include "cuembed/detail/ops/dynamic_edits.hpp"
+#include "cuembed/detail/ops/dynamic/edits.hpp"
 
 namespace cuembed::detail {
 

@@ -4,7 +4,7 @@
 
 #include <tuple>
 
-#include "cuembed/detail/ops/dynamic_declarations.hpp"
+#include "cuembed/detail/ops/dynamic/declarations.hpp"
 #include "dynamic/copies.hpp"
 #include "dynamic/growth.hpp"
 #include "ops/operations.hpp"

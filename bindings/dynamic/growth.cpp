@@ -4,7 +4,7 @@
 #include <chrono>
 #include <thread>
 
-#include "cuembed/detail/ops/dynamic_declarations.hpp"
+#include "cuembed/detail/ops/dynamic/declarations.hpp"
 #include "ops/operations.hpp"
 
 namespace cuembed::python {

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "cuembed/detail/ops/dynamic_declarations.hpp"
+#include "cuembed/detail/ops/dynamic/declarations.hpp"
 #include "ops/operations.hpp"
 
 namespace cuembed::python {

@@ -3,7 +3,7 @@
 
 #include <algorithm>
 
-#include "cuembed/detail/ops/dynamic_declarations.hpp"
+#include "cuembed/detail/ops/dynamic/declarations.hpp"
 #include "cuembed/detail/tables/scattered_rows.hpp"
 #include "cuembed/optimizers.hpp"
 #include "dynamic/copies.hpp"

@@ -23,14 +23,14 @@
 #include <memory>
 #include <vector>
 
-#include "cuembed/detail/ops/dynamic_declarations.hpp"
+#include "cuembed/detail/ops/dynamic/declarations.hpp"
 #include "cuembed/forward.hpp"
 #include "cuembed/init.hpp"
 #include "cuembed/optimizers.hpp"
 #include "cuembed/weights_grad.hpp"
 
 #if !defined(CUEMBED_PRECOMPILED)
-#include "cuembed/detail/ops/dynamic_edits.hpp"
+#include "cuembed/detail/ops/dynamic/edits.hpp"
 #endif
 
 namespace cuembed {

@@ -8,7 +8,7 @@
 #include "cuembed/detail/ops/declarations.hpp"
 
 #if !defined(CUEMBED_PRECOMPILED)
-#include "cuembed/detail/ops/resolve_ids.hpp"
+#include "cuembed/detail/ops/dynamic/resolve.hpp"
 #endif
 
 namespace cuembed::detail {

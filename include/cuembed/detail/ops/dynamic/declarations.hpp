@@ -1,5 +1,5 @@
-// The operations on a dynamic table itself, declared as those of declarations.hpp are. What the
-// other operations do for such a table is in resolve_ids.hpp.
+// The operations on a dynamic table itself, declared as those of ops/declarations.hpp are. What the
+// other operations do for such a table is in resolve.hpp.
 #pragma once
 
 #include <vector>

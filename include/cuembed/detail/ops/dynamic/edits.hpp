@@ -1,7 +1,7 @@
 // The operations that read or change a dynamic table's ids and rows outside of training.
 #pragma once
 
-#include "cuembed/detail/ops/dynamic_memory.hpp"
+#include "cuembed/detail/ops/dynamic/memory.hpp"
 
 namespace cuembed::detail {
 

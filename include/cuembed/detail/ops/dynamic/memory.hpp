@@ -8,9 +8,9 @@
 #include <utility>
 
 #include "cuembed/detail/cpu/runtime/growing_memory.hpp"
-#include "cuembed/detail/ops/dynamic_declarations.hpp"
+#include "cuembed/detail/ops/dynamic/declarations.hpp"
+#include "cuembed/detail/ops/dynamic/resolve.hpp"
 #include "cuembed/detail/ops/fill.hpp"
-#include "cuembed/detail/ops/resolve_ids.hpp"
 #include "cuembed/detail/tables/dynamic/edits.hpp"
 
 #if defined(__CUDACC__)
