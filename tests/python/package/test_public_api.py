@@ -129,7 +129,10 @@ def test_a_module_shows_only_what_it_exports(module):
     loaded = load(module)
     borrowed = re.findall(r"^from [a-z][\w.]* import (.*)", inspect.getsource(loaded), re.MULTILINE)
     allowed = {*loaded.__all__, *", ".join(borrowed).split(", ")}
-    shown = {name for name in vars(loaded) if name[0] != "_" and f"{module}.{name}" not in MODULES}
+    submodules = [*MODULES, *COMMANDS]
+    shown = {
+        name for name in vars(loaded) if name[0] != "_" and f"{module}.{name}" not in submodules
+    }
     assert shown - allowed == set()
 
 

@@ -6,7 +6,7 @@ registers the model as its submodule, and PyTorch has a hook for that.
 """
 
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -29,7 +29,7 @@ def adopt(tables: Iterable[Tensor]) -> None:
     """Is told of a fused optimizer's tables, whose wrappers may have been made before it."""
     wanted = set(map(id, tables)) if _wrappers else set()
     for wrapper in list(_wrappers):
-        if not wanted.isdisjoint(map(id, wrapper.parameters())):
+        if not wanted.isdisjoint(id(own) for _, own in _named_parameters(wrapper)):
             _watch(wrapper)
 
 
@@ -37,7 +37,7 @@ def _on_registration(wrapper: nn.Module, name: str, model: nn.Module | None) -> 
     if not isinstance(wrapper, DistributedDataParallel) or name != "module" or model is None:
         return
     _wrappers.add(wrapper)
-    named = list(model.named_parameters(remove_duplicate=False))
+    named = list(_named_parameters(model))
     shards = {key: parameter for key, parameter in named if shard_of(parameter)}
     if shards and not _private.exclude_from_ddp(wrapper, shards):
         raise RuntimeError(
@@ -53,6 +53,18 @@ def _on_registration(wrapper: nn.Module, name: str, model: nn.Module | None) -> 
             wrapper._cuembed_taken = set(fused)
             for table in dict.fromkeys(fused.values()):
                 dist.broadcast(table.detach(), group=wrapper.process_group, group_src=0)
+
+
+def _named_parameters(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, Tensor]]:
+    """Each parameter under all its names.
+
+    Every wrapper in the process comes here, so this calls no method that another library may have
+    overridden. TorchRec's `named_parameters`, for one, refuses to list duplicates.
+    """
+    yield from ((prefix + name, own) for name, own in module._parameters.items() if own is not None)
+    for name, child in module._modules.items():
+        if child is not None:
+            yield from _named_parameters(child, f"{prefix}{name}.")
 
 
 def _replicate_quantized(wrapper: Any, named: list[tuple[str, Tensor]]) -> None:
@@ -74,7 +86,7 @@ def _fused_tables(wrapper: Any, model: nn.Module) -> dict[str, Tensor]:
     ignored = wrapper.parameters_to_ignore - getattr(wrapper, "_cuembed_taken", set())
     return {
         name: own
-        for name, own in model.named_parameters(remove_duplicate=False)
+        for name, own in _named_parameters(model)
         if type(own) is nn.Parameter and fused_of(own) and not shard_of(own) and name not in ignored
     }
 
