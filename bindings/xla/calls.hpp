@@ -33,6 +33,7 @@ struct Request {
   /// Takes a buffer for each table, by `Frame::operand` or `Frame::updated`.
   detail::Tables take_tables(Operand (Frame::*take)()) const {
     std::vector<detail::Table> all;
+    all.reserve(problem.table_count());
     for (std::size_t i = 0; i < problem.table_count(); ++i) {
       all.push_back(problem.table(i, (frame.*take)()));
     }
