@@ -96,6 +96,18 @@ def test_an_update_of_a_row_that_is_gone_changes_nothing(backend, loss):
     assert int(optimizer.state_dict()["step"]) == 0
 
 
+def test_a_refused_update_neither_counts_nor_pins_its_other_rows(backend):
+    table = new_table(backend, max_rows=3, evict="lfu")
+    optimizer = cuembed.optim.SGD(table, 1)
+    out, t = look_up(backend, table, [5, 6])
+    train(backend, table, optimizer, [7])
+    table.remove([6])
+    before = contents(table)
+    with reported(ValueError, "has since been evicted, removed or loaded"):
+        optimizer.step(out, t)
+    assert contents(table) == before
+
+
 def test_an_update_outlives_the_loss_of_other_rows(backend):
     table = new_table(backend, init=cuembed.init.Constant(0))
     optimizer = cuembed.optim.SGD(table, 1)

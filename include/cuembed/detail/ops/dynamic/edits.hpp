@@ -55,9 +55,7 @@ template <class Device>
 void run_unpin(const Device& device, const Tables& tables) {
   constexpr Operation operation = Operation::dynamic_table;
   check_device(operation, tables, Context<Device>::on_gpu);
-  const auto& members = tables.dynamic_members();
-  const auto evicts = [](const DynamicMember& member) { return member.table->view.evicts(); };
-  if (std::none_of(members.begin(), members.end(), evicts)) return;
+  if (!any_evicts(tables.dynamic_members())) return;
   Context<Device> context(device, operation);
   advance_clocks(context, tables, nullptr);
 }

@@ -51,6 +51,11 @@ void stamp_transpose(Ctx& context, const Tables& tables, const TransposedView& t
   for_each(context, tables.table_count(), StampTranspose{transposed, tables.view, is_full});
 }
 
+inline bool any_evicts(const std::vector<DynamicMember>& members) {
+  return std::any_of(members.begin(), members.end(),
+                     [](const DynamicMember& member) { return member.table->view.evicts(); });
+}
+
 template <class Ctx>
 void follow_rows(Ctx& context, const Tables& tables, const Transposed& t) {
   const TransposedView& transposed = TransposedAccess::view(Operation::step, t, Ctx::on_gpu);
@@ -60,8 +65,11 @@ void follow_rows(Ctx& context, const Tables& tables, const Transposed& t) {
     for_each(context, transposed.nnz, RenumberRow{transposed, tables.view, count});
     for_each(context, count, RenewStamp{transposed.stamps, transposed.stamps, tables.view, false});
   }
-  const CheckRows check{transposed, count};
+  const CheckRows check{transposed, count, false};
   run_phase(context, check.size(), check);
+  if (any_evicts(*TransposedAccess::shape(t).dynamic)) {
+    run_phase(context, check.size(), CheckRows{transposed, count, true});
+  }
 }
 
 template <class Ctx>

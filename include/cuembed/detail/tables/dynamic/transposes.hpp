@@ -65,12 +65,15 @@ struct RenewStamp {
   }
 };
 
-/// Marks the transpose as faulty if it names a row that has been vacated, and pins the others.
+/// Marks the transpose as faulty if it names a row that has been vacated. A second run, with
+/// `pins`, pins its rows unless it is faulty: an update that is refused must not count as their
+/// use.
 struct CheckRows {
   static constexpr int entries_each = 8;
 
   TransposedView transposed;
   int table_count;
+  bool pins;
 
   CUEMBED_HD std::int64_t size() const {
     return ceil_div<std::int64_t>(transposed.nnz, entries_each);
@@ -87,7 +90,9 @@ struct CheckRows {
         const int t = table_of_entry(transposed, table_count, entry);
         const std::int32_t stop =
             starts != nullptr ? smaller(starts[t + 1].entries_before, end) : end;
-        check(grid, t, entry, stop);
+        if (transposed.stamps[t].table != nullptr) {
+          pins ? pin(transposed.stamps[t], entry, stop) : check(grid, t, entry, stop);
+        }
         entry = larger(stop, entry + 1);
       }
     });
@@ -97,25 +102,30 @@ struct CheckRows {
   template <class Grid>
   CUEMBED_HD void check(Grid& grid, int t, std::int32_t first, std::int32_t end) const {
     const TableStamp stamp = transposed.stamps[t];
-    if (stamp.table == nullptr) return;
     const DynamicView& table = *stamp.table;
     const std::uint32_t turnover = table.counters->turnover;
     // These are differences, since the turnover may wrap around.
     const auto is_since = [&](std::uint32_t then) {
       return turnover - then < turnover - stamp.turnover;
     };
-    const bool pins = stamp.pins && table.evicts() && stamp.pinned_in != table.clock().period;
-    if (turnover == stamp.turnover && !pins) return;
+    if (turnover == stamp.turnover) return;
     for (std::int32_t entry = first; entry < end; ++entry) {
       if (!transposed.ends_run(entry)) continue;
       const std::uint32_t row = transposed.rows[entry] - stamp.first_row;
-      if (turnover != stamp.turnover &&
-          (is_since(table.counters->loaded_at) || is_since(table.records[row].vacated))) {
+      if (is_since(table.counters->loaded_at) || is_since(table.records[row].vacated)) {
         store_relaxed(transposed.summary->faulty, 1);
         return grid.report(
             {FaultKind::stale_row, 0, 0, 0, transposed.table_starts != nullptr ? t : -1});
       }
-      if (pins) table.note_use(row);
+    }
+  }
+
+  CUEMBED_HD void pin(const TableStamp& stamp, std::int32_t first, std::int32_t end) const {
+    const DynamicView& table = *stamp.table;
+    const bool is_due = stamp.pins && table.evicts() && stamp.pinned_in != table.clock().period;
+    if (!is_due || transposed.summary->faulty != 0) return;
+    for (std::int32_t entry = first; entry < end; ++entry) {
+      if (transposed.ends_run(entry)) table.note_use(transposed.rows[entry] - stamp.first_row);
     }
   }
 };
