@@ -1,5 +1,6 @@
 """Types and streams, from each framework's spelling to the bindings', and lists of names."""
 
+import operator
 import sys
 from collections.abc import Collection
 from typing import Any
@@ -24,6 +25,12 @@ def wants_nan(nan_if_bad: bool | None) -> bool:
         return bool(nan_if_bad)
     torch = sys.modules.get("torch")
     return torch is not None and torch.is_inference_mode_enabled()
+
+
+def read_integer(what: str, value: Any) -> int:
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise TypeError(f"{what} has type {type(value).__name__}, expected an integer")
+    return operator.index(value)
 
 
 def dtype_name(dtype: Any) -> str | None:

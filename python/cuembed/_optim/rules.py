@@ -1,12 +1,12 @@
 """The built-in rules. Their hyperparameters and state are declared in C++, and read from there."""
 
 import math
-import operator
 from collections.abc import Mapping, Sequence
 from functools import cache
-from typing import Any, NamedTuple, SupportsIndex
+from typing import Any, NamedTuple
 
 from .. import _core
+from .._arguments import read_integer
 
 # As in PyTorch, Python takes these two hyperparameters as one option, `betas`.
 _BETAS = {"beta1": 0, "beta2": 1}
@@ -73,9 +73,7 @@ def number(subject: str, given: object, below: float = math.inf) -> float:
 
 
 def checked_seed(rule: str, seed: object) -> int:
-    if isinstance(seed, bool) or not isinstance(seed, SupportsIndex):
-        raise TypeError(f"{rule}: seed has type {type(seed).__name__}, expected an integer")
-    value = operator.index(seed)
+    value = read_integer(f"{rule}: seed", seed)
     if not -(2**63) <= value < 2**63:
         raise ValueError(f"{rule}: seed is {value}, which does not fit in int64")
     return value

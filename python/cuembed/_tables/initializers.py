@@ -1,13 +1,12 @@
 """The initializers of `cuembed.init`."""
 
 import math
-import operator
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, fields
 from typing import Any, SupportsIndex, TypeVar
 
 from .. import _core
-from .._arguments import stream_handle
+from .._arguments import read_integer, stream_handle
 from .._frameworks import FRAMEWORKS
 from .._types import Stream, SupportsDLPack
 from .cached import CachedTable
@@ -124,9 +123,7 @@ class Constant(Initializer):
 
 
 def read_bits(what: str, value: Any) -> int:
-    if isinstance(value, bool) or not hasattr(value, "__index__"):
-        raise TypeError(f"{what} has type {type(value).__name__}, expected an integer")
-    number = operator.index(value)
+    number = read_integer(what, value)
     if not -(2**63) <= number < 2**64:
         raise ValueError(f"{what} is {number}, which does not fit in 64 bits")
     return number % 2**64

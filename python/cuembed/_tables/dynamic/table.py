@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any, Literal, SupportsIndex
 
 from ... import _core
-from ..._arguments import dtype_name, stream_handle
+from ..._arguments import dtype_name, read_integer, stream_handle
 from ..._frameworks import FRAMEWORKS
 from ..._runtime.interrupts import run_to_the_end
 from ..._types import Array, ArrayLike, DType, Stream
@@ -324,8 +324,6 @@ class DynamicTable(WrappedTable):
 
 
 def _count(what: str, value: Any, least: int = 1) -> int:
-    if isinstance(value, bool) or not hasattr(value, "__index__"):
-        raise TypeError(f"{what} has type {type(value).__name__}, expected an integer")
-    if not least <= (number := operator.index(value)) < 2**31:
+    if not least <= (number := read_integer(what, value)) < 2**31:
         raise ValueError(f"{what} is {number}, expected {least} or more and below 2^31")
     return number
