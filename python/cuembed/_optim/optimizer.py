@@ -49,6 +49,7 @@ class Optimizer:
     __slots__ = (
         "_arrays",
         "_bound",
+        "_dynamic",
         "_lr",
         "_state",
         "_stochastic_rounding",
@@ -75,6 +76,9 @@ class Optimizer:
         else:
             self._tables = {"table": table}
             bound = _core.lone_table(FRAMEWORKS, rule.name, bound_or_itself(table))
+        self._dynamic = {
+            name: own for name, own in self._tables.items() if isinstance(own, DynamicTable)
+        }
         self._arrays = arrays = rule.state_arrays()
         shapes = dict(zip(self._tables, bound.shapes, strict=True))
         host_states = []
@@ -166,7 +170,7 @@ class Optimizer:
                 count as not named. For a `TableSet`, one for each table, in a list or a dict.
             stream: The CUDA stream to work on; by default the framework's current one.
         """
-        if self._dynamic():
+        if self._dynamic:
             raise TypeError(
                 "apply: a DynamicTable's rows have no fixed numbers to store a gradient by; "
                 "use step"
@@ -191,7 +195,7 @@ class Optimizer:
         copies = {
             f"{name}.{array.name}": self._read_state(name, array.name, table._listing()[1])
             for array in self._arrays
-            for name, table in self._dynamic().items()
+            for name, table in self._dynamic.items()
         }
         return self._state | copies
 
@@ -245,7 +249,7 @@ class Optimizer:
         """Checks the state of the dynamic tables, and returns the rest and the copies to make."""
         rest = dict(state)
         copies: list[Callable[[], None]] = []
-        for name, table in self._dynamic().items():
+        for name, table in self._dynamic.items():
             for array in self._arrays:
                 if (given := rest.pop(key := f"{name}.{array.name}", None)) is None:
                     if partial:
@@ -275,9 +279,6 @@ class Optimizer:
     def _state_copier(self, table: str, array: str) -> Callable[[Array, Array | None], Array]:
         numbers = list(self._tables).index(table), [own.name for own in self._arrays].index(array)
         return bind(_core.copy_state, FRAMEWORKS, self._bound, *numbers)
-
-    def _dynamic(self) -> dict[str, DynamicTable]:
-        return {name: own for name, own in self._tables.items() if isinstance(own, DynamicTable)}
 
     def _shared_with(self, state: Mapping[str, Any]) -> tuple[dict[str, Array], dict[str, Array]]:
         """Both states without the tables that one lacks, and ours cut to the other's rows."""
