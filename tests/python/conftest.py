@@ -137,7 +137,7 @@ for _name, _targets in TARGET_FIXTURES.items():
 @pytest.fixture(scope="session")
 def ranks_of(request, tmp_path_factory):
     """The group of a name such as "gloo-cpu-3", whose processes last for all the tests."""
-    from support.ranks import Ranks
+    from support.sharding.ranks import Ranks
 
     groups = {}
 

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 import safetensors
 import safetensors.numpy
-from support.batches import counting_table, seeded
-from support.caches import assert_same, assert_same_state, device_of, optimizer_for, to_host
-from support.rules import RULES
+from support.ops.batches import counting_table, seeded
+from support.optim.rules import RULES
+from support.tables.caches import assert_same, assert_same_state, device_of, optimizer_for, to_host
 from support.targets import NumPy
 
 import cuembed

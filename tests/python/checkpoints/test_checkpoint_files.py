@@ -10,8 +10,8 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support.batches import counting_table
-from support.checks import assert_matches
+from support.ops.batches import counting_table
+from support.ops.checks import assert_matches
 
 import cuembed
 from cuembed._checkpoint import header

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from support.batches import seeded
+from support.ops.batches import seeded
 
 import cuembed
 from cuembed import LoadReport, optim

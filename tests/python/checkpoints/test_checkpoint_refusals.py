@@ -5,8 +5,8 @@ import json
 import numpy as np
 import pytest
 import safetensors.numpy
-from support.batches import counting_table
-from support.checks import assert_matches
+from support.ops.batches import counting_table
+from support.ops.checks import assert_matches
 
 import cuembed
 

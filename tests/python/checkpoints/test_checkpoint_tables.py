@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 import safetensors
 import safetensors.numpy
-from support.batches import counting_table, seeded
-from support.checks import assert_matches, assert_rows
-from support.programs import run_python
+from support.ops.batches import counting_table, seeded
+from support.ops.checks import assert_matches, assert_rows
+from support.runtime.programs import run_python
 from support.targets import FLOATS, numpy_type
 
 import cuembed

@@ -6,8 +6,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 import safetensors.numpy
-from support.batches import counting_table, seeded
-from support.checks import assert_matches
+from support.ops.batches import counting_table, seeded
+from support.ops.checks import assert_matches
 
 import cuembed
 from cuembed import optim

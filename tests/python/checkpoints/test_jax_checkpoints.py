@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import safetensors
-from support.batches import seeded
+from support.ops.batches import seeded
 
 import cuembed
 from cuembed._checkpoint import arrays

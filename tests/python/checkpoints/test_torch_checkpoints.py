@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import safetensors.numpy
 import torch
-from support.programs import run_python
+from support.runtime.programs import run_python
 from torch import nn
 
 import cuembed

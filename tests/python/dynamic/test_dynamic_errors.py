@@ -2,8 +2,8 @@
 
 import numpy as np
 import pytest
-from support.checks import assert_matches, reported
-from support.dynamic import contents, ids_of, look_up, new_table, train
+from support.ops.checks import assert_matches, reported
+from support.tables.dynamic import contents, ids_of, look_up, new_table, train
 
 import cuembed
 

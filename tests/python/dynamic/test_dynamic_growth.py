@@ -7,10 +7,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from support.checks import assert_matches, reported
-from support.dynamic import contents, host, ids_of, look_up, new_table, put_ids, train
-from support.memory import MB, memory_limit
-from support.programs import run_python
+from support.ops.checks import assert_matches, reported
+from support.runtime.memory import MB, memory_limit
+from support.runtime.programs import run_python
+from support.tables.dynamic import contents, host, ids_of, look_up, new_table, put_ids, train
 from support.targets import load
 
 import cuembed
@@ -106,7 +106,7 @@ def test_running_out_of_gpu_memory_loses_nothing(torch_gpu):
 def test_a_large_table_grows_without_a_second_copy():
     program = """
 import numpy as np, cuembed
-from support.memory import MB, memory_limit
+from support.runtime.memory import MB, memory_limit
 from support.targets import load
 cuembed.set_num_threads(1)
 table = cuembed.DynamicTable(1024)

@@ -2,9 +2,9 @@
 
 import numpy as np
 import pytest
-from support.batches import make_batch, seeded, skewed_rows
-from support.checks import assert_matches, reported
-from support.dynamic import (
+from support.ops.batches import make_batch, seeded, skewed_rows
+from support.ops.checks import assert_matches, reported
+from support.tables.dynamic import (
     EXTREMES,
     contents,
     host,

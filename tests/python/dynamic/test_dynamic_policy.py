@@ -2,8 +2,8 @@
 
 import numpy as np
 import pytest
-from support.batches import seeded
-from support.dynamic import contents, host, ids_of, look_up, new_table, train
+from support.ops.batches import seeded
+from support.tables.dynamic import contents, host, ids_of, look_up, new_table, train
 from support.targets import load
 
 import cuembed

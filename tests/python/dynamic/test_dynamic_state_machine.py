@@ -17,8 +17,8 @@ from hypothesis.stateful import (
     rule,
     run_state_machine_as_test,
 )
-from support.checks import assert_matches, reported
-from support.dynamic import EXTREMES, host, ids_of, look_up, new_table, put_ids
+from support.ops.checks import assert_matches, reported
+from support.tables.dynamic import EXTREMES, host, ids_of, look_up, new_table, put_ids
 
 import cuembed
 

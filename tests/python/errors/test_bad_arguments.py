@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from support.batches import counting_table
+from support.ops.batches import counting_table
 
 import cuembed
 

@@ -2,8 +2,8 @@
 
 import numpy as np
 import pytest
-from support.batches import VARIANTS, counting_table, make_batch, seeded
-from support.checks import assert_rows, reported
+from support.ops.batches import VARIANTS, counting_table, make_batch, seeded
+from support.ops.checks import assert_rows, reported
 
 import cuembed
 

@@ -6,9 +6,9 @@ import sys
 import numpy as np
 import pytest
 import torch
-from support.batches import counting_table
-from support.caches import cache_on
-from support.checks import assert_rows, reported
+from support.ops.batches import counting_table
+from support.ops.checks import assert_rows, reported
+from support.tables.caches import cache_on
 
 import cuembed
 import cuembed.torch as ct

@@ -2,8 +2,8 @@
 
 import numpy as np
 import pytest
-from support.batches import VARIANTS, counting_table, make_table, random_batch, seeded
-from support.checks import assert_matches, assert_rows
+from support.ops.batches import VARIANTS, counting_table, make_table, random_batch, seeded
+from support.ops.checks import assert_matches, assert_rows
 from support.targets import drain_errors
 
 import cuembed

@@ -8,13 +8,13 @@ from typing import Any
 import hypothesis
 import numpy as np
 import pytest
-from support.batches import small_integers
-from support.checks import assert_matches
-from support.drawing import drawn
-from support.drawn_batches import draw_batch
-from support.rules import RULES
+from support.drawn.drawing import drawn
+from support.drawn.drawn_batches import draw_batch
+from support.ops.batches import small_integers
+from support.ops.checks import assert_matches
+from support.optim.rules import RULES
+from support.optim.updates import Training
 from support.targets import numpy_type
-from support.updates import Training
 
 import cuembed
 

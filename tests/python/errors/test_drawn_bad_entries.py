@@ -5,11 +5,8 @@ import re
 
 import hypothesis
 import numpy as np
-from support.bounds import assert_rounded_once
-from support.caches import cache_on
-from support.checks import assert_matches, reported
-from support.drawing import drawn
-from support.drawn_batches import (
+from support.drawn.drawing import drawn
+from support.drawn.drawn_batches import (
     bags_on,
     covered,
     draw_case,
@@ -18,10 +15,13 @@ from support.drawn_batches import (
     draw_rows,
     draw_set_batch,
 )
-from support.packing import FORMATS, random_table
-from support.rules import RULES
+from support.ops.bounds import assert_rounded_once
+from support.ops.checks import assert_matches, reported
+from support.optim.rules import RULES
+from support.optim.updates import Training, lone_table, prepare_step
+from support.tables.caches import cache_on
+from support.tables.packing import FORMATS, random_table
 from support.targets import drain_errors, numpy_type
-from support.updates import Training, lone_table, prepare_step
 
 import cuembed
 

@@ -2,10 +2,10 @@
 
 import numpy as np
 import pytest
-from support.batches import counting_table
-from support.caches import cache_on, to_host
-from support.checks import assert_rows
-from support.memory import MB, memory_limit, out_of_memory
+from support.ops.batches import counting_table
+from support.ops.checks import assert_rows
+from support.runtime.memory import MB, memory_limit, out_of_memory
+from support.tables.caches import cache_on, to_host
 from support.targets import load
 
 import cuembed

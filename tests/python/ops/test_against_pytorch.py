@@ -2,8 +2,8 @@
 
 import numpy as np
 import pytest
-from support.batches import make_table, random_batch, seeded, small_integers
-from support.checks import assert_matches
+from support.ops.batches import make_table, random_batch, seeded, small_integers
+from support.ops.checks import assert_matches
 
 import cuembed
 

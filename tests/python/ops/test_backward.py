@@ -2,9 +2,9 @@
 
 import numpy as np
 import pytest
-from support.batches import make_table, random_batch, seeded, small_integers
-from support.checks import assert_matches, assert_rows, reported
-from support.reference import Reference
+from support.ops.batches import make_table, random_batch, seeded, small_integers
+from support.ops.checks import assert_matches, assert_rows, reported
+from support.ops.reference import Reference
 from support.targets import FLOATS
 
 import cuembed

@@ -2,7 +2,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from support.batches import random_batch, seeded
+from support.ops.batches import random_batch, seeded
 
 import cuembed
 

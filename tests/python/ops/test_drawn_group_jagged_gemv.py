@@ -1,12 +1,12 @@
 """Group select and add, the jagged conversions and GEMV on drawn arrays, against float64."""
 
 import numpy as np
-from support.bounds import assert_rounded_once, rounded, sum_error, sum_type
-from support.checks import assert_matches
-from support.drawing import Output, drawn
-from support.drawn_batches import cpu_edges, draw_lengths, draw_rows, narrowed
-from support.packing import FORMATS, random_table
-from support.reference import Exact, sum_by
+from support.drawn.drawing import Output, drawn
+from support.drawn.drawn_batches import cpu_edges, draw_lengths, draw_rows, narrowed
+from support.ops.bounds import assert_rounded_once, rounded, sum_error, sum_type
+from support.ops.checks import assert_matches
+from support.ops.reference import Exact, sum_by
+from support.tables.packing import FORMATS, random_table
 from support.targets import type_name
 
 import cuembed

@@ -3,12 +3,12 @@
 from dataclasses import replace
 
 import numpy as np
-from support.bounds import assert_rounded_once, roundoff, sum_error, sum_type
-from support.checks import assert_matches, check_coo
-from support.drawing import Output, drawn
-from support.drawn_batches import LINEAR_MODES, bags_on, draw_batch, draw_case
-from support.packing import FORMATS, random_table
-from support.reference import Reference
+from support.drawn.drawing import Output, drawn
+from support.drawn.drawn_batches import LINEAR_MODES, bags_on, draw_batch, draw_case
+from support.ops.bounds import assert_rounded_once, roundoff, sum_error, sum_type
+from support.ops.checks import assert_matches, check_coo
+from support.ops.reference import Reference
+from support.tables.packing import FORMATS, random_table
 from support.targets import numpy_type, type_name
 
 import cuembed

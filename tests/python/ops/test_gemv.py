@@ -2,10 +2,10 @@
 
 import numpy as np
 import pytest
-from support.batches import counting_table, seeded, small_integers
-from support.checks import assert_matches, assert_rounded, dirty_memory
-from support.layouts import put_with_gaps
-from support.reference import Exact
+from support.ops.batches import counting_table, seeded, small_integers
+from support.ops.checks import assert_matches, assert_rounded, dirty_memory
+from support.ops.layouts import put_with_gaps
+from support.ops.reference import Exact
 from support.targets import FLOATS, numpy_type, type_name
 
 import cuembed

@@ -2,9 +2,9 @@
 
 import numpy as np
 import pytest
-from support.batches import counting_table, seeded, skewed_rows, small_integers
-from support.checks import assert_matches, assert_rows, dirty_memory, reported
-from support.layouts import assert_gaps_untouched, put_with_gaps
+from support.ops.batches import counting_table, seeded, skewed_rows, small_integers
+from support.ops.checks import assert_matches, assert_rows, dirty_memory, reported
+from support.ops.layouts import assert_gaps_untouched, put_with_gaps
 from support.targets import FLOATS, numpy_type, type_name
 
 import cuembed

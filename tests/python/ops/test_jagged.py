@@ -2,9 +2,9 @@
 
 import numpy as np
 import pytest
-from support.batches import counting_table, seeded
-from support.checks import assert_matches, assert_rows, dirty_memory, reported
-from support.layouts import put_with_gaps
+from support.ops.batches import counting_table, seeded
+from support.ops.checks import assert_matches, assert_rows, dirty_memory, reported
+from support.ops.layouts import put_with_gaps
 from support.targets import FLOATS, type_name
 
 import cuembed

@@ -4,8 +4,8 @@ import itertools
 
 import numpy as np
 import pytest
-from support.batches import seeded
-from support.checks import reported
+from support.ops.batches import seeded
+from support.ops.checks import reported
 from support.targets import type_name
 
 import cuembed

@@ -7,8 +7,8 @@ import ctypes
 
 import numpy as np
 import pytest
-from support.batches import counting_table
-from support.checks import assert_rows, reported
+from support.ops.batches import counting_table
+from support.ops.checks import assert_rows, reported
 
 import cuembed
 

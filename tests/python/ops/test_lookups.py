@@ -2,8 +2,8 @@
 
 import numpy as np
 import pytest
-from support.batches import VARIANTS, Batch, make_table, random_batch, seeded
-from support.checks import check_step
+from support.ops.batches import VARIANTS, Batch, make_table, random_batch, seeded
+from support.ops.checks import check_step
 from support.targets import FLOATS, numpy_type
 
 ROWS = 61

@@ -3,9 +3,9 @@
 import ml_dtypes
 import numpy as np
 import pytest
-from support.batches import counting_table, make_table, random_batch, seeded, small_integers
-from support.checks import assert_matches, assert_rounded, assert_rows, check_step
-from support.reference import Reference
+from support.ops.batches import counting_table, make_table, random_batch, seeded, small_integers
+from support.ops.checks import assert_matches, assert_rounded, assert_rows, check_step
+from support.ops.reference import Reference
 from support.targets import FLOATS, numpy_type, type_name
 
 import cuembed

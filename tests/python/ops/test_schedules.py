@@ -4,8 +4,8 @@ from contextlib import contextmanager
 
 import numpy as np
 import pytest
-from support.batches import seeded, small_integers
-from support.sets import check_set, make_model, make_set_batch, set_bags
+from support.ops.batches import seeded, small_integers
+from support.tables.sets import check_set, make_model, make_set_batch, set_bags
 from support.targets import drain_errors
 
 import cuembed

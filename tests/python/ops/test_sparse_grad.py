@@ -2,7 +2,7 @@ import math
 
 import numpy as np
 import pytest
-from support.checks import assert_rows
+from support.ops.checks import assert_rows
 from support.targets import load, type_name
 
 import cuembed

@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
-from support.batches import Batch, counting_table, make_batch, seeded, small_integers
-from support.checks import assert_rows, check_compressed, check_coo
-from support.reference import Reference
+from support.ops.batches import Batch, counting_table, make_batch, seeded, small_integers
+from support.ops.checks import assert_rows, check_compressed, check_coo
+from support.ops.reference import Reference
 
 import cuembed
 

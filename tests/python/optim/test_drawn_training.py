@@ -3,11 +3,8 @@
 from dataclasses import replace
 
 import numpy as np
-from support.bounds import assert_rounded_once, sum_error, sum_type
-from support.caches import assert_same, assert_same_state, cache_on, optimizer_for
-from support.checks import assert_matches
-from support.drawing import Output, drawn
-from support.drawn_batches import (
+from support.drawn.drawing import Output, drawn
+from support.drawn.drawn_batches import (
     MODES,
     bags_on,
     covered,
@@ -16,11 +13,14 @@ from support.drawn_batches import (
     draw_model,
     draw_set_batch,
 )
-from support.reference import Exact
-from support.rules import RULES
-from support.sets import SetReference
+from support.ops.bounds import assert_rounded_once, sum_error, sum_type
+from support.ops.checks import assert_matches
+from support.ops.reference import Exact
+from support.optim.rules import RULES
+from support.optim.updates import Training, lone_table, prepare_step
+from support.tables.caches import assert_same, assert_same_state, cache_on, optimizer_for
+from support.tables.sets import SetReference
 from support.targets import load
-from support.updates import Training, lone_table, prepare_step
 
 import cuembed
 

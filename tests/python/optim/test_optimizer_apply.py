@@ -2,12 +2,12 @@
 
 import numpy as np
 import pytest
-from support.batches import counting_table, make_table, random_batch, seeded
-from support.checks import assert_rows
-from support.rules import RULES
-from support.sets import make_model, random_set_batch
+from support.ops.batches import counting_table, make_table, random_batch, seeded
+from support.ops.checks import assert_rows
+from support.optim.rules import RULES
+from support.optim.updates import Training, lone_table, prepare_step
+from support.tables.sets import make_model, random_set_batch
 from support.targets import FLOATS, numpy_type
-from support.updates import Training, lone_table, prepare_step
 
 import cuembed
 

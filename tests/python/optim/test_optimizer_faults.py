@@ -1,12 +1,12 @@
 """An update from bad input changes no row, state or step count."""
 
 import pytest
-from support.batches import counting_table, make_table, random_batch, seeded
-from support.checks import reported
-from support.rules import RULES
-from support.sets import make_model, random_set_batch, set_bags
+from support.ops.batches import counting_table, make_table, random_batch, seeded
+from support.ops.checks import reported
+from support.optim.rules import RULES
+from support.optim.updates import Training, lone_table, prepare_step
+from support.tables.sets import make_model, random_set_batch, set_bags
 from support.targets import drain_errors
-from support.updates import Training, lone_table, prepare_step
 
 import cuembed
 

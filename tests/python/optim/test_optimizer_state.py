@@ -2,12 +2,12 @@
 
 import numpy as np
 import pytest
-from support.batches import counting_table
-from support.caches import cache_on, to_host
-from support.checks import assert_matches, assert_rows
-from support.rules import RULES, STATE
+from support.ops.batches import counting_table
+from support.ops.checks import assert_matches, assert_rows
+from support.optim.rules import RULES, STATE
+from support.optim.updates import Training, make_optimizer
+from support.tables.caches import cache_on, to_host
 from support.targets import type_name
-from support.updates import Training, make_optimizer
 
 import cuembed
 

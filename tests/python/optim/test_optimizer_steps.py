@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from support.batches import (
+from support.ops.batches import (
     VARIANTS,
     counting_table,
     make_batch,
@@ -11,11 +11,11 @@ from support.batches import (
     seeded,
     skewed_rows,
 )
-from support.checks import assert_matches, assert_rows
-from support.rules import ROW_RULES, RULES
-from support.sets import WIDTHS
+from support.ops.checks import assert_matches, assert_rows
+from support.optim.rules import ROW_RULES, RULES
+from support.optim.updates import Training, check_table_steps, make_optimizer, padded_rows
+from support.tables.sets import WIDTHS
 from support.targets import FLOATS
-from support.updates import Training, check_table_steps, make_optimizer, padded_rows
 
 import cuembed
 

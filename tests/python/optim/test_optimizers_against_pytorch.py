@@ -2,8 +2,8 @@
 
 import numpy as np
 import pytest
-from support.batches import random_batch, seeded
-from support.checks import assert_matches
+from support.ops.batches import random_batch, seeded
+from support.ops.checks import assert_matches
 from support.targets import require_module
 
 import cuembed

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from support.checks import assert_matches
+from support.ops.checks import assert_matches
 
 import cuembed
 

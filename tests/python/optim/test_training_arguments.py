@@ -4,9 +4,9 @@ import inspect
 
 import numpy as np
 import pytest
-from support.batches import counting_table
+from support.ops.batches import counting_table
+from support.optim.updates import Training
 from support.targets import require_module
-from support.updates import Training
 
 import cuembed
 from cuembed._optim.rules import Rule

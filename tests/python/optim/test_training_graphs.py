@@ -2,10 +2,10 @@
 
 import numpy as np
 import pytest
-from support.batches import counting_table, seeded
-from support.checks import assert_rows
-from support.sets import make_model, make_set_batch
-from support.updates import Training
+from support.ops.batches import counting_table, seeded
+from support.ops.checks import assert_rows
+from support.optim.updates import Training
+from support.tables.sets import make_model, make_set_batch
 
 import cuembed
 

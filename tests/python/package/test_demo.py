@@ -1,7 +1,7 @@
 import re
 
 import pytest
-from support.programs import run_python
+from support.runtime.programs import run_python
 
 
 def run_demo(*arguments, without=(), **environment):

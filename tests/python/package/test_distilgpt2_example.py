@@ -2,7 +2,7 @@ import re
 from pathlib import Path
 
 import pytest
-from support.programs import run_python
+from support.runtime.programs import run_python
 
 EXAMPLE = Path(__file__).parents[3] / "examples" / "distilgpt2.py"
 

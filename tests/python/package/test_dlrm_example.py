@@ -1,7 +1,7 @@
 import re
 from pathlib import Path
 
-from support.programs import run_python
+from support.runtime.programs import run_python
 
 EXAMPLE = str(Path(__file__).parents[3] / "examples" / "dlrm.py")
 ON_LOOPBACK = [

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 import pytest
-from support.programs import run_python
+from support.runtime.programs import run_python
 
 import cuembed
 

@@ -13,7 +13,7 @@ from inspect import Parameter
 from pathlib import Path
 
 import pytest
-from support.programs import run_python
+from support.runtime.programs import run_python
 
 import cuembed
 

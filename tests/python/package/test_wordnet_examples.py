@@ -5,7 +5,7 @@ import runpy
 from pathlib import Path
 
 import pytest
-from support.programs import run_python
+from support.runtime.programs import run_python
 
 EXAMPLES = Path(__file__).parents[3] / "examples" / "wordnet"
 READER = runpy.run_path(str(EXAMPLES / "definitions.py"))

@@ -10,7 +10,7 @@ import pytest
 torch = pytest.importorskip("torch")
 
 import torch.distributed.checkpoint as dcp  # noqa: E402
-from support.torch_models import batch, collection, keyed_bags, loss, twins  # noqa: E402
+from support.pytorch.torch_models import batch, collection, keyed_bags, loss, twins  # noqa: E402
 from torch import nn  # noqa: E402
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict  # noqa: E402
 from torch.optim.lr_scheduler import OneCycleLR  # noqa: E402

@@ -7,7 +7,7 @@ import pytest
 
 torch = pytest.importorskip("torch")
 
-from support.torch_models import assert_same_step, batch, collection, twins  # noqa: E402
+from support.pytorch.torch_models import assert_same_step, batch, collection, twins  # noqa: E402
 from torch import nn  # noqa: E402
 from torch.nn.utils import parametrize  # noqa: E402
 from torch.testing import assert_close  # noqa: E402

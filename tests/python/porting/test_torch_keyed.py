@@ -7,7 +7,7 @@ import pytest
 
 torch = pytest.importorskip("torch")
 
-from support.torch_models import collection, keyed_bags  # noqa: E402
+from support.pytorch.torch_models import collection, keyed_bags  # noqa: E402
 from torch import tensor  # noqa: E402
 from torch.testing import assert_close  # noqa: E402
 from torch.utils.data import DataLoader  # noqa: E402

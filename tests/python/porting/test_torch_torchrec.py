@@ -8,7 +8,7 @@ import pytest
 torch = pytest.importorskip("torch")
 torchrec = pytest.importorskip("torchrec")
 
-from support.torch_models import collection, keyed_bags  # noqa: E402
+from support.pytorch.torch_models import collection, keyed_bags  # noqa: E402
 from torch import nn  # noqa: E402
 from torch.testing import assert_close  # noqa: E402
 from torchrec import JaggedTensor, KeyedJaggedTensor, KeyedTensor  # noqa: E402

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support.torch_models import FEATURES, TABLES, Separate, bags
+from support.pytorch.torch_models import FEATURES, TABLES, Separate, bags
 from torch.testing import assert_close
 
 import cuembed

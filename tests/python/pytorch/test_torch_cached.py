@@ -5,8 +5,8 @@ import io
 
 import numpy as np
 import pytest
-from support.batches import counting_table, seeded, skewed_rows
-from support.caches import assert_same, cache_on, twins
+from support.ops.batches import counting_table, seeded, skewed_rows
+from support.tables.caches import assert_same, cache_on, twins
 
 import cuembed
 

@@ -7,7 +7,7 @@ import weakref
 
 import pytest
 import torch
-from support.torch_models import (
+from support.pytorch.torch_models import (
     FEATURES,
     TABLES,
     Separate,

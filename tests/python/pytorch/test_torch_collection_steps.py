@@ -7,7 +7,7 @@ import weakref
 
 import pytest
 import torch
-from support.torch_models import FEATURES, TABLES, Separate, collection, keyed_bags
+from support.pytorch.torch_models import FEATURES, TABLES, Separate, collection, keyed_bags
 from torch import nn
 from torch.testing import assert_close
 

@@ -8,7 +8,7 @@ from unittest import mock
 
 import pytest
 import torch
-from support.torch_models import (
+from support.pytorch.torch_models import (
     ROWS,
     Separate,
     assert_same_gradients,

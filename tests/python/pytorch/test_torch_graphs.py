@@ -4,7 +4,7 @@ import gc
 
 import pytest
 import torch
-from support.torch_models import (
+from support.pytorch.torch_models import (
     FEATURES,
     assert_same_gradients,
     assert_same_parameters,

@@ -7,7 +7,7 @@ import pickle
 
 import pytest
 import torch
-from support.torch_models import (
+from support.pytorch.torch_models import (
     ROWS,
     WIDTH,
     Separate,

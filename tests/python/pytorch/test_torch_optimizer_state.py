@@ -8,9 +8,9 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
-from support.batches import counting_table
-from support.memory import MB, memory_limit
-from support.stored_training import build, train
+from support.ops.batches import counting_table
+from support.pytorch.stored_training import build, train
+from support.runtime.memory import MB, memory_limit
 from torch import nn
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.testing import assert_close

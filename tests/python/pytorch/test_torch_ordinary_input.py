@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 import safetensors
 import torch
-from support.caches import cache_on, device_of
-from support.torch_models import Separate, collection, keyed_bags
+from support.pytorch.torch_models import Separate, collection, keyed_bags
+from support.tables.caches import cache_on, device_of
 from torch import nn
 from torch.autograd.functional import jacobian
 from torch.nn import functional

@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 import pytest
-from support.programs import run_python
+from support.runtime.programs import run_python
 
 import cuembed
 

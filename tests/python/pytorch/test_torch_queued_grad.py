@@ -6,9 +6,9 @@ import threading
 import numpy as np
 import pytest
 import torch
-from support.gradient_uses import EDITS, READS, SPARSE_EDITS, SPARSE_READS
-from support.memory import MB, memory_limit
-from support.torch_models import collection, keyed_bags
+from support.pytorch.gradient_uses import EDITS, READS, SPARSE_EDITS, SPARSE_READS
+from support.pytorch.torch_models import collection, keyed_bags
+from support.runtime.memory import MB, memory_limit
 from torch import nn
 from torch.testing import assert_close
 

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support.torch_models import bags
+from support.pytorch.torch_models import bags
 from torch.testing import assert_close
 
 import cuembed

@@ -21,7 +21,7 @@ from hypothesis.stateful import (
     rule,
     run_state_machine_as_test,
 )
-from support.gradient_uses import EDITS, READS
+from support.pytorch.gradient_uses import EDITS, READS
 from torch import nn
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.testing import assert_close

@@ -5,7 +5,7 @@ import pickle
 
 import pytest
 import torch
-from support.torch_models import ROWS, keyed_bags, unit_normal
+from support.pytorch.torch_models import ROWS, keyed_bags, unit_normal
 from torch import nn
 from torch.testing import assert_close
 

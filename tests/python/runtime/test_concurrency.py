@@ -9,9 +9,9 @@ from contextlib import contextmanager, nullcontext
 
 import numpy as np
 import pytest
-from support.batches import counting_table, seeded, skewed_rows
-from support.caches import assert_same, cache_on
-from support.checks import assert_rows
+from support.ops.batches import counting_table, seeded, skewed_rows
+from support.ops.checks import assert_rows
+from support.tables.caches import assert_same, cache_on
 
 import cuembed
 

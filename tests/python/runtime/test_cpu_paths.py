@@ -4,8 +4,8 @@ import time
 
 import numpy as np
 import pytest
-from support.batches import counting_table, make_batch, make_table, seeded, skewed_rows
-from support.checks import check_step
+from support.ops.batches import counting_table, make_batch, make_table, seeded, skewed_rows
+from support.ops.checks import check_step
 from support.targets import load
 
 import cuembed

@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 
 import pytest
-from support.programs import run_python
+from support.runtime.programs import run_python
 
 pytestmark = pytest.mark.skipif(not hasattr(os, "fork"), reason="this system cannot fork")
 
@@ -13,7 +13,7 @@ def run(*arguments):
     paths = [str(Path(__file__).parents[1]), *os.environ.get("PYTHONPATH", "").split(os.pathsep)]
     search = os.pathsep.join(filter(None, paths))
     output = run_python(
-        "-m", "support.forks", *arguments, PYTHONPATH=search, CUEMBED_NUM_THREADS="4"
+        "-m", "support.runtime.forks", *arguments, PYTHONPATH=search, CUEMBED_NUM_THREADS="4"
     )
     return output.splitlines()
 

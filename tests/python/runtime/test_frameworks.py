@@ -6,8 +6,8 @@ from unittest import mock
 
 import numpy as np
 import pytest
-from support.batches import counting_table
-from support.checks import assert_rows
+from support.ops.batches import counting_table
+from support.ops.checks import assert_rows
 from support.targets import load, type_name
 
 import cuembed

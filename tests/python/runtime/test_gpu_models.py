@@ -6,7 +6,7 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from support.programs import run_python
+from support.runtime.programs import run_python
 from support.vec import compilers
 
 import cuembed

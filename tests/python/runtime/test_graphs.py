@@ -2,8 +2,8 @@
 
 import numpy as np
 import pytest
-from support.batches import counting_table, make_batch, seeded, skewed_rows
-from support.checks import assert_matches, assert_rows
+from support.ops.batches import counting_table, make_batch, seeded, skewed_rows
+from support.ops.checks import assert_matches, assert_rows
 
 import cuembed
 

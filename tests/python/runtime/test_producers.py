@@ -5,8 +5,8 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from support.batches import counting_table
-from support.checks import assert_rows
+from support.ops.batches import counting_table
+from support.ops.checks import assert_rows
 from support.targets import load
 
 import cuembed

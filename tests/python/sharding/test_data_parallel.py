@@ -9,8 +9,15 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
-from support import sharded
-from support.torch_models import assert_same_gradients, batch, collection, keyed_bags, loss, twins
+from support.pytorch.torch_models import (
+    assert_same_gradients,
+    batch,
+    collection,
+    keyed_bags,
+    loss,
+    twins,
+)
+from support.sharding import sharded
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 from torch.nn.parallel import DistributedDataParallel

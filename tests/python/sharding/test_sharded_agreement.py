@@ -9,8 +9,8 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from support import stored_training
-from support.sharded import (
+from support.pytorch import stored_training
+from support.sharding.sharded import (
     PLACEMENTS,
     assert_same_tables,
     draw,

@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from support.sharded import (
+from support.sharding.sharded import (
     FEATURES,
     OPTIMIZERS,
     PLACEMENTS,

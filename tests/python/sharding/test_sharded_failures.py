@@ -8,8 +8,8 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from support.ranks import Ranks
-from support.sharded import (
+from support.sharding.ranks import Ranks
+from support.sharding.sharded import (
     BAGS,
     FEATURES,
     MODES,

@@ -8,7 +8,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
-from support.sharded import (
+from support.sharding.sharded import (
     BAGS,
     OPTIMIZERS,
     PLACEMENTS,

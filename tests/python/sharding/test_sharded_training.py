@@ -6,7 +6,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
-from support.sharded import (
+from support.sharding.sharded import (
     BAGS,
     FEATURES,
     MODES,

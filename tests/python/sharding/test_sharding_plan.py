@@ -6,7 +6,7 @@ from functools import partial
 import pytest
 import torch
 import torch.distributed as dist
-from support.sharded import BAGS, ROWS
+from support.sharding.sharded import BAGS, ROWS
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from cuembed.torch import Placement, ShardedEmbeddingBagCollection, ShardingPlan, Topology, optim

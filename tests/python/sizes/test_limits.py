@@ -2,9 +2,9 @@
 
 import numpy as np
 import pytest
-from support.batches import counting_table
-from support.checks import assert_rows
-from support.memory import MB, memory_limit
+from support.ops.batches import counting_table
+from support.ops.checks import assert_rows
+from support.runtime.memory import MB, memory_limit
 from support.targets import load
 
 import cuembed

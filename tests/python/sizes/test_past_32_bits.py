@@ -5,8 +5,8 @@ On the CPU, untouched zeros take no memory. So only the GPU writes a whole outpu
 
 import numpy as np
 import pytest
-from support.batches import counting_table
-from support.checks import assert_rows
+from support.ops.batches import counting_table
+from support.ops.checks import assert_rows
 
 import cuembed
 

@@ -2,8 +2,8 @@
 
 import numpy as np
 import pytest
-from support.batches import make_batch, make_table, seeded, skewed_rows
-from support.checks import check_step
+from support.ops.batches import make_batch, make_table, seeded, skewed_rows
+from support.ops.checks import check_step
 
 RAGGED = ["csr-sum", "csr-mean-weighted", "csr-max", "coo-sum-weighted", "coo-mean", "coo-max"]
 ROWS = 1500

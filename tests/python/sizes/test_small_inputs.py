@@ -4,8 +4,8 @@ import array
 
 import numpy as np
 import pytest
-from support.batches import counting_table
-from support.checks import assert_rows, reported
+from support.ops.batches import counting_table
+from support.ops.checks import assert_rows, reported
 from support.targets import load, type_name
 
 import cuembed

@@ -11,7 +11,7 @@ import pytest
 import safetensors.torch
 import torch
 import torch.distributed.checkpoint as dcp
-from support.caches import cache_on, look_up
+from support.tables.caches import cache_on, look_up
 
 import cuembed
 import cuembed.torch as ct

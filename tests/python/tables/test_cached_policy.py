@@ -2,8 +2,8 @@
 
 import numpy as np
 import pytest
-from support.batches import counting_table, seeded, skewed_rows
-from support.caches import cache_on, counted, look_up, optimizer_for
+from support.ops.batches import counting_table, seeded, skewed_rows
+from support.tables.caches import cache_on, counted, look_up, optimizer_for
 from support.targets import load
 
 import cuembed

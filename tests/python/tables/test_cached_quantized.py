@@ -4,11 +4,11 @@ from functools import partial
 
 import numpy as np
 import pytest
-from support.batches import VARIANTS, random_batch, seeded
-from support.caches import assert_same, cache_on, counted, look_up
-from support.layouts import put_with_gaps
-from support.packing import FORMATS
-from support.sets import make_model, random_set_batch, set_bags
+from support.ops.batches import VARIANTS, random_batch, seeded
+from support.ops.layouts import put_with_gaps
+from support.tables.caches import assert_same, cache_on, counted, look_up
+from support.tables.packing import FORMATS
+from support.tables.sets import make_model, random_set_batch, set_bags
 from support.targets import NumPy
 
 import cuembed

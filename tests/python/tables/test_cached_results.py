@@ -2,8 +2,9 @@
 
 import numpy as np
 import pytest
-from support.batches import VARIANTS, counting_table, random_batch, seeded, skewed_rows
-from support.caches import (
+from support.ops.batches import VARIANTS, counting_table, random_batch, seeded, skewed_rows
+from support.optim.rules import RULES
+from support.tables.caches import (
     assert_same,
     assert_same_state,
     cache_on,
@@ -11,7 +12,6 @@ from support.caches import (
     optimizer_for,
     twins,
 )
-from support.rules import RULES
 from support.targets import FLOATS
 
 import cuembed

@@ -6,8 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from support.batches import counting_table, seeded, skewed_rows
-from support.caches import (
+from support.ops.batches import counting_table, seeded, skewed_rows
+from support.runtime.programs import run_python
+from support.tables.caches import (
     assert_same,
     assert_same_state,
     cache_on,
@@ -15,7 +16,6 @@ from support.caches import (
     optimizer_for,
     twins,
 )
-from support.programs import run_python
 from support.targets import why_no_gpu
 
 import cuembed

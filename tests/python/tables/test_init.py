@@ -6,7 +6,7 @@ import tracemalloc
 
 import numpy as np
 import pytest
-from support.layouts import put_with_gaps
+from support.ops.layouts import put_with_gaps
 from support.targets import FLOATS, numpy_type
 
 import cuembed

@@ -6,11 +6,11 @@ output or of its gradient. These tests tune it to do so for their small ones.
 
 import numpy as np
 import pytest
-from support.batches import seeded
-from support.checks import assert_matches
-from support.mixed_sets import check_cached_like_plain, mixed_set, set_type
-from support.sets import SetReference, check_set, make_model, make_set_batch, set_bags
-from support.updates import check_steps
+from support.ops.batches import seeded
+from support.ops.checks import assert_matches
+from support.optim.updates import check_steps
+from support.tables.mixed_sets import check_cached_like_plain, mixed_set, set_type
+from support.tables.sets import SetReference, check_set, make_model, make_set_batch, set_bags
 
 from cuembed import _core
 

@@ -2,21 +2,21 @@
 
 import numpy as np
 import pytest
-from support.batches import LAYOUTS, seeded, small_integers
-from support.caches import assert_same, assert_same_state
-from support.checks import assert_matches, assert_rounded, dirty_memory
-from support.mixed_sets import (
+from support.ops.batches import LAYOUTS, seeded, small_integers
+from support.ops.checks import assert_matches, assert_rounded, dirty_memory
+from support.ops.reference import Exact
+from support.optim.rules import RULES
+from support.optim.updates import Training, check_steps, make_optimizer, prepare_step
+from support.tables.caches import assert_same, assert_same_state
+from support.tables.mixed_sets import (
     assert_same_tables,
     check_cached_like_plain,
     mixed_set,
     put_set,
     set_type,
 )
-from support.reference import Exact
-from support.rules import RULES
-from support.sets import SetReference, check_set, make_model, random_set_batch, set_bags
+from support.tables.sets import SetReference, check_set, make_model, random_set_batch, set_bags
 from support.targets import type_name
-from support.updates import Training, check_steps, make_optimizer, prepare_step
 
 import cuembed
 

@@ -6,10 +6,10 @@ import pickle
 import ml_dtypes
 import numpy as np
 import pytest
-from support.batches import seeded
-from support.checks import assert_matches, dirty_memory
-from support.layouts import assert_gaps_untouched, put_with_gaps
-from support.packing import FLOAT8, FORMATS, random_table, split, unpack
+from support.ops.batches import seeded
+from support.ops.checks import assert_matches, dirty_memory
+from support.ops.layouts import assert_gaps_untouched, put_with_gaps
+from support.tables.packing import FLOAT8, FORMATS, random_table, split, unpack
 from support.targets import FLOATS, load, numpy_type, type_name
 
 import cuembed

@@ -5,12 +5,12 @@ from functools import partial
 import numpy as np
 import pytest
 import safetensors.numpy
-from support.batches import VARIANTS, random_batch, seeded, small_integers
-from support.checks import assert_matches, assert_rounded, dirty_memory, reported
-from support.layouts import put_with_gaps
-from support.packing import FORMATS, random_packed, random_table, unpack
-from support.reference import Reference
-from support.sets import Model, SetReference, random_set_batch, set_bags
+from support.ops.batches import VARIANTS, random_batch, seeded, small_integers
+from support.ops.checks import assert_matches, assert_rounded, dirty_memory, reported
+from support.ops.layouts import put_with_gaps
+from support.ops.reference import Reference
+from support.tables.packing import FORMATS, random_packed, random_table, unpack
+from support.tables.sets import Model, SetReference, random_set_batch, set_bags
 from support.targets import FLOATS, load, type_name
 
 import cuembed

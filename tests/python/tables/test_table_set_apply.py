@@ -2,13 +2,13 @@
 
 import numpy as np
 import pytest
-from support.batches import seeded
-from support.caches import assert_same
-from support.checks import reported
-from support.mixed_sets import put_set, put_table
-from support.rules import RULES
-from support.sets import make_model
-from support.updates import Training, make_optimizer
+from support.ops.batches import seeded
+from support.ops.checks import reported
+from support.optim.rules import RULES
+from support.optim.updates import Training, make_optimizer
+from support.tables.caches import assert_same
+from support.tables.mixed_sets import put_set, put_table
+from support.tables.sets import make_model
 
 import cuembed
 

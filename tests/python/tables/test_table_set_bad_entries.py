@@ -2,9 +2,9 @@
 
 import numpy as np
 import pytest
-from support.batches import LAYOUTS, seeded
-from support.checks import assert_matches, reported
-from support.sets import SetReference, check_set, make_model, make_set_batch, set_bags
+from support.ops.batches import LAYOUTS, seeded
+from support.ops.checks import assert_matches, reported
+from support.tables.sets import SetReference, check_set, make_model, make_set_batch, set_bags
 from support.targets import drain_errors
 
 import cuembed

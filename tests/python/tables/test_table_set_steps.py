@@ -2,12 +2,12 @@
 
 import numpy as np
 import pytest
-from support.batches import LAYOUTS, seeded
-from support.checks import assert_matches
-from support.rules import RULES
-from support.sets import WIDTHS, make_model, make_set_batch, random_set_batch
+from support.ops.batches import LAYOUTS, seeded
+from support.ops.checks import assert_matches
+from support.optim.rules import RULES
+from support.optim.updates import check_steps, make_optimizer
+from support.tables.sets import WIDTHS, make_model, make_set_batch, random_set_batch
 from support.targets import FLOATS
-from support.updates import check_steps, make_optimizer
 
 import cuembed
 

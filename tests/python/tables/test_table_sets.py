@@ -2,11 +2,11 @@
 
 import numpy as np
 import pytest
-from support.batches import LAYOUTS, counting_table, seeded
-from support.checks import assert_matches, assert_rows
-from support.sets import WIDTHS, check_set, make_model, make_set_batch, random_set_batch
+from support.ops.batches import LAYOUTS, counting_table, seeded
+from support.ops.checks import assert_matches, assert_rows
+from support.optim.updates import padded_rows
+from support.tables.sets import WIDTHS, check_set, make_model, make_set_batch, random_set_batch
 from support.targets import FLOATS, type_name
-from support.updates import padded_rows
 
 import cuembed
 

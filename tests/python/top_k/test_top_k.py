@@ -2,10 +2,10 @@
 
 import numpy as np
 import pytest
-from support.batches import seeded
-from support.checks import assert_matches, dirty_memory, reported
-from support.layouts import put_with_gaps
-from support.ranking import (
+from support.ops.batches import seeded
+from support.ops.checks import assert_matches, dirty_memory, reported
+from support.ops.layouts import put_with_gaps
+from support.ops.ranking import (
     all_scores,
     assert_close_results,
     assert_same_results,

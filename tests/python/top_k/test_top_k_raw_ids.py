@@ -2,9 +2,9 @@
 
 import numpy as np
 import pytest
-from support.batches import seeded
-from support.checks import assert_matches
-from support.ranking import all_scores, assert_same_results, bags_of, best_rows
+from support.ops.batches import seeded
+from support.ops.checks import assert_matches
+from support.ops.ranking import all_scores, assert_same_results, bags_of, best_rows
 
 import cuembed
 

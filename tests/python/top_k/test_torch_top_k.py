@@ -3,7 +3,7 @@
 import io
 
 import pytest
-from support.ranking import assert_close_results
+from support.ops.ranking import assert_close_results
 
 import cuembed
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support.programs import run_python
+from support.runtime.programs import run_python
 from support.vec import compilers
 
 import cuembed

@@ -7,10 +7,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from support.batches import counting_table
-from support.checks import assert_rows
-from support.jax_calls import reported
+from support.ops.batches import counting_table
+from support.ops.checks import assert_rows
 from support.targets import drain_errors
+from support.xla.jax_calls import reported
 
 import cuembed
 from cuembed.jax import embedding_bag, optim

@@ -4,11 +4,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from support.batches import Batch, counting_table, make_table, random_batch, seeded, small_integers
-from support.checks import assert_matches, assert_rounded, assert_rows
-from support.jax_calls import JAX_VARIANTS, arrays_of, custom_calls, lookup_for, with_gradients
-from support.reference import Reference
+from support.ops.batches import (
+    Batch,
+    counting_table,
+    make_table,
+    random_batch,
+    seeded,
+    small_integers,
+)
+from support.ops.checks import assert_matches, assert_rounded, assert_rows
+from support.ops.reference import Reference
 from support.targets import type_name
+from support.xla.jax_calls import JAX_VARIANTS, arrays_of, custom_calls, lookup_for, with_gradients
 
 from cuembed.jax import embedding_bag
 

@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from support.batches import seeded
-from support.jax_calls import copies, custom_calls
+from support.ops.batches import seeded
+from support.xla.jax_calls import copies, custom_calls
 
 import cuembed.jax
 from cuembed.jax import TableSet, optim

@@ -9,10 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from support import targets
-from support.batches import counting_table, make_table, random_batch, seeded, small_integers
-from support.checks import assert_matches, assert_rows
-from support.jax_calls import arrays_of, lookup_for
-from support.rules import RULES
+from support.ops.batches import counting_table, make_table, random_batch, seeded, small_integers
+from support.ops.checks import assert_matches, assert_rows
+from support.optim.rules import RULES
+from support.xla.jax_calls import arrays_of, lookup_for
 
 import cuembed
 from cuembed.jax import embedding_bag, optim

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import jax
 import pytest
-from support.programs import run_python
+from support.runtime.programs import run_python
 
 import cuembed.jax
 from cuembed import _core
@@ -83,7 +83,7 @@ print(len(jax.devices()), cuembed.jax.embedding_bag(jax.numpy.ones((2, 1)), [[0,
 
 
 def test_several_devices():
-    assert run_python(str(HERE / "support" / "jax_devices.py"), JAX_PLATFORMS="cpu") == "agreed\n"
+    assert run_python(str(HERE / "support/xla/jax_devices.py"), JAX_PLATFORMS="cpu") == "agreed\n"
 
 
 @pytest.mark.parametrize("module", [cuembed.jax, cuembed.jax.optim])

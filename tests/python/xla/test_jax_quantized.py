@@ -6,10 +6,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from support.batches import random_batch, seeded
-from support.jax_calls import arrays_of, custom_calls, lookup_for, reported
-from support.packing import random_packed
+from support.ops.batches import random_batch, seeded
+from support.tables.packing import random_packed
 from support.targets import NumPy
+from support.xla.jax_calls import arrays_of, custom_calls, lookup_for, reported
 
 import cuembed
 from cuembed.jax import TableSet, embedding_bag, optim

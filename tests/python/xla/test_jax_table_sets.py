@@ -7,10 +7,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from support.batches import seeded, small_integers
-from support.jax_calls import copies, custom_calls, reported
-from support.rules import RULES
+from support.ops.batches import seeded, small_integers
+from support.optim.rules import RULES
 from support.targets import numpy_type
+from support.xla.jax_calls import copies, custom_calls, reported
 
 import cuembed
 from cuembed.jax import TableSet, embedding_bag, optim

@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from support.batches import counting_table, seeded, small_integers
-from support.checks import assert_rows
-from support.jax_calls import custom_calls
+from support.ops.batches import counting_table, seeded, small_integers
+from support.ops.checks import assert_rows
+from support.xla.jax_calls import custom_calls
 
 from cuembed.jax import embedding_bag
 

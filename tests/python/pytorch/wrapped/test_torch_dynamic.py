@@ -6,7 +6,7 @@ import weakref
 
 import pytest
 import torch
-from support.dynamic_models import (
+from support.pytorch.dynamic_models import (
     ROWS,
     WIDTH,
     batch,

@@ -5,7 +5,7 @@ import io
 
 import pytest
 import torch
-from support.dynamic_models import (
+from support.pytorch.dynamic_models import (
     WIDTH,
     assert_like_plain,
     assert_same_bits,

@@ -5,7 +5,8 @@ from functools import partial
 
 import pytest
 import torch
-from support.dynamic_models import (
+from support.optim.rules import RULES
+from support.pytorch.dynamic_models import (
     assert_like_plain,
     assert_same_bits,
     batch,
@@ -16,7 +17,6 @@ from support.dynamic_models import (
     train,
     twins,
 )
-from support.rules import RULES
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 

@@ -7,9 +7,9 @@ import weakref
 
 import pytest
 import torch
-from support.caches import cache_on
-from support.quantized_models import FORMATS, Everything, inputs, quantized_twins
-from support.torch_models import ROWS, WIDTH, bags, collection, keyed_bags
+from support.pytorch.quantized_models import FORMATS, Everything, inputs, quantized_twins
+from support.pytorch.torch_models import ROWS, WIDTH, bags, collection, keyed_bags
+from support.tables.caches import cache_on
 from torch import nn
 from torch.testing import assert_close
 

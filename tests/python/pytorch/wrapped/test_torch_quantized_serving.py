@@ -6,8 +6,8 @@ import pickle
 
 import pytest
 import torch
-from support.quantized_models import FORMATS, Everything, inputs, quantized_twins
-from support.torch_models import FEATURES
+from support.pytorch.quantized_models import FORMATS, Everything, inputs, quantized_twins
+from support.pytorch.torch_models import FEATURES
 from torch import nn
 from torch.testing import assert_close
 

@@ -5,11 +5,11 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from .batches import LAYOUTS, POOLING_MODES, Batch, skewed_rows
-from .bounds import sum_error, sum_type
-from .reference import Reference, bag_of_each
-from .sets import Model, set_bags
-from .targets import numpy_type
+from ..ops.batches import LAYOUTS, POOLING_MODES, Batch, skewed_rows
+from ..ops.bounds import sum_error, sum_type
+from ..ops.reference import Reference, bag_of_each
+from ..tables.sets import Model, set_bags
+from ..targets import numpy_type
 
 MODES = [*POOLING_MODES, "concat"]
 LINEAR_MODES = ["sum", "mean", "concat"]

@@ -7,11 +7,11 @@ import numpy as np
 
 import cuembed
 
+from ..optim.updates import make_optimizer, padded_rows
+from ..targets import numpy_type
 from .caches import assert_same, assert_same_state, cache_on
 from .packing import FORMATS, random_table
 from .sets import make_model, set_bags
-from .targets import numpy_type
-from .updates import make_optimizer, padded_rows
 
 
 def set_type(kinds):

@@ -6,9 +6,9 @@ import numpy as np
 
 import cuembed
 
-from .batches import Batch, make_batch, make_table, seeded, skewed_rows, small_integers
-from .checks import Stages, assert_rounded, check_compressed, dirty_memory
-from .reference import Exact, Reference, bag_of_each, sum_by
+from ..ops.batches import Batch, make_batch, make_table, seeded, skewed_rows, small_integers
+from ..ops.checks import Stages, assert_rounded, check_compressed, dirty_memory
+from ..ops.reference import Exact, Reference, bag_of_each, sum_by
 
 WIDTHS = [1, 2, 3, 8, 50, 128, 132, 257, 1028, 4096]
 

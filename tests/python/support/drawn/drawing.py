@@ -20,9 +20,9 @@ from hypothesis import strategies
 
 from cuembed import _core
 
-from .batches import seeded, small_integers
-from .checks import dirty_memory
-from .targets import FLOATS, Target, drain_errors, numpy_type, type_name
+from ..ops.batches import seeded, small_integers
+from ..ops.checks import dirty_memory
+from ..targets import FLOATS, Target, drain_errors, numpy_type, type_name
 
 # Loads, quads, warps, slices, rounds, tiles, windows and tasks are powers of two in both back ends.
 # The rest are the CPU's prefetch lead, the members of one select, and the GPU's tuning.

@@ -9,7 +9,7 @@ import pytest
 import cuembed
 from cuembed.jax import embedding_bag
 
-from .batches import VARIANTS
+from ..ops.batches import VARIANTS
 
 JAX_VARIANTS = [variant for variant in VARIANTS if not variant.startswith("coo")]
 

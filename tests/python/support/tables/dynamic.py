@@ -4,7 +4,7 @@ import numpy as np
 
 import cuembed
 
-from .targets import numpy_type
+from ..targets import numpy_type
 
 EXTREMES = [0, -1, 1, -(2**63), 2**63 - 1, -2, -3, 2**32, 2**31, -(2**31), 2**32 - 1]
 

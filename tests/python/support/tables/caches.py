@@ -4,8 +4,8 @@ import numpy as np
 
 import cuembed
 
-from .rules import RULES
-from .targets import numpy_type
+from ..optim.rules import RULES
+from ..targets import numpy_type
 
 
 def device_of(target):

@@ -10,9 +10,9 @@ import pytest
 import cuembed
 from cuembed._frameworks import FRAMEWORKS
 
+from ..targets import numpy_type, type_name
 from .batches import seeded, small_integers
 from .reference import Exact, Reference
-from .targets import numpy_type, type_name
 
 
 def assert_matches(got, expected, allowed=0):

@@ -7,12 +7,12 @@ import numpy as np
 
 import cuembed
 
-from .batches import seeded, small_integers
-from .checks import Stages, assert_matches
-from .reference import Reference
+from ..ops.batches import seeded, small_integers
+from ..ops.checks import Stages, assert_matches
+from ..ops.reference import Reference
+from ..tables.sets import Model, SetReference, set_bags
+from ..targets import numpy_type, type_name
 from .rules import RULES, STATE, Bounded, updated
-from .sets import Model, SetReference, set_bags
-from .targets import numpy_type, type_name
 
 
 def make_optimizer(rule, tables, lr=0.25, **changes):

@@ -3,8 +3,8 @@
 import ml_dtypes
 import numpy as np
 
+from ..targets import numpy_type
 from .checks import assert_matches
-from .targets import numpy_type
 
 
 def roundoff(dtype):

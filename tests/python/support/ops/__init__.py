@@ -1,0 +1,1 @@
+"""Tables and bags on the host, and the results that the operations must give for them."""

@@ -1,0 +1,1 @@
+"""The optimizers' formulas, and checks of updates against them."""

@@ -1,0 +1,1 @@
+"""Small PyTorch models, and their twins on cuembed."""

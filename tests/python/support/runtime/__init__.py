@@ -1,0 +1,1 @@
+"""Fresh interpreters, forks and limits on memory."""

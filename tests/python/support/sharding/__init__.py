@@ -1,0 +1,1 @@
+"""Groups of processes, and the sharded collections that they train."""

@@ -1,0 +1,1 @@
+"""Table sets, and cached, quantized and dynamic tables."""

@@ -1,0 +1,1 @@
+"""Calls and programs for the tests of `cuembed.jax`."""
