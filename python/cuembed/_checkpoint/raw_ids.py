@@ -4,7 +4,6 @@ A file holds one as `<name>.rows`, in the order of its ids, and as *records*: `<
 other lists of integers that a resume needs. Only the records are held in memory whole.
 """
 
-import sys
 from collections.abc import Callable, Hashable, Mapping
 from functools import cached_property
 from typing import Any
@@ -12,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from .._frameworks import FRAMEWORKS
+from .._tables.devices import framework_for, in_framework_of
 from .._tables.dynamic import DynamicTable
 from .._tables.dynamic.stored import Stored
 from .._tables.quantized import QuantizedTable
@@ -96,9 +96,7 @@ class NumberedRows(BlockArray):
 
     @cached_property
     def _row_numbers(self) -> Any:
-        """Rows come in the framework of their numbers, and only PyTorch always has bfloat16."""
-        numbers, torch = self._table._listing()[1], sys.modules.get("torch")
-        return torch.from_dlpack(numbers) if torch and self.dtype == "bfloat16" else numbers
+        return in_framework_of(framework_for(self.dtype), self._table._listing()[1])
 
     def address(self) -> int:
         return id(self._table)

@@ -260,12 +260,8 @@ class Optimizer:
                 row_numbers = table._listing()[1]
                 shape = array.shape_for((len(row_numbers), table.width))
                 values = given if hasattr(given, "__dlpack__") else np.asarray(given)
-                if (dtype_name(values.dtype), tuple(values.shape)) != ("float32", shape):
-                    raise ValueError(
-                        f"load_state_dict: {key!r} is {dtype_name(values.dtype)} of shape "
-                        f"{tuple(values.shape)}, expected float32 of shape {shape}, with a row "
-                        "for each of the table's ids; load the table first"
-                    )
+                advice = ", with a row for each of the table's ids; load the table first"
+                _check_type_and_shape(key, values, "float32", shape, advice)
                 copies.append(bind(self._write_state, name, array.name, row_numbers, values))
         return rest, copies
 
@@ -329,6 +325,16 @@ def stored_fields(grad: object) -> tuple[object, object, object, int | None]:
     return grad, None, None, None
 
 
+def _check_type_and_shape(
+    key: str, given: Array, dtype: str | None, shape: tuple[int, ...], advice: str = ""
+) -> None:
+    if (dtype_name(given.dtype), tuple(given.shape)) != (dtype, shape):
+        raise ValueError(
+            f"load_state_dict: {key!r} is {dtype_name(given.dtype)} of shape "
+            f"{tuple(given.shape)}, expected {dtype} of shape {shape}{advice}"
+        )
+
+
 def _source(key: str, given: Any, own: Array) -> Array:
     """Checks `given` against `own`, and returns it in NumPy or in the framework of `own`."""
     adapter = FRAMEWORKS[type(given)][0]
@@ -336,7 +342,5 @@ def _source(key: str, given: Any, own: Array) -> Array:
         given = np.asarray(given)
     elif adapter is not FRAMEWORKS.adapter_of(own) or not hasattr(given, "dtype"):
         given = adapter.to_numpy(given)
-    found, expected = (f"{dtype_name(a.dtype)} of shape {tuple(a.shape)}" for a in (given, own))
-    if found != expected:
-        raise ValueError(f"load_state_dict: {key!r} is {found}, expected {expected}")
+    _check_type_and_shape(key, given, dtype_name(own.dtype), tuple(own.shape))
     return given

@@ -69,6 +69,16 @@ def beside(example: Array, array: Array) -> Array:
     return upload(example, host)
 
 
+def framework_for(dtype: str) -> Array | None:
+    """A `like` for `in_framework_of` whose framework has `dtype`, or None if any will do.
+
+    A dynamic table's rows come in the framework of their numbers, and only PyTorch always has
+    bfloat16.
+    """
+    torch = sys.modules.get("torch")
+    return torch.empty(0, device="cpu") if torch and dtype == "bfloat16" else None
+
+
 def in_framework_of(like: Array | None, array: Array) -> Array:
     """The same memory, as an array of the framework of `like` if that is given."""
     if like is None or (adapter := FRAMEWORKS.adapter_of(like)) is FRAMEWORKS.adapter_of(array):

@@ -8,6 +8,7 @@ import numpy as np
 from .. import _core
 from .._frameworks import FRAMEWORKS
 from .._types import Array
+from .counters import Counters
 from .devices import beside, on_host
 
 _PIECE_NUMBERS = 1 << 24
@@ -65,5 +66,6 @@ def map_of_ids(ids: Array, example: Array, rows: int) -> tuple[Array, _core.Dyna
     id_map = _core.dynamic_table(FRAMEWORKS, example, 0, None, (0, 0, 0), 1, None, None, False)
     _core.reserve(FRAMEWORKS, id_map, rows, None)
     numbers = beside(example, np.arange(rows, dtype=np.int64))
-    _core.restore(FRAMEWORKS, id_map, placed, numbers, [], (1, 1, 0, 0, 0, 0, 0, 0))
+    no_history = Counters(seed=0, initial_key=0, is_named=False).history()
+    _core.restore(FRAMEWORKS, id_map, placed, numbers, [], no_history)
     return placed, id_map

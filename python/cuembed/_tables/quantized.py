@@ -1,5 +1,4 @@
 import re
-import sys
 from typing import Any, Literal, SupportsIndex, TypeAlias
 
 from .. import _core
@@ -7,6 +6,7 @@ from .._arguments import dtype_name, stream_handle
 from .._frameworks import FRAMEWORKS
 from .._types import Array, DType, Stream, SupportsDLPack
 from .base import WrappedTable
+from .devices import framework_for, in_framework_of
 from .id_listing import listing_of, map_of_ids, pieces
 
 Quantization: TypeAlias = Literal["int8", "int4", "fp8_e4m3", "fp8_e5m2"]
@@ -140,11 +140,8 @@ def _quantize_dynamic(
     bound: _core.Dynamic, format: Quantization, stream: int | None
 ) -> QuantizedTable:
     """The rows lie in another order than the ids, so they are gathered and packed in pieces."""
-    ids, row_numbers, _ = listing_of(bound, stream)
-    # Only PyTorch has every float type.
-    torch = sys.modules.get("torch")
-    if torch and bound.dtype == "bfloat16":
-        ids, row_numbers = torch.from_dlpack(ids), torch.from_dlpack(row_numbers)
+    like = framework_for(bound.dtype)
+    ids, row_numbers = (in_framework_of(like, own) for own in listing_of(bound, stream)[:2])
     adapter, width = FRAMEWORKS.adapter_of(ids), bound.width
     packed = adapter.empty(ids, (len(ids), QuantizedTable.row_bytes(width, format)), "uint8")
     for piece in pieces(len(ids), width):

@@ -9,33 +9,12 @@ from numpy.typing import NDArray
 from ..._arguments import dtype_name
 from ..._frameworks import FRAMEWORKS
 from ..._types import Array
+from ..counters import Counters
 from ..devices import on_host
 
 Integers = NDArray[np.int64]
 # The most that `RowUsage::uses` counts.
 _MOST_USES = 4095
-
-
-class Counters(NamedTuple):
-    """The array "counters". From `period` on, these are the fields of `TableHistory`."""
-
-    seed: int
-    initial_key: int
-    is_named: int
-    period: int = 1
-    step_start: int = 1
-    steps: int = 0
-    hand: int = 0
-    admitted: int = 0
-    evicted: int = 0
-    removed: int = 0
-    rejected: int = 0
-
-    def as_array(self) -> Integers:
-        return np.array(self, np.uint64).view(np.int64)
-
-    def history(self) -> tuple[int, ...]:
-        return self[3:]
 
 
 class Stored(NamedTuple):

@@ -1,7 +1,6 @@
 from __future__ import annotations
 
 import operator
-import sys
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, Literal, SupportsIndex
@@ -12,10 +11,11 @@ from ..._frameworks import FRAMEWORKS
 from ..._runtime.interrupts import run_to_the_end
 from ..._types import Array, ArrayLike, DType, Stream
 from ..base import WrappedTable
-from ..devices import array_on, beside, device_of, in_framework_of
+from ..counters import Counters
+from ..devices import array_on, beside, device_of, framework_for, in_framework_of
 from ..id_listing import listing_of, write_in_pieces
 from ..initializers import Initializer, Uniform, read_bits
-from .stored import Counters, Stored, read_stored
+from .stored import Stored, read_stored
 
 _STATS = (
     *("rows", "capacity", "admitted", "evicted", "removed", "rejected"),
@@ -229,10 +229,8 @@ class DynamicTable(WrappedTable):
 
     def __getstate__(self) -> dict[str, Any]:
         """A pickle or a copy has everything but the optimizers' state."""
-        # NumPy has no bfloat16 of its own.
-        has_torch = self.dtype == "bfloat16" and "torch" in sys.modules
-        like = sys.modules["torch"].empty(0) if has_torch else None
-        return {"arguments": self._arguments(), "state": self._state(like=like)}
+        state = self._state(like=framework_for(self.dtype))
+        return {"arguments": self._arguments(), "state": state}
 
     def __setstate__(self, pickled: Mapping[str, Any]) -> None:
         # torch.load's map_location moves the tensors, and the table follows them.

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..._tables.dynamic.stored import Counters
+from ..._tables.counters import Counters
 
 # Stored checkpoints depend on the hash, so it must never change.
 _FACTORS = (0x2545F4914F6CDD1D, 0x5851F42D4C957F2D)
