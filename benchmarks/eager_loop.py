@@ -3,15 +3,23 @@
 import argparse
 import copy
 import sys
+from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
-from statistics import geometric_mean
 
 import torch
-from support import collection_loops, module_loops, sequence_loops
-from support.cases import EAGER_SETS, EVERYDAY_MODULES, SEQUENCES, TINY_SETS, shrunken
-from support.timing import GpuTimer, loop_times
-
-PARTS = ("sets", "raw-ids", "sequences", "tables", "extras", "modules", "compile")
+from support import collection_loops, module_loops, runner, sequence_loops
+from support.cases import (
+    EAGER_SETS,
+    EVERYDAY_MODULES,
+    SEQUENCES,
+    SHRUNKEN_MODULES,
+    SHRUNKEN_SETS,
+    SMALL_CALL,
+    TINY_SETS,
+    shrunken,
+)
+from support.timing import GpuTimer, Timer, loop_times
 
 
 def verdict(what: str, found: float, bound: float, is_most: bool = False) -> None:
@@ -28,21 +36,23 @@ def show(name: str, times: dict[str, float]) -> dict[str, float]:
     return times
 
 
+def tabulate(
+    name: str,
+    cases: Sequence[runner.AnyCase],
+    measure: runner.Measure,
+    device: torch.device,
+    rounds: int,
+) -> None:
+    on_gpu = device.type == "cuda"
+    results = runner.run_cases(cases, measure, runner.Setup(device, Timer(rounds), on_gpu))
+    print(runner.summary(name, results, name if on_gpu else None), flush=True)
+    if any(result.failures for result in results):
+        sys.exit(1)
+
+
 def measure_sets(device: torch.device, rounds: int) -> None:
-    ratios = []
-    for case in EAGER_SETS:
-        model = collection_loops.Model(case if device.type == "cuda" else shrunken(case), device)
-        loops = {"training": model.train, "inference": model.infer}
-        peer = collection_loops.fbgemm_loops(model)
-        times = show(case.name, loop_times(loops | peer, rounds))
-        if not peer and device.type == "cuda":
-            times |= show("  as recorded", collection_loops.recorded_fbgemm(case))
-        if "FBGEMM training" in times:
-            ratios.append(times["FBGEMM training"] / times["training"])
-            verdict("training against FBGEMM", ratios[-1], 1.3)
-            verdict("inference against FBGEMM", times["FBGEMM inference"] / times["inference"], 1.1)
-    if ratios:
-        verdict("training against FBGEMM, geometric mean", geometric_mean(ratios), 1.8)
+    cases = EAGER_SETS if device.type == "cuda" else SHRUNKEN_SETS
+    tabulate("eager", cases, runner.eager_loop, device, rounds)
 
 
 def measure_raw_ids(device: torch.device, rounds: int) -> None:
@@ -89,19 +99,20 @@ def measure_extras(device: torch.device, rounds: int) -> None:
 
 
 def measure_modules(device: torch.device, rounds: int) -> None:
-    for case in EVERYDAY_MODULES:
-        if device.type == "cpu" and case.rows * case.width > 1 << 27:
-            continue
-        steps = 3 if case.has_learned_weights else 50
-        times = show(case.name, loop_times(module_loops.loops(case, device), rounds, steps))
-        if case.is_small:
-            ratio = times["training"] / times["bare node"]
-            verdict("training against the bare node", ratio, 1.5 if case.sparse else 1.15, True)
-        verdict("inference against torch.nn", times["torch inference"] / times["inference"], 0.95)
+    cases = EVERYDAY_MODULES if device.type == "cuda" else SHRUNKEN_MODULES
+    tabulate("modules", cases, runner.module_loop, device, rounds)
+
+
+def measure_calls(device: torch.device, rounds: int) -> None:
+    for name, with_offsets in (("fixed bags", False), ("with offsets", True)):
+        calls = module_loops.small_calls(SMALL_CALL, device, with_offsets)
+        # So few calls never fill the GPU's queue, which would make the host wait.
+        times = show(f"host's time, {name}", loop_times(calls, rounds, steps=100, only_host=True))
+        verdict("forward against F.embedding_bag", times["torch forward"] / times["forward"], 3)
 
 
 def measure_compiled(device: torch.device, rounds: int) -> None:
-    for case in (TINY_SETS[0], shrunken(EAGER_SETS[0])):
+    for case in (TINY_SETS[0], replace(SHRUNKEN_SETS[0], name="dlrm, shrunken")):
         model = collection_loops.Model(case, device)
         loops = {"eager": model.train}
         for name, fullgraph in (("compiled", False), ("with fullgraph", True)):
@@ -111,28 +122,29 @@ def measure_compiled(device: torch.device, rounds: int) -> None:
     show(case.name, loop_times(module_loops.compiled_loops(case, device), rounds))
 
 
+PARTS = {
+    "sets": measure_sets,
+    "raw-ids": measure_raw_ids,
+    "sequences": measure_sequences,
+    "tables": measure_tables,
+    "extras": measure_extras,
+    "modules": measure_modules,
+    "calls": measure_calls,
+    "compile": measure_compiled,
+}
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
-    parser.add_argument("--rounds", type=int, default=15, help="of which the median is taken")
+    parser.add_argument("--rounds", type=runner.positive, default=15, help="for each median")
     parser.add_argument("--one-thread", action="store_true", help="backward on the caller's thread")
     args = parser.parse_args()
-    if args.rounds < 1:
-        parser.error("--rounds must be positive")
     torch.autograd.set_multithreading_enabled(not args.one_thread)
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    where = torch.cuda.get_device_name() if device.type == "cuda" else "CPU, with smaller sets"
+    where = torch.cuda.get_device_name() if device.type == "cuda" else "CPU, with shrunken cases"
     print(f"{where}, PyTorch {torch.__version__}; microseconds a step, by wall clock")
-    measures = (
-        measure_sets,
-        measure_raw_ids,
-        measure_sequences,
-        measure_tables,
-        measure_extras,
-        measure_modules,
-        measure_compiled,
-    )
-    for part, measure in zip(PARTS, measures, strict=True):
+    for part, measure in PARTS.items():
         if part in args.parts:
             torch.manual_seed(0)
             measure(device, args.rounds)

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from support.cases import SEQUENCES, SetCase
 from support.timing import GpuTimer, Timer, Work
-from support.workload import Workload, make_workload
+from support.workload import Workload, joined_offsets, make_workload, raw
 from torch import Tensor
 
 import cuembed
@@ -20,11 +20,6 @@ NEW_SHARE = 0.05
 # A table is filled over this many periods, so that its rows differ in age as a trained one's do.
 FILLS = 100
 Row = tuple[str, float, float, str]
-
-
-def raw(numbers: Tensor) -> Tensor:
-    """A different 64-bit id for each number. The product wraps around."""
-    return numbers * -0x61C8864680B583EB
 
 
 def filled(rows: Tensor, times: int = 1, **options: Any) -> cuembed.DynamicTable:
@@ -44,8 +39,7 @@ class Steps:
         self, tables: list[Any], works: list[Workload], batches: list[Tensor], mode: Any
     ) -> None:
         self.set = cuembed.TableSet(tables, mode=mode)
-        lengths = torch.cat([work.offsets.diff() for work in works])
-        self._offsets = torch.cat([lengths.new_zeros(1), lengths.cumsum(0)])
+        self._offsets = joined_offsets(works)
         self._gradient = torch.cat([work.grad_output for work in works], dim=int(mode != "concat"))
         self._batches = (batches[i % len(batches)] for i in count())
 

@@ -88,6 +88,10 @@ CPU_SUITE = [
     for dtype in (float32, float16)
     for case in SUITE
 ]
+# For the scripts that, without a GPU, only show that they work.
+SHRUNKEN_SUITE = [
+    replace(case, rows=max(case.rows // 100, 16), batch=case.batch // 64) for case in SUITE
+]
 
 # The tables of MLPerf's DLRM-DCNv2, with at most 10M rows, and their hotness.
 DLRM = (
@@ -111,6 +115,7 @@ TRAIN = [*SUITE, *EAGER_SETS]
 SEQUENCES = SetCase("sequences", float32, 104_857, ((1_677_721, 128, 1),) * 10)
 # Their steps cost the GPU next to nothing, and so show the host's time.
 TINY_SETS = [SetCase(f"{n} tables", float32, 2, ((100, 16, 1),) * n) for n in (4, 1_000)]
+SMALL_CALL = Case("small call", 1_000, 64, float32, 32, 8, 1.05, int64)
 
 EVERYDAY_MODULES = [
     ModuleCase("positions", 512, 768, (128,)),
@@ -121,12 +126,30 @@ EVERYDAY_MODULES = [
     ModuleCase("sparse bags", M, 64, (2_048, 20), mode="sum", sparse=True),
     ModuleCase("memory layer", M, 1_024, (8_192, 128), float16, "sum", False, True, False),
 ]
+SHRUNKEN_MODULES = [
+    replace(case, rows=min(case.rows, 100), ids=(min(case.ids[0], 4), *case.ids[1:]))
+    for case in EVERYDAY_MODULES
+]
+
+
+# The first table is 8, 6 or 3 wide. The last two shift every later column out of alignment.
+MIXED_SETS = [
+    SetCase(
+        f"{dtype.itemsize}B-h{hotness}-w{first}",
+        dtype,
+        4_096,
+        tuple((200_000, width, hotness) for width in (first, *(128,) * 16)),
+    )
+    for dtype, hotness, first in itertools.product((float16, float32), (1, 4, 20), (8, 6, 3))
+]
 
 
 def shrunken(case: SetCase) -> SetCase:
     shapes = tuple((min(rows, 1_000), width, hotness) for rows, width, hotness in case.shapes)
-    return replace(case, name=f"{case.name}, shrunken", batch=case.batch // 64, shapes=shapes)
+    return replace(case, batch=case.batch // 64, shapes=shapes)
 
+
+SHRUNKEN_SETS = [shrunken(case) for case in EAGER_SETS]
 
 # Between and beyond the suite's shapes: each changes one thing in this one.
 PLAIN = Case("plain", M, 64, float16, 32_768, 16, 1.05, int32)
@@ -186,6 +209,9 @@ SETS = {
     "shapes": SHAPES,
     "drawn": drawn_cases(40, seed=0),
     "offsets": EVEN_BAGS,
+    "inference": SUITE,
     "train": TRAIN,
+    "mixed": MIXED_SETS,
+    "autograd": SUITE,
     "cpu": CPU_SUITE,
 }

@@ -1,12 +1,10 @@
-"""A recommender's loops over an `EmbeddingBagCollection`, and FBGEMM's over the same tables."""
+"""A recommender's loops over an `EmbeddingBagCollection`, and its peers' over the same tables."""
 
 import copy
-import csv
 from collections.abc import Callable
 from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -19,17 +17,15 @@ from .cases import SetCase
 from .reference import check_values, exact_step
 from .timing import Work
 from .training import EPS, LR, check_update, rowwise_rates
-from .workload import Workload, make_workload
+from .workload import Workload, joined_offsets, make_workload, raw
 
 # Small, so that thousands of steps leave the tables as good as they were.
 TIMED_LR = 1e-6
-_RECORDED = Path(__file__).parents[1] / "baselines" / "fbgemm-eager-h100.csv"
 
 
 def keyed_bags(keys: list[str], works: list[Workload], weights: Tensor | None = None) -> KeyedBags:
-    lengths = torch.cat([work.offsets.diff() for work in works])
-    offsets = torch.cat([lengths.new_zeros(1), lengths.cumsum(0)])
-    return KeyedBags(keys, torch.cat([work.indices for work in works]), offsets, weights)
+    indices = torch.cat([work.indices for work in works])
+    return KeyedBags(keys, indices, joined_offsets(works), weights)
 
 
 class Model:
@@ -72,11 +68,6 @@ class Model:
         return look_up
 
 
-def _raw_ids(rows: Tensor) -> Tensor:
-    """Scatters row numbers over all 64-bit patterns. An odd factor keeps them distinct."""
-    return rows.long() * -0x61C8864680B583EB
-
-
 def on_raw_ids(plain: Model) -> Model:
     """The same loop over dynamic tables that know every row. Its first step must match too."""
     model, tables = copy.copy(plain), {}
@@ -85,9 +76,9 @@ def on_raw_ids(plain: Model) -> Model:
         # A dynamic table does not take its memory from PyTorch's cache.
         torch.cuda.empty_cache()
         tables[key] = cuembed.DynamicTable(width, dtype=dtype, device=device)
-        tables[key].assign(_raw_ids(torch.arange(count, device=device)), work.table)
+        tables[key].assign(raw(torch.arange(count, device=device)), work.table)
     model.module = cuembed.torch.EmbeddingBagCollection(tables, mode="sum")
-    model.batch = KeyedBags(plain.keys, _raw_ids(plain.batch.values()), plain.batch.offsets())
+    model.batch = KeyedBags(plain.keys, raw(plain.batch.values()), plain.batch.offsets())
     torch.testing.assert_close(model.look_up(), plain.look_up())
     for own in (plain, model):
         own.optimizer = cuembed.torch.optim.RowwiseAdagrad(own.module.parameters(), LR, eps=EPS)
@@ -172,12 +163,34 @@ def fbgemm_loops(model: Model) -> dict[str, Work]:
     infer = torch.no_grad()(lambda: look_up())
     check_values("FBGEMM's output", look_up().detach(), model.infer().double(), is_peer=True)
     return {
-        "FBGEMM training": lambda: look_up().backward(model.grad_output),
-        "FBGEMM inference": infer,
+        "fbgemm_training": lambda: look_up().backward(model.grad_output),
+        "fbgemm_inference": infer,
     }
 
 
-def recorded_fbgemm(case: SetCase) -> dict[str, float]:
-    with _RECORDED.open(encoding="utf-8", newline="") as file:
-        row = next(row for row in csv.DictReader(file) if row["case"] == case.name)
-    return {f"FBGEMM {loop}": float(row[loop]) for loop in ("training", "inference")}
+def pytorch_loops(model: Model) -> dict[str, Work]:
+    """A `torch.nn.EmbeddingBag` on each of the model's own tables.
+
+    PyTorch has no row-wise Adagrad, so it gets its cheapest update: SGD on sparse gradients.
+    """
+    make = partial(nn.EmbeddingBag.from_pretrained, mode="sum", include_last_offset=True)
+    trained = [make(work.table, freeze=False, sparse=True) for work in model.works]
+    served = [make(work.table).eval() for work in model.works]
+    optimizer = torch.optim.SGD([module.weight for module in trained], TIMED_LR)
+
+    def look_up(modules: list[nn.EmbeddingBag]) -> Tensor:
+        pairs = zip(modules, model.works, strict=True)
+        return torch.cat([module(work.indices, work.offsets) for module, work in pairs], dim=1)
+
+    def train() -> None:
+        optimizer.zero_grad()
+        look_up(trained).backward(model.grad_output)
+        optimizer.step()
+
+    infer = torch.no_grad()(lambda: look_up(served))
+    check_values("PyTorch's output", infer(), model.infer().double(), is_peer=True)
+    train()
+    # All tables are treated alike, so the last one's gradient stands for the others.
+    gradient, exact = trained[-1].weight.grad.coalesce(), exact_step(model.works[-1])
+    check_values("PyTorch's gradient", gradient.values(), exact.values, is_peer=True)
+    return {"torch_training": train, "torch_inference": infer}

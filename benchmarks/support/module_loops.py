@@ -1,4 +1,4 @@
-"""Loops over one module, ours and PyTorch's, and over the least that an autograd node can cost."""
+"""Loops over one table, ours and PyTorch's, and over the least that an autograd node can cost."""
 
 from collections.abc import Callable
 from functools import partial
@@ -7,10 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+import cuembed
 import cuembed.torch
 
-from .cases import ModuleCase
-from .timing import Work
+from .cases import Case, ModuleCase
+from .measure import Figures
+from .reference import Step, check_step, check_values, exact_forward
+from .timing import Timer, Work
+from .workload import Workload, make_workload
 
 
 class BareNode(torch.autograd.Function):
@@ -62,7 +66,7 @@ def loops(case: ModuleCase, device: torch.device) -> dict[str, Work]:
     table = torch.randn(case.rows, case.width, dtype=case.dtype, device=device)
     inputs, found, results = _inputs(case, device), {}, []
     grad_output = torch.randn_like(_infer(_module(case, nn, table), inputs))
-    for prefix, library in (("", cuembed.torch), ("torch ", nn)):
+    for prefix, library in (("ours_", cuembed.torch), ("torch_", nn)):
         module, served = _module(case, library, table), _module(case, library, table).eval()
         found[f"{prefix}training"] = partial(_train, module, module.weight, inputs, grad_output)
         found[f"{prefix}inference"] = partial(_infer, served, inputs)
@@ -70,7 +74,8 @@ def loops(case: ModuleCase, device: torch.device) -> dict[str, Work]:
         results.append((_infer(served, inputs), module.weight.grad.to_dense()))
     _check(results)
     leaf = nn.Parameter(grad_output.new_zeros(8, 8))
-    return found | {"bare node": partial(_train, BareNode.apply, leaf, (leaf,), leaf.detach() + 1)}
+    found["bare_training"] = partial(_train, BareNode.apply, leaf, (leaf,), leaf.detach() + 1)
+    return found
 
 
 def compiled_loops(case: ModuleCase, device: torch.device) -> dict[str, Work]:
@@ -85,3 +90,54 @@ def compiled_loops(case: ModuleCase, device: torch.device) -> dict[str, Work]:
         results.append((_infer(module, inputs), module.weight.grad.to_dense()))
     _check(results)
     return found
+
+
+def small_calls(case: Case, device: torch.device, with_offsets: bool) -> dict[str, Work]:
+    """`cuembed.forward` and `F.embedding_bag` on the same arguments."""
+    work = make_workload(case, device)
+    table, indices = work.table, work.indices if with_offsets else work.indices.view(case.batch, -1)
+    offsets, embedding_bag = work.offsets if with_offsets else None, nn.functional.embedding_bag
+    calls: dict[str, Work] = {
+        "forward": lambda: cuembed.forward(table, indices, offsets, mode="sum"),
+        "with nan_if_bad": lambda: cuembed.forward(
+            table, indices, offsets, mode="sum", nan_if_bad=True
+        ),
+        "torch forward": lambda: embedding_bag(
+            indices, table, offsets, mode="sum", include_last_offset=with_offsets
+        ),
+    }
+    for name, call in calls.items():
+        check_values(name, call(), exact_forward(work), is_peer=name.startswith("torch"))
+    return calls
+
+
+def measure_gradients(work: Workload, exact: Step, timer: Timer, is_peer: bool) -> Figures:
+    """Forward and `backward` of an `EmbeddingBag`, from an idle device until it is idle again.
+
+    PyTorch's sparse step, which ours is held against, is the faster of its two.
+    """
+    library, hotness = nn if is_peer else cuembed.torch, work.case.hotness
+    ragged = (work.indices, work.offsets, work.weights)
+    inputs = (work.indices.view(-1, hotness),) if hotness else ragged
+
+    def step(module: nn.EmbeddingBag) -> tuple[Tensor, Tensor]:
+        out = module(*inputs)
+        out.backward(work.grad_output)
+        grad, module.weight.grad = module.weight.grad, None
+        return out, grad.coalesce() if is_peer and grad.is_sparse else grad
+
+    def check(out: Tensor, grad: Tensor) -> None:
+        rows = grad._indices()[0] if grad.is_sparse else exact.rows
+        values = grad._values() if grad.is_sparse else grad[rows]
+        check_step(Step(out.detach(), rows, values), exact, is_peer=is_peer)
+        if not grad.is_sparse and grad.index_fill_(0, rows, 0).any():
+            raise AssertionError("the gradient is not zero in a row that was not named")
+
+    figures = {}
+    for name, sparse in (("dense_step", False), ("sparse_step", True)):
+        module = library.EmbeddingBag.from_pretrained(
+            work.table, freeze=False, mode="sum", sparse=sparse, include_last_offset=not hotness
+        )
+        check(*step(module))
+        figures[name] = timer.wall_clock(partial(step, module))
+    return figures | {"sparse_step": min(figures.values())} if is_peer else figures

@@ -25,6 +25,9 @@ class Ours:
     def forward(self) -> Any:
         return cuembed.forward(self._work.table, *self._bags, **self._options)
 
+    def inference(self) -> Any:
+        return cuembed.forward(self._work.table, *self._bags, nan_if_bad=True, **self._options)
+
     def forward_and_transpose(self) -> Any:
         table = self._work.table
         return cuembed.forward(table, *self._bags, return_transpose=True, **self._options)

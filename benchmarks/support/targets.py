@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from statistics import geometric_mean
 from typing import NamedTuple
 
-from .cases import EAGER_SETS
+from .cases import EAGER_SETS, EVERYDAY_MODULES
 from .report import Result, counts_in_mean, format_table
 
 
@@ -17,6 +17,12 @@ class Target(NamedTuple):
     only_sets: bool = False
 
 
+OF_THE_SETS = [
+    Target("forward_vs_fbgemm", geometric_mean, 1.35, only_sets=True),
+    Target("forward_vs_fbgemm", min, 0.97, only_sets=True),
+    Target("sgd_step_vs_fbgemm", geometric_mean, 2.1, only_sets=True),
+    Target("sgd_step_vs_fbgemm", min, 1.55, only_sets=True),
+]
 TARGETS = {
     "suite": [
         Target("step_vs_cuembed", geometric_mean, 2.5),
@@ -32,7 +38,6 @@ TARGETS = {
         Target("ours_scratch_excess_mb", max, 12),
     ],
     "sweep": [Target("step_vs_cuembed", geometric_mean, 2.3), Target("step_vs_cuembed", min, 1.3)],
-    "shapes": [],
     "drawn": [Target("step_vs_cuembed", min, 1.4), Target("forward_vs_cuembed", min, 0.93)],
     "offsets": [Target("forward_over_fixed", geometric_mean, 1.2)],
     "train": [
@@ -40,17 +45,31 @@ TARGETS = {
         Target("sgd_step_vs_fbgemm", min, 1.25),
         Target("rowwise_step_vs_fbgemm", geometric_mean, 1.8),
         Target("rowwise_step_vs_fbgemm", min, 1.25),
-        Target("forward_vs_fbgemm", geometric_mean, 1.35, only_sets=True),
-        Target("forward_vs_fbgemm", min, 0.97, only_sets=True),
-        Target("sgd_step_vs_fbgemm", geometric_mean, 2.1, only_sets=True),
-        Target("sgd_step_vs_fbgemm", min, 1.55, only_sets=True),
+        *OF_THE_SETS,
+    ],
+    "sets": OF_THE_SETS,
+    "eager": [
+        Target("training_vs_fbgemm", geometric_mean, 1.8),
+        Target("training_vs_fbgemm", min, 1.3),
+        Target("inference_vs_fbgemm", min, 1.1),
+        # These two count on the kernels reaching the targets of the sets.
+        Target("training_vs_fbgemm", geometric_mean, 2.4),
+        Target("training_vs_fbgemm", min, 1.6),
+    ],
+    "modules": [
+        *(
+            Target("training_over_bare", max, 1.5 if case.sparse else 1.15, only_case=case.name)
+            for case in EVERYDAY_MODULES
+            if case.is_small
+        ),
+        Target("inference_vs_torch", min, 0.95),
     ],
     "cpu": [
         Target("forward_vs_torch", geometric_mean, 1.1),
         Target("forward_vs_torch", min, 0.85),
         Target("step_vs_torch", geometric_mean, 3),
     ],
-    "torch": [
+    "autograd": [
         Target("sparse_step_vs_torch", geometric_mean, 6),
         Target("sparse_step_vs_torch", min, 1),
         Target("dense_step_vs_torch", geometric_mean, 1.5),
@@ -72,22 +91,18 @@ TARGETS = {
         Target("small_vs_cublas", min, 1.9),
         Target("large_vs_cublas", min, 1),
     ],
-    "host": [
-        Target("forward_vs_torch", min, 3, only_case="fixed"),
-        Target("forward_vs_torch", min, 3, only_case="csr"),
-    ],
 }
 
 
 def verdicts(set_name: str, results: list[Result]) -> Iterator[str]:
     """A line for each target that was measured."""
-    for figure, statistic, bound, only_case, without_case, only_sets in TARGETS[set_name]:
+    for figure, statistic, bound, only_case, without_case, only_sets in TARGETS.get(set_name, []):
         chosen = [r for r in results if only_case in (None, r.case) and figure in r.figures]
         chosen = [r for r in chosen if r.case != without_case]
         if only_sets:
             chosen = [r for r in chosen if r.case in {case.name for case in EAGER_SETS}]
         if statistic is geometric_mean:
-            chosen = [r for r in chosen if counts_in_mean(figure, r)]
+            chosen = [r for r in chosen if counts_in_mean(figure, r.case)]
         if chosen:
             found = statistic([r.figures[figure] for r in chosen])
             met = found <= bound if "_over_" in figure or statistic is max else found >= bound

@@ -76,10 +76,13 @@ class GpuTimer(Timer):
         return float(statistics.median(start.elapsed_time(stop) for start, stop in events)) * 1e3
 
 
-def loop_times(loops: dict[str, Work], rounds: int, steps: int = 20) -> dict[str, float]:
+def loop_times(
+    loops: dict[str, Work], rounds: int, steps: int = 20, only_host: bool = False
+) -> dict[str, float]:
     """A step's time in loops that wait for the GPU only at their end, with warm caches.
 
-    The loops take turns, so that a slow spell of the machine hits them all.
+    The loops take turns, so that a slow spell of the machine hits them all. With `only_host` the
+    clock stops before the wait.
     """
     wait = torch.cuda.synchronize if torch.cuda.is_available() else lambda: None
     times: dict[str, list[float]] = {name: [] for name in loops}
@@ -91,6 +94,7 @@ def loop_times(loops: dict[str, Work], rounds: int, steps: int = 20) -> dict[str
             start = time.perf_counter()
             for _ in range(steps):
                 step()
-            wait()
+            if not only_host:
+                wait()
             times[name].append((time.perf_counter() - start) / steps)
     return {name: statistics.median(found) * 1e6 for name, found in times.items()}

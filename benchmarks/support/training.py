@@ -13,7 +13,7 @@ from .measure import Figures
 from .python_apis import Ours
 from .reference import Step, check_values, exact_step
 from .timing import Timer
-from .workload import Workload
+from .workload import Workload, joined_offsets
 
 LR = 0.1  # large, so that a wrong update shows in a float16 row
 EPS = 1e-8
@@ -42,9 +42,7 @@ class Model:
             return
         self.tables = cuembed.TableSet([work.table for work in works], mode="sum")
         indices = torch.cat([work.indices for work in works])
-        lengths = torch.cat([work.offsets.diff() for work in works])
-        offsets = torch.cat([lengths.new_zeros(1), lengths.cumsum(0)])
-        self.forward = partial(self.tables.forward, indices, offsets)
+        self.forward = partial(self.tables.forward, indices, joined_offsets(works))
         self.forward_and_transpose = partial(self.forward, return_transpose=True)
 
     def step(self, optimizer: Any) -> Any:
@@ -55,7 +53,8 @@ class Model:
 
 def row_checksums(table: Tensor) -> Tensor:
     """Stands in for a copy, for which there is no room."""
-    return table.view(torch.int32).sum(dim=1, dtype=torch.int32)
+    words = table.view(torch.int16 if table[0].nbytes % 4 else torch.int32)
+    return words.sum(dim=1, dtype=torch.int32)
 
 
 def check_update(

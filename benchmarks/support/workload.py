@@ -29,6 +29,17 @@ class Workload:
         return (self.distinct_rows + self.case.batch) * row_bytes + self.indices.nbytes
 
 
+def joined_offsets(works: list[Workload]) -> Tensor:
+    """The offsets of a set's batch, in which these features' indices follow each other."""
+    lengths = torch.cat([work.offsets.diff() for work in works])
+    return torch.cat([lengths.new_zeros(1), lengths.cumsum(0)])
+
+
+def raw(numbers: Tensor) -> Tensor:
+    """Scatters int64 numbers over all 64-bit ids. The factor is odd, so they stay distinct."""
+    return numbers * -0x61C8864680B583EB
+
+
 def power_law_ranks(case: Case, count: int, device: torch.device) -> Tensor:
     g = 1 - case.alpha
     u = torch.rand(count, dtype=torch.float64, device=device)
