@@ -103,8 +103,8 @@ def test_every_private_header_is_included(uses):
     assert private - set().union(*uses.values()) == set()
 
 
-def test_every_path_in_the_architecture_page_exists():
-    text = (ROOT / "docs/architecture.md").read_text()
-    paths = re.findall(r"`([\w.]+/[\w./]*)`", text)
-    assert len(paths) > 50
+@pytest.mark.parametrize("page", ["docs/architecture.md", "CONTRIBUTING.md"])
+def test_every_path_in_the_page_exists(page):
+    paths = re.findall(r"`(?!build/|dist/)([\w.]+/[\w./-]*)`", (ROOT / page).read_text())
+    assert len(paths) > 30
     assert [p for p in paths if not ((ROOT / p).exists() or (ROOT / DETAIL / p).exists())] == []
