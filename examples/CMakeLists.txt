@@ -21,14 +21,16 @@ cuembed_add_example(top_k.cpp cuembed_precompiled "rows 2 1")
 cuembed_add_example(quantized.cpp cuembed_precompiled "-30 5 0 -5")
 cuembed_add_example(cached.cpp cuembed_precompiled "row 7 is 0.75 after 3 misses")
 cuembed_add_example(dynamic.cpp cuembed_precompiled "id -7 is 0.75 among 3 ids")
+cuembed_add_example(guide/train.cpp cuembed_precompiled ".*step 2: the first bag sums to 0.5")
 
 if(CUEMBED_WITH_CUDA)
   cuembed_add_example(gpu_step.cu cuembed_precompiled "row 7 gets 32, row 8 gets 0")
+  cuembed_add_example(guide/train_gpu.cu cuembed_precompiled "step 2: the first bag sums to 0.5")
   cuembed_add_example(own_optimizer.cu cuembed::cuembed
     "after 2 steps row 7 is -0.5 with a mean of 1.75, row 8 is 0")
   cuembed_add_example(vec_kernels.cu cuembed::cuembed "from -1 to 7")
   if(NOT CUEMBED_REQUIRE_GPU)
-    set_tests_properties(example.gpu_step example.own_optimizer example.vec_kernels PROPERTIES
-      SKIP_REGULAR_EXPRESSION "driver version is insufficient;no CUDA-capable device")
+    set_tests_properties(example.gpu_step example.train_gpu example.own_optimizer example.vec_kernels
+      PROPERTIES SKIP_REGULAR_EXPRESSION "driver version is insufficient;no CUDA-capable device")
   endif()
 endif()

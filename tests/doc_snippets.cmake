@@ -1,11 +1,11 @@
 # Each C++ block of the manual must stand in an example, apart from its indentation.
-file(GLOB examples ${SOURCE}/examples/*.cpp ${SOURCE}/examples/*.cu)
+file(GLOB_RECURSE examples ${SOURCE}/examples/*.cpp ${SOURCE}/examples/*.cu)
 set(code "")
 foreach(example IN LISTS examples)
   file(READ ${example} text)
   string(APPEND code "${text}")
 endforeach()
-file(GLOB pages ${SOURCE}/README.md ${SOURCE}/docs/*.md)
+file(GLOB pages ${SOURCE}/*.md ${SOURCE}/docs/*.md ${SOURCE}/docs/guides/*.md)
 set(page "")
 foreach(path IN LISTS pages)
   file(READ ${path} text)

@@ -1,7 +1,11 @@
 """The examples of the README and the manual give what those pages say, and their links hold."""
 
 import doctest
+import os
 import re
+import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -9,12 +13,15 @@ import pytest
 import cuembed
 
 ROOT = Path(__file__).parents[3]
-PAGES = ["README.md", *(f"docs/{page.name}" for page in sorted((ROOT / "docs").glob("*.md")))]
+MANUAL = sorted(page.relative_to(ROOT).as_posix() for page in (ROOT / "docs").rglob("*.md"))
+GUIDES = [page for page in MANUAL if page.startswith("docs/guides/")]
+PAGES = ["README.md", "CONTRIBUTING.md", "CHANGELOG.md", "benchmarks/README.md", *MANUAL]
 # The only pages with such blocks. Those of vec.md run in test_vec_compilers.py, and tests/consumers
 # tries each way of install.md. Any page may have pycon, and cpp, which doc_snippets.cmake checks.
 OTHER_BLOCKS = {
-    "python": ["docs/jax.md", "docs/sharding.md", "docs/vec.md"],
-    "cmake": ["docs/install.md"],
+    "python": ["docs/jax.md", "docs/sharding.md", "docs/vec.md", *GUIDES],
+    "cmake": ["docs/install.md", *GUIDES],
+    "console": GUIDES,
 }
 OPTIONAL_PACKAGES = ["jax", "onnxruntime", "pyarrow", "torchrec", "transformers"]
 FENCED = re.compile(r"^ *```(\w*)\n(.*?)^ *```$", re.DOTALL | re.MULTILINE)
@@ -76,6 +83,63 @@ def test_sharding_examples(few_ranks, tmp_path):
     assert (tmp_path / ".metadata").is_file()
 
 
+def assert_prints(shown, printed):
+    """A guide shows the end of the output. Its fractions are rough, and its times are not held."""
+    fraction = r"(\d+\.\d+)"
+    lines = [re.sub(fraction + " ms", "a time", text).splitlines() for text in (shown, printed)]
+    expected = [line for line in lines[0] if line != "..."]
+    for want, got in zip(expected, lines[1][len(lines[1]) - len(expected) :], strict=True):
+        want, got = re.split(fraction, want), re.split(fraction, got)
+        assert got[::2] == want[::2], printed
+        assert [*map(float, got[1::2])] == pytest.approx([*map(float, want[1::2])], abs=0.05)
+
+
+def follow_guide(text, folder, on_gpu):
+    """Saves each block in the file that its first line names, and runs the commands in turn."""
+    environment = os.environ | {
+        "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
+        "CUEMBED": str(ROOT),
+        # These keep torchrun and its ranks on the loopback interface.
+        "PET_LOCAL_ADDR": "127.0.0.1",
+        "GLOO_SOCKET_IFNAME": "lo",
+        "NCCL_SOCKET_IFNAME": "lo",
+    }
+    if not on_gpu:
+        environment["CUDA_VISIBLE_DEVICES"] = ""
+    found = [block for block in FENCED.findall(text) if block[0] != "pycon"]
+    assert found[-1][0] == "console", "the last file is never run"
+    for language, code in found:
+        if language != "console":
+            name, continued = re.match(r"(?:#|//) (\S+?)(, continued)?\n", code).groups()
+            with open(folder / name, "a" if continued else "x") as file:
+                file.write(code)
+            continue
+        for step in re.split(r"^\$ ", code, flags=re.MULTILINE)[1:]:
+            command, _, shown = step.partition("\n")
+            options = {"capture_output": True, "text": True, "timeout": 600}
+            done = subprocess.run(command, shell=True, cwd=folder, env=environment, **options)
+            assert done.returncode == 0, done.stdout + done.stderr
+            assert_prints(shown, done.stdout)
+
+
+@pytest.mark.parametrize("page", [page for page in GUIDES if page != "docs/guides/cpp.md"])
+def test_python_guides(pytorch, page, tmp_path):
+    text = (ROOT / page).read_text()
+    if "import pyarrow" in text:
+        pytest.importorskip("pyarrow")
+        pytest.importorskip("xxhash")
+    follow_guide(text, tmp_path, pytorch.on_gpu)
+
+
+def test_the_cpp_guide(backend, tmp_path):
+    """Without a GPU, CTest still compiles the guide's GPU program, as one of the examples."""
+    for tool in ["cmake", "nvcc"] if backend.on_gpu else ["cmake"]:
+        if not shutil.which(tool):
+            pytest.skip(f"{tool} is not on PATH")
+    cpu_part, gpu_part = (ROOT / "docs/guides/cpp.md").read_text().split("\n## On the GPU\n")
+    follow_guide(cpu_part + gpu_part if backend.on_gpu else cpu_part, tmp_path, backend.on_gpu)
+
+
 @pytest.mark.parametrize("page", PAGES)
 def test_no_block_is_left_out(page):
     text = (ROOT / page).read_text()
@@ -99,6 +163,6 @@ def test_links_lead_somewhere(page):
         assert target.exists() and (not anchor or anchor in anchors(target)), link
 
 
-def test_the_readme_lists_every_page():
-    readme = (ROOT / "README.md").read_text()
-    assert [page for page in PAGES[1:] if f"]({page})" not in readme] == []
+def test_the_index_lists_every_page():
+    listed = re.findall(r"\]\((.+?)\)", (ROOT / "docs/index.md").read_text())
+    assert set(MANUAL) - {f"docs/{link}" for link in listed} == {"docs/index.md"}
