@@ -45,7 +45,6 @@ plugins:
             allow_inspection: false
             docstring_options:
               returns_multiple_items: false
-              returns_named_value: false
               # An entry may describe several parameters, and a base class those of its subclasses.
               warn_unknown_params: false
               warn_missing_types: false

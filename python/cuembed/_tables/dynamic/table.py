@@ -39,7 +39,8 @@ class DynamicTable(WrappedTable):
         width: The numbers in a row.
         dtype: float32, float16, bfloat16 or float64.
         device: `"cpu"`, or `"cuda"` or `"cuda:N"`, which need PyTorch or CuPy.
-        init: What a new row is drawn from. Its numbers depend on `seed`, `name` and its id alone.
+        init: What a new row is drawn from; by default `Uniform(-0.05, 0.05)`. Its numbers depend on
+            `seed`, `name` and its id alone.
         seed: Any 64-bit pattern.
         name: By default, the name that its first set or collection has for it.
         admit_after: An id gets a row once this many steps have named it, from 1 to 255.
