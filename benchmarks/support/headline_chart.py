@@ -104,12 +104,13 @@ def left_end(rows: list[Row]) -> float:
     return min(least, 0.9) / 2.4
 
 
-def draw_section(axes: Axes, title: str, rows: list[Row]) -> None:
+def draw_section(axes: Axes, title: str, rows: list[Row], tallest: float) -> None:
     left = left_end(rows)
     axes.set_xscale("log", base=2)
     axes.set_xlim(left, RIGHT_END)
     ticks = [2.0**power for power in range(-8, 5) if 2.0**power >= left]
-    axes.set_xticks(ticks, [f"{tick:.2g}x" for tick in ticks], fontsize=9.5, color=FAINT)
+    labels = [f"{tick:g}x" if tick >= 1 else f"1/{1 / tick:g}" for tick in ticks]
+    axes.set_xticks(ticks, labels, fontsize=9.5, color=FAINT)
     axes.minorticks_off()
     axes.axvspan(left, 1, color=LOSS_GROUND, zorder=0)
     axes.axvline(1, color=TEXT, linewidth=1, zorder=3)
@@ -122,7 +123,8 @@ def draw_section(axes: Axes, title: str, rows: list[Row]) -> None:
     axes.text(1.06, 1.005, "we are faster →", ha="left", color=FAINT, **above)
 
     ys = positions(rows)
-    axes.set_ylim(max(ys, default=0) + 0.7, -0.6)
+    # A half with fewer rows is stretched, but only so far that its bars stay alike.
+    axes.set_ylim(max([0.75 * tallest, *ys]) + 0.7, -0.6)
     bars = [(y, row) for y, row in zip(ys, rows, strict=True) if row.comparison]
     axes.set_yticks([y for y, _ in bars], [row.label for _, row in bars], fontsize=9.5, color=TEXT)
     for y, row in zip(ys, rows, strict=True):
@@ -138,7 +140,9 @@ def draw(path: Path, times: list[Time], machine: str) -> None:
     sections = {title: list(rows_of(times, groups)) for title, groups in SECTIONS.items()}
     bars = [row.comparison for rows in sections.values() for row in rows if row.comparison]
     dots = "The sets have 26 to 1,000 tables. A dot is one shape, and means are geometric."
-    footer = textwrap.wrap(" ".join([f"{machine}.", dots, *notes(times)]), 136)
+    footer = textwrap.wrap(
+        " ".join([f"{machine}.", dots, *notes(times)]), 136, break_on_hyphens=False
+    )
     top, bottom = 1.25, 0.4 + LINE_HEIGHT * len(footer)
     tallest = max(max(positions(rows), default=0) for rows in sections.values())
     height = top + ROW_HEIGHT * (tallest + 2) + bottom
@@ -149,7 +153,7 @@ def draw(path: Path, times: list[Time], machine: str) -> None:
     spans = [math.log(RIGHT_END / left_end(rows)) for rows in sections.values()]
     both = figure.subplots(1, 2, width_ratios=spans, gridspec_kw={**margins, "wspace": 0.29})
     for axes, (title, rows) in zip(both, sections.items(), strict=True):
-        draw_section(axes, title, rows)
+        draw_section(axes, title, rows, tallest)
     heading = "How many times as fast cuembed is"
     figure.suptitle(heading, y=1 - 0.1 / height, fontsize=14, fontweight="bold", color=TEXT)
     kinds = {(bar.peer, bar.is_recorded) for bar in bars}

@@ -19,13 +19,13 @@ class Group(NamedTuple):
 EAGER_GROUPS = (
     Group("eager", "training", "Table sets: training step"),
     Group("eager", "inference", "Table sets: inference"),
-    Group("modules", "training", "One table: forward and backward"),
+    Group("modules", "training", "One table: forward + backward"),
     Group("modules", "inference", "One table: inference"),
 )
 KERNEL_GROUPS = (
     Group("sets", "sgd_step", "Table sets: SGD step"),
     Group("sets", "forward", "Table sets: forward"),
-    Group("suite", "step", "One table: forward and backward"),
+    Group("suite", "step", "One table: forward + backward"),
     Group("suite", "forward", "One table: forward"),
 )
 SECTIONS = {"Eager PyTorch loop, wall clock": EAGER_GROUPS, "Kernels, GPU time": KERNEL_GROUPS}
@@ -115,7 +115,7 @@ def notes(times: list[Time]) -> Iterator[str]:
     if absent := [name for peer, name in PEERS.items() if all(t.library != peer for t in times)]:
         yield f"Left out, since recorded times hold only for an H100: {' and '.join(absent)}."
     if any(time.library == "torch" and time.part == "eager" for time in times):
-        yield "On the sets PyTorch runs a module a table with SGD, and the others row-wise Adagrad."
+        yield "On the eager sets, PyTorch has SGD on separate modules, the others row-wise Adagrad."
     forward = {each.peer: each for each in comparisons(times, KERNEL_GROUPS[-1])}
     if "fbgemm" in forward and "ragged" in forward["fbgemm"].ratios:
         yield "The mean against FBGEMM leaves out the ragged case."
