@@ -9,7 +9,8 @@ function(cuembed_add_consumer name way)
     -DCMAKE_COMPILE_WARNING_AS_ERROR=${CMAKE_COMPILE_WARNING_AS_ERROR} ${ARGN})
 endfunction()
 
-foreach(way fetch_content add_subdirectory cmake_install copy)
+# The tests of each header, below, try add_subdirectory.
+foreach(way fetch_content cmake_install copy)
   cuembed_add_consumer(${way} ${way})
 endforeach()
 # scripts/test builds through pip, so the package is installed by the time that tests run.
@@ -17,11 +18,14 @@ if(SKBUILD)
   cuembed_add_consumer(pip_install pip_install)
 endif()
 
-# The first installs the library that this build has compiled, whose flags may need a runtime of their
-# own, as a sanitizer's do. The second compiles one, for the CPU and unoptimized.
+# Both link the library that this build has compiled, whose flags may need a runtime of their own,
+# as a sanitizer's do. The first installs it. The second compiles its own for the CPU, but only in
+# part.
+set(same_flags "-DCMAKE_CXX_FLAGS=${CMAKE_CXX_FLAGS}")
 cuembed_add_consumer(precompiled_install this_build -DPRECOMPILED=ON -DWITH_CUDA=${CUEMBED_WITH_CUDA}
-  "-DCMAKE_CXX_FLAGS=${CMAKE_CXX_FLAGS}")
-cuembed_add_consumer(precompiled_subdirectory add_subdirectory -DPRECOMPILED=ON -DWITH_CUDA=0)
+  ${same_flags})
+cuembed_add_consumer(precompiled_subdirectory add_subdirectory -DPRECOMPILED=ON -DWITH_CUDA=0
+  -DWHOLE_LIBRARY=$<TARGET_FILE:cuembed_precompiled> ${same_flags})
 # CTest starts the costliest tests first, so that no core is left waiting for them at the end.
 set_tests_properties(consumer.precompiled_subdirectory PROPERTIES
   ENVIRONMENT CUEMBED_CUDA=OFF COST 1)

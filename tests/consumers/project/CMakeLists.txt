@@ -31,6 +31,13 @@ if(PRECOMPILED)
   if(WAY STREQUAL "add_subdirectory")
     set(CUEMBED_PRECOMPILED ON)
     add_subdirectory(${LIBRARY} cuembed)
+    # All its files are made from one template and share their flags, and compiling them again
+    # would take minutes. So only the one with this program's first call is compiled here, and the
+    # linker takes the others from the tests' own build.
+    get_target_property(sources cuembed_precompiled SOURCES)
+    list(FILTER sources INCLUDE REGEX "/drivers\\.cpp$")
+    set_target_properties(cuembed_precompiled PROPERTIES SOURCES ${sources})
+    target_link_libraries(cuembed_precompiled INTERFACE ${WHOLE_LIBRARY})
   else()
     find_package(cuembed 0.1 REQUIRED COMPONENTS precompiled PATHS ${LIBRARY} NO_DEFAULT_PATH)
   endif()
@@ -81,18 +88,25 @@ target_link_libraries(pool PRIVATE cuembed::cuembed)
 add_executable(consumer main.cpp)
 target_link_libraries(consumer PRIVATE pool cuembed::hdrs)
 
-# One file for each public header and one for all, so that each is in two files of the program.
+# Each public header must compile alone, and link when it is in two files of a program.
 if(EACH_HEADER)
   file(GLOB headers RELATIVE ${LIBRARY}/include
     ${LIBRARY}/include/cuembed/*.hpp ${LIBRARY}/include/cuembed/include/*.cuh)
   if(EACH_HEADER STREQUAL "cpp")
     list(FILTER headers EXCLUDE REGEX "cuda_errors|\\.cuh$")
   endif()
+  add_library(alone OBJECT)
+  target_link_libraries(alone PRIVATE cuembed::cuembed)
+  # Stopping at PTX spares two of the three times that nvcc parses a file.
+  set_target_properties(alone PROPERTIES CUDA_PTX_COMPILATION ON)
+  set(with_all ${PROJECT_BINARY_DIR}/all.${EACH_HEADER} ${PROJECT_BINARY_DIR}/again.${EACH_HEADER})
+  target_sources(consumer PRIVATE ${with_all})
   foreach(header IN LISTS headers)
     string(MAKE_C_IDENTIFIER ${header} name)
-    foreach(file ${name}.${EACH_HEADER} all.${EACH_HEADER})
-      file(APPEND ${PROJECT_BINARY_DIR}/${file} "#include <${header}>\n")
-      target_sources(consumer PRIVATE ${PROJECT_BINARY_DIR}/${file})
+    set(with_one ${PROJECT_BINARY_DIR}/${name}.${EACH_HEADER})
+    target_sources(alone PRIVATE ${with_one})
+    foreach(file IN LISTS with_one with_all)
+      file(APPEND ${file} "#include <${header}>\n")
     endforeach()
   endforeach()
 endif()
