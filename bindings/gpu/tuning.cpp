@@ -31,12 +31,12 @@ void for_each_knob(Tuning& tuning, const F& f) {
   f("fixed.round", tuning.fixed.round);
   f("fixed.turn_warps", tuning.fixed.turn_warps);
   f("by_thread.slice_bytes", tuning.by_thread.slice_bytes);
-  f("by_thread.threads", tuning.by_thread.threads);
+  f("by_thread.misaligned_slice_bytes", tuning.by_thread.misaligned_slice_bytes);
   f("by_thread.unsplit_bag", tuning.by_thread.unsplit_bag);
+  f("by_thread.threads", tuning.by_thread.threads);
+  f("by_thread.byte_threads", tuning.by_thread.byte_threads);
   f("by_thread.staged_short_bag", tuning.by_thread.staged_short_bag);
   f("by_thread.long_bag", tuning.by_thread.long_bag);
-  f("by_thread.short_bag", tuning.by_thread.short_bag);
-  f("by_thread.large_block_threads", tuning.by_thread.large_block_threads);
   of_chunks("ragged", tuning.ragged);
   of_chunks("features", tuning.features);
   of_chunks("backward", tuning.backward);

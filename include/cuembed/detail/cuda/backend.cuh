@@ -5,6 +5,7 @@
 #include "cuembed/detail/cuda/copy/upload.cuh"
 #include "cuembed/detail/cuda/reduce/bad_bags.cuh"
 #include "cuembed/detail/cuda/reduce/gather_reduce.cuh"
+#include "cuembed/detail/cuda/reduce/misaligned_codes.cuh"
 #include "cuembed/detail/cuda/reduce/parts.cuh"
 #include "cuembed/detail/cuda/runtime/context.cuh"
 #include "cuembed/detail/cuda/runtime/lists.cuh"

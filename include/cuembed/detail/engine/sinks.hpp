@@ -12,12 +12,19 @@
 
 namespace cuembed::detail {
 
+/// A `Math` may overload this, to store in another way.
+template <class Math, class T, int N>
+CUEMBED_HD void store_columns(Math /*math*/, Matrix<T> out, std::int64_t row, int column,
+                              const vec<T, N>& values) {
+  store_output(out.row(row) + column, values);
+}
+
 template <class Math, class From, int N>
 CUEMBED_HD void store_rounded(const OutMatrix& m, std::int64_t row, int column,
                               const vec<From, N>& values) {
   with_dtype(m.dtype, [&](auto type) {
     using T = typename decltype(type)::type;
-    store_output(m.as<T>().row(row) + column, Math::template cast<T>(values));
+    store_columns(Math{}, m.as<T>(), row, column, Math::template cast<T>(values));
   });
 }
 

@@ -24,7 +24,7 @@ struct FeatureParts {
     Part<Lookups, Source, Sink> part{lookups.of(feature),
                                      {InMatrix(table.matrix).as<typename Source::Stored>()},
                                      sink,
-                                     table.access_width};
+                                     is_quantized<Source> ? lane_codes : table.access_width};
     if (info.mode != mode || !(table.format == format)) part.source.matrix.width = 0;
     part.sink.out = sink.out.block(lookups.is_concat ? part.segments.first_position : 0,
                                    info.column, part.segments.batch, table.matrix.width);
@@ -37,6 +37,12 @@ struct FeatureParts {
   CUEMBED_HD const Lookups& batch() const { return lookups.all; }
   CUEMBED_HD void done(int /*feature*/) const {}
 };
+
+/// The columns that every feature's part of the output is aligned for.
+inline int output_access(const Tables& tables, const Pooling& pooling) {
+  const int access = access_width(pooling.out);
+  return pooling.is_padded ? access : std::min(tables.column_access_width, access);
+}
 
 /// A set's features are the parts of one launch, whose blocks the device shares out.
 template <class Source, class Ctx, class Reducer, class Sink>
@@ -57,8 +63,7 @@ void pool_features(Ctx& context, const Tables& tables, const FormatGroup& group,
     }
   }
   PartsShape shape = feature_parts(tables, group, pooling.lookups.items());
-  const int out_access = access_width(pooling.out);
-  shape.access_limit = pooling.is_padded ? out_access : std::min(shape.access_limit, out_access);
+  shape.access_limit = output_access(tables, pooling);
   gather_reduce_parts(context,
                       FeatureParts<Source, Sink>{pooling.lookups, group.format, mode, sink}, shape,
                       reducer);
@@ -86,6 +91,20 @@ void pool_lone_table(Ctx& context, const Lookups& ordered, InMatrix table, Reduc
   gather_reduce(context, bags, Source{table.as<typename Source::Stored>()}, reducer, sink);
 }
 
+template <class Source, class Traits, class Ctx, class Reducer, class Sink>
+void pool_mode(Ctx& context, const Tables& tables, const FormatGroup& group, const Pooling& pooling,
+               Mode mode, Reducer reducer, const Sink& sink) {
+  if constexpr (Traits::may_be_set) {
+    if (tables.is_set())
+      pool_features<Source>(context, tables, group, pooling, mode, reducer, sink);
+  }
+  if constexpr (Traits::may_be_lone) {
+    if (tables.is_set()) return;
+    pool_lone_table<Source, Traits::may_be_fixed>(
+        context, pooling.lookups.all, pooling.lookups.tables.lone_table.matrix, reducer, sink);
+  }
+}
+
 template <class Source, class Traits, class Ctx>
 void pool_group(Ctx& context, const Tables& tables, const FormatGroup& group,
                 const Pooling& pooling) {
@@ -93,14 +112,16 @@ void pool_group(Ctx& context, const Tables& tables, const FormatGroup& group,
   const OutMatrix out = pooling.out;
   const auto pool = [&](Mode mode, auto reducer, const auto& sink) {
     if (!group.modes.has(mode)) return;
-    if constexpr (Traits::may_be_set) {
-      if (tables.is_set())
-        pool_features<Source>(context, tables, group, pooling, mode, reducer, sink);
-    }
-    if constexpr (Traits::may_be_lone) {
-      if (tables.is_set()) return;
-      pool_lone_table<Source, Traits::may_be_fixed>(
-          context, pooling.lookups.all, pooling.lookups.tables.lone_table.matrix, reducer, sink);
+    const auto pool_from = [&](auto source, const auto& to) {
+      pool_mode<typename decltype(source)::type, Traits>(context, tables, group, pooling, mode,
+                                                         reducer, to);
+    };
+    if constexpr (Ctx::on_gpu && is_quantized<Source>) {
+      const auto access = static_cast<int>(widest_access(group.access_widths));
+      with_quantized_source(context, Type<Source>{}, sink,
+                            std::min(access, output_access(tables, pooling)), pool_from);
+    } else {
+      pool_from(Type<Source>{}, sink);
     }
   };
   const auto add_up = [&](auto type) {

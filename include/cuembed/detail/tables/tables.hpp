@@ -216,6 +216,8 @@ struct Tables {
   int column_access_width = 16;
   /// The output's columns if gaps keep each feature aligned for the loads that its width allows.
   std::int64_t padded_columns = 0;
+  /// The sum of the features' widths, each rounded up as the GPU reads a quantized row.
+  std::int64_t quantized_columns = 0;
   /// A hash of a set's shapes and features, which tells whose a transpose is. 0 for a lone table.
   std::uint64_t fingerprint = 0;
 
@@ -290,6 +292,7 @@ struct Tables {
     features.push_back({feature.table, static_cast<std::int32_t>(output_columns),
                         static_cast<std::int32_t>(padded_column), feature_count(), feature.mode});
     output_columns += width;
+    quantized_columns += round_up<std::int64_t>(width, lane_codes);
     padded_end_ = padded_column + width;
     most_alignment_ = std::max(most_alignment_, alignment);
     padded_columns = round_up(padded_end_, most_alignment_);
@@ -354,16 +357,24 @@ inline void check_apart(Operation operation, const Region& output, const Tables&
 /// The features of one format as the parts of a forward.
 inline PartsShape feature_parts(const Tables& tables, const FormatGroup& group,
                                 std::int64_t items) {
+  if (group.format.is_quantized) {
+    return {tables.feature_count(),
+            tables.quantized_columns,
+            round_up<std::int64_t>(tables.max_width, lane_codes),
+            size_of(planned_dtype),
+            items,
+            lane_codes,
+            lane_codes,
+            true};
+  }
   const int copies = tables.modes.has(Mode::concat) ? tables.feature_count() : 1;
-  const bool is_quantized = group.format.is_quantized;
   return {tables.feature_count(),
           tables.output_columns * copies,
           tables.max_width,
-          size_of(is_quantized ? planned_dtype : group.format.dtype),
+          size_of(group.format.dtype),
           items,
           group.access_widths,
-          tables.column_access_width,
-          is_quantized};
+          tables.column_access_width};
 }
 
 /// The tables as the parts of a backward or an update, whose gradient has the type `gradient`.

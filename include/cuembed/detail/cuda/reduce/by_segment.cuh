@@ -51,8 +51,8 @@ struct BagWalker {
     for (int j = 0; j < lane_items; ++j) {
       const unsigned i = j * groups.lanes() + member;
       if (i >= count) break;
-      staged()[i / quad_items * groups.count()].template set<N>(i % quad_items, source,
-                                                                own.first_column(), entries, j);
+      staged()[i / quad_items * groups.count()].set(i % quad_items, source, own.first_column(),
+                                                    entries, j);
     }
     __syncwarp();
   }

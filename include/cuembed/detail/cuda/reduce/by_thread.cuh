@@ -58,8 +58,10 @@ struct ThreadWalker {
     for (int i = 0; i < count; ++i) {
       const Index row = __ldg(next + i);
       const bool is_present = row < rows && row != padding;
-      const void* const address = address_of(row);
-      loaded[i] = load_input<N>(static_cast<const T*>(is_present ? address : zero_slice()));
+      // The address of `zero_slice` would be one more miss in the constant cache.
+      Word<vec<T, N>> word{};
+      if (is_present) word = __ldg(static_cast<const Word<vec<T, N>>*>(address_of(row)));
+      loaded[i] = bit_cast<vec<T, N>>(word);
       // A sum needs no tag to leave the zeros out.
       tags[i] = is_present || std::is_same_v<Reducer, Sum<Wide<T>>> ? 1 : Reducer::absent();
       largest = larger(largest, row);
@@ -70,28 +72,57 @@ struct ThreadWalker {
   }
 };
 
+/// All that a thread needs before its first load, in as few lines of the constant cache as
+/// possible. Each line is a miss when a launch starts, and a small launch feels every one.
+template <class T>
+struct ThreadJob {
+  const void* indices;
+  const T* table;
+  /// The rows that an index of the bags' width can name.
+  std::int64_t rows;
+  /// The row that is the padding, or else `rows`.
+  std::int64_t padding;
+  ThreadPlan plan;
+  std::int32_t batch;
+  std::int32_t hotness;
+  std::int32_t width;
+  std::int32_t pitch;
+  Overlap overlap;
+
+  ThreadJob(const Lookups& bags, Matrix<const T> matrix, ThreadPlan own_plan, Overlap own_overlap)
+      : indices(bags.indices.data),
+        table(matrix.data),
+        rows(bags.indices.is_64_bit ? bags.num_rows
+                                    : std::min(bags.num_rows, std::int64_t{1} << 31)),
+        padding(bags.has_padding && bags.padding >= 0 && bags.padding < rows ? bags.padding : rows),
+        plan(own_plan),
+        batch(bags.batch),
+        hotness(bags.hotness),
+        width(static_cast<std::int32_t>(matrix.width)),
+        pitch(static_cast<std::int32_t>(matrix.stride * sizeof(T))),
+        overlap(own_overlap) {}
+};
+
 template <int N, class Index, class T, class Reducer, class Sink>
-__global__ void __launch_bounds__(most_bag_threads,
-                                  blocks_that_fit(most_bag_threads,
-                                                  N * sizeof(T) == 16 || sizeof(Index) == 8 ? 3
-                                                                                            : 4))
-    by_thread_kernel(const Lookups lookups, const Reporter report, const Matrix<const T> table,
-                     const FastPathSink<T, Sink> sink, const ThreadPlan plan, Overlap overlap) {
+__global__ void __launch_bounds__(
+    bag_threads, blocks_that_fit(bag_threads, N * sizeof(T) == 16 || sizeof(Index) == 8 ? 6 : 8))
+    by_thread_kernel(const ThreadJob<T> job, const FastPathSink<T, Sink> sink,
+                     const Lookups lookups, const Reporter report) {
   using Walker = ThreadWalker<N, Index, T, Reducer>;
-  if (!overlap.begin()) return;
+  if (!job.overlap.begin()) return;
+  const ThreadPlan& plan = job.plan;
   const std::uint32_t slice = plan.slice_blocks.divide(blockIdx.x);
   const std::uint32_t thread =
-      (blockIdx.x - slice * plan.slice_blocks.value()) * blockDim.x + threadIdx.x;
+      (blockIdx.x - slice * plan.slice_blocks.value()) * bag_threads + threadIdx.x;
   const std::uint32_t bag = plan.lanes.divide(thread);
   const int column = ((slice - bag) * plan.lanes.value() + thread) * N;
-  if (bag >= lookups.batch || column >= static_cast<int>(table.width)) return;
+  if (bag >= job.batch || column >= job.width) return;
 
-  const auto first = static_cast<std::int32_t>(bag * lookups.hotness);
-  Walker walker{static_cast<const Index*>(lookups.indices.data) + first,
-                reinterpret_cast<const char*>(table.data + column),
-                static_cast<std::int32_t>(table.stride * sizeof(T)), static_cast<Index>(plan.rows),
-                static_cast<Index>(plan.padding)};
-  walker.template walk<Walker::in_flight>(lookups.hotness);
+  const auto first = static_cast<std::int32_t>(bag * job.hotness);
+  Walker walker{static_cast<const Index*>(job.indices) + first,
+                reinterpret_cast<const char*>(job.table + column), job.pitch,
+                static_cast<Index>(job.rows), static_cast<Index>(job.padding)};
+  walker.template walk<Walker::in_flight>(job.hotness);
   sink.use([&](const auto& to) { to.template write<PortableMath>(bag, column, walker.state); });
   // The walk only notes that some index lay outside the table. It may have been the padding.
   if (walker.largest < walker.rows || column != 0) return;
@@ -106,7 +137,7 @@ __global__ void __launch_bounds__(most_bag_threads,
 template <class T>
 bool suits_threads(const Lookups& lookups, Matrix<const T> table) {
   return std::abs(table.stride) <= INT32_MAX / std::int64_t{sizeof(T)} &&
-         lookups.batch * table.width < INT32_MAX - most_bag_threads;
+         lookups.batch * table.width < INT32_MAX - bag_threads;
 }
 
 template <int N, class Reducer, class T, class Sink>
@@ -120,12 +151,14 @@ void launch_by_thread(CudaContext& context, const Lookups& lookups, Matrix<const
         lookups.batch * table.width / 4 >= context.tuning.by_thread.threads)
       return launch_by_thread<4, Reducer>(context, lookups, table, sink);
   }
-  const ThreadPlan plan(context.tuning.by_thread, lookups, table.width / N, N * sizeof(T));
+  const std::int64_t pieces = table.width / N;
+  const ThreadPlan plan(context.tuning.by_thread, lookups.batch, pieces, N * sizeof(T));
   const auto kernel = lookups.indices.is_64_bit
                           ? by_thread_kernel<N, std::uint64_t, T, Reducer, Sink>
                           : by_thread_kernel<N, std::uint32_t, T, Reducer, Sink>;
-  launch(context, kernel, {context.overlap.blocks_for(plan.blocks), plan.threads}, lookups,
-         context.report, table, FastPathSink<T, Sink>(sink), plan, context.overlap);
+  launch(context, kernel, {context.overlap.blocks_for(plan.blocks(pieces)), bag_threads},
+         ThreadJob<T>(lookups, table, plan, context.overlap), FastPathSink<T, Sink>(sink), lookups,
+         context.report);
 }
 
 }  // namespace cuembed::detail::cuda

@@ -7,6 +7,7 @@
 #include "cuembed/detail/cuda/reduce/by_chunk.cuh"
 #include "cuembed/detail/cuda/reduce/by_segment.cuh"
 #include "cuembed/detail/cuda/reduce/by_thread.cuh"
+#include "cuembed/detail/tables/quantized/formats.hpp"
 
 namespace cuembed::detail::cuda {
 
@@ -16,6 +17,8 @@ void with_load_width(int access, const F& f) {
   using T = typename Source::Element;
   if constexpr (std::is_same_v<Source, PositionValues>) {
     f(std::integral_constant<int, 1>{});
+  } else if constexpr (is_quantized<Source>) {
+    f(std::integral_constant<int, lane_codes>{});
   } else {
     with_columns_per_lane<T, is_common_reduction<Reducer, Source>>(
         columns_per_lane(access, sizeof(T)), f);

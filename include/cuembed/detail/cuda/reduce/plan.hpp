@@ -118,13 +118,15 @@ struct SegmentPlan {
 inline bool prefers_threads(const ThreadTuning& tuning, const Lookups& lookups, RowShape row,
                             const SlicedGrid& staged) {
   if (lookups.weights || row.is_quantized) return false;
-  const bool fills_groups = row.width * row.element_bytes == row.pieces() * 16 &&
-                            row.pieces() * 16 >= line_bytes &&
-                            5 * row.pieces() >= 4 * (staged.slices() << staged.lane_bits);
+  const std::int64_t row_bytes = row.width * row.element_bytes;
+  const bool fills_groups =
+      row_bytes % line_bytes == 0 && 5 * row.pieces() >= 4 * (staged.slices() << staged.lane_bits);
   if (fills_groups &&
       (lookups.hotness <= tuning.staged_short_bag || lookups.hotness >= tuning.long_bag))
     return false;
-  return lookups.hotness <= tuning.unsplit_bag || lookups.batch * row.pieces() >= tuning.threads;
+  return lookups.hotness <= tuning.unsplit_bag ||
+         lookups.batch * row.pieces() >=
+             std::min<std::int64_t>(tuning.threads, tuning.byte_threads * row_bytes);
 }
 
 /// Returns nothing unless the bags have one length, and are many enough to fill the GPU.
@@ -169,28 +171,20 @@ inline std::optional<SegmentPlan> plan_by_segment(const Tuning& all_tuning, cons
 
 /// The by-thread schedule cuts a row into equal slices, of as many lanes as they need.
 struct ThreadPlan {
-  int threads;
   Divisor lanes;
   Divisor slice_blocks;
-  std::int64_t blocks;
-  /// The rows that an index of the bags' width can name.
-  std::int64_t rows;
-  /// The row that is the padding, or else `rows`.
-  std::int64_t padding;
 
-  ThreadPlan(const ThreadTuning& tuning, const Lookups& bags, std::int64_t pieces, int piece_bytes)
-      : threads(bags.hotness <= tuning.short_bag &&
-                        bags.batch * pieces >= tuning.large_block_threads
-                    ? most_bag_threads
-                    : most_bag_threads / 2),
-        lanes(
-            ceil_div(pieces, std::max<std::int64_t>(pieces * piece_bytes / tuning.slice_bytes, 1))),
-        slice_blocks(ceil_div<std::int64_t>(std::int64_t{bags.batch} * lanes.value(), threads)),
-        blocks(std::int64_t{slice_blocks.value()} * ceil_div<std::int64_t>(pieces, lanes.value())),
-        rows(bags.indices.is_64_bit ? bags.num_rows
-                                    : std::min(bags.num_rows, std::int64_t{1} << 31)),
-        padding(bags.has_padding && bags.padding >= 0 && bags.padding < rows ? bags.padding
-                                                                             : rows) {}
+  ThreadPlan(const ThreadTuning& tuning, std::int64_t bags, std::int64_t pieces, int piece_bytes) {
+    const std::int64_t row_bytes = pieces * piece_bytes;
+    const int slice_bytes =
+        row_bytes % line_bytes == 0 ? tuning.slice_bytes : tuning.misaligned_slice_bytes;
+    lanes = Divisor(ceil_div(pieces, std::max<std::int64_t>(row_bytes / slice_bytes, 1)));
+    slice_blocks = Divisor(ceil_div<std::int64_t>(bags * lanes.value(), bag_threads));
+  }
+
+  std::int64_t blocks(std::int64_t pieces) const {
+    return slice_blocks.value() * ceil_div<std::int64_t>(pieces, lanes.value());
+  }
 };
 
 /// One use of the by-chunk schedule.

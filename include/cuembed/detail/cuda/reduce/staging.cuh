@@ -1,4 +1,4 @@
-// What the two schedules of the gather-reduce engine share. A warp's lanes read and check different
+// What the by-segment and by-chunk schedules share. A warp's lanes read and check different
 // items and stage them in shared memory, so that this work is done once for a row, not in each of
 // its lanes. A lane group then loads its items' rows, several at a time.
 #pragma once
@@ -86,12 +86,6 @@ using RowPiece = decltype(std::declval<Source>().template read<N>({}, 0));
 template <class Source, int N>
 inline constexpr std::size_t piece_bytes = is_quantized<Source> ? 16 : sizeof(RowPiece<Source, N>);
 
-/// Narrow loads would take several more for a quantized row's tail, in every lane. So the lane that
-/// stages the row reads the tail once, and keeps it where the handle has the tail's address. With
-/// full loads that is up to a third slower.
-template <class Source, int N>
-inline constexpr bool stages_tail = is_quantized<Source> && N < 8;
-
 /// Four staged items, which a lane fetches in a few wide reads.
 template <class Source, class Reducer>
 struct Quad {
@@ -101,14 +95,12 @@ struct Quad {
   template <int N>
   using Loaded = vec<RowPiece<Source, N>, quad_items>;
 
-  template <int N, class Entries>
+  template <class Entries>
   __device__ __forceinline__ void set(int slot, const Source& source, int first_column,
                                       const Entries& entries, int j) {
     const bool present = entries.id[j] >= 0;
-    typename Source::Row row = present ? source.locate(entries.id[j], entries.position[j])
-                                       : source.stand_in(zero_slice(), first_column);
-    if constexpr (stages_tail<Source, N>) row = source.template with_tail_loaded<N>(row);
-    rows[slot] = row;
+    rows[slot] = present ? source.locate(entries.id[j], entries.position[j])
+                         : source.stand_in(zero_slice(), first_column);
     tags[slot] = present ? Reducer::tag(entries.weight[j], entries.position[j]) : Reducer::absent();
   }
 
@@ -120,13 +112,7 @@ struct Quad {
     // instructions and not one.
     if constexpr (piece_bytes<Source, N> == 16) column = opaque(column);
     CUEMBED_UNROLL
-    for (int i = 0; i < quad_items; ++i) {
-      if constexpr (stages_tail<Source, N>) {
-        loaded[i] = source.template read<N, true>(handles[i], column);
-      } else {
-        loaded[i] = source.template read<N>(handles[i], column);
-      }
-    }
+    for (int i = 0; i < quad_items; ++i) loaded[i] = source.template read<N>(handles[i], column);
     return loaded;
   }
 
@@ -183,9 +169,9 @@ struct FastPathSink {
     f(sink);
   }
 
-  Sink sink;
   FastStore<T> fast{};
   int is_fast = 0;
+  Sink sink;
 };
 
 template <class T>

@@ -46,7 +46,9 @@ inline DType widest_padded_type(const Tables& tables) {
 inline bool pads_output(AlignmentTuning tuning, const Tables& tables, const TableLookups& lookups,
                         DType out) {
   const auto gains = [&](const FormatGroup& group) {
-    return pads_columns(tuning, tables, feature_parts(tables, group, lookups.items()), true,
+    // Quantized rows take wide loads however the output is aligned.
+    return !group.format.is_quantized &&
+           pads_columns(tuning, tables, feature_parts(tables, group, lookups.items()), true,
                         lookups.batch);
   };
   return tables.is_set() && size_of(out) <= size_of(widest_padded_type(tables)) &&
@@ -56,7 +58,7 @@ inline bool pads_output(AlignmentTuning tuning, const Tables& tables, const Tabl
 inline void count_pooling(Arena& arena, const Tables& tables, const TableLookups& lookups) {
   if (!tables.is_set()) {
     RowShape row = checked_row_shape(Operation::forward, tables.tables[0].matrix);
-    row.is_quantized = tables.has_quantized;
+    if (tables.has_quantized) row = {tables.quantized_columns, row.element_bytes, true};
     return count_pooling(arena, lookups.all, tables.mode(), row);
   }
   const std::size_t lasting = arena.mark();
@@ -71,7 +73,7 @@ inline void count_pooling(Arena& arena, const Tables& tables, const TableLookups
       Lookups bags = lookups.all;
       bags.layout = Layout::csr;
       count_pooling(arena, bags, tables.mode(),
-                    {tables.output_columns, shape.element_bytes, shape.is_quantized});
+                    {shape.total_width, shape.element_bytes, shape.is_quantized});
       continue;
     }
     count_parts<Sum>(arena, shape, Pass::forward);

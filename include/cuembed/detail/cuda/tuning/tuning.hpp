@@ -38,18 +38,19 @@ struct SegmentTuning {
 
 /// The by-thread schedule.
 struct ThreadTuning {
-  /// A row is cut into slices of between one and two times this many bytes.
+  /// A row is cut into slices of between one and two times this many bytes. The second is for rows
+  /// that are not whole cache lines, since each cut of those makes two slices read the same line.
   int slice_bytes;
-  /// Bags of more than `unsplit_bag` entries need this many threads to fill the GPU.
-  int threads;
+  int misaligned_slice_bytes;
+  /// Bags of more than `unsplit_bag` entries need `threads` threads to fill the GPU. Splitting
+  /// the bags of the narrowest rows gains less, so `byte_threads` for each byte of a row will do.
   int unsplit_bag;
-  /// Rows that fill their lane groups go by segment in bags up to the first length, and from the
-  /// second on.
+  int threads;
+  int byte_threads;
+  /// Rows of whole cache lines that fill their lane groups go by segment in bags up to the first
+  /// length, and from the second on.
   int staged_short_bag;
   int long_bag;
-  /// A GPU starts blocks only so fast. So from this many threads on, short bags get larger blocks.
-  int short_bag;
-  int large_block_threads;
 };
 
 /// The by-chunk schedule. On an H100, backward gained nothing from chunks that are balanced by
@@ -169,8 +170,8 @@ struct Tuning {
   int one_launch_items;
 };
 
-/// The threads of the by-thread schedule's larger blocks.
-inline constexpr int most_bag_threads = 512;
+/// The threads of a block of the by-thread schedule.
+inline constexpr int bag_threads = 256;
 inline constexpr int segment_block_warps = 2;
 inline constexpr int segment_threads = segment_block_warps * warp_lanes;
 inline constexpr int chunk_block_warps = 4;

@@ -27,12 +27,12 @@ inline std::vector<Tuning>& tuning_table() {
         t.fixed.round = 128;
         t.fixed.turn_warps = 4096;
         t.by_thread.slice_bytes = 256;
+        t.by_thread.misaligned_slice_bytes = 1024;
+        t.by_thread.unsplit_bag = 20;
         t.by_thread.threads = 120000;
-        t.by_thread.unsplit_bag = 32;
+        t.by_thread.byte_threads = 5000;
         t.by_thread.staged_short_bag = 4;
         t.by_thread.long_bag = 16;
-        t.by_thread.short_bag = 7;
-        t.by_thread.large_block_threads = 500000;
         t.ragged.slice_bytes = 256;
         t.ragged.waves = 8;
         t.ragged.wave_loads = 192;

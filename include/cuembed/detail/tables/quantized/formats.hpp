@@ -81,7 +81,9 @@ CUEMBED_HD void with_format(Quantization format, const F& f) {
 #endif
 }
 
-/// A lane takes 8 codes as it takes 8 halves, so work on quantized rows is planned for this type.
+/// The codes that a lane of the GPU's gather-reduce takes, whatever the rows' width and alignment.
+inline constexpr int lane_codes = 8;
+/// A lane takes as many halves, so work on quantized rows is planned for this type.
 inline constexpr DType planned_dtype = DType::float16;
 
 /// The matrix that work is planned for. Its stride still counts bytes.

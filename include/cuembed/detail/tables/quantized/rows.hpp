@@ -155,24 +155,11 @@ struct QuantizedRows {
     return {bytes - Format::byte_of(first_column), bytes};
   }
 
-  /// The handle for `read<N, true>`, which has the tail itself in place of its address.
   template <int N>
-  CUEMBED_HD Row with_tail_loaded(Row row) const {
-    std::uint32_t tail[tail_bytes / 4];
-    load_bytes<tail_bytes, Format::code_bytes(N)>(row.tail, tail);
-    memcpy(&row.tail, tail, tail_bytes);
-    return row;
-  }
-
-  template <int N, bool has_tail = false>
   CUEMBED_HD Coded<Format, N> read(Row row, int column) const {
     constexpr int bytes = Format::code_bytes(N);
     Coded<Format, N> coded;
-    if constexpr (has_tail) {
-      memcpy(coded.tail, &row.tail, tail_bytes);
-    } else {
-      load_bytes<tail_bytes, bytes>(row.tail, coded.tail);
-    }
+    load_bytes<tail_bytes, bytes>(row.tail, coded.tail);
 #if !defined(__CUDA_ARCH__)
     // The host also reads blocks from odd columns. The extra bytes lie within the row's tail.
     if constexpr (Format::code_bits == 4) {

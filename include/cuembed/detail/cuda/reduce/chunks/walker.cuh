@@ -97,7 +97,7 @@ struct ChunkWalker {
       CUEMBED_UNROLL
       for (int j = 0; j < lane_items; ++j) {
         Staged& quad = staged[(j * warp_lanes + lane) / quad_items];
-        quad.template set<N>(lane % quad_items, source, columns.first_column(), items, j);
+        quad.set(lane % quad_items, source, columns.first_column(), items, j);
         if constexpr (!Job::reads_bags) quad.ends[lane % quad_items] = items.ends[j];
       }
       __syncwarp();
