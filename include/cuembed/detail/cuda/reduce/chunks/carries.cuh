@@ -143,13 +143,21 @@ __global__ void __launch_bounds__(join_threads, blocks_that_fit(join_threads, 4)
   const auto warp = static_cast<std::uint32_t>(grid_stride().first / warp_lanes);
   const auto teams = static_cast<std::uint32_t>(grid_stride().step / warp_lanes) >> plan.warp_bits;
   const std::uint32_t own = (warp >> plan.warp_bits) + lane_id() * teams;
-  unsigned left =
-      __ballot_sync(all_lanes, own < blocks && is_segment(jobs.only.carries.segments[own]));
-  for (; left != 0; left &= left - 1) {
-    const std::uint32_t block = from_lane(own, __ffs(left) - 1);
+  const std::uint32_t team_mask = (1U << plan.warp_bits) - 1;
+  const std::uint32_t member = warp & team_mask;
+  const std::uint32_t* const segments = jobs.only.carries.segments;
+  // A bag that began in the block before has only two carries, so one warp of the team joins it.
+  const bool is_short = own < blocks && segments[own - min(own, 1U)] != no_segment;
+  const bool joins =
+      own < blocks && is_segment(segments[own]) && (!is_short || (lane_id() & team_mask) == member);
+  const unsigned short_ones = __ballot_sync(all_lanes, is_short);
+  for (unsigned left = __ballot_sync(all_lanes, joins); left != 0; left &= left - 1) {
+    const int lane = __ffs(left) - 1;
+    const std::uint32_t block = from_lane(own, lane);
     const Job& job = jobs.count == 0 ? jobs.only : jobs.parts[jobs.part_of(block)];
-    const std::uint32_t member = warp & ((1U << plan.warp_bits) - 1);
-    join_blocks(job, plan, ((block - job.first_block) << plan.warp_bits) + member);
+    const bool is_alone = ((short_ones >> lane) & 1U) != 0;
+    const JoinPlan team = is_alone ? JoinPlan{plan.lane_bits + plan.warp_bits, 0} : plan;
+    join_blocks(job, team, ((block - job.first_block) << team.warp_bits) + (is_alone ? 0 : member));
   }
 }
 

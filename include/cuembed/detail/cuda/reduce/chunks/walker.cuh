@@ -87,7 +87,8 @@ struct ChunkWalker {
   }
 
   /// Stages the next round, and returns its count of items. Prefetching its rows here would make
-  /// skewed batches up to four times slower, since a hot row's requests then all reach L2.
+  /// skewed batches up to four times slower, since a hot row's requests then all reach L2. Even a
+  /// prefetch through L1 makes them up to 1.6 times slower.
   __device__ __forceinline__ int stage(typename Job::Items::Cursor& cursor) const {
     using Weight = typename Job::Reducer::Weight;
     Staged* const staged = Memory::of(opaque(warp_id())).staged;
@@ -167,6 +168,13 @@ struct ChunkWalker {
           advance(2);
           continue;
         }
+        if constexpr (decltype(job.sink)::may_store) {
+          if (quads > 1 && job.sink.is_fast != 0) {
+            store_quads<2>(next, head);
+            advance(2);
+            continue;
+          }
+        }
       }
       if (quads > 1) prefetch(next + 1);
       if ((any_end & 1U) == 0) {
@@ -226,6 +234,28 @@ struct ChunkWalker {
     update.update(finished, columns.active, sums);
   }
 
+  /// Adds quads, with all their loads in flight, and gives the segments that end in them to the
+  /// fast store.
+  template <int count>
+  __device__ __forceinline__ void store_quads(const Staged* quads, std::uint32_t& head) {
+    Loaded loaded[count];
+    CUEMBED_UNROLL
+    for (int q = 0; q < count; ++q)
+      loaded[q] = quads[q].template load<N>(job.source, columns.column);
+    const auto to = job.sink.fast;
+    CUEMBED_UNROLL
+    for (int q = 0; q < count; ++q) {
+      const auto ends = quads[q].ends;
+      const auto tags = quads[q].tags;
+      CUEMBED_UNROLL
+      for (int i = 0; i < quad_items; ++i) {
+        state.template add<PortableMath>(loaded[q][i], tags[i]);
+        pass(ends[i], head,
+             [&] { deliver<Job>(to, ends[i], columns.column, columns.active, state); });
+      }
+    }
+  }
+
   /// Adds a quad in which some group ends a segment.
   __device__ __forceinline__ void finish_quad(const Staged& quad, std::uint32_t& head) {
     if constexpr (decltype(job.sink)::may_update) {
@@ -237,27 +267,26 @@ struct ChunkWalker {
         return is_once ? update_quad(quad, head, Use::once) : update_quad(quad, head, Use::again);
       }
     }
+    if constexpr (decltype(job.sink)::may_store) {
+      if (job.sink.is_fast != 0) return store_quads<1>(&quad, head);
+    }
     Loaded loaded = quad.template load<N>(job.source, columns.column);
     auto ends = quad.ends;
     auto tags = quad.tags;
-    job.sink.use([&](const auto& to) {
-      // Every sink but the fast store is long, so the loop is not unrolled around it.
-      constexpr int unrolled =
-          std::is_same_v<decltype(to), const typename Job::Sink&> ? 1 : quad_items;
-#pragma unroll unrolled
-      for (int turn = 0; turn < quad_items; ++turn) {
-        state.template add<PortableMath>(loaded[0], tags[0]);
-        pass(ends[0], head,
-             [&] { deliver<Job>(to, ends[0], columns.column, columns.active, state); });
-        // The items move up, since registers cannot be indexed.
-        CUEMBED_UNROLL
-        for (int i = 1; i < quad_items; ++i) {
-          loaded[i - 1] = loaded[i];
-          tags[i - 1] = tags[i];
-          ends[i - 1] = ends[i];
-        }
+    // Every other sink is long, so the loop is not unrolled around it.
+#pragma unroll 1
+    for (int turn = 0; turn < quad_items; ++turn) {
+      state.template add<PortableMath>(loaded[0], tags[0]);
+      pass(ends[0], head,
+           [&] { deliver<Job>(job.sink.sink, ends[0], columns.column, columns.active, state); });
+      // The items move up, since registers cannot be indexed.
+      CUEMBED_UNROLL
+      for (int i = 1; i < quad_items; ++i) {
+        loaded[i - 1] = loaded[i];
+        tags[i - 1] = tags[i];
+        ends[i - 1] = ends[i];
       }
-    });
+    }
   }
 
   __device__ __forceinline__ void write(std::uint32_t segment, const State& whole) const {
