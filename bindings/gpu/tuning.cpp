@@ -35,6 +35,7 @@ void for_each_knob(Tuning& tuning, const F& f) {
   f("by_thread.unsplit_bag", tuning.by_thread.unsplit_bag);
   f("by_thread.threads", tuning.by_thread.threads);
   f("by_thread.byte_threads", tuning.by_thread.byte_threads);
+  f("by_thread.short_bag", tuning.by_thread.short_bag);
   f("by_thread.staged_short_bag", tuning.by_thread.staged_short_bag);
   f("by_thread.long_bag", tuning.by_thread.long_bag);
   of_chunks("ragged", tuning.ragged);
@@ -55,6 +56,7 @@ void for_each_knob(Tuning& tuning, const F& f) {
   f("row_order.table_megabytes", tuning.row_order.table_megabytes);
   f("row_order.read_megabytes", tuning.row_order.read_megabytes);
   f("overlap.max_keys", tuning.overlap.max_keys);
+  f("overlap.max_set_keys", tuning.overlap.max_set_keys);
   f("overlap.busy_bytes", tuning.overlap.busy_bytes);
   f("alignment.split_cost", tuning.alignment.split_cost);
   f("alignment.padding_cost", tuning.alignment.padding_cost);

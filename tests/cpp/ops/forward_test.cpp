@@ -34,7 +34,7 @@ TEST_P(Forward, LoadsOfFour16BitColumnsGiveTheBitsOfPairs) {
   for (const DType dtype : {DType::float16, DType::bfloat16}) {
     // The last two outputs allow only pairs.
     for (const Format out : {Format{dtype}, Format{}, Format{dtype, 2}, Format{dtype, 0, 2}}) {
-      for (const std::int64_t width : {20, 300}) {
+      for (const std::int64_t width : {4, 12, 20, 300}) {
         const Dense table = random_matrix(40, width, {dtype});
         for (const Scenario& s : scenarios(9, width == 20 ? 15 : 4, 40)) {
           if (s.batch.layout != Bags::Layout::fixed) continue;

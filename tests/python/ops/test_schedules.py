@@ -11,8 +11,14 @@ from support.targets import drain_errors
 import cuembed
 from cuembed import _core
 
-BY_TABLE = {"table_sort.set_keys": 1, "table_sort.lone_keys": 1, "table_sort.feature_keys": 0}
+BY_TABLE = {
+    "table_sort.set_keys": 1,
+    "table_sort.lone_keys": 1,
+    "table_sort.feature_keys": 0,
+    "overlap.max_set_keys": 0,
+}
 AS_ONE_TABLE = {"table_sort.most_tables": 0}
+AFTER_POOLING = AS_ONE_TABLE | {"overlap.max_set_keys": 0}
 # One to four passes of the sort, and the counts of rows at which a key takes one more bit.
 SORTED_SHAPES = [(255, 4), (70_000, 4), (256, 4), (1, 4), (9, 4), (65_536, 4), (5_000, 4)]
 
@@ -86,6 +92,17 @@ def test_wild_offsets_are_an_error_and_no_more(backend, kind):
     assert all((backend.get(table) == 1).all() for table in tables)
 
 
+def test_a_bad_offset_that_moves_ids_to_a_smaller_table_is_reported_as_an_offset(backend):
+    tables = [backend.put(np.ones((rows, 4)), "float32") for rows in (2, 900)]
+    indices, offsets = np.repeat([1, 899], 5_000), np.arange(10_001)
+    offsets[5_000] = 7_000
+    with pytest.raises(ValueError, match="offset"):
+        cuembed.TableSet(tables, mode="sum").forward(
+            backend.put(indices), backend.put(offsets), return_transpose=True
+        )
+        cuembed.synchronize()
+
+
 @pytest.mark.parametrize("index_type", ["int32", "int64"])
 @pytest.mark.parametrize("hotness", range(2, 19))
 def test_fixed_bags_of_each_length_skip_padding_and_find_bad_indices(backend, hotness, index_type):
@@ -121,13 +138,14 @@ def sorted_batch(rng, model, layout, **options):
     [("sum", False), ("sum+mean", True), ("max+sum", False), ("concat", False)],
 )
 @pytest.mark.parametrize("layout", ["fixed", "csr"])
-def test_tables_sorted_by_themselves(torch_gpu, layout, modes, weighted, padding):
+@pytest.mark.parametrize("sort", [BY_TABLE, AFTER_POOLING, {}], ids=["by-table", "after", "beside"])
+def test_each_way_to_sort_a_set(torch_gpu, sort, layout, modes, weighted, padding):
     rng = seeded(layout, modes)
     model = make_model(rng, SORTED_SHAPES, modes, features=[2, 0, 1, 3, 5, 2, 1, 6])
     if padding == "of each table":
         model.padding = [0, None, 255, 0, None, 0, None]
     options = {"weighted": weighted, "padding_idx": 0 if padding == "of the call" else None}
-    with tuned(BY_TABLE):
+    with tuned(sort):
         check_set(torch_gpu, model, sorted_batch(rng, model, layout, **options))
 
 

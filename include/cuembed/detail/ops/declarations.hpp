@@ -12,7 +12,8 @@
 //   fill_bad_bags(job)                   follows a forward; see tables/bad_bags.hpp
 //   group_by_bag(lookups)                returns COO bags as CSR ones, with `order` set
 //   sort_by_row(lookups, transposed)     fills all of a transpose but its totals and winners
-//   may_overlap_sort(keys), overlap_sort_with_pooling(bytes)
+//   may_overlap_sort(keys, is_set), sort_before_pooling(has_parts, sort),
+//   overlap_sort_with_pooling(bytes)
 //   gather_reduce(segments, source, reducer, sink)   on `Lookups`, `RaggedLookups` or `RunSegments`
 //   gather_reduce_parts(parts, shape, reducer)       see engine/parts.hpp
 //   upload(values, destination), zero_gradients(gradients, uploaded), zero_rows(out)

@@ -83,12 +83,16 @@ Transposed run_forward(const Device& device, const Tables& tables, const Bags& b
     const TransposedView& view = TransposedAccess::view(operation, t, Ctx::on_gpu);
     // A small sort runs beside the pooling, for which it must be launched first. Any other comes
     // last, so that what it writes is still in the cache for backward.
-    if (!tables.is_set() && may_overlap_sort(context, lookups.all.nnz)) {
-      const Lookups keys = make_sort_keys<Traits>(context, tables, lookups, ordered.all, view);
-      const auto row_bytes = static_cast<double>(tables.max_width * size_of(tables.dtype));
-      overlap_sort_with_pooling(context, row_bytes * lookups.all.nnz);
-      sort_by_row(context, keys, view);
+    const bool has_parts = tables.is_set() && !tables.has_one_pooled_feature();
+    if (may_overlap_sort(context, lookups.all.nnz, tables.is_set())) {
+      sort_before_pooling(context, has_parts, [&] {
+        const Lookups keys = make_sort_keys<Traits>(context, tables, lookups, ordered.all, view);
+        const auto row_bytes = static_cast<double>(tables.max_width * size_of(tables.dtype));
+        overlap_sort_with_pooling(context, row_bytes * lookups.all.nnz);
+        sort_by_row(context, keys, view);
+      });
       pool(view.winners);
+      finish_transpose<Traits>(context, tables, lookups, view);
     } else {
       pool(view.winners);
       transpose_batch<Traits>(context, tables, lookups, ordered.all, view);

@@ -158,11 +158,11 @@ struct FindTableStart {
   }
 };
 
+/// Adds what a set's transpose has beyond a lone table's, once its keys are sorted.
 template <class Traits, class Ctx>
-void sort_keys(Ctx& context, [[maybe_unused]] const Tables& tables,
-               [[maybe_unused]] const TableLookups& given, const Lookups& keys,
-               const TransposedView& transposed) {
-  sort_by_row(context, keys, transposed);
+void finish_transpose([[maybe_unused]] Ctx& context, [[maybe_unused]] const Tables& tables,
+                      [[maybe_unused]] const TableLookups& given,
+                      [[maybe_unused]] const TransposedView& transposed) {
   if constexpr (Traits::may_be_set) {
     if (!tables.is_set()) return;
     if (given.is_concat && given.all.layout == Layout::csr) {
@@ -172,6 +172,13 @@ void sort_keys(Ctx& context, [[maybe_unused]] const Tables& tables,
     for_each(context, tables.table_count() + 1,
              FindTableStart{transposed, tables.view.tables, tables.table_count()});
   }
+}
+
+template <class Traits, class Ctx>
+void sort_keys(Ctx& context, const Tables& tables, const TableLookups& given, const Lookups& keys,
+               const TransposedView& transposed) {
+  sort_by_row(context, keys, transposed);
+  finish_transpose<Traits>(context, tables, given, transposed);
 }
 
 template <class Ctx>

@@ -134,7 +134,14 @@ auto with_integers(InIntegers integers, const F& f) {
 }
 
 // The CPU gives all its threads to one step at a time.
-inline bool may_overlap_sort(const CpuContext& /*context*/, std::int64_t /*keys*/) { return false; }
+inline bool may_overlap_sort(const CpuContext& /*context*/, std::int64_t /*keys*/,
+                             bool /*is_set*/) {
+  return false;
+}
+template <class Sort>
+void sort_before_pooling(CpuContext& /*context*/, bool /*has_parts*/, const Sort& sort) {
+  sort();
+}
 inline void overlap_sort_with_pooling(CpuContext& /*context*/, double /*bytes*/) {}
 
 }  // namespace cuembed::detail::cpu

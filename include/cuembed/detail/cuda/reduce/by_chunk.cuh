@@ -23,7 +23,8 @@ __global__ void __launch_bounds__(chunk_threads,
     by_chunk_kernel(const __grid_constant__ ChunkJobs<Job> jobs, Overlap overlap, JoinPlan join,
                     bool finishes) {
   if (!jobs.fetch(overlap)) {
-    if (Job::reads_bags && jobs.count > 0) jobs.only.carries.segments[blockIdx.x] = no_head;
+    if (Job::reads_bags && jobs.count > 0 && !overlap.only_waits())
+      jobs.only.carries.segments[blockIdx.x] = no_head;
     return;
   }
   const Job& job = Job::own();

@@ -144,10 +144,11 @@ template <int N, class Reducer, class T, class Sink>
 void launch_by_thread(CudaContext& context, const Lookups& lookups, Matrix<const T> table,
                       const Sink& sink) {
   // Only this schedule's kernels are small enough to compile for loads of four 16-bit columns too.
-  // Those save up to 40%, unless the row fits in a sector or the threads become too few.
+  // Those save up to 40%, unless the threads become too few.
   if constexpr (N == 2 && sizeof(T) == 2) {
     if (std::min(access_width(table), sink.access_width()) >= 4 &&
-        row_bytes(table) > sector_bytes &&
+        (row_bytes(table) > sector_bytes ||
+         lookups.hotness <= context.tuning.by_thread.short_bag) &&
         lookups.batch * table.width / 4 >= context.tuning.by_thread.threads)
       return launch_by_thread<4, Reducer>(context, lookups, table, sink);
   }

@@ -1,6 +1,7 @@
 // Runs many gather-reduces in the launches of one, after a small launch that makes their jobs.
 #pragma once
 
+#include <utility>
 #include <vector>
 
 #include "cuembed/detail/cuda/copy/upload.cuh"
@@ -55,9 +56,17 @@ void launch_parts(CudaContext& context, const Parts& parts, const PartsShape& sh
   }
   launch(context, plan_parts_kernel<Job, Parts>, {planners, plan_threads}, parts, context.report,
          plan, choice, scratch, slice_lanes);
+  if (context.sort_after_plan) {
+    const std::size_t lasting = context.mark();
+    context.rewind(scratch.end);
+    std::exchange(context.sort_after_plan, nullptr)();
+    context.rewind(lasting);
+  }
   ChunkJobs<Job> all{{}, jobs, scratch.block_ends, shape.count};
   all.only.carries = scratch.carries;
   launch_jobs(context, all, plan.most_blocks(N), lane_bits, joins_whole_slices, 0);
+  // Any further launch must wait for its own plan.
+  context.overlap = {};
 }
 
 template <class Job, class Parts>

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cstddef>
+#include <functional>
 
 #include "cuembed/detail/base/arena.hpp"
 #include "cuembed/detail/base/devices.hpp"
@@ -55,11 +56,13 @@ struct Overlap {
   /// The next kernel starts only once the working blocks have ended, because its blocks would
   /// otherwise fragment the register file.
   __device__ bool begin() const {
-    const bool only_waits = is_allowed && blockIdx.x == gridDim.x - 1;
-    if (only_waits) admit_next_kernel();
-    if (only_waits || !is_allowed) await_earlier_kernels();
-    return !only_waits;
+    const bool waits = only_waits();
+    if (waits) admit_next_kernel();
+    if (waits || !is_allowed) await_earlier_kernels();
+    return !waits;
   }
+
+  __device__ bool only_waits() const { return is_allowed && blockIdx.x == gridDim.x - 1; }
 };
 
 class CudaContext {
@@ -97,6 +100,8 @@ class CudaContext {
   int device_number = current_device();
   Tuning tuning = tuning_of(device_traits(device_number));
   Overlap overlap;
+  /// See `sort_before_pooling`.
+  std::function<void()> sort_after_plan;
   /// Whether a large pooling runs beside the sort, and slows its global memory accesses.
   bool memory_is_busy = false;
   /// False launches phases one by one, as on a device without cooperative launches.
@@ -113,8 +118,17 @@ class CudaContext {
 inline void check_entries(CudaContext& /*context*/, const Lookups& /*lookups*/) {}
 
 /// Whether a sort of this many keys is small enough to run beside a pooling.
-inline bool may_overlap_sort(const CudaContext& context, std::int64_t keys) {
-  return keys <= context.tuning.overlap.max_keys;
+inline bool may_overlap_sort(const CudaContext& context, std::int64_t keys, bool is_set) {
+  return keys <=
+         (has_parts ? context.tuning.overlap.max_set_keys : context.tuning.overlap.max_keys);
+}
+
+/// Calls `sort()` just before the launch that pools, which comes after one that plans if the
+/// pooling has parts.
+template <class Sort>
+void sort_before_pooling(CudaContext& context, bool has_parts, const Sort& sort) {
+  if (!has_parts) return sort();
+  context.sort_after_plan = sort;
 }
 
 /// Call this just before such a sort. The pooling that is launched after it, which reads `bytes`

@@ -105,12 +105,27 @@ inline void count_sorting(Arena& arena, const Tables& tables, const Lookups& loo
   }
 }
 
+/// A set's small sort runs beside its pooling, so the two cannot share their scratch.
+inline void count_overlapped_sort(Arena& arena, const Tables& tables, const TableLookups& lookups) {
+  const std::size_t lasting = arena.mark();
+  Arena pooling;
+  count_pooling(pooling, tables, lookups);
+  for (const Tuning& tuning : tuning_table()) {
+    Lookups bags = lookups.all;
+    bags.nnz = bags.expected_nnz = std::min(bags.nnz, tuning.overlap.max_set_keys);
+    arena.rewind(lasting + pooling.bytes_needed());
+    count_sorting(arena, tables, bags);
+  }
+  arena.rewind(lasting);
+}
+
 inline std::size_t forward_scratch(const Tables& tables, const Bags& bags, bool transposes) {
   const TableLookups lookups = make_lookups(Operation::forward, tables, bags);
   Arena arena;
   count_grouping(arena, lookups.all);
   count_ids(arena, tables, lookups, transposes ? IdUse::train : IdUse::find);
   count_resolving(arena, tables, lookups, Purpose::forward);
+  if (transposes && tables.is_set()) count_overlapped_sort(arena, tables, lookups);
   count_pooling(arena, tables, lookups);
   if (transposes) count_sorting(arena, tables, lookups.all);
   return arena.bytes_needed();

@@ -99,6 +99,8 @@ struct PartsScratch {
   int* planned_blocks;
   Carries<State> carries;
   void* squares;
+  /// The mark after these arrays.
+  std::size_t end;
 };
 
 /// For states of N columns. It is handed out again afterwards, so launch what uses it at once.
@@ -114,7 +116,8 @@ PartsScratch<State> borrow_parts_scratch(Memory& memory, const PartsPlan& plan, 
       {memory.template take<State>(states), memory.template take<State>(states),
        memory.template take<std::uint32_t>(plan.most_blocks(columns)), 0},
       memory.template take<char>(
-          plan.pass == Pass::row_squares ? shape.items * std::max(shape.element_bytes, 4) : 0)};
+          plan.pass == Pass::row_squares ? shape.items * std::max(shape.element_bytes, 4) : 0),
+      memory.mark()};
   memory.rewind(lasting);
   return scratch;
 }

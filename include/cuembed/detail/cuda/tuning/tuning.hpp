@@ -47,6 +47,8 @@ struct ThreadTuning {
   int unsplit_bag;
   int threads;
   int byte_threads;
+  /// A 16-bit row that fits in a sector gains from wider loads only in bags up to this length.
+  int short_bag;
   /// Rows of whole cache lines that fill their lane groups go by segment in bags up to the first
   /// length, and from the second on.
   int staged_short_bag;
@@ -99,6 +101,8 @@ struct RowOrderTuning {
 struct OverlapTuning {
   /// With more keys, the two only get in each other's way.
   int max_keys;
+  /// A set with more keys gains more from the sort by table, whose many launches cannot overlap.
+  int max_set_keys;
   /// A pooling of this many bytes slows global memory so much that the sort prefers a cluster's
   /// shared memory.
   int busy_bytes;

@@ -31,6 +31,7 @@ inline std::vector<Tuning>& tuning_table() {
         t.by_thread.unsplit_bag = 20;
         t.by_thread.threads = 120000;
         t.by_thread.byte_threads = 5000;
+        t.by_thread.short_bag = 8;
         t.by_thread.staged_short_bag = 4;
         t.by_thread.long_bag = 16;
         t.ragged.slice_bytes = 256;
@@ -38,7 +39,7 @@ inline std::vector<Tuning>& tuning_table() {
         t.ragged.wave_loads = 192;
         t.ragged.min_loads = 4;
         t.features.slice_bytes = 512;
-        t.features.waves = 8;
+        t.features.waves = 6;
         t.features.wave_loads = 64;
         t.features.min_loads = 8;
         t.backward.slice_bytes = 256;
@@ -66,6 +67,7 @@ inline std::vector<Tuning>& tuning_table() {
         t.row_order.table_megabytes = 128;
         t.row_order.read_megabytes = 1000;
         t.overlap.max_keys = 1600000;
+        t.overlap.max_set_keys = 600000;
         t.overlap.busy_bytes = 25165824;
         t.alignment.split_cost = 30000000;
         t.alignment.padding_cost = 2;

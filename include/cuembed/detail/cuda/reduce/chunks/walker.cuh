@@ -168,7 +168,8 @@ struct ChunkWalker {
           advance(2);
           continue;
         }
-        if constexpr (decltype(job.sink)::may_store) {
+        // This gains up to a tenth on 16-bit rows. With float32 it spills, and loses as much.
+        if constexpr (decltype(job.sink)::may_store && sizeof(typename Job::Element) == 2) {
           if (quads > 1 && job.sink.is_fast != 0) {
             store_quads<2>(next, head);
             advance(2);
