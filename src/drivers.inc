@@ -2,11 +2,11 @@
 // `ThisDevice`.
 #include "cuembed/detail/ops/cache.hpp"
 #include "cuembed/detail/ops/forward.hpp"
-#include "cuembed/detail/ops/merge.hpp"
-#include "cuembed/detail/ops/stored_grads.hpp"
+#include "cuembed/detail/ops/gradients/merge.hpp"
+#include "cuembed/detail/ops/gradients/stored_grads.hpp"
 #include "cuembed/detail/ops/table_set.hpp"
-#include "cuembed/detail/ops/update.hpp"
-#include "cuembed/detail/ops/weights_grad.hpp"
+#include "cuembed/detail/ops/gradients/update.hpp"
+#include "cuembed/detail/ops/gradients/weights_grad.hpp"
 
 namespace cuembed::detail {
 

@@ -10,7 +10,7 @@
 #include "cuembed/transpose.hpp"
 
 #if !defined(CUEMBED_PRECOMPILED)
-#include "cuembed/detail/ops/backward.hpp"
+#include "cuembed/detail/ops/gradients/backward.hpp"
 #endif
 
 namespace cuembed {

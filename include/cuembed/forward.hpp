@@ -22,11 +22,10 @@
 namespace cuembed {
 
 /// `table` is a `Matrix<T>`, a `CachedTable<T>`, a `DynamicTable<T>` or a `QuantizedMatrix`,
-/// and `device` a `Cpu` or a
-/// `Cuda`. Writes all of `out`, which is `bags.output_rows(mode)` x the table's width, of any float
-/// type, and overlaps no input. A mean divides by the total of the weights. A bag that is empty, or
-/// whose weights add up to zero in a mean, gives zeros. `bags` is any kind of `Bags`; passed as its
-/// own type, it spares compiling the kernels of the other kinds.
+/// and `device` a `Cpu` or a `Cuda`. Writes all of `out`, which is `bags.output_rows(mode)` x the
+/// table's width, of any float type, and overlaps no input. A mean divides by the total of the
+/// weights. A bag that is empty, or whose weights add up to zero in a mean, gives zeros. `bags` is
+/// any kind of `Bags`; passed as its own type, it spares compiling the kernels of the other kinds.
 template <class Device, class Table = QuantizedMatrix, class AnyBags = Bags>
 void forward(const Device& device, const Table& table, const AnyBags& bags, Mode mode,
              OutMatrix out, Sums sums = Sums::wide) {

@@ -33,7 +33,7 @@
 #include "cuembed/table_set.hpp"
 
 #if !defined(CUEMBED_PRECOMPILED)
-#include "cuembed/detail/ops/update.hpp"
+#include "cuembed/detail/ops/gradients/update.hpp"
 #endif
 
 namespace cuembed {

@@ -5,7 +5,7 @@
 #include "cuembed/detail/ops/declarations.hpp"
 
 #if !defined(CUEMBED_PRECOMPILED)
-#include "cuembed/detail/ops/weights_grad.hpp"
+#include "cuembed/detail/ops/gradients/weights_grad.hpp"
 #endif
 
 namespace cuembed {

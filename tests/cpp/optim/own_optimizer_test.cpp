@@ -1,5 +1,5 @@
 // A user's functor on the CPU. examples/own_optimizer.cu runs one on the GPU.
-#include "cuembed/detail/ops/update.hpp"
+#include "cuembed/detail/ops/gradients/update.hpp"
 #include "support/backend.hpp"
 
 namespace cuembed::test {

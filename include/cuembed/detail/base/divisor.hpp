@@ -1,7 +1,9 @@
-// Fast integer division, by a multiplication and a shift.
+// Fast integer division, by a multiplication and a shift, and steps that have no common divisor
+// with a count.
 #pragma once
 
 #include <cstdint>
+#include <numeric>
 
 #include "cuembed/detail/base/lookups.hpp"
 
@@ -28,5 +30,13 @@ class Divisor {
   int shift_;
   std::uint32_t multiplier_;
 };
+
+/// A step that visits each of `count` places once, modulo `count`, and spreads any run of visits
+/// evenly over them.
+inline std::int64_t golden_step(std::int64_t count) {
+  auto step = static_cast<std::int64_t>(0.618 * static_cast<double>(count)) + 1;
+  while (std::gcd(step, count) != 1) ++step;
+  return step;
+}
 
 }  // namespace cuembed::detail

@@ -1,4 +1,4 @@
-// What the norms of a set's gradients keep between their two steps. See ops/norms.hpp.
+// What the norms of a set's gradients keep between their two steps. See ops/gradients/norms.hpp.
 #pragma once
 
 #include "cuembed/detail/tables/tables.hpp"

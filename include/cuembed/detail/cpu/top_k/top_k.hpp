@@ -7,7 +7,6 @@
 #include <atomic>
 #include <cstdint>
 #include <new>
-#include <numeric>
 #include <vector>
 
 #include "cuembed/detail/cpu/top_k/score.hpp"
@@ -86,8 +85,7 @@ class TopKSearch {
   }
 
   void run() {
-    const std::int64_t results =
-        std::max<std::int64_t>(std::min<std::int64_t>(search_.k, search_.positions), 1);
+    const std::int64_t results = std::max<std::int64_t>(search_.most_results(), 1);
     for (first_query_ = 0; first_query_ < search_.queries.rows; first_query_ += wave()) {
       context_.run_tasks(plan_.teams, [&](std::int64_t team, int /*thread*/) { start_team(team); });
       for (std::int64_t first = 0; first < results; first += plan_.k) {
@@ -158,8 +156,7 @@ class TopKSearch {
     const std::int64_t blocks = ceil_div(end - start, plan_.block);
     // Blocks are taken in a scattered order. Otherwise each of a table's rising scores would beat
     // the threshold.
-    std::int64_t jump = blocks * 618 / 1000;
-    while (std::gcd(jump, blocks) != 1) ++jump;
+    const std::int64_t jump = golden_step(blocks);
     for (Team& team : teams_) team.next_block = team.queries.count > 0 ? 0 : blocks;
 
     context_.run_tasks(

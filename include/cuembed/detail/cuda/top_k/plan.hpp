@@ -135,7 +135,7 @@ inline double estimate_time(const TopKTuning& tuning, const Search& search, cons
                        2 * tuning.launch_time;
 
   const double segments = std::max(std::ceil(search.positions / rows), 1.0);
-  const double results = static_cast<double>(std::min<std::int64_t>(search.k, search.positions));
+  const double results = static_cast<double>(search.most_results());
   const double rounds = std::max(std::ceil(results / top_k_round), 1.0);
   return std::ceil(static_cast<double>(search.queries.rows) / batch) * segments *
          (scoring * (segments > 1 ? rounds : 1) + rounds * (selecting + rescoring));
@@ -159,7 +159,7 @@ inline bool fit_segments(const Search& search, TopKPlan& plan) {
 
 /// The plan depends on no device, and the results' bits do not depend on the plan.
 inline TopKPlan plan_top_k(const TopKTuning& tuning, const Search& search) {
-  const std::int64_t results = std::min<std::int64_t>(search.k, search.positions);
+  const std::int64_t results = search.most_results();
   const auto k = static_cast<int>(std::clamp<std::int64_t>(results, 1, top_k_round));
   // A later round needs the best row below its ceiling, which a group's best score does not tell.
   const int most_bits = results > top_k_round ? 0 : tuning.most_group_bits;

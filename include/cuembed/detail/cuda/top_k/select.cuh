@@ -107,8 +107,7 @@ __global__ void __launch_bounds__(select_threads) choose_rows_kernel(const TopKP
     return;
   }
   const std::int64_t query = pass.first_query + blockIdx.x;
-  const bool is_last =
-      pass.first_result + pass.k >= smaller<std::int64_t>(search.k, search.positions);
+  const bool is_last = pass.first_result + pass.k >= search.most_results();
   const std::int64_t places = is_last ? search.k - pass.first_result : pass.k;
   for (std::int64_t i = threadIdx.x; i < places; i += blockDim.x) {
     search.write(query, pass.first_result + i, i < pass.k ? best[i] : no_rank);

@@ -37,8 +37,7 @@ class TopKLauncher {
                {pass_.queries, prepare_threads}, pass_);
       });
       // Even a search for nothing takes a round, which checks the exclusions and writes the filler.
-      const std::int64_t results =
-          std::max<std::int64_t>(std::min<std::int64_t>(search.k, search.positions), 1);
+      const std::int64_t results = std::max<std::int64_t>(search.most_results(), 1);
       for (pass_.first_result = 0; pass_.first_result < results; pass_.first_result += pass_.k) {
         pass_.k =
             static_cast<int>(std::min<std::int64_t>(pass_.plan.k, results - pass_.first_result));

@@ -23,8 +23,7 @@ struct TopKTuning {
   /// Deeper pipelines were slower, by up to 10%, and so were chunks of 128 bytes.
   ScorePipeline scoring{8, 256, 2};
   /// One query against short quantized rows, whose decoding needs more resident warps. It gains 4%
-  /// at 128
-  /// bytes, and loses from 256 on.
+  /// at 128 bytes, and loses from 256 on.
   ScorePipeline decoding{8, 64, 2};
   int decoding_row_bytes = 128;
   ScorePipeline rescoring{1, 256, 4};

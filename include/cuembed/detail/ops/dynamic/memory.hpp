@@ -3,7 +3,6 @@
 
 #include <algorithm>
 #include <atomic>
-#include <numeric>
 #include <random>
 #include <utility>
 
@@ -118,13 +117,6 @@ inline void check_options(std::int64_t width, DType dtype, const DynamicOptions&
   check_distribution(operation, options.init, dtype);
 }
 
-/// See `EvictionSample`. With no common divisor, the steps reach every run.
-inline std::uint32_t golden_step(std::int64_t runs) {
-  auto step = static_cast<std::int64_t>(0.618 * static_cast<double>(runs)) + 1;
-  while (std::gcd(step, runs) != 1) ++step;
-  return static_cast<std::uint32_t>(step);
-}
-
 inline std::uint64_t next_serial() {
   static std::atomic<std::uint64_t> last{0};
   return ++last;
@@ -161,7 +153,7 @@ void run_make_dynamic(const Device& device, Dynamic& table, std::int64_t width, 
   view.rows = {nullptr, dtype, 0, width, width};
   view.map.salt = scramble(std::random_device()());
   view.evict = options.evict;
-  if (runs > 0) view.sample_step = golden_step(runs);
+  if (runs > 0) view.sample_step = static_cast<std::uint32_t>(golden_step(runs));
   view.initial = InitialRows(options.init, options.seed, options.name);
   for_each(context, 1, SetValue<DynamicCounters>{view.counters, {}});
   // Very wide rows start with fewer.

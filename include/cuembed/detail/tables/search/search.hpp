@@ -90,6 +90,9 @@ struct Search {
   std::int64_t scratch_limit;
   TopKResults results;
 
+  /// The most real results that a query can have. The rest of its `k` are filler.
+  CUEMBED_HD std::int64_t most_results() const { return smaller<std::int64_t>(k, positions); }
+
   CUEMBED_HD bool is_in_table(std::int64_t row) const {
     return row >= 0 && row < table.matrix.rows;
   }

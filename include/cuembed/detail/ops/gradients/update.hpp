@@ -5,12 +5,12 @@
 #include <utility>
 #include <vector>
 
-#include "cuembed/detail/ops/backward.hpp"
+#include "cuembed/detail/ops/gradients/backward.hpp"
 #include "cuembed/detail/ops/resolve.hpp"
 #include "cuembed/detail/optim/update_parts.hpp"
 
 #if !defined(CUEMBED_PRECOMPILED)
-#include "cuembed/detail/ops/stored_grads.hpp"
+#include "cuembed/detail/ops/gradients/stored_grads.hpp"
 #endif
 
 namespace cuembed::detail {

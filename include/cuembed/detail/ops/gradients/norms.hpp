@@ -2,7 +2,7 @@
 // the squares of each row, which are then added up table by table.
 #pragma once
 
-#include "cuembed/detail/ops/backward.hpp"
+#include "cuembed/detail/ops/gradients/backward.hpp"
 
 namespace cuembed::detail {
 

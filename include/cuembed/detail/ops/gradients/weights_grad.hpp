@@ -4,7 +4,7 @@
 #include "cuembed/detail/ops/transpose.hpp"
 
 #if !defined(CUEMBED_PRECOMPILED)
-#include "cuembed/detail/ops/row_dots.hpp"
+#include "cuembed/detail/ops/gradients/row_dots.hpp"
 #endif
 
 namespace cuembed::detail {
