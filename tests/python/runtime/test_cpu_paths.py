@@ -15,10 +15,26 @@ import cuembed
 @pytest.mark.parametrize("variant", ["csr-sum-weighted", "csr-mean", "csr-max"])
 def test_every_way_to_cut_a_row_into_tiles(variant, dtype):
     lengths = np.array([2, 0, 300, 1, 5])
-    for width in [*range(1, 20), 24, 31, 33, 40, 47, 56, 63, 64, 65, 72, 77, 100, 127, 129]:
+    for width in [*range(1, 20), 24, 31, 33, 40, 47, 56, 63, 64, 65, 72, 77, 96, 100, 127, 129]:
         rng = seeded(variant, width)
         batch = make_batch(rng, variant, lengths, skewed_rows(rng, 40, lengths.sum()), 0)
         check_step(load("numpy"), make_table(rng, 40, width, variant), batch, dtype)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
+@pytest.mark.parametrize("mode", ["sum", "mean"])
+def test_rows_of_whole_vectors_get_the_bits_of_any_other_row(mode, dtype):
+    # AVX-512 takes only widths that are multiples of 16, so one more column turns it off.
+    numpy, rng = load("numpy"), seeded(mode)
+    offsets = np.cumsum([0, 2, 0, 40, 1, 5])
+    indices, weights = rng.integers(30, size=48), rng.random(48).astype(np.float32)
+    for width in [*range(16, 304, 16), 528]:
+        table = numpy.put(rng.normal(size=(30, width + 1)), dtype)
+        narrow, wide = (
+            numpy.get(cuembed.forward(rows, indices, offsets, weights=weights, mode=mode))
+            for rows in (table[:, :width], table)
+        )
+        np.testing.assert_array_equal(narrow, wide[:, :width])
 
 
 @pytest.mark.parametrize("rows", [1_000, 50_000, 600_000])

@@ -58,9 +58,9 @@ inline constexpr int min_prefetch_rows = 2;
 /// A table up to this size is mostly in L3. It is faster without TLB warming.
 inline constexpr std::int64_t near_bytes = 32 << 20;
 /// A lean loop has so few instructions for each new row that its own prefetches keep several page
-/// walks going. That is a sum over rows up to this wide, which are one tile, or over float32 rows
-/// up to the second width in bags of this many entries on average. Wider rows are a tenth faster
-/// with TLB warming on the Zen 3.
+/// walks going. That is a sum over rows up to this wide, which are one tile, or one in float32 or
+/// AVX-512 up to the second width, in bags of this many entries on average. Wider rows are a tenth
+/// faster with TLB warming on the Zen 3.
 inline constexpr int lean_width = 64;
 inline constexpr int lean_float_width = 512;
 inline constexpr int lean_bag_entries = 4;

@@ -11,11 +11,6 @@
 
 namespace cuembed::detail::cpu {
 
-template <class State, class = void>
-inline constexpr bool has_total = false;
-template <class State>
-inline constexpr bool has_total<State, std::void_t<decltype(State::total)>> = true;
-
 /// Larger states than float sums would spill from a tile of many blocks.
 template <class Reducer>
 inline constexpr bool has_small_states = sizeof(typename Reducer::template State<8>) <= 48;
@@ -43,12 +38,10 @@ auto read_columns(const WonColumns<T>& source, typename WonColumns<T>::Row row, 
 
 /// Reduces a group of entries, a tile of columns at a time so that the sums stay in registers.
 /// Meanwhile it prefetches the same columns of the entry that is `ahead` further on, unless that is
-/// 0.
-template <class Math, class Source, class Reducer, class Direct>
+/// 0. A `Block` is what one register holds of a tile.
+template <class Math, class Source, class Reducer, class Direct,
+          class Block = typename Reducer::template State<8>>
 struct AddGroup {
-  template <int N>
-  using State = typename Reducer::template State<N>;
-
   static constexpr int widest_tile = has_small_states<Reducer> ? Math::tile_blocks : 2;
   using Row = typename Source::Row;
   // A source that inherits `read` from `MatrixRows` has plain rows, and only then are the types
@@ -75,23 +68,30 @@ struct AddGroup {
   void operator()() const {
     const AddGroup group = *this;  // Stores cannot alias a local copy.
     const PartialRows<Reducer>& own = group.rows;
-    if (own.width < 8) {
-      return own.for_rest([&](int column, auto pick) {
-        group.add_tile<1>(column,
-                          [&](int row, int /*k*/) -> auto& { return own.rests[row].*pick; });
-      });
+    if constexpr (columns_of<Block> == 8) {
+      if (own.width < 8) {
+        return own.for_rest([&](int column, auto pick) {
+          group.add_tile<1>(column,
+                            [&](int row, int /*k*/) -> auto& { return own.rests[row].*pick; });
+        });
+      }
     }
     group.add_blocks<widest_tile>(0);
     if (!group.direct) own.copy_rests_from_blocks(group.row_count);
   }
 
-  /// A tile that is more than half full is cheaper than several smaller ones.
+  /// The blocks that a tile surely has. One that is more than half full is cheaper than several
+  /// smaller ones, but each block that it may lack takes a register for its offset.
+  static constexpr int sure_blocks(int blocks) { return blocks > 8 ? blocks : blocks / 2 + 1; }
+
   template <int Blocks>
   void add_blocks(int block) const {
-    const int last = (rows.width - 1) / 8;
-    for (; block + Blocks / 2 <= last; block += Blocks) {
-      add_tile<Blocks>(std::min(block * 8, rows.width - 8), [&](int row, int k) -> auto& {
-        return rows.from(row).blocks[k < Blocks / 2 ? block + k : std::min(block + k, last)];
+    constexpr int n = columns_of<Block>;
+    const int last = (rows.width - 1) / n;
+    for (; block + sure_blocks(Blocks) - 1 <= last; block += Blocks) {
+      add_tile<Blocks>(std::min(block * n, rows.width - n), [&](int row, int k) -> auto& {
+        const int own = k < sure_blocks(Blocks) ? block + k : std::min(block + k, last);
+        return rows.from(row).blocks[own * (n / 8)];
       });
     }
     if constexpr (Blocks > 1) add_blocks<Blocks / 2>(block);
@@ -100,12 +100,14 @@ struct AddGroup {
   /// Blocks that would reach past the row's end are moved back to end there.
   template <int Blocks, class Saved>
   void add_tile(int column, const Saved& saved) const {
-    using Tile = std::decay_t<decltype(saved(0, 0))>;
+    using Tile =
+        std::conditional_t<(columns_of<Block> > 8), Block, std::decay_t<decltype(saved(0, 0))>>;
     constexpr int n = columns_of<Tile>;
+    constexpr int unmoved = Blocks > 8 ? Blocks : (Blocks + 1) / 2;
     int offsets[Blocks];
     CUEMBED_CPU_UNROLL
     for (int k = 0; k < Blocks; ++k) {
-      offsets[k] = k <= (Blocks - 1) / 2 ? k * n : std::min(k * n, rows.width - n - column);
+      offsets[k] = k < unmoved ? k * n : std::min(k * n, rows.width - n - column);
     }
     const Row* const later = located + ahead;
     std::int64_t entry = 0;
@@ -113,7 +115,7 @@ struct AddGroup {
       Tile states[Blocks] = {};
       if (!starts_rows) {
         CUEMBED_CPU_UNROLL
-        for (int k = 0; k < Blocks; ++k) states[k] = saved(row, k);
+        for (int k = 0; k < Blocks; ++k) restore(states[k], &saved(row, k));
       }
       for (const std::int64_t end = ends[row]; entry < end; ++entry) {
         if (ahead != 0) {
@@ -134,7 +136,9 @@ struct AddGroup {
         }
       }
       CUEMBED_CPU_UNROLL
-      for (int k = 0; k < Blocks; ++k) saved(row, k) = states[k];
+      for (int k = 0; k < Blocks; ++k) {
+        for_each_state(states[k], [&](int i, const auto& state) { (&saved(row, k))[i] = state; });
+      }
     }
   }
 
@@ -173,5 +177,29 @@ struct AddGroup {
     return row;
   }
 };
+
+template <class Source>
+bool suits_avx512([[maybe_unused]] const Source& source) {
+#if defined(CUEMBED_AVX2)
+  return source.width() % avx512::lanes == 0 && avx512::is_supported();
+#else
+  return false;
+#endif
+}
+
+/// Runs an `AddGroup` with these members, in AVX-512 if the processor and the rows allow that.
+template <class Math, class Source, class Reducer, class Direct, class... Members>
+void add_group(const Source& source, const Members&... members) {
+  using Group = AddGroup<Math, Source, Reducer, Direct>;
+#if defined(CUEMBED_AVX2)
+  if constexpr (std::is_same_v<Math, Avx2Math> && std::is_base_of_v<Sum<float>, Reducer> &&
+                Group::has_plain_rows) {
+    using Line = avx512::LineState<typename Reducer::template State<8>>;
+    using Wider = AddGroup<avx512::Math, Source, Reducer, Direct, Line>;
+    if (suits_avx512(source)) return avx512::Math::run(Wider{source, members...});
+  }
+#endif
+  Math::run(Group{source, members...});
+}
 
 }  // namespace cuembed::detail::cpu

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <type_traits>
 
+#include "cuembed/detail/cpu/reduce/partial_rows.hpp"
 #include "cuembed/detail/cpu/simd/prefetch.hpp"
 #include "cuembed/detail/cpu/simd/simd.hpp"
 #include "cuembed/detail/engine/sinks.hpp"
@@ -52,10 +53,12 @@ class DirectRows {
     sink.out.dtype = dtype_of<T>();
     CUEMBED_CPU_UNROLL
     for (int k = 0; k < Blocks; ++k) {
-      // If GCC sees that two blocks are adjacent, it joins their 16-bit numbers one at a time.
-      sink.out.data = opaque(tile + offsets[k]);
-      if (k % blocks_a_line == 0) prefetch_line(sink.out.data, lead_bytes_);
-      sink.template write<Math>(0, 0, states[k]);
+      for_each_state(states[k], [&](int i, const auto& state) {
+        // If GCC sees that two blocks are adjacent, it joins their 16-bit numbers one at a time.
+        sink.out.data = opaque(tile + offsets[k] + 8 * i);
+        if (k % blocks_a_line == 0 && i == 0) prefetch_line(sink.out.data, lead_bytes_);
+        sink.template write<Math>(0, 0, state);
+      });
     }
   }
 

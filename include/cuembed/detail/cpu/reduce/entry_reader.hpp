@@ -38,9 +38,9 @@ class EntryReader {
       if (is_fresh_) prefetch_first_rows();
       if (pace_.tlb_lead > 0) warm_tlb_until(used_ + entries + pace_.tlb_lead);
       const int first = std::exchange(used_, used_ + entries);
-      Math::run(AddGroup<Math, Source, Reducer, Direct>{source_, located_ + first, tags_ + first,
-                                                        ends, rows, count, pace_.ahead,
-                                                        pace_.straddles, starts_rows, direct});
+      add_group<Math, Source, Reducer, Direct>(source_, located_ + first, tags_ + first, ends, rows,
+                                               count, pace_.ahead, pace_.straddles, starts_rows,
+                                               direct);
     });
   }
 

@@ -33,8 +33,9 @@ template <class Reducer, class Source>
 const tuning::Lookahead& lookahead_for(const BagWalk& walk, const Source& source) {
   const std::int64_t bags = walk.lookups.batch;
   const bool has_long_bags = walk.steps() - bags >= bags * tuning::lean_bag_entries;
+  const bool has_few_instructions = Source::column_bits >= 32 || suits_avx512(source);
   const int widest =
-      Source::column_bits >= 32 && has_long_bags ? tuning::lean_float_width : tuning::lean_width;
+      has_few_instructions && has_long_bags ? tuning::lean_float_width : tuning::lean_width;
   const bool is_lean =
       has_small_states<Reducer> && !is_quantized<Source> && source.width() <= widest;
   return is_lean ? tuning::memory().lean_bags : tuning::memory().bags;

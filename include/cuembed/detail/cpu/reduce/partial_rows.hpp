@@ -6,6 +6,7 @@
 #include <type_traits>
 
 #include "cuembed/detail/cpu/runtime/context.hpp"
+#include "cuembed/detail/cpu/simd/avx512.hpp"
 #include "cuembed/detail/cpu/simd/prefetch.hpp"
 #include "cuembed/detail/cpu/simd/simd.hpp"
 #include "cuembed/detail/optim/update_rows.hpp"
@@ -36,6 +37,35 @@ template <class State>
 inline constexpr int columns_of = 0;
 template <template <int> class State, int N>
 inline constexpr int columns_of<State<N>> = N;
+
+// A register holds one of a reducer's states or, in AVX-512, two that are adjacent.
+
+template <class State>
+void restore(State& block, const State* saved) {
+  block = *saved;
+}
+
+/// Calls `f(i, state)` for each state that a register holds.
+template <class State, class F>
+void for_each_state(const State& block, const F& f) {
+  f(0, block);
+}
+
+#if defined(CUEMBED_AVX2)
+template <class Half>
+inline constexpr int columns_of<avx512::LineState<Half>> = avx512::lanes;
+
+template <class Half>
+void restore(avx512::LineState<Half>& block, const Half* saved) {
+  block.join(saved[0], saved[1]);
+}
+
+template <class Half, class F>
+void for_each_state(const avx512::LineState<Half>& block, const F& f) {
+  f(0, block.template half<0>());
+  f(1, block.template half<8>());
+}
+#endif
 
 /// Copies N columns of a state, from `first` on, for each of the reducers.
 template <int N, class State, class Wider>
@@ -169,19 +199,19 @@ void write_rows(const PartialRows<Reducer>& rows, const std::uint32_t* segments,
     const UpdateRows<G, Rule> sink = shared_sink;  // Stores cannot alias a local copy.
     for (int i = 0; i < count; ++i) {
       const PartialRows<Reducer> row = rows.from(i);
-      const auto for_each_state = [&](const auto& f) {
+      const auto for_each_block = [&](const auto& f) {
         for (int block = 0; block < row.width / 8; ++block) f(block * 8, row.blocks[block]);
         row.for_rest([&](int column, auto pick) { f(column, row.rests->*pick); });
       };
       Wide<G> row_state = 0;
       if (sink.has_row_state()) {
-        for_each_state([&](int column, const auto& state) {
+        for_each_block([&](int column, const auto& state) {
           row_state += sink.template squares<Math>(segments[i], column, state.sum);
         });
         float& kept = sink.row_state(segments[i]);
         row_state = kept = sink.next_row_state(kept, row_state);
       }
-      for_each_state([&](int column, const auto& state) {
+      for_each_block([&](int column, const auto& state) {
         sink.template write<Math>(segments[i], column, state, row_state);
       });
     }

@@ -18,7 +18,7 @@
 #endif
 
 #if defined(__GNUC__) && !defined(__CUDACC__)
-#define CUEMBED_CPU_UNROLL _Pragma("GCC unroll 8")
+#define CUEMBED_CPU_UNROLL _Pragma("GCC unroll 16")
 #else
 #define CUEMBED_CPU_UNROLL
 #endif
@@ -41,6 +41,12 @@ inline void keep_accesses_in_order() {
   __asm__ volatile("" ::: "memory");
 #endif
 }
+
+/// Whether a reducer's state has a total of the weights.
+template <class State, class = void>
+inline constexpr bool has_total = false;
+template <class State>
+inline constexpr bool has_total<State, std::void_t<decltype(State::total)>> = true;
 
 /// Whatever the compiler targets anyway.
 struct BaselineMath : PortableMath {
