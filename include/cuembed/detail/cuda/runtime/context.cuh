@@ -119,8 +119,7 @@ inline void check_entries(CudaContext& /*context*/, const Lookups& /*lookups*/) 
 
 /// Whether a sort of this many keys is small enough to run beside a pooling.
 inline bool may_overlap_sort(const CudaContext& context, std::int64_t keys, bool is_set) {
-  return keys <=
-         (has_parts ? context.tuning.overlap.max_set_keys : context.tuning.overlap.max_keys);
+  return keys <= (is_set ? context.tuning.overlap.max_set_keys : context.tuning.overlap.max_keys);
 }
 
 /// Calls `sort()` just before the launch that pools, which comes after one that plans if the
