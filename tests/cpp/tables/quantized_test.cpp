@@ -62,6 +62,34 @@ TEST_P(Quantized, ForwardKeepsToItsScratchAndEqualsThatOfTheNumbers) {
   }
 }
 
+// Under a sanitizer this also shows that no load passes the end of the last row.
+TEST_P(Quantized, ReadsRowsAtEveryShiftThatEndWithTheirMemory) {
+  const Batch batch = csr_bags({2, 0, 1, 2}, {0, 1, 4});
+  const DeviceBags bags(backend.where, batch);
+  for (const Quantization format : {Quantization::int8, Quantization::int4}) {
+    for (std::int64_t width = 1; width <= 17; ++width) {
+      const Packed small(backend, random_matrix(3, width), format);
+      const Expected expected = reference::forward(small.numbers(backend), batch, Mode::sum);
+      std::vector<char> bytes(3 * small.bytes);
+      small.memory.read(bytes.data(), bytes.size());
+      for (std::size_t shift = 0; shift < 8; ++shift) {
+        Memory exact(backend.where, shift + bytes.size());
+        const std::vector<char> before(shift);
+        exact.write(before.data(), shift);
+        exact.write(bytes.data(), bytes.size(), shift);
+        const QuantizedMatrix table{reinterpret_cast<const std::uint8_t*>(exact.data()) + shift,
+                                    format, 3, width};
+        const DeviceMatrix out(backend.where, 2, width);
+        backend.run(forward_scratch_bytes(table, bags.view, Mode::sum), [&](const auto& device) {
+          forward(device, table, bags.view, Mode::sum, out.view());
+        });
+        EXPECT_TRUE(matches(out.read(), expected, DType::float32))
+            << "width " << width << ", shift " << shift;
+      }
+    }
+  }
+}
+
 TEST_P(Quantized, ACacheKeepsToItsStorageAndGivesTheSameBits) {
   for (const Quantization format : all_formats) {
     for (const std::int64_t width : {1, 6, 33, 256}) {

@@ -157,7 +157,10 @@ TEST(SetPadding, EachTableHasItsOwn) {
 }
 
 TEST_P(Sets, SortedTableByTableMatchTheReferenceWithinTheirScratch) {
-  const ChangedTuning by_table([](auto& tuning) { tuning.table_sort = {1, 1, 0, 100}; });
+  const ChangedTuning by_table([](auto& tuning) {
+    tuning.table_sort = {1, 1, 0, 100};
+    tuning.overlap.max_set_keys = 0;
+  });
   Model model;
   for (const std::int64_t rows : {700, 3, 300, 9}) {
     model.tables.push_back(whole_numbers(rows, 4, {DType::float32}, rows));
