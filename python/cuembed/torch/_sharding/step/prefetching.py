@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ... import _private
+from ..._keyed import record_stream
 from .batch import Batch, Given
 from .channel import Channel, Sent
 
@@ -47,10 +48,9 @@ class Prefetched:
             if self._stream is None:
                 return route(), None
             # A batch from the host waits for nothing that is queued on the GPU.
-            if on_device := [own for own in inputs if own.is_cuda]:
+            if any(own.is_cuda for own in inputs):
                 self._stream.wait_stream(torch.cuda.current_stream(self._stream.device))
-            for own in on_device:
-                own.record_stream(self._stream)
+            record_stream(inputs, self._stream)
             with torch.cuda.stream(self._stream):
                 return route(), self._stream.record_event()
 
@@ -66,7 +66,7 @@ class Prefetched:
                 if self._stream is not None:
                     present = torch.cuda.current_stream(self._stream.device)
                     present.wait_event(own.event)
-                    _record_stream(own.routed, present)
+                    record_stream(_tensors_of(own.routed), present)
                 return own.number, own.routed
         return 0, None
 
@@ -76,7 +76,6 @@ def _stamp(given: Given) -> object:
     return given.keys, *((id(own), own.is_inference() or own._version) for own in tensors)
 
 
-def _record_stream(routed: Routed, stream: Any) -> None:
-    for leaf in _private.tree_leaves((routed.batch, *routed.sent.values())):
-        if isinstance(leaf, Tensor):
-            leaf.record_stream(stream)
+def _tensors_of(routed: Routed) -> list[Tensor]:
+    leaves = _private.tree_leaves((routed.batch, *routed.sent.values()))
+    return [leaf for leaf in leaves if isinstance(leaf, Tensor)]
