@@ -55,6 +55,11 @@ def _adapter_name(kind: type) -> str | None:
     return "generic" if hasattr(kind, "__dlpack__") and not issubclass(kind, np.generic) else None
 
 
+def signed_id(raw: Any) -> Any:
+    """An integer from 2**63 on becomes the int64 of the same bits."""
+    return int(raw) - 2**64 if 2**63 <= int(raw) < 2**64 else raw
+
+
 class Frameworks(dict[type, tuple[Adapter | None, object]]):
     """Maps a type to its adapter and its DLPack exchange capsule. Lists have neither."""
 
@@ -82,8 +87,7 @@ class Frameworks(dict[type, tuple[Adapter | None, object]]):
             return ids.view(adapter.namespace(ids).int64) if is_unsigned else ids
         if isinstance(ids, list | tuple):
             return list(map(self.as_signed, ids))
-        is_high = isinstance(ids, int | np.integer) and 2**63 <= int(ids) < 2**64
-        return int(ids) - 2**64 if is_high else ids
+        return signed_id(ids) if isinstance(ids, int | np.integer) else ids
 
     def adapters(self) -> set[Adapter]:
         """The adapters of the frameworks whose arrays have been seen."""

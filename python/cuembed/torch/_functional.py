@@ -6,6 +6,7 @@ from torch.nn import functional
 from torch.overrides import handle_torch_function, has_torch_function_variadic
 
 from .._arguments import ONLY_STARTS
+from .._frameworks import signed_id
 from .._tables.base import WrappedTable
 from ._autograd.dispatch import PLAIN_TYPES, is_direct, is_inference, run, run_directly
 from ._lookup.calls import Lookup, new_lookup, serve
@@ -232,7 +233,7 @@ def _unnest(input: Tensor, weights: Tensor | None) -> tuple[Tensor, Tensor, Tens
 
 def padding_row(operation: str, padding_idx: int, weight: Tensor) -> int:
     if has_raw_ids(weight):
-        return padding_idx - 2**64 if 2**63 <= padding_idx < 2**64 else padding_idx
+        return signed_id(padding_idx)
     rows = weight.shape[0]
     if not -rows <= padding_idx < rows:
         raise ValueError(

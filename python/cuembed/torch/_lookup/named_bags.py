@@ -8,6 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..._frameworks import signed_id
+
 _CALLER = "KeyedBags.from_dict"
 
 
@@ -74,7 +76,7 @@ def _tensor_of(numbers: Any) -> Tensor:
     except (ValueError, RuntimeError, OverflowError):
         if not all(isinstance(own, int) and -(2**63) <= own < 2**64 for own in numbers):
             raise
-        return torch.tensor([own - 2**64 if own >= 2**63 else own for own in numbers])
+        return torch.tensor(list(map(signed_id, numbers)))
 
 
 def _unchecked(bags: Any) -> tuple[Tensor, Tensor]:
