@@ -24,6 +24,7 @@ NB_MODULE(_core, module) {
   bind_init(module);
   bind_runtime(module);
   bind_sweeps(module);
+  bind_hidden_grad(module);
   bind_tuning(module);
   bind_xla(module);
 }

@@ -26,6 +26,7 @@ void bind_quantized(nanobind::module_& module);
 void bind_init(nanobind::module_& module);
 void bind_runtime(nanobind::module_& module);
 void bind_sweeps(nanobind::module_& module);
+void bind_hidden_grad(nanobind::module_& module);
 void bind_tuning(nanobind::module_& module);
 void bind_xla(nanobind::module_& module);
 

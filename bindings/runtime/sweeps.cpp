@@ -15,11 +15,21 @@ namespace {
 Py_ssize_t size_of(const nb::tuple& tuple) { return PyTuple_Size(tuple.ptr()); }
 PyObject* item(const nb::tuple& tuple, Py_ssize_t i) { return PyTuple_GetItem(tuple.ptr(), i); }
 
-/// Call this before using item i. Autograd's threads often leave a step on a core with cold caches,
-/// and a sweep would then wait for each object in turn.
-void prefetch_ahead(const nb::tuple& objects, Py_ssize_t i, Py_ssize_t count) {
-  constexpr Py_ssize_t distance = 8;
-  if (i + distance < count) detail::cpu::prefetch_line(item(objects, i + distance));
+/// Whether `holds(i, object)` for each of the objects, which are asked in order. Autograd's threads
+/// often leave a step on a core with cold caches, so each object is prefetched well before that.
+template <class Test>
+bool all_of(const nb::tuple& objects, const Test& holds) {
+  constexpr Py_ssize_t distance = 16;
+  constexpr std::int64_t fields_in_use = 40;  // bytes, of a dict or a tensor
+  std::array<PyObject*, distance> ahead{};
+  for (Py_ssize_t i = -distance, count = size_of(objects); i < count; ++i) {
+    PyObject*& object = ahead[(i + distance) % distance];
+    if (i >= 0 && !holds(i, object)) return false;
+    if (i + distance >= count) continue;
+    object = item(objects, i + distance);
+    detail::cpu::prefetch(object, 0, fields_in_use);
+  }
+  return true;
 }
 
 template <class Function>
@@ -33,15 +43,12 @@ Function slot_of(nb::handle descriptor, int slot) {
 /// such as `Tensor.grad` names the attribute, which spares looking it up in each object's class.
 bool attributes_are(const nb::tuple& objects, nb::handle descriptor, const nb::tuple& values) {
   const auto get = slot_of<descrgetfunc>(descriptor, Py_tp_descr_get);
-  const Py_ssize_t count = size_of(objects);
-  if (count != size_of(values)) return false;
-  for (Py_ssize_t i = 0; i < count; ++i) {
-    prefetch_ahead(objects, i, count);
-    const nb::object value = nb::steal(get(descriptor.ptr(), item(objects, i), nullptr));
+  const auto matches = [&](Py_ssize_t i, PyObject* object) {
+    const nb::object value = nb::steal(get(descriptor.ptr(), object, nullptr));
     if (!value.is_valid()) throw nb::python_error();
-    if (value.ptr() != item(values, i)) return false;
-  }
-  return true;
+    return value.ptr() == item(values, i);
+  };
+  return size_of(objects) == size_of(values) && all_of(objects, matches);
 }
 
 void set_attributes(const nb::tuple& objects, nb::handle descriptor, const nb::tuple& values) {
@@ -57,10 +64,10 @@ void set_attributes(const nb::tuple& objects, nb::handle descriptor, const nb::t
 /// objects' addresses, so the caller must keep those objects alive while it compares them.
 nb::bytes contents_of(const nb::tuple& containers) {
   std::vector<PyObject*> all;
-  for (Py_ssize_t i = 0, count = size_of(containers); i < count; ++i) {
-    prefetch_ahead(containers, i, count);
-    PyObject* const container = item(containers, i);
-    if (PyDict_Check(container)) {
+  // Most are dicts of one or two items.
+  all.reserve(5 * containers.size());
+  all_of(containers, [&](Py_ssize_t /*i*/, PyObject* container) {
+    if (PyDict_CheckExact(container) || PyDict_Check(container)) {
       PyObject* key = nullptr;
       PyObject* value = nullptr;
       Py_ssize_t position = 0;
@@ -75,8 +82,18 @@ nb::bytes contents_of(const nb::tuple& containers) {
       for (Py_ssize_t j = 0; j < length; ++j) all.push_back(PyList_GetItem(container, j));
     }
     all.push_back(nullptr);
-  }
+    return true;
+  });
   return nb::bytes(static_cast<const void*>(all.data()), all.size() * sizeof(void*));
+}
+
+/// A quicker test than `contents_of` for dicts that are to stay empty.
+bool are_empty(const nb::tuple& dicts) {
+  return all_of(dicts, [](Py_ssize_t /*i*/, PyObject* dict) {
+    const int has_items = PyObject_IsTrue(dict);
+    if (has_items < 0) throw nb::python_error();
+    return has_items == 0;
+  });
 }
 
 /// Bytes that change with the address, shape, strides, type or device of any of the matrices. It is
@@ -86,23 +103,23 @@ nb::object layouts_of(nb::handle frameworks, const nb::tuple& arrays) {
   std::vector<std::array<std::int64_t, 6>> layouts(count);
   const PyTypeObject* type = nullptr;
   const dlpack::ExchangeApi* api = nullptr;
-  for (Py_ssize_t i = 0; i < count; ++i) {
-    prefetch_ahead(arrays, i, count);
-    PyObject* const array = item(arrays, i);
+  const auto describe = [&](Py_ssize_t i, PyObject* array) {
     if (Py_TYPE(array) != type) api = Framework::of(frameworks, array).api;
     type = Py_TYPE(array);
     dlpack::Tensor t{};
     if (api == nullptr || api->export_borrowed == nullptr || api->export_borrowed(array, &t) != 0 ||
         t.ndim != 2 || t.strides == nullptr) {
       PyErr_Clear();
-      return nb::none();
+      return false;
     }
     const std::int64_t kind = (std::int64_t{t.device.id} << 32) + (t.device.type << 16) +
                               (t.dtype.code << 8) + t.dtype.bits;
     const auto address =
         reinterpret_cast<std::intptr_t>(static_cast<char*>(t.data) + t.byte_offset);
     layouts[i] = {address, t.shape[0], t.shape[1], t.strides[0], t.strides[1], kind};
-  }
+    return true;
+  };
+  if (!all_of(arrays, describe)) return nb::none();
   return nb::bytes(layouts.data(), layouts.size() * sizeof(layouts[0]));
 }
 
@@ -113,33 +130,15 @@ bool references_are(const nb::tuple& objects, Py_ssize_t each) {
   return true;
 }
 
-/// Reads a tensor's `.grad` as python/cuembed/torch/_grad/hiding.py describes. `kind` is
-/// `QueuedGrad`.
-nb::object read_grad(nb::handle descriptor, nb::handle kind, nb::handle tensor) {
-  // These are never freed, since Python may be gone by then.
-  const auto name = [](const char* text) { return nb::handle(PyUnicode_InternFromString(text)); };
-  static const nb::handle queue = name("_queue"), shared = name("shared");
-  static const nb::handle is_hidden = name("is_hidden"), was_read = name("was_read");
-  const auto get = slot_of<descrgetfunc>(descriptor, Py_tp_descr_get);
-  nb::object grad = nb::steal(get(descriptor.ptr(), tensor.ptr(), nullptr));
-  if (!grad.is_valid()) throw nb::python_error();
-  if (!grad.type().is(kind)) return grad;
-  const nb::object value = nb::getattr(nb::getattr(grad, queue), shared);
-  if (value.is_none()) return grad;
-  if (nb::getattr(value, is_hidden).ptr() == Py_True) return nb::none();
-  nb::setattr(value, was_read, Py_True);
-  return grad;
-}
-
 }  // namespace
 
 void bind_sweeps(nb::module_& module) {
   define(module, "attributes_are", attributes_are);
   define(module, "set_attributes", set_attributes);
   define(module, "contents_of", contents_of);
+  define(module, "are_empty", are_empty);
   define(module, "layouts_of", layouts_of);
   define(module, "references_are", references_are);
-  define(module, "read_grad", read_grad);
 }
 
 }  // namespace cuembed::python

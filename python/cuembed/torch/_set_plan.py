@@ -7,6 +7,8 @@ done once, and later calls only make sure, in C++, that nothing has changed.
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from itertools import chain
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import torch
@@ -23,7 +25,9 @@ from ._tables.fused import fused_of
 from ._tables.sets import BoundSet, bind, in_order
 from ._tables.wrapped import admitting
 
-_HOOK_DICTS = "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
+_hook_dicts = attrgetter(
+    "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
+)
 
 _MOST_KEY_ORDERS = 16
 
@@ -195,8 +199,9 @@ class SetPlan(Attachment):
         self._watches = [when_table_leaves(own, forget) for own in modules.values()]
         self._changes, self._training = Changes.count, collection.training
         self._parameter_dicts = tuple(own._parameters for own in modules.values())
-        self._hook_dicts = [getattr(own, name) for own in modules.values() for name in _HOOK_DICTS]
-        self._contents = _core.contents_of((modules, *self._parameter_dicts))
+        self._modules = _core.contents_of((modules,))
+        self._parameters = _core.contents_of(self._parameter_dicts)
+        self._hook_dicts = tuple(chain.from_iterable(map(_hook_dicts, modules.values())))
         known = earlier.sets if isinstance(earlier, SetPlan) else ()
         self.sets: list[PlannedSet] = [PlannedSet(declared, known) for declared in sets]
 
@@ -204,8 +209,9 @@ class SetPlan(Attachment):
         return (
             self._changes == Changes.count
             and self._training == training
-            and self._contents == _core.contents_of((modules, *self._parameter_dicts))
-            and not any(self._hook_dicts)
+            and self._modules == _core.contents_of((modules,))
+            and self._parameters == _core.contents_of(self._parameter_dicts)
+            and _core.are_empty(self._hook_dicts)
             and all(map(PlannedSet.holds, self.sets))
         )
 
