@@ -8,13 +8,15 @@ import sys
 from collections.abc import Callable, Iterable
 from functools import partial, wraps
 from pkgutil import resolve_name
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 from torch.nn.parallel import DistributedDataParallel
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 _missing: list[str] = []
 
@@ -61,6 +63,7 @@ _engine = _needed("torch.autograd:Variable._execution_engine")
 backward_pass_id = _needed("torch._C:_current_graph_task_id")
 keeps_graph = _needed("torch._C:_autograd._get_current_graph_task_keep_graph")
 _find_tensors = _needed("torch.nn.parallel.distributed:_find_tensors")
+set_grad_enabled = _needed("torch._C:_set_grad_enabled")
 below_autograd = _needed("torch._C:_AutoDispatchBelowAutograd")
 
 # What records or transforms a call
@@ -113,6 +116,10 @@ _step_hooks = [
     _optional(f"torch.optim.optimizer:_global_optimizer_{when}_hooks") for when in ("pre", "post")
 ]
 _step_wrapper_code = torch.optim.Optimizer.profile_hook_step(lambda: None).__code__
+_frames = _optional("torch._C:_dynamo.eval_frame")
+is_capturing = (
+    _optional("torch._C:_cuda_isCurrentStreamCapturing") or torch.cuda.is_current_stream_capturing
+)
 _has_exporting_flag = hasattr(torch.compiler, "_is_exporting_flag")
 _foreach_types = _optional("torch.utils._foreach_utils:_foreach_supported_types")
 
@@ -164,6 +171,17 @@ def may_break_graph() -> bool:
 vars(may_break_graph)["_dynamo_marked_constant"] = True
 
 
+def never_compiled(function: _Function) -> _Function:
+    """`disable_dynamo` as a mark on the function itself. A wrapper would slow every eager call."""
+    try:
+        skip = _frames._FrameAction.SKIP
+        _frames.set_code_exec_strategy(function.__code__, _frames._FrameExecStrategy(skip, skip))
+    except (AttributeError, TypeError):
+        return disable_dynamo(function)
+    vars(function)["_torchdynamo_disable"] = True
+    return function
+
+
 def wrap_backward_passes(wrapper: Callable[..., Any]) -> None:
     """Makes `torch.autograd.grad` and `backward` call `wrapper(run, ...)`, not `run(...)`."""
     wrapped = partial(wrapper, torch.autograd._engine_run_backward)
@@ -186,10 +204,10 @@ def skip_idle_step_hooks(kind: Any) -> None:
     @wraps(hooked)
     def step(self: Any, *arguments: Any, **options: Any) -> Any:
         has_hooks = self._optimizer_step_pre_hooks or self._optimizer_step_post_hooks
-        is_watched = is_dynamo_compiling() or has_hooks or any(_step_hooks) or is_profiling()
+        is_watched = has_hooks or any(_step_hooks) or is_profiling()
         return (hooked if is_watched else plain)(self, *arguments, **options)
 
-    kind.step = step
+    kind.step = never_compiled(step)
 
 
 def storage_users(storage: Any) -> int | None:

@@ -1,6 +1,6 @@
 """Backward for a batch of output gradients, as `jacobian(vectorize=True)` passes."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 
 from torch import Tensor
 from torch.library import custom_op
@@ -12,10 +12,6 @@ _tasks: dict[int, Callable[[Tensor], Tensor]] = {}
 
 def is_batched(grad: Tensor) -> bool:
     return _private.is_batched(grad) or _private.is_in_functorch()
-
-
-def any_batched(grads: Iterable[Tensor]) -> bool:
-    return _private.is_in_functorch() or any(map(_private.is_batched, grads))
 
 
 @custom_op("cuembed::run_task", mutates_args=())

@@ -21,7 +21,6 @@ from .._tables.fused import fused_of, has_hooks, is_accumulating
 from .._tables.hooks import watch_for_hooks
 from .._tables.sets import BoundSet
 from . import requests
-from .batched import any_batched
 from .node import Fused, Steps, backward, forward, gradients_of_inputs
 from .ownership import owned, owned_pieces
 
@@ -73,10 +72,11 @@ class CuembedFusedLookup(Function):
 
     # A compiled function that calls `backward()` would otherwise trace this too.
     @staticmethod
-    @_private.disable_dynamo
+    @_private.never_compiled
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         steps, needs_weights = ctx.steps, ctx.needs_input_grad[3]
-        is_usual = ctx.request is None and not torch.is_grad_enabled() and not any_batched(grads)
+        # A batch of gradients comes only from `autograd.grad`, which does not reach the tables.
+        is_usual = ctx.request is None and not torch.is_grad_enabled()
         if is_usual and reaches_tables(ctx) and steps.can_queue():
             # Only a pooled lookup has weights, and it has one output.
             of_weights, transposed = backward(ctx, grads[0], needs_weights, True)

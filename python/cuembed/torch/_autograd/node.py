@@ -84,7 +84,7 @@ def forward(
     """Looks the tables up, and saves what backward needs. `needed` says which get a gradient."""
     out, ctx.transposed = steps.look_up(ctx, tables, lookup, needed)
     ctx.steps, ctx.options, ctx.sparse = steps, lookup[3:], lookup.sparse
-    ctx.num_rows = tables[0].size(0)
+    ctx.num_rows = tables[0].shape[0]
     reads_rows = needs_weights or "max" in lookup.mode
     # Only a dynamic table itself knows the rows of its ids.
     is_dynamic = lookup.features is None and type(tables[0]) is DynamicWeight

@@ -14,7 +14,6 @@ from torch import Tensor
 
 from .. import _private
 from .._tables.fused import fused_of
-from .batched import any_batched
 
 # A smaller gradient is copied in less time than it takes to find out whether it has to be.
 _LEAST_KEPT_BYTES = 1 << 20
@@ -29,9 +28,13 @@ def watch(node: Any, out: Tensor, table: Tensor) -> None:
 
 def _new_aliases(grads: tuple[Tensor | None, ...]) -> tuple[Tensor | None, ...] | None:
     """Autograd then drops the originals, so any other holder shows in the storage's use count."""
-    if torch.is_grad_enabled() or any_batched([grad for grad in grads if grad is not None]):
+    if torch.is_grad_enabled() or _private.is_in_functorch():
         return None
-    return tuple([None if grad is None else grad.detach() for grad in grads])
+    try:
+        return tuple([None if grad is None else grad.detach() for grad in grads])
+    except RuntimeError:
+        # A batch of gradients has no alias. It is never queued, so it needs none.
+        return None
 
 
 def owned(node: Any, grad: Tensor) -> Tensor:

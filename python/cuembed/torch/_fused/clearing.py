@@ -20,22 +20,24 @@ class Clearer:
         self._contents = b""
         self._all: tuple[Tensor, ...] = ()
         self._ids: frozenset[int] = frozenset()
-        # By the ids of some collections' tables, the parameters that are not among those.
-        self._others: dict[tuple[frozenset[int], ...], tuple[Tensor, ...]] = {}
+        # The ids of the tables of each collection that was last hidden, and the other parameters.
+        self._hidden: list[frozenset[int]] = []
+        self._others: tuple[Tensor, ...] = ()
         self._has: WeakKeyDictionary[SetGrads, bool] = WeakKeyDictionary()
 
     def clear(self, groups: Sequence[dict[str, Any]]) -> None:
         lists = tuple(map(_parameters, groups))
         if (contents := _core.contents_of(lists)) != self._contents:
             self._contents, self._all = contents, tuple(p for own in lists for p in own)
-            self._ids, self._others = frozenset(map(id, self._all)), {}
+            self._ids, self._hidden, self._others = frozenset(map(id, self._all)), [], self._all
             self._has.clear()
         sets = live_set_grads()
-        hidden = tuple(own.ids for own in sets if self._has_all_of(own) and own.hide())
-        if hidden not in self._others:
+        hidden = [own.ids for own in sets if self._has_all_of(own) and own.hide()]
+        if hidden != self._hidden:
             taken = frozenset().union(*hidden)
-            self._others = {hidden: tuple(p for p in self._all if id(p) not in taken)}
-        clear_grads(self._others[hidden])
+            self._others = tuple(p for p in self._all if id(p) not in taken)
+        self._hidden = hidden
+        clear_grads(self._others)
         for own in sets:
             own.release()
 

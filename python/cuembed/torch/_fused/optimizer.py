@@ -1,10 +1,12 @@
 """The base class of the optimizers in `cuembed.torch.optim`."""
 
 import copy
+import math
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import contextmanager, suppress
+from itertools import chain
 from typing import Any, ClassVar
 
 import torch
@@ -17,6 +19,7 @@ from ..._optim.rules import Rule, checked_seed, number
 from ..._runtime.interrupts import run_to_the_end
 from .. import _private
 from .._grad import is_queued
+from .._grad.hiding import GRAD
 from .._grad.set_grads import scale_grads, split_shared, withdraw_all
 from .._parallel import ddp
 from .._sharding.shard import shard_of
@@ -29,8 +32,6 @@ from .clearing import Clearer
 from .planner import Membership, Planner
 from .saved_state import Group
 from .updates import Settings, State, Update, copy_state, initial_state
-
-_UNMARKED = nullcontext()
 
 # Options that change the results of PyTorch's optimizer of the same name, and that ours lacks.
 _PYTORCH_OPTIONS = {
@@ -99,7 +100,7 @@ class FusedOptimizer(torch.optim.Optimizer):
             FusedParameter(parameter, self)
         ddp.adopt(param_group["params"] if self._is_built else ())
 
-    @_private.disable_dynamo
+    @_private.never_compiled
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Updates each table once, by the sum of all that backward has queued for it.
 
@@ -108,29 +109,39 @@ class FusedOptimizer(torch.optim.Optimizer):
         loss = None if closure is None else torch.enable_grad()(closure)()
         if getattr(self, "found_inf", False):
             return loss
-        divisor = getattr(self, "grad_scale", None)
-        with self._lock, torch.no_grad():
-            # Every check comes before the first table changes.
-            settings, rates = self._settings(), list(map(self._rate, self.param_groups))
-            updates = self._planner.plan_step(self, settings)
-            self._waiting.clear()
-            if divisor is not None:
-                _unscale(updates, divisor)
-            for update in updates:
-                update.updater.step(update, settings[update.group], rates[update.group], divisor)
+        # This is `torch.no_grad()`, without its eight Python calls.
+        had_grad = torch.is_grad_enabled()
+        try:
+            _private.set_grad_enabled(False)
+            with self._lock:
+                self._update(getattr(self, "grad_scale", None))
+        finally:
+            _private.set_grad_enabled(had_grad)
         return loss
 
-    @_private.disable_dynamo
+    def _update(self, divisor: Tensor | None) -> None:
+        # Every check comes before the first table changes.
+        settings, rates = self._settings(), list(map(self._rate, self.param_groups))
+        updates = self._planner.plan_step(self, settings)
+        self._waiting.clear()
+        if divisor is not None:
+            _unscale(updates, divisor)
+        for update in updates:
+            update.updater.step(update, settings[update.group], rates[update.group], divisor)
+
+    @_private.never_compiled
     def zero_grad(self, set_to_none: bool = True) -> None:
         """As in PyTorch. It frees what backward has queued, and lets its rows be evicted."""
         for updater in tuple(self._planner.pinning):
             _core.unpin(FRAMEWORKS, updater.pinning)
         if not set_to_none:
             return super().zero_grad(set_to_none)
-        # Marking the call for the profiler takes longer than the call.
-        label = f"Optimizer.zero_grad#{type(self).__name__}.zero_grad"
-        with self._lock, record_function(label) if _private.is_profiling() else _UNMARKED:
-            return self._clearer.clear(self.param_groups)
+        with self._lock:
+            # Marking the call for the profiler takes longer than the call.
+            if not _private.is_profiling():
+                return self._clearer.clear(self.param_groups)
+            with record_function(f"Optimizer.zero_grad#{type(self).__name__}.zero_grad"):
+                return self._clearer.clear(self.param_groups)
 
     def state_dict(self) -> dict[str, Any]:
         """As in PyTorch, its tensors are the live state. Only the step counts are copies.
@@ -224,7 +235,7 @@ class FusedOptimizer(torch.optim.Optimizer):
 
     def _rate(self, group: Group) -> Any:
         lr = group["lr"]
-        if isinstance(lr, Tensor) and lr.is_cuda:
+        if (type(lr) is float and 0 <= lr < math.inf) or (isinstance(lr, Tensor) and lr.is_cuda):
             return lr
         return number(f"{type(self).__name__}: lr", lr)
 
@@ -296,8 +307,6 @@ class FusedOptimizer(torch.optim.Optimizer):
 def _unscale(updates: list[Update], divisor: Tensor) -> None:
     """Divides the queued gradients by what `GradScaler` has multiplied them by."""
     for device in {update.updater.device for update in updates}:
-        tables = [
-            p for update in updates if update.updater.device == device for p in update.parameters
-        ]
-        whole, others = split_shared([table.grad for table in tables])
+        each = [update.parameters for update in updates if update.updater.device == device]
+        whole, others = split_shared(list(map(GRAD.__get__, chain.from_iterable(each))))
         scale_grads(whole, list(filter(is_queued, others)), torch.div, divisor.to(device))

@@ -33,9 +33,10 @@ class _Listed(NamedTuple):
 class _LastStep(NamedTuple):
     """What a step has found. While it holds, the next one need not look at each table."""
 
-    # The optimizer's lists and dicts, what they held, and copies that keep that alive.
-    containers: tuple[Any, ...]
-    contents: bytes
+    # Each table's dict of state.
+    states: tuple[Any, ...]
+    # What the optimizer's `_containers` and those dicts held, and copies that keep that alive.
+    contents: tuple[bytes, bytes]
     copies: list[Any]
     updaters: set[Updater]
     updates: list[Update]
@@ -62,9 +63,9 @@ class Planner:
         rest = [own.parameter for own in _listed(optimizer) if id(own.parameter) not in planned]
         idle = tuple(parameter for parameter in rest if parameter.grad is None)
         skipped = [parameter for parameter in rest if parameter.grad is not None]
-        groups, state = optimizer.param_groups, optimizer.state
-        containers = groups, state, *(group["params"] for group in groups), *state.values()
-        snapshot = containers, _core.contents_of(containers), [own.copy() for own in containers]
+        containers, states = _containers(optimizer), tuple(optimizer.state.values())
+        contents = _core.contents_of(containers), _core.contents_of(states)
+        snapshot = states, contents, [own.copy() for own in (*containers, *states)]
         self._last = _LastStep(*snapshot, set(self.updaters.values()), updates, idle, skipped)
         return updates
 
@@ -101,8 +102,8 @@ class Planner:
             members = [-1] * (len(table_set.tables) if table_set else 1)
             for index, parameter in zip(indices, parameters, strict=True):
                 members[index] = updater.numbers[parameter]
-            updater.select(table_set, tuple(members))
-            facts = table_set, indices, tuple(members), _set_grads_of(parameters)
+            selected = updater.select(table_set, tuple(members))
+            facts = table_set, indices, tuple(members), selected, _set_grads_of(parameters)
             updates.append(Update(updater, group, tables[indices[0]].position, parameters, *facts))
         return updates
 
@@ -139,10 +140,14 @@ def _listed(optimizer: Any) -> list[_Listed]:
     ]
 
 
+def _containers(optimizer: Any) -> tuple[Any, ...]:
+    groups = optimizer.param_groups
+    return groups, optimizer.state, *map(_parameters, groups)
+
+
 def _holds(last: _LastStep, optimizer: Any, settings: Sequence[Settings]) -> bool:
-    groups, state = optimizer.param_groups, optimizer.state
-    containers = groups, state, *map(_parameters, groups), *last.containers[2 + len(groups) :]
-    if _core.contents_of(containers) != last.contents or not have_no_grads(last.idle):
+    contents = _core.contents_of(_containers(optimizer)), _core.contents_of(last.states)
+    if contents != last.contents or not have_no_grads(last.idle):
         return False
     if any(map(_by_gradient, last.skipped)) or any(map(Updater.has_moved, last.updaters)):
         return False

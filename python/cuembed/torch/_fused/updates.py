@@ -136,7 +136,10 @@ class Updater:
             self._seed_in_use = seed
         self._write_rate(lr)
         if (one := _only_lookup(update)) is not None:
-            tables = self.select(one.transposed.table_set, update.members)
+            tables = update.selected
+            # A batch whose keys come in another order has a table set of its own.
+            if one.transposed.table_set is not update.table_set:
+                tables = self.select(one.transposed.table_set, update.members)
             t, pieces = one.transposed.t._bound, one.pieces
             if not pieces or not _core.scattered_step(FRAMEWORKS, bound, tables, pieces, t):
                 _core.step(FRAMEWORKS, bound, tables, one.grad_output, t, None)
@@ -168,8 +171,7 @@ class Updater:
             stored(next(values), grad._queue.layout) if is_queued(grad) else _stored(grad, divisor)
             for grad in grads
         ]
-        tables = self.select(update.table_set, update.members)
-        _core.apply(FRAMEWORKS, bound, tables, list(map(stored_fields, each)), None)
+        _core.apply(FRAMEWORKS, bound, update.selected, list(map(stored_fields, each)), None)
 
 
 class Update(NamedTuple):
@@ -184,6 +186,8 @@ class Update(NamedTuple):
     table_set: BoundSet | None
     indices: list[int]
     members: Members
+    # From `Updater.select`.
+    selected: _core.Tables
     # What fills all their `.grad` at once, if anything does.
     set_grads: SetGrads | None
 

@@ -12,6 +12,7 @@ from ..._frameworks import FRAMEWORKS
 from ..._ops.backward import backward, backward_each
 from ..._ops.sparse_grad import SparseGrad
 from ..._ops.transpose import Transposed
+from .. import _private
 from .._tables.wrapped.dynamic import no_stored_gradient, numbering_of
 from .calls import TransposedLookup
 
@@ -24,12 +25,12 @@ def wide_type(dtype: torch.dtype) -> torch.dtype:
 
 
 def is_capturing(tensor: Tensor) -> bool:
-    return bool(tensor.is_cuda and torch.cuda.is_current_stream_capturing())
+    return bool(tensor.is_cuda and _private.is_capturing())
 
 
 def capture_of(device: torch.device) -> int:
     """The id of the CUDA graph capture on the device's current stream, or 0 if there is none."""
-    if device.type != "cuda" or not torch.cuda.is_current_stream_capturing():
+    if device.type != "cuda" or not _private.is_capturing():
         return 0
     return _core.capture_id(torch.cuda.current_stream(device).cuda_stream)
 
