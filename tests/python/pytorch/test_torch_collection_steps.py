@@ -13,6 +13,7 @@ from torch.testing import assert_close
 
 import cuembed
 from cuembed.torch import EmbeddingBag, EmbeddingBagCollection, KeyedBags, clip_grad_norm_, optim
+from cuembed.torch._autograd import ownership
 from cuembed.torch._grad import set_grads
 
 OTHER_KEYS = ["tag", "other", "bought", "seen", "user", "more"]
@@ -20,8 +21,9 @@ OTHER_KEYS = ["tag", "other", "bought", "seen", "user", "more"]
 
 @pytest.fixture(autouse=True, params=["cleared", "hidden"])
 def after_zero_grad(request, monkeypatch):
-    """Only a collection of many tables hides its gradients, but a small one shows as much."""
-    monkeypatch.setattr(set_grads, "_LEAST_HIDDEN_TABLES", 1 if request.param == "hidden" else 1000)
+    """Gradients that cannot be hidden, such as those of a compiled step, are really cleared."""
+    if request.param == "cleared":
+        monkeypatch.setattr(set_grads.SetGrads, "hide", lambda _: False)
 
 
 def python_calls(step):
@@ -84,6 +86,11 @@ def loop_over(count, device, kind):
 def test_no_python_code_runs_for_each_table(pytorch, kind):
     few, many = (python_calls(loop_over(count, pytorch.device, kind)) for count in (4, 100))
     assert many == few
+
+
+def test_a_step_makes_few_python_calls(pytorch):
+    """With cold caches each takes a microsecond or two. A third of them are PyTorch's own."""
+    assert python_calls(loop_over(4, pytorch.device, "plain")) <= 140
 
 
 class Twins:
@@ -279,6 +286,50 @@ def test_every_kind_of_backward_pass_reaches_the_tables(pytorch, kind):
         return found
 
     twins.each(run)
+
+
+def test_a_batch_of_large_gradients_is_not_queued(pytorch, monkeypatch):
+    monkeypatch.setattr(ownership, "_LEAST_KEPT_BYTES", 0)
+    twins, batch = Twins(pytorch.device), keyed_bags(pytorch.device)
+    twins.each(lambda model, _: batched(model, loss(model, batch)))
+    assert dense_grads(twins.ours) == [None] * 3
+
+
+def test_a_refused_step_leaves_the_grad_mode_as_it_was(pytorch):
+    optimizer = Twins(pytorch.device).optimizers[0]
+    optimizer.param_groups[0]["lr"] = -1.0
+    for mode in (True, False):
+        with torch.set_grad_enabled(mode):
+            with pytest.raises(ValueError, match="lr is -1"):
+                optimizer.step()
+            assert torch.is_grad_enabled() is mode
+
+
+def test_the_grad_of_other_parameters_is_pytorchs(pytorch):
+    twins, other = Twins(pytorch.device), nn.Parameter(torch.ones(2))
+    for _ in range(2):
+        twins.step(keyed_bags(pytorch.device))
+    other.grad = grad = torch.ones(2)
+    assert other.grad is grad and nn.Parameter.grad.__doc__ == torch.Tensor.grad.__doc__
+    with pytest.raises(RuntimeError, match="size"):
+        other.grad = torch.ones(3)
+    del other.grad
+    assert other.grad is None
+
+
+def test_a_compiled_function_may_hold_the_whole_step(pytorch):
+    twins, batch, graphs = Twins(pytorch.device), keyed_bags(pytorch.device), []
+
+    def step(model, optimizer):
+        optimizer.zero_grad()
+        loss(model, batch).backward()
+        optimizer.step()
+
+    torch.compiler.reset()
+    compiled = torch.compile(step, backend=lambda graph, _: graphs.append(graph.code) or graph)
+    for _ in range(3):
+        twins.each(lambda model, own: (compiled if model is twins.ours else step)(model, own))
+    assert "sin" in "".join(graphs) and "fill_" not in "".join(graphs)
 
 
 def test_a_pass_for_other_inputs_leaves_the_tables_alone(pytorch):

@@ -3,7 +3,7 @@
 import os
 import threading
 from collections.abc import Sequence
-from contextlib import AbstractContextManager
+from typing import Any
 
 from torch import Tensor
 
@@ -13,20 +13,9 @@ from .tensor import QueuedGrad, is_queued
 from .values import Dense, Layout, Sum, Term, Value, added, from_sparse
 
 # Several threads may run backward passes that end in one table.
-_lock = threading.RLock()
-
-
-def lock() -> AbstractContextManager[object]:
-    return _lock
-
-
-def _renew_lock() -> None:
-    global _lock
-    _lock = threading.RLock()
-
-
+LOCK: Any = threading.RLock()
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_renew_lock)
+    os.register_at_fork(after_in_child=LOCK._at_fork_reinit)
 
 
 def new_gradient(
@@ -46,7 +35,7 @@ def enqueue(
 
     Without `gradients`, a table that has no queued gradient gets an empty one.
     """
-    with _lock:
+    with LOCK:
         grads = [table.grad for _, table in tables]
         known = [grad._queue for grad in grads if is_queued(grad)]
         # A table may come twice, if it stands under two names.

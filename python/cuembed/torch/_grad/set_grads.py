@@ -18,16 +18,14 @@ from .. import _private
 from .._lookup.accumulation import shrunk
 from .._lookup.gradients import Gradients, is_capturing
 from .._tables.sets import BoundSet
-from .adding import enqueue, lock
+from .adding import LOCK, enqueue
 from .hiding import GRAD, allow_hiding
 from .queue import Queue, Ranks, SharedValue, scale
 from .tensor import QueuedGrad
 from .values import Layout
 
-# With fewer tables, clearing and setting each `.grad` takes too little time to matter.
-_LEAST_HIDDEN_TABLES = 32
-
-_live: "weakref.WeakValueDictionary[int, SetGrads]" = weakref.WeakValueDictionary()
+# An ordered set. A `WeakValueDictionary` would run Python code in every `zero_grad`.
+_live: "dict[weakref.ref[SetGrads], None]" = {}
 
 
 class SetGrads:
@@ -44,14 +42,14 @@ class SetGrads:
         ranks: Ranks | None = None,
     ) -> None:
         self._table_set, self._tables, self._ranks = table_set, tables, ranks
-        self._hides = may_hide and len(tables) >= _LEAST_HIDDEN_TABLES
+        self._may_hide = may_hide
         self.parameters = tuple(table for _, table in tables)
         self.ids = frozenset(map(id, self.parameters))
         self._let_go()
-        _live[id(self)] = self
+        _live[weakref.ref(self, _live.pop)] = None
 
     def enqueue(self, gradients: Gradients) -> None:
-        with lock():
+        with LOCK:
             shared = self.shared
             if self._is_all_hidden():
                 shared.lookups, shared.is_hidden = (gradients,), False
@@ -83,10 +81,10 @@ class SetGrads:
 
     def hide(self) -> bool:
         """Makes each `.grad` read as None, and returns whether that was possible."""
-        with lock():
+        with LOCK:
             if self._is_all_hidden():
                 return True
-            if not self._hides or not self.is_in_place():
+            if not self._may_hide or not self.is_in_place():
                 return False
             if self.shared.was_read and not self._are_held_only_by_tables():
                 return False
@@ -96,7 +94,7 @@ class SetGrads:
 
     def withdraw(self) -> None:
         """Really clears the hidden gradients, before something else may add to them."""
-        with lock():
+        with LOCK:
             if self.shared.is_hidden:
                 clear_grads(tuple(table for table in self.parameters if table.grad is None))
                 self.shared.is_hidden, self.shared.was_read = False, True
@@ -105,7 +103,7 @@ class SetGrads:
 
     def release(self) -> None:
         """Frees the lookups if nothing holds one of the gradients any longer."""
-        with lock():
+        with LOCK:
             if self.shared.is_hidden:
                 return
             if not self.shared.is_whole:
@@ -174,7 +172,7 @@ def _release(owner: Callable[[], SetGrads | None], _: object) -> None:
 
 
 def live_set_grads() -> list[SetGrads]:
-    return [own for ref in _live.valuerefs() if (own := ref()) is not None]
+    return list(filter(None, map(weakref.ref.__call__, list(_live))))
 
 
 def withdraw_all() -> None:
@@ -201,7 +199,9 @@ def split_shared(grads: Sequence[Any]) -> tuple[list[SharedValue], list[Any]]:
     ]
     if not whole or is_capturing(grads[shares.index(whole[0])]):
         return [], list(grads)
-    others = [grad for grad, own in zip(grads, shares, strict=True) if own not in whole]
+    others = []
+    if sum(map(counts.__getitem__, whole)) < len(grads):
+        others = [grad for grad, own in zip(grads, shares, strict=True) if own not in whole]
     has_repeats = len(set(map(id, grads))) - len(set(map(id, others))) != len(grads) - len(others)
     return ([], list(grads)) if has_repeats else (whole, others)
 
