@@ -97,8 +97,10 @@ if(EACH_HEADER)
   endif()
   add_library(alone OBJECT)
   target_link_libraries(alone PRIVATE cuembed::cuembed)
-  # Stopping at PTX spares two of the three times that nvcc parses a file.
-  set_target_properties(alone PROPERTIES CUDA_PTX_COMPILATION ON)
+  if(EACH_HEADER STREQUAL "cu")
+    # Stopping at PTX spares two of the three times that nvcc parses a file.
+    set_target_properties(alone PROPERTIES CUDA_PTX_COMPILATION ON)
+  endif()
   set(with_all ${PROJECT_BINARY_DIR}/all.${EACH_HEADER} ${PROJECT_BINARY_DIR}/again.${EACH_HEADER})
   target_sources(consumer PRIVATE ${with_all})
   foreach(header IN LISTS headers)
