@@ -249,7 +249,8 @@ class EmbeddingBagCollection(LocalCollection):
 
     if TYPE_CHECKING:
 
-        def forward(self, features: Any) -> KeyedEmbeddings: ...
+        def forward(self, features: Any) -> KeyedEmbeddings:
+            """Pools every feature of a `KeyedBags` or a `KeyedJaggedTensor`."""
 
     def _as_sets(self, modules: list[Any]) -> list[DeclaredSet]:
         each = zip(self._own_modes, self._places, strict=True)

@@ -133,12 +133,16 @@ class _DropIn(TableModule):
 
 
 class Embedding(nn.Embedding, _DropIn):
-    """`torch.nn.Embedding`, computed by `cuembed.torch.embedding`."""
+    """`torch.nn.Embedding`, computed by `cuembed.torch.embedding`.
+
+    Its `from_pretrained` also takes a `CachedTable`, a `DynamicTable` or a `QuantizedTable`.
+    """
 
     from_pretrained = _taking_tables(nn.Embedding.from_pretrained)
     reset_parameters = _as_declared(nn.Embedding.reset_parameters)
 
     def forward(self, input: Tensor) -> Tensor:
+        """Returns a row for each id, in the shape of `input` with one more dimension."""
         return look_up_rows(
             input,
             self.weight,
@@ -152,7 +156,10 @@ class Embedding(nn.Embedding, _DropIn):
 
 
 class EmbeddingBag(nn.EmbeddingBag, _DropIn):
-    """`torch.nn.EmbeddingBag`, computed by `cuembed.torch.embedding_bag`."""
+    """`torch.nn.EmbeddingBag`, computed by `cuembed.torch.embedding_bag`.
+
+    Its `from_pretrained` also takes a `CachedTable`, a `DynamicTable` or a `QuantizedTable`.
+    """
 
     from_pretrained = _taking_tables(nn.EmbeddingBag.from_pretrained)
     reset_parameters = _as_declared(nn.EmbeddingBag.reset_parameters)
@@ -164,6 +171,7 @@ class EmbeddingBag(nn.EmbeddingBag, _DropIn):
         per_sample_weights: Tensor | None = None,
         _mode: str | None = None,
     ) -> Tensor:
+        """Returns a row for each bag. Only a collection passes `_mode`, for a feature's own."""
         return look_up_bags(
             input,
             self.weight,

@@ -52,7 +52,8 @@ class EmbeddingCollection(LocalCollection):
 
     if TYPE_CHECKING:
 
-        def forward(self, features: Any) -> dict[str, JaggedEmbeddings]: ...
+        def forward(self, features: Any) -> dict[str, JaggedEmbeddings]:
+            """Returns the rows of every feature of a `KeyedBags` or a `KeyedJaggedTensor`."""
 
     def _as_sets(self, modules: list[Any]) -> list[DeclaredSet]:
         alike: dict[tuple[int, torch.dtype], list[int]] = {}
