@@ -41,8 +41,8 @@ def _adapter_name(kind: type) -> str | None:
         )
     if _is_subclass(kind, "cuembed._tables.cached", "CachedTable"):
         raise TypeError(
-            "got a CachedTable, which serves only as the table of forward, weights_grad, TableSet "
-            "and the optimizers; flush() it and pass its host_table"
+            "got a CachedTable, which serves only as the table of forward, weights_grad, TableSet, "
+            "the optimizers, save and load; flush() it and pass its host_table"
         )
     if _is_subclass(kind, "cuembed._tables.dynamic", "DynamicTable"):
         raise TypeError(
