@@ -1,3 +1,4 @@
+import gc
 import math
 import os
 import sys
@@ -165,6 +166,13 @@ every_ranks_fixture = ranks_fixture(
     "ranks", ["gloo-cpu-2", "gloo-cpu-3", "gloo-cpu-4", "nccl-cuda-1", "gloo-cuda-2"]
 )
 some_ranks_fixture = ranks_fixture("few_ranks", ["gloo-cpu-3", "gloo-cuda-2"])
+
+
+@pytest.fixture(autouse=True, scope="module")
+def freeze_older_objects():
+    """The frameworks hold millions of objects, which every full collection would visit again."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

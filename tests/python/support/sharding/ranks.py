@@ -1,5 +1,6 @@
 """Processes that form a group once, and then run one test's function after another."""
 
+import gc
 import multiprocessing.connection
 import os
 import traceback
@@ -15,6 +16,8 @@ PRELOADED = ["pytest", "cuembed.torch", "torch._dynamo", "torch.distributed.chec
 
 
 def serve(rank, size, backend, device, store, pipe):
+    # A collection would visit, and so copy, every page that this process shares with the server.
+    gc.freeze()
     os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = "lo"
     torch.set_num_threads(1)
     cuembed.set_num_threads(1)
