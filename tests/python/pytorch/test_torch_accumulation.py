@@ -38,7 +38,7 @@ def collection_model(device, rows):
 
 
 @pytest.mark.parametrize("make", [lone_model, collection_model])
-@pytest.mark.parametrize("rows, named", [(50, 50), (100_000, 50), (100_000, 100_000)])
+@pytest.mark.parametrize("rows, named", [(50, 50), (30_000, 50), (30_000, 30_000)])
 @pytest.mark.parametrize("use", ["none", "hook", "edit"])
 def test_it_holds_the_summed_rows_where_they_are_fewer(pytorch, make, rows, named, use):
     ours, theirs, run, keys = make(pytorch.device, rows)

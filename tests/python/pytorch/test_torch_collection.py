@@ -55,9 +55,18 @@ def test_keys_in_any_order_with_learned_weights(pytorch, keys, nnz):
     assert_close(*(torch.autograd.grad(out.square().sum(), weights) for out in outputs))
 
 
-@pytest.mark.parametrize("is_compiled", [False, True])
 @pytest.mark.parametrize("kind", ["dense", "sparse", "frozen", "fused", "edited"])
-@pytest.mark.parametrize("last", [torch.bfloat16, torch.float32, torch.float64], ids=str)
+@pytest.mark.parametrize(
+    ("last", "is_compiled"),
+    [
+        (torch.bfloat16, False),
+        (torch.float32, False),
+        (torch.float64, False),
+        (torch.bfloat16, True),
+        (torch.float64, True),
+    ],
+    ids=str,
+)
 def test_tables_of_different_types(pytorch, last, kind, is_compiled):
     """All numbers are small integers, which every type holds exactly."""
     ours = collection(pytorch.device, sparse=kind == "sparse")

@@ -21,21 +21,22 @@ using cuembed::detail::cuda::blocks_that_fit;
 """
 BOUNDED_KERNEL = """
 extern "C" __global__ void __launch_bounds__({0}, blocks_that_fit({0}, 99) + {1})
-    of_{0}_threads(int* out) {{ *out = 1; }}
+    of_{0}_threads_and_{1}_more(int* out) {{ *out = 1; }}
 """
 
 
-def refused_block_sizes(architecture, more_blocks, folder):
+def refused_bounds(architecture, folder):
+    """The pairs of a block size, and how many blocks a kernel asks for beyond those that fit."""
     source = folder / "bounds.cu"
-    source.write_text(
-        BOUNDED_KERNELS + "".join(BOUNDED_KERNEL.format(size, more_blocks) for size in BLOCK_SIZES)
-    )
+    kernels = (BOUNDED_KERNEL.format(size, more) for size in BLOCK_SIZES for more in (0, 1))
+    source.write_text(BOUNDED_KERNELS + "".join(kernels))
     options = ["-std=c++17", "-cubin", f"-arch=sm_{architecture}", f"-I{HEADERS}"]
     done = subprocess.run(
         [compilers.find_nvcc(), *options, source], cwd=folder, capture_output=True, text=True
     )
     assert done.returncode == 0, done.stderr
-    return {int(size) for size in re.findall(r"of_(\d+)_threads", done.stderr)}
+    refused = re.findall(r"of_(\d+)_threads_and_(\d)_more", done.stderr)
+    return {(int(size), int(more)) for size, more in refused}
 
 
 def test_the_assembler_of_every_architecture_takes_our_bounds_and_no_larger_ones(tmp_path):
@@ -43,8 +44,8 @@ def test_the_assembler_of_every_architecture_takes_our_bounds_and_no_larger_ones
     architectures = [int(number) for number in re.findall(r"sm_(\d+)$", listed, re.MULTILINE)]
     assert 86 in architectures
     for architecture in (number for number in architectures if number >= 80):
-        assert refused_block_sizes(architecture, 0, tmp_path) == set(), architecture
-        assert refused_block_sizes(architecture, 1, tmp_path) == set(BLOCK_SIZES), architecture
+        refused = refused_bounds(architecture, tmp_path)
+        assert refused == {(size, 1) for size in BLOCK_SIZES}, architecture
 
 
 def test_every_launch_bound_of_several_blocks_is_fitted():

@@ -70,14 +70,24 @@ def train_both(
     return ours.plan.explain()
 
 
-@pytest.mark.parametrize(("rule", "weighted"), [("rowwise", False), ("adam", True)])
 @pytest.mark.parametrize("placement", PLACEMENTS)
-def test_it_trains_as_one_process(ranks, placement, rule, weighted):
-    if rule == "rowwise" and placement in ("column_wise", "mixed"):
-        placement = {"users": "table_wise", "films": "row_wise", "few": "replicated"}
-    elif rule == "rowwise" and placement == "distinct":
-        placement = ROWS("row_wise")
-    ranks.run(train_both, placement, rule, weighted)
+def test_it_trains_as_one_process(ranks, placement):
+    ranks.run(train_both, placement, "adam", True)
+
+
+@pytest.mark.parametrize(
+    "placement",
+    [
+        "table_wise",
+        "row_wise",
+        "replicated",
+        {"users": "table_wise", "films": "row_wise", "few": "replicated"},
+        ROWS("row_wise"),
+    ],
+    ids=["table_wise", "row_wise", "replicated", "mixed", "distinct"],
+)
+def test_a_rule_that_needs_whole_rows(few_ranks, placement):
+    few_ranks.run(train_both, placement, "rowwise")
 
 
 @pytest.mark.parametrize("rule", ["sgd", "adagrad", "ftrl"])

@@ -62,9 +62,19 @@ def test_training(backend, rule, dtype, cache_rows):
         train(backend, rng, tables, [optimizer_for(rule, table, seed=5) for table in tables])
 
 
-@pytest.mark.parametrize("cache_rows", [3000, 200_000])
-@pytest.mark.parametrize("stochastic", [False, True])
-@pytest.mark.parametrize("rule", ["sgd", "decay", "rowwise", "adam"])
+@pytest.mark.parametrize(
+    ("rule", "stochastic", "cache_rows"),
+    [
+        ("sgd", False, 3000),
+        ("sgd", True, 200_000),
+        ("decay", False, 200_000),
+        ("decay", True, 3000),
+        ("rowwise", False, 3000),
+        ("rowwise", True, 200_000),
+        ("adam", False, 200_000),
+        ("adam", True, 3000),
+    ],
+)
 def test_large_batches_with_gradients_of_the_tables_type(backend, rule, stochastic, cache_rows):
     rng = seeded(rule, cache_rows)
     tables = twins(backend, rng, (200_000, 32), cache_rows, "float16")

@@ -92,10 +92,11 @@ def test_nvcc_compiles_them(paths, tmp_path):
 
 
 def test_nvrtc_compiles_them_with_no_header():
-    def build(group):
-        return compilers.nvrtc(source_in(group), "--gpu-architecture=compute_90")
+    options = ["--gpu-architecture=compute_90", *compilers.skip_optimizing_in_nvrtc()]
 
-    compilers.load_nvrtc()
+    def build(group):
+        return compilers.nvrtc(source_in(group), *options)
+
     for group, ptx in zip(PORTABLE, compilers.in_parallel(build, PORTABLE), strict=True):
         assert all(f".entry {suite.name}(" in ptx for suite in suites_of(group))
 

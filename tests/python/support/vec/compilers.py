@@ -81,6 +81,13 @@ def load_nvrtc():
     return missing("NVRTC")
 
 
+def skip_optimizing_in_nvrtc():
+    """Options under which NVRTC compiles several times faster. Most of CUDA 12 lacks them."""
+    major, minor = ctypes.c_int(), ctypes.c_int()
+    load_nvrtc().nvrtcVersion(ctypes.byref(major), ctypes.byref(minor))
+    return ["--Ofast-compile=max"] if major.value >= 13 else []
+
+
 def nvrtc(source, *options):
     """The PTX of a source, for which no header at all is available."""
     library, handle = load_nvrtc(), ctypes.c_void_p()
