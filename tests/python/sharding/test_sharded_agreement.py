@@ -121,8 +121,8 @@ def test_a_distributed_checkpoint_of_version_1_resumes(few_ranks, name):
     few_ranks.run(resume_in_another_order, "table_wise", "bac", folder)
 
 
-def resume_from_own_part(device, folder):
-    alone, resumed = (stored_training.build(device, kind) for kind in ("plain", "row_wise"))
+def resume_from_own_part(device, placement, folder):
+    alone, resumed = (stored_training.build(device, kind) for kind in ("plain", placement))
     stored = torch.load(folder / f"rank{dist.get_rank()}.pt", weights_only=False)
     for each, state in zip(resumed, stored, strict=True):
         each.load_state_dict(state)
@@ -132,8 +132,10 @@ def resume_from_own_part(device, folder):
 
 
 @pytest.mark.skipif(torch.__version__ < "2.13", reason="PyTorch 2.13 pickled the DTensors")
-def test_the_parts_that_each_rank_saved_with_version_1_resume(ranks_of):
-    ranks_of("gloo-cpu-2").run(resume_from_own_part, Path(__file__).parents[1] / "data/parts_1")
+@pytest.mark.parametrize("placement", ["row_wise", "table_wise"])
+def test_the_parts_that_each_rank_saved_with_version_1_resume(ranks_of, placement):
+    folder = Path(__file__).parents[1] / "data/parts_1"
+    ranks_of("gloo-cpu-2").run(resume_from_own_part, placement, folder)
 
 
 class Model(nn.Module):

@@ -24,6 +24,7 @@ from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_di
 from torch.testing import assert_close
 
 from cuembed.torch import ShardedEmbeddingBagCollection
+from cuembed.torch._sharding import resharding
 from cuembed.torch._sharding.step import channel
 
 # No columns are cut, so that it serves row-wise Adagrad too.
@@ -193,10 +194,63 @@ def test_the_state_of_an_unsharded_collection_loads(few_ranks):
     few_ranks.run(load_whole_tensors)
 
 
+def resume_from_own_files(device, placements, rule, folder):
+    expected = with_optimizer(single(device), rule)
+    for number, placement in enumerate(placements):
+        path = folder / f"{dist.get_rank()}.pt"
+        state = with_optimizer(sharded(device, placement), rule)
+        # Small blocks make each shard travel in several.
+        with mock.patch.object(resharding, "_BLOCK", 50):
+            for name, saved in torch.load(path, weights_only=False).items() if number else ():
+                state[name].load_state_dict(saved)
+        train(state, step_sharded, device, [number])
+        train(expected, step_single, device, [number])
+        assert_same_tables(state["model"], expected["model"])
+        torch.save({name: own.state_dict() for name, own in state.items()}, path)
+
+
+@pytest.mark.parametrize(
+    ("rule", "placements"),
+    [
+        ("adam", [*PLACEMENTS, "column_wise", "row_wise", "table_wise", "column_wise"]),
+        ("rowwise", ["row_wise", BY_ROWS, "replicated", "table_wise", "row_wise"]),
+    ],
+)
+def test_each_ranks_own_file_loads_under_another_placement(few_ranks, rule, placements, tmp_path):
+    few_ranks.run(resume_from_own_files, placements, rule, tmp_path)
+
+
+def load_the_first_ranks_file(device, path):
+    saved = sharded(device, "row_wise").state_dict()
+    if dist.get_rank() == 0:
+        torch.save(saved, path)
+    dist.barrier()
+    ours = sharded(device, "column_wise")
+    with pytest.raises((ValueError, RuntimeError), match="another rank's shard of table 'users'"):
+        ours.load_state_dict(torch.load(path, weights_only=False))
+    assert_same_tables(ours, single(device))
+
+
+def test_one_ranks_file_of_another_placement_is_refused_on_all(few_ranks, tmp_path):
+    few_ranks.run(load_the_first_ranks_file, tmp_path / "first.pt")
+
+
+def load_with_fewer_ranks(device, folder):
+    path = folder / f"{dist.get_rank()}.pt"
+    ours = sharded(device, "row_wise")
+    if dist.get_world_size() == 3:
+        return torch.save(ours.state_dict(), path)
+    with pytest.raises(ValueError, match="'users' was sharded in another way, or over other ranks"):
+        ours.load_state_dict(torch.load(path, weights_only=False))
+
+
+def test_the_files_of_more_ranks_are_refused(ranks_of, tmp_path):
+    for ranks in ("gloo-cpu-3", "gloo-cpu-2"):
+        ranks_of(ranks).run(load_with_fewer_ranks, tmp_path)
+
+
 def load_what_does_not_fit(device, folder):
     ours = sharded(device, "row_wise")
-    with pytest.raises(ValueError, match="'users' was sharded in another way"):
-        ours.load_state_dict(sharded(device, "column_wise").state_dict())
     own_parts = {name: table.detach() for name, table in ours.named_parameters()}
     with pytest.raises(ValueError, match=r"'users', expected the whole table's \(41, 8\)"):
         ours.load_state_dict(own_parts)

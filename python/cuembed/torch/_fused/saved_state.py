@@ -16,6 +16,7 @@ from torch import Tensor
 
 from ..._optim.rules import Rule
 from .._sharding.hashed import HashRange, arrays_for
+from .._sharding.resharding import resharded
 from .._sharding.shard import shard_of
 from .._tables.host_view import alone
 from .._tables.sets import collections_of
@@ -99,7 +100,7 @@ def read(optimizer: Any, given: Mapping[str, Any]) -> tuple[list[Group], dict[Te
         # The base class raises the error for this mismatch.
         return saved, {}
     sources = iter(_sources(optimizer, given, [key for key, _ in keys]))
-    groups, states = [], {}
+    groups, found, rules = [], {}, {}
     for number, own in enumerate(own_groups):
         members = [keys[next(sources)] for _ in own["params"]]
         group = members[0][1] if members else saved[number]
@@ -112,14 +113,20 @@ def read(optimizer: Any, given: Mapping[str, Any]) -> tuple[list[Group], dict[Te
         groups.append(group | {k: own[k] for k in ["param_names"] if k in own})
         for table, (key, _) in zip(own["params"], members, strict=True):
             # A distributed checkpoint that was converted to one file has strings for keys.
-            state = given["state"].get(key) or given["state"].get(str(key))
-            if state and (shard := shard_of(table)):
-                state = shard.own_state(state)
-            elif state and isinstance(table, DynamicWeight):
-                arrays = {name: own for name, own in state.items() if name != "step"}
-                state = {"step": state.get("step", 0)} | arrays_for(HashRange(), arrays)
-            if state:
-                states[table] = _checked(optimizer, table, rule, state)
+            if state := given["state"].get(key) or given["state"].get(str(key)):
+                found[table], rules[table] = state, rule
+    shards = {table: shard for table in found if (shard := shard_of(table))}
+    each = resharded([(shard, found[table]) for table, shard in shards.items()])
+    found.update(zip(shards, each, strict=True))
+    states = {}
+    for table, state in found.items():
+        if table in shards:
+            state = shards[table].own_state(state)
+        elif isinstance(table, DynamicWeight):
+            arrays = {name: own for name, own in state.items() if name != "step"}
+            state = {"step": state.get("step", 0)} | arrays_for(HashRange(), arrays)
+        if state:
+            states[table] = _checked(optimizer, table, rules[table], state)
     return groups, _unshared(optimizer, states)
 
 

@@ -1,11 +1,11 @@
 """What the pooled and the unpooled sharded collection share."""
 
 import itertools
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -21,15 +21,15 @@ from .._tables.names import module_dict
 from .._tables.sets import BoundSet, remember
 from .alone import Alone
 from .dynamic import DynamicShard, ShardedDynamicTable
-from .peers import Peers, describe, raise_shared
+from .peers import Peers
 from .plan import ShardingPlan, Tables, given_topology, read_overrides
+from .resharding import resharded
 from .results import Pending
 from .shard import Shard, ShardedTable, shard_of
 from .step.batch import Batch, Given, Reader
 from .step.pipeline import Pipeline
 
 _numbers = itertools.count()
-_Made = TypeVar("_Made")
 
 
 class ShardedCollection(Collection):
@@ -54,7 +54,7 @@ class ShardedCollection(Collection):
         features = self.plan._features
         self._reader = Reader(self._name, [feature.key for feature in features], is_weighted)
         self._has_max = any(table.mode == "max" for table in self.plan._tables.values())
-        self._on_all_ranks(partial(self._allocate, tables, seed, device))
+        peers.on_all_ranks(partial(self._allocate, tables, seed, device))
         for name, own in self._table_modules().items():
             is_copied = isinstance(tables[name], Tensor) and not own.weight.is_meta
             if is_copied and self.plan[name].kind == "replicated":
@@ -144,18 +144,6 @@ class ShardedCollection(Collection):
             raise ValueError(f"{self._name}: the batch has weights, which mode 'max' does not take")
         return given
 
-    def _on_all_ranks(self, work: Callable[[], _Made]) -> list[_Made]:
-        """What `work` returns on each rank. If it raises on one, this raises on all."""
-        error, made = None, None
-        try:
-            made = work()
-        except Exception as caught:
-            error = caught
-        messages, results = zip(*self._peers.gather((describe(error), made)), strict=True)
-        if any(messages):
-            raise_shared(messages, error)
-        return list(results)
-
     def _agree_on_plan(
         self, tables: Tables, options: dict[str, Any], device: Any
     ) -> tuple[ShardingPlan, int]:
@@ -183,7 +171,7 @@ class ShardedCollection(Collection):
             )
             return plan, declared, draw_seed(), next(_numbers)
 
-        plans, declared, seeds, numbers = zip(*self._on_all_ranks(make_plan), strict=True)
+        plans, declared, seeds, numbers = zip(*peers.on_all_ranks(make_plan), strict=True)
         if differing := [rank for rank, other in enumerate(declared) if other != declared[0]]:
             raise ValueError(
                 f"{self._name}: rank {differing[0]} has other tables, features or placements than "
@@ -220,8 +208,13 @@ class ShardedCollection(Collection):
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
         """Checks all the tables before their own modules load any."""
-        for name, own in self._table_modules().items():
-            own._check_loadable(state_dict, f"{prefix}{self._holder}.{name}.")
+        tables = {f"{prefix}{self._holder}.{n}.": own for n, own in self._table_modules().items()}
+        shards = {f"{start}weight": own._shard for start, own in tables.items()}
+        given = [(own, {key: state_dict[key]}) for key, own in shards.items() if key in state_dict]
+        for weight in resharded(given):
+            state_dict.update(weight)
+        for start, own in tables.items():
+            own._check_loadable(state_dict, start)
         super()._load_from_state_dict(state_dict, prefix, *rest)
 
     def __getstate__(self) -> Any:

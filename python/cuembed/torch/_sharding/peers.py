@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from enum import IntEnum
 from itertools import groupby
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple, NoReturn, TypeVar
 
 import numpy as np
 import torch
@@ -16,6 +16,7 @@ from .._tables.attached import Attachment
 
 # The numbers in a header. It has the same size in all calls of all collections.
 _HEADER_SIZE = 48
+_Made = TypeVar("_Made")
 
 
 class Phase(IntEnum):
@@ -89,6 +90,18 @@ class Peers(Attachment):
         with self._on_device():
             self.run(dist.all_gather_object, everyone, own, self.group)
         return everyone
+
+    def on_all_ranks(self, work: Callable[[], _Made]) -> list[_Made]:
+        """What `work` returns on each rank. If it raises on one, this raises on all."""
+        error, made = None, None
+        try:
+            made = work()
+        except Exception as caught:
+            error = caught
+        messages, results = zip(*self.gather((describe(error), made)), strict=True)
+        if any(messages):
+            raise_shared(messages, error)
+        return list(results)
 
     def ranks_per_machine(self) -> int:
         """By the host names. If the machines differ in size, each rank counts as one."""

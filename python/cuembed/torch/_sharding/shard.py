@@ -57,7 +57,9 @@ class Shard(Attachment):
     def as_whole(self, own: Tensor) -> Tensor:
         """A `DTensor` over `own`, which is the shard, its state or its step count."""
         # async_save fails on a DTensor whose memory starts within its storage.
-        return _whole().of(alone(own) if own.storage_offset() else own, self.table, self.peers)
+        return whole_module().of(
+            alone(own) if own.storage_offset() else own, self.table, self.peers
+        )
 
     def own_shard(self, given: Tensor) -> Tensor:
         """This rank's shard of a whole tensor, or of one from `as_whole`."""
@@ -69,7 +71,7 @@ class Shard(Attachment):
             )
         if not hasattr(given, "to_local"):
             return self.cut(given)
-        _whole().check_is_own(given, self.table, self.peers)
+        whole_module().check_is_own(given, self.table, self.peers)
         own = given.to_local()
         return own if self.is_held else own.new_empty(0, self.table.width)
 
@@ -94,7 +96,7 @@ class Shard(Attachment):
             )
 
 
-def _whole() -> Any:
+def whole_module() -> Any:
     """Imports `whole.py` on demand: DTensor is slow to import, and only checkpoints need it."""
     return importlib.import_module(".whole", __package__)
 

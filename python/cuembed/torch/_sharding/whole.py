@@ -81,16 +81,21 @@ def of(own: Tensor, table: Table, peers: Peers) -> DTensor:
     return whole
 
 
+def lies_as(given: DTensor, table: Table, peers: Peers) -> bool:
+    """Whether a `DTensor` is cut as the table is, and over the same ranks."""
+    ranks = [dist.get_global_rank(peers.group, rank) for rank in table.placement.ranks]
+    is_cut_alike = given.placements == _placements(table, given.dim())
+    return is_cut_alike and given.device_mesh.mesh.tolist() == ranks
+
+
 def check_is_own(given: DTensor, table: Table, peers: Peers) -> None:
     """Refuses a `DTensor` whose local tensor is not this rank's shard."""
-    mesh = _mesh(DeviceMesh, given.device, table.placement.ranks, peers)
-    if not given.device_mesh.mesh.equal(mesh.mesh) or given.placements != _placements(
-        table, given.dim()
-    ):
+    if not lies_as(given, table, peers):
         raise ValueError(
-            f"load_state_dict: table {table.name!r} was sharded in another way; "
-            "torch.distributed.checkpoint.load can change the placement"
+            f"load_state_dict: table {table.name!r} was sharded in another way, or over other "
+            "ranks; torch.distributed.checkpoint.load can change both"
         )
+    mesh = _mesh(DeviceMesh, given.device, table.placement.ranks, peers)
     # A pickled mesh keeps the coordinate of the rank that saved it.
     saved, own = given.device_mesh.get_coordinate(), mesh.get_coordinate()
     is_copy = given.placements[0].is_replicate() and saved is not None
