@@ -75,6 +75,15 @@ Model lone_table(const Shapes& shapes, Mode mode) {
   return {{random_matrix(40, shapes.widths[1], shapes.format)}, {{0, mode}}};
 }
 
+// It has few calls, so that racecheck gets through each kind of update.
+TEST_P(Optimizers, ASmallSetTakesStepsAndStoredGradients) {
+  const Model model = random_model({"", {8, 264, 16}, {DType::float16}}, {Mode::sum});
+  for (const AnyRule& rule : {all_rules[0], all_rules[4], all_rules[5]}) {
+    expect_steps_match(backend, model, random_batch(model, Layout::fixed, 40, 4), rule);
+    expect_applied_gradients_match(backend, model, 20, rule);
+  }
+}
+
 TEST_P(Optimizers, EachRuleStepsASet) {
   for (const Shapes& shapes : awkward_shapes()) {
     SCOPED_TRACE(shapes.name);

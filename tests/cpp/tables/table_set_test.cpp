@@ -100,6 +100,15 @@ TEST_P(Sets, MaximaAmongOtherModesMatchTheReference) {
 
 TEST_P(Sets, SequencesMatchTheReference) { expect_every_shape_matches(backend, {Mode::concat}); }
 
+// It has few calls, so that racecheck gets through the joins of both short and long bags.
+TEST_P(Sets, AFewBagsThatCrossBlocksMatchTheReference) {
+  const Model model = random_model({"", {8, 64, 16}, {DType::float16}}, {Mode::sum, Mode::mean});
+  for (const std::int64_t length : {3, 150, 2000}) {
+    expect_every_call_matches(backend, model,
+                              random_batch(model, Layout::csr, 1 + 600 / length, length));
+  }
+}
+
 TEST_P(Sets, ALargeBatchMatchesTheReference) {
   // In float64, which shows one lost term among thousands.
   const Model model =
