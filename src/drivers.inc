@@ -4,9 +4,9 @@
 #include "cuembed/detail/ops/forward.hpp"
 #include "cuembed/detail/ops/gradients/merge.hpp"
 #include "cuembed/detail/ops/gradients/stored_grads.hpp"
-#include "cuembed/detail/ops/table_set.hpp"
 #include "cuembed/detail/ops/gradients/update.hpp"
 #include "cuembed/detail/ops/gradients/weights_grad.hpp"
+#include "cuembed/detail/ops/table_set.hpp"
 
 namespace cuembed::detail {
 

@@ -1,9 +1,9 @@
 // Instantiates what depends on the element type, for the including file's `ThisDevice` and
 // `ThisElement`.
 #include "cuembed/detail/ops/gradients/norms.hpp"
-#include "cuembed/detail/ops/pooling.hpp"
 #include "cuembed/detail/ops/gradients/row_dots.hpp"
 #include "cuembed/detail/ops/gradients/update.hpp"
+#include "cuembed/detail/ops/pooling.hpp"
 
 namespace cuembed::detail {
 

@@ -1,5 +1,6 @@
 // The numbers that the CPU engines are tuned by. They were chosen with the CPU suite of
-// benchmarks/run.py, on 2 and 16 cores of a Xeon (Sapphire Rapids) and on two of an AMD Zen 3.
+// benchmarks/run.py, on 2 and 16 cores of a Xeon (Sapphire Rapids) and on two of an AMD Zen 3 and a
+// Zen 5.
 #pragma once
 
 #include <cstdint>
@@ -102,13 +103,15 @@ struct Memory {
   /// For pooling, and for pooling whose loop is lean (see `lean_width`).
   Lookahead bags;
   Lookahead lean_bags;
+  /// Whether rows are summed in AVX-512, if the processor has it.
+  bool sums_in_avx512;
 };
 
 /// The Xeon's L3 is hardly faster than its memory, so streaming 8 MB is 1.6 times faster than
 /// caching it. TLB warming loses 3%. For a near table, 16 rows in flight are 5 to 15% faster than
-/// more.
+/// more. AVX-512 makes wide float32 rows up to 15% slower.
 inline constexpr Lookahead xeon_rows{16 << 10, 48, 16, 0, 16 << 10};
-inline constexpr Memory xeon{1 << 20, 4 << 20, xeon_rows, xeon_rows, xeon_rows};
+inline constexpr Memory xeon{1 << 20, 4 << 20, xeon_rows, xeon_rows, xeon_rows, false};
 
 /// For all other processors, as measured on the Zen 3. There TLB warming gains 5 to 10% on large
 /// tables, and 20% in pooling 16-bit rows of several tiles, but it costs a lean loop about 10%.
@@ -118,7 +121,8 @@ inline constexpr Memory general{512 << 10,
                                 16 << 20,
                                 {8 << 10, 32, 16, 48, 16 << 10},
                                 {16 << 10, 64, 64, max_lead, 16 << 10},
-                                {16 << 10, 64, 64, 0, 128 << 10}};
+                                {16 << 10, 64, 64, 0, 128 << 10},
+                                true};
 
 inline const Memory& memory() {
 #if defined(__GNUC__) && defined(__x86_64__) && !defined(__CUDA_ARCH__)

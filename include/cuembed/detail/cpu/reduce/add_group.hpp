@@ -181,7 +181,8 @@ struct AddGroup {
 template <class Source>
 bool suits_avx512([[maybe_unused]] const Source& source) {
 #if defined(CUEMBED_AVX2)
-  return source.width() % avx512::lanes == 0 && avx512::is_supported();
+  return source.width() % avx512::lanes == 0 && tuning::memory().sums_in_avx512 &&
+         avx512::is_supported();
 #else
   return false;
 #endif

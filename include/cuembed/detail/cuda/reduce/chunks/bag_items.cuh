@@ -4,7 +4,8 @@
 // more, so that empty bags count too. A cut that falls near an end of its bag moves there.
 // So only long bags cross chunks, and a batch without any needs no join.
 //
-// With bad offsets the items mean nothing, but all stay in range, and no chunk grows much.
+// With bad offsets the items mean nothing, and two bags may race to end at the same one. But all
+// stay in range, and no chunk grows much.
 #pragma once
 
 #include "cuembed/detail/cuda/reduce/chunks/item_streams.cuh"
