@@ -16,7 +16,7 @@ namespace cuembed::detail::cuda {
 /// The driver's virtual memory calls. They are looked up, so that no program has to link libcuda.
 struct MappingCalls {
   static const MappingCalls& get() {
-    static const MappingCalls calls;
+    static const MappingCalls calls{};
     return calls;
   }
 
