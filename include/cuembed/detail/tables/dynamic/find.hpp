@@ -94,8 +94,8 @@ struct FindIds {
       probe.home = cursor.map.home_of(id);
       probe.address = cursor.map.buckets + probe.home;
     } else if (id < 0 || id >= cursor.rows) {
-      const int number = lookups.tables.features[cursor.span.feature].number;
-      grid.report({FaultKind::index, id, position, cursor.rows, number});
+      grid.report({FaultKind::index, id, position, cursor.rows,
+                   lookups.tables.features[cursor.span.feature].number});
       // Other threads may not see this in time, but `AdmitIds` does.
       if (pass.admits()) store_relaxed(pass.flags->is_bad, 1);
       probe.id = bad_row;
