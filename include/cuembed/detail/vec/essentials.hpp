@@ -25,6 +25,17 @@ CUEMBED_HD Paired<T> fused(Paired<T> a, Paired<T> b, Paired<T> c) {
 }
 #endif
 
+template <class T>
+CUEMBED_HD auto multiply_add(T a, T b, T c) {
+  // Where the host can fuse the two, GCC does so in only some copies of a loop, and their bits
+  // differ.
+#if !CUEMBED_ON_GPU && defined(__FP_FAST_FMA) && defined(__FP_FAST_FMAF)
+  if constexpr (is_same<T, float>) return __builtin_fmaf(a, b, c);
+  if constexpr (is_same<T, double>) return __builtin_fma(a, b, c);
+#endif
+  return a * b + c;
+}
+
 /// The `+` that code in this namespace gets, with or without operators.hpp. It adds one element at
 /// a time, as the kernels were tuned, and gives the same numbers as the packed one.
 template <class T, int N>
@@ -38,7 +49,8 @@ CUEMBED_HD vec<T, N> operator+(const vec<T, N>& a, const vec<T, N>& b) {
 
 }  // namespace detail
 
-/// `a * b + c` in each element. The GPU rounds once; the host may round the product too.
+/// `a * b + c` in each element. The GPU rounds once; a host that cannot fuse them rounds the
+/// product too.
 template <class T, int N>
 CUEMBED_HD vec<T, N> fma(const vec<T, N>& a, const vec<T, N>& b, const vec<T, N>& c) {
   vec<T, N> result;
@@ -55,7 +67,8 @@ CUEMBED_HD vec<T, N> fma(const vec<T, N>& a, const vec<T, N>& b, const vec<T, N>
   {
     using W = detail::Wide<T>;
     CUEMBED_UNROLL
-    for (int i = 0; i < N; ++i) result[i] = cast<T>(cast<W>(a[i]) * cast<W>(b[i]) + cast<W>(c[i]));
+    for (int i = 0; i < N; ++i)
+      result[i] = cast<T>(detail::multiply_add(cast<W>(a[i]), cast<W>(b[i]), cast<W>(c[i])));
   }
   return result;
 }
