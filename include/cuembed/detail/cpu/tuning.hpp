@@ -26,6 +26,9 @@ inline constexpr int small_parts_per_thread = 2;
 
 /// How long an idle worker stays awake, which bridges the gaps between the stages of a call.
 inline constexpr int spin_microseconds = 200;
+/// For this much of that time it does not yield. After a PyTorch operator, OpenMP's threads spin
+/// for milliseconds, and a worker that yields to one of them misses the rest of the call.
+inline constexpr int busy_microseconds = 100;
 inline constexpr int spins_before_yield = 1000;
 /// In a virtual machine a woken thread starts so late that 16 at once are 10% faster than 2.
 inline constexpr int wakes_per_thread = 16;

@@ -146,16 +146,17 @@ class ThreadPool {
   void work_and_spin() {
     using Clock = std::chrono::steady_clock;
     constexpr std::chrono::microseconds spin_time(tuning::spin_microseconds);
-    for (auto until = Clock::now() + spin_time; Clock::now() < until;) {
+    constexpr std::chrono::microseconds busy_time(tuning::busy_microseconds);
+    for (auto idle_since = Clock::now(); Clock::now() - idle_since < spin_time;) {
       const auto [job, thread] = join_job();
       if (job == nullptr) {
-        std::this_thread::yield();
+        if (Clock::now() - idle_since > busy_time) std::this_thread::yield();
         continue;
       }
       std::fesetenv(&job->float_environment);
       job->work(thread);
       --job->active_workers;  // the job may be gone after this
-      until = Clock::now() + spin_time;
+      idle_since = Clock::now();
     }
   }
 
