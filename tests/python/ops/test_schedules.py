@@ -149,7 +149,7 @@ def test_each_way_to_sort_a_set(torch_gpu, sort, layout, modes, weighted, paddin
         check_set(torch_gpu, model, sorted_batch(rng, model, layout, **options))
 
 
-@pytest.mark.parametrize("rows", [1, 300, 2**24 + 5, 2**32 - 2])
+@pytest.mark.parametrize("rows", [1, 300, 70_000, 2**24 + 5, 2**32 - 2])
 def test_both_sorts_give_the_same_transpose(torch_gpu, rows):
     rng = seeded(rows)
     lengths = lengths_of(rng, "giants", 9_000)

@@ -29,7 +29,7 @@ struct TiledRanges {
 struct TableSortScratch {
   TiledRanges features;
   TiledRanges tables;
-  /// The passes alternate between two arrays of each.
+  /// The passes alternate between two arrays of each. For a lone table, one is the transpose's own.
   std::uint32_t* keys[2];
   std::uint32_t* values[2];
   /// For each table, its entries that take part.
@@ -59,10 +59,11 @@ TableSortScratch take_table_sort_scratch(Memory& memory, const Tables& tables, s
     return TiledRanges{memory.template take<PairRange>(count), words(count), count,
                        nnz / table_tile + count};
   };
+  const std::int64_t second = tables.is_set() ? nnz : 0;
   TableSortScratch scratch{tiled(tables.feature_count()),
                            tiled(tables.table_count()),
-                           {words(nnz), words(nnz)},
-                           {words(nnz), words(nnz)},
+                           {words(nnz), words(second)},
+                           {words(nnz), words(second)},
                            words(tables.table_count()),
                            nullptr,
                            nullptr,

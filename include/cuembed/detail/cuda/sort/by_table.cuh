@@ -172,9 +172,18 @@ inline bool sorts_by_table(const CudaContext& context, const Tables& tables,
 template <class Sort = TableSort>
 void sort_by_table(CudaContext& context, const Tables& tables, const TableLookups& lookups,
                    const TransposedView& transposed) {
-  const Sort sort{lookups, SortedRuns(context, lookups.all, transposed, tables.total_rows),
-                  context.report, take_table_sort_scratch(context, tables, lookups.all.nnz)};
-  const TableSortScratch& scratch = sort.scratch;
+  Sort sort{lookups, SortedRuns(context, lookups.all, transposed, tables.total_rows),
+            context.report, take_table_sort_scratch(context, tables, lookups.all.nnz)};
+  TableSortScratch& scratch = sort.scratch;
+  // A lone table uses the transpose's arrays in every other pass, so that its last pass ends there.
+  // A set cannot, since its tables take different numbers of passes.
+  if (!tables.is_set()) {
+    const int last_read = (scratch.passes - 1) % 2;
+    scratch.keys[last_read] = scratch.keys[0];
+    scratch.values[last_read] = scratch.values[0];
+    scratch.keys[1 - last_read] = transposed.rows;
+    scratch.values[1 - last_read] = transposed.bags;
+  }
   const int first_blocks = std::max(context.tuning.multiprocessors, 2);
   launch(context, lay_out_pairs_kernel<Sort>, {first_blocks, lay_out_threads}, sort);
   launch(context, write_pairs_kernel<Sort>, {scratch.features.most_tiles, table_sort_threads}, sort,
