@@ -123,6 +123,13 @@ void lease_dynamic(Call& call, const BoundDynamic& bound) {
                           1, DynamicMember{bound.table, 0, bound.is_frozen}));
 }
 
+void check_not_abandoned(const Call& call, const detail::Dynamic& table) {
+  call.require(!static_cast<const SharedDynamic&>(table).is_abandoned,
+               "a table of raw ids has moved to other memory since it was given, as after "
+               "module.to(...) or a load into an empty quantized table; make the TableSet, "
+               "optimizer or module again");
+}
+
 StateOwner::StateOwner(const DynamicMember& member, const void* optimizer)
     : member_(member), optimizer_(optimizer) {
   // A new optimizer may have the address of one that is gone.

@@ -71,6 +71,8 @@ struct SharedDynamic : detail::Dynamic {
   QueuedCalls queued;
   /// Set once there was no memory for more rows than it needed.
   bool is_short_of_memory = false;
+  /// Set once its Python table has moved to other memory. Its optimizers' state can still be read.
+  bool is_abandoned = false;
   /// The optimizers that are gone, but whose state it still carries.
   std::vector<const void*> orphans;
   /// These count the writes to its rows, and the calls that took rows away on purpose.
@@ -96,6 +98,9 @@ struct BoundDynamic {
 /// streams are ordered after it. `members` may be null.
 void lease_dynamic(Call& call, const detail::DynamicMembers& members);
 void lease_dynamic(Call& call, const BoundDynamic& bound);
+
+/// Refuses a table that `is_abandoned`, whose rows are stale and whose updates would be lost.
+void check_not_abandoned(const Call& call, const detail::Dynamic& table);
 
 /// While it lives, a table carries an optimizer's state.
 class StateOwner {

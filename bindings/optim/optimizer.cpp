@@ -83,7 +83,7 @@ struct BoundOptimizer {
     updated.use_in(call);
     updated.sync_other_caches(call, Access::write);
     persistent.use_in(call);
-    auto leases = updated.lease_caches(call);
+    auto leases = updated.lease_rows(call);
     for (const auto& [cache, own] : carried) {
       if (updated.has_cache(cache)) cache->carry(call, own);
     }

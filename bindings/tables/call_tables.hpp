@@ -27,7 +27,7 @@ class CallTables {
   CallTables(Call& call, nb::handle tables, nb::handle mode) : set_(bound_as<BoundTables>(tables)) {
     if (set_ != nullptr) {
       set_->use_in(call);
-      leases_ = set_->lease_caches(call);
+      leases_ = set_->lease_rows(call);
       return;
     }
     ImportedTable table = import_table(call, {tables, "table"});

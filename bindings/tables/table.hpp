@@ -56,6 +56,7 @@ inline ImportedTable import_table(Call& call, Argument table) {
     detail::Table rows = packed.matrix;
     if (has_raw_ids(described)) {
       const auto& map = nb::cast<const BoundDynamic&>(described[3]);
+      check_not_abandoned(call, *map.table);
       lease_dynamic(call, map);
       rows.dynamic = map.table;
     }

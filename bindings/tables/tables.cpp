@@ -175,7 +175,10 @@ void BoundTables::sync_other_caches(const Call& call, Access access) const {
   }
 }
 
-std::vector<BoundCache::Lease> BoundTables::lease_caches(Call& call) const {
+std::vector<BoundCache::Lease> BoundTables::lease_rows(Call& call) const {
+  for (const detail::DynamicMember& member : description_->dynamic_members()) {
+    check_not_abandoned(call, *member.table);
+  }
   std::vector<BoundCache::Lease> leases;
   leases.reserve(caches_.size());
   for (BoundCache* cache : caches_) leases.emplace_back(*cache, call);

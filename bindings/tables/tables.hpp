@@ -72,8 +72,8 @@ class BoundTables {
   void follow_growth(Call& call) const;
   /// Calls `sync_caches` for the caches over these tables' memory that are not their own.
   void sync_other_caches(const Call& call, Access access) const;
-  /// A call needs these if it reads or writes the tables' rows.
-  [[nodiscard]] std::vector<BoundCache::Lease> lease_caches(Call& call) const;
+  /// For a call that reads or writes the rows. It leases the caches, and refuses abandoned rows.
+  [[nodiscard]] std::vector<BoundCache::Lease> lease_rows(Call& call) const;
 
   bool has_cache(BoundCache* cache) const { return caches_.count(cache) != 0; }
 

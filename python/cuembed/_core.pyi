@@ -29,6 +29,7 @@ class Dynamic:
     initial_key: int
     listing: tuple[Any, Any, Any] | None
     def frozen(self) -> Dynamic: ...
+    def abandon(self) -> None: ...
 
 class Transposed:
     is_dynamic: bool

@@ -93,16 +93,11 @@ class Subject:
         """What gives an empty quantized table the ids and the memory of a new one."""
         if self._is_set:
             raise ValueError("a TableSet cannot follow it to new rows; load the tables first")
-        return partial(_take_slots, self.tables[name], new)
+        return partial(self.tables[name]._move_to, new)
 
     def loaded(self) -> tuple[Any, ...]:
         """What a load returns, where it cannot write in place."""
         return ()
-
-
-def _take_slots(table: QuantizedTable, new: QuantizedTable) -> None:
-    for name in QuantizedTable.__slots__:
-        setattr(table, name, getattr(new, name))
 
 
 def _read_counters(state: Mapping[str, Array]) -> Counters:

@@ -88,6 +88,17 @@ class QuantizedTable(WrappedTable):
             FRAMEWORKS, self._described, out, dtype_name(out_dtype), stream_handle(stream)
         )
 
+    def _viewed_as(self, packed_rows: Array, ids: Array | None) -> "QuantizedTable":
+        """The same table through another framework's views. It shares the map of ids."""
+        other = QuantizedTable(packed_rows, self.format, width=self._shape[1])
+        other._ids, other._described = ids, other._described + self._described[3:]
+        return other
+
+    def _move_to(self, other: "QuantizedTable") -> None:
+        """Takes the ids and the rows of `other`. A set or a module that has the old ones raises."""
+        self._described[3].abandon()
+        self._described, self._ids, self._shape = other._described, other._ids, other._shape
+
     def __getstate__(self) -> tuple[None, dict[str, Any]]:
         ids = {} if self._ids is None else {"_ids": self._ids}
         return None, {"_described": self._described[:3], "_shape": self._shape, **ids}

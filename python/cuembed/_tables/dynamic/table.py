@@ -259,6 +259,11 @@ class DynamicTable(WrappedTable):
         other._bound, other._options, other._is_named = self._bound.frozen(), self._options, True
         return other
 
+    def _move_to(self, other: DynamicTable) -> None:
+        """Takes the memory of `other`. A set or an optimizer that has the old memory then raises."""
+        self._bound.abandon()
+        self._bound, self._options, self._is_named = other._bound, other._options, other._is_named
+
     def _listing(self) -> tuple[Array, Array]:
         """The ids, ascending, and the numbers of their rows. Neither may be written to."""
         return listing_of(self._bound)[:2]

@@ -239,6 +239,23 @@ def test_a_trained_model_is_quantized_stored_and_exported(pytorch):
     assert_close(program.module()(*inputs), expected)
 
 
+def test_what_was_made_on_an_empty_quantized_table_refuses_it_after_a_load(pytorch, tmp_path):
+    table, ids, path = new_table(pytorch.device), pytorch.put([[5]]), tmp_path / "table"
+    empty = cuembed.quantize(table, "int8")
+    table.assign(ids, torch.ones(1, 1, table.width, device=pytorch.device))
+    cuembed.save(path, cuembed.quantize(table, "int8"))
+    makers = (
+        lambda: cuembed.TableSet([empty], mode="sum").forward,
+        lambda: ct.EmbeddingBag.from_pretrained(empty, mode="sum"),
+    )
+    too_early = [make() for make in makers]
+    cuembed.load(path, empty)
+    for look_up, make in zip(too_early, makers, strict=True):
+        with pytest.raises(ValueError, match="has moved to other memory"):
+            look_up(ids)
+        assert make()(ids).tolist() == [[1] * table.width]
+
+
 def test_a_dynamic_table_trains_beside_a_quantized_one(pytorch):
     model = ct.quantize_tables(dynamic_model(pytorch.device), {"plain": "int8", "words": "int8"})
     reference = dynamic_model(pytorch.device)

@@ -197,6 +197,25 @@ def test_a_table_and_its_state_move_with_the_module(pytorch):
     assert (table.device[:3], table.dtype) == (pytorch.device[:3], "float64")
 
 
+def test_what_was_made_on_a_table_refuses_its_old_rows_after_a_move(pytorch):
+    table, ids = new_table("cpu"), torch.tensor([5])
+    tables, optimizer = cuembed.TableSet([table], mode="sum"), cuembed.optim.SGD(table, lr=1)
+    collection = ct.EmbeddingBagCollection({"a": table}, mode="sum")
+    bags = ct.KeyedBags.from_dict({"a": [5]})
+    collection(bags)
+    out, t = cuembed.forward(table, ids, mode="concat", return_transpose=True)
+    ct.Embedding.from_pretrained(table).to(pytorch.device, torch.float64)
+    for call in (
+        lambda: tables.forward(ids.view(1, 1, 1)),
+        lambda: optimizer.step(torch.ones_like(out), t),
+        lambda: collection(bags),
+    ):
+        with pytest.raises(ValueError, match="has moved to other memory"):
+            call()
+    ids = ids.to(pytorch.device)
+    assert cuembed.TableSet([table], mode="concat").forward(ids.view(1, 1, 1)).cpu().equal(out)
+
+
 def test_a_trained_table_is_moved_and_loaded_in_inference_mode(pytorch):
     module, ids = stepped(pytorch, [9])[0].eval(), torch.tensor([9])
     expected = module(ids.to(pytorch.device)).cpu().double()

@@ -90,9 +90,7 @@ class DynamicWeight(TracedWeight):
             return self
         # Another weight of the same table may have moved it already.
         if (like.device, like.dtype) != (torch.device(table.device), float_type(table.dtype)):
-            moved = self._converted(like.device, like.dtype).table
-            for name in set(DynamicTable.__slots__) - {"__weakref__"}:
-                setattr(table, name, getattr(moved, name))
+            table._move_to(self._converted(like.device, like.dtype).table)
         # A queued gradient refers to the rows that were left behind.
         self.data, self.grad = self.of(table), None
         return self

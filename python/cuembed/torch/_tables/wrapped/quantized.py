@@ -60,9 +60,8 @@ class QuantizedWeight(Untrainable, TracedWeight):
     def of(cls, table: QuantizedTable, dtype: torch.dtype = torch.float32) -> "QuantizedWeight":
         ids = None if table.ids is None else as_tensor(table.ids)
         weight = cls.of_rows(as_tensor(table.data), table.format, table.shape[1], dtype, ids)
-        # Results come in the framework of the rows, so another's table has to be made again.
-        if isinstance(table.data, Tensor):
-            weight._made.append(table)
+        # Results come in the framework of the rows, so the weight's table must have tensors.
+        weight._made.append(table._viewed_as(weight._inner, ids))
         return weight
 
     @classmethod
