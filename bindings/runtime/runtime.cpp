@@ -5,6 +5,7 @@
 #include <cstdio>
 #include <cstdlib>
 
+#include "cuembed/detail/cpu/runtime/huge_pages.hpp"
 #include "cuembed/detail/cpu/runtime/threads.hpp"
 #include "ops/operations.hpp"
 #include "runtime/call.hpp"
@@ -49,6 +50,10 @@ void bind_runtime(nb::module_& module) {
   module.def("set_num_threads", [](int threads) { cpu_threads() = threads; });
   module.def("get_num_threads",
              [] { return cpu_threads() > 0 ? cpu_threads() : detail::cpu::default_threads(); });
+  module.def("prefer_huge_pages", [](std::uintptr_t address, std::size_t bytes) {
+    // NOLINTNEXTLINE(performance-no-int-to-ptr)
+    detail::cpu::prefer_huge_pages(reinterpret_cast<void*>(address), bytes);
+  });
 
   module.def("describe_gpus", gpu::describe_devices);
   module.def("ptx_notice_for", gpu::ptx_notice_for);

@@ -10,7 +10,7 @@ from . import _private
 from ._functional import look_up_bags, look_up_rows
 from ._fused import distributed_checkpoint
 from ._tables.attached import Changes, announce_table_leaves
-from ._tables.config import draw_seed, initialize
+from ._tables.config import draw_seed, initialize, prefer_huge_pages
 from ._tables.moves import TableModule
 from ._tables.wrapped import WrappedWeight, as_weight, has_raw_ids, is_quantized
 
@@ -47,6 +47,7 @@ def _as_declared(theirs: Any) -> Any:
     @wraps(theirs)
     def reset_parameters(self: Any) -> None:
         if self._cuembed_declared is None:
+            prefer_huge_pages(self.weight)
             return theirs(self)
         initializer, name = self._cuembed_declared
         return initialize(self.weight, initializer, draw_seed(), name, self.padding_idx)

@@ -2,6 +2,8 @@
 
 import copy
 import pickle
+import re
+from pathlib import Path
 
 import pytest
 import torch
@@ -201,3 +203,30 @@ def test_bad_declarations(tables, options, message):
 def test_a_bad_config(options, message):
     with pytest.raises((TypeError, ValueError), match=message):
         TableConfig(**({"rows": 3, "width": 2, "init": Uniform(0, 1)} | options))
+
+
+def asks_for_huge_pages(table):
+    """Whether Linux has the advice for the middle of the table, whatever it makes of that."""
+    middle = table.data_ptr() + table.nbytes // 2
+    areas = re.findall(
+        r"^(\w+)-(\w+) .*?^VmFlags:(.*?)$", Path("/proc/self/smaps").read_text(), re.M | re.S
+    )
+    return any(int(a, 16) <= middle < int(b, 16) and " hg" in flags for a, b, flags in areas)
+
+
+@pytest.mark.skipif(
+    not Path("/sys/kernel/mm/transparent_hugepage").exists(), reason="no such pages"
+)
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda shape: cuembed.torch.Embedding(*shape),
+        lambda shape: cuembed.torch.EmbeddingBag(*shape, device="meta").to_empty(device="cpu"),
+        lambda shape: EmbeddingCollection({"a": shape}).embeddings["a"],
+    ],
+)
+def test_a_new_table_on_the_cpu_asks_for_huge_pages(make):
+    # Only a table of over 32 MB is sure to get memory of its own, which has had no other advice.
+    module = make((70_000, 128))
+    module.reset_parameters()
+    assert asks_for_huge_pages(module.weight)

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from ..._optim.rules import Rule
 from ...init import Initializer
 from .._tables.attached import Attachment
-from .._tables.config import config_of
+from .._tables.config import config_of, prefer_huge_pages
 from .._tables.host_view import alone
 from .._tables.moves import TableModule
 from .peers import Peers
@@ -131,6 +131,7 @@ class ShardedTable(TableModule):
         own = self.weight.detach()
         if own.is_meta:
             return
+        prefer_huge_pages(own)
         if self._sources:
             own.copy_(self._shard.cut(self._sources.pop()))
         else:

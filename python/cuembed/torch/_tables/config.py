@@ -6,8 +6,9 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Any, SupportsIndex
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from ... import _core
 from ...init import Initializer, Uniform
 from .._private import is_fake
 
@@ -86,11 +87,22 @@ def draw_seed() -> int:
     return 0 if is_fake(seed) else int(seed)
 
 
+def prefer_huge_pages(table: Tensor) -> None:
+    """For a table that is about to get its first numbers, which is when its pages are allocated.
+
+    PyTorch's memory comes in small pages. A lookup in a large table then spends up to half its time
+    on missing the TLB.
+    """
+    if type(table) in (Tensor, nn.Parameter) and table.is_cpu and table.is_contiguous():
+        _core.prefer_huge_pages(table.data_ptr(), table.nbytes)
+
+
 def initialize(
     table: Tensor, initializer: Initializer, seed: int, name: str, padding_idx: int | None
 ) -> None:
     if table.is_meta or is_fake(table):
         return
+    prefer_huge_pages(table)
     with torch.no_grad():
         initializer.fill(table.detach(), seed=seed, name=name)
         if padding_idx is not None:

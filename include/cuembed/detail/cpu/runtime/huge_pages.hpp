@@ -1,4 +1,4 @@
-// Asks Linux to back large results with transparent huge pages.
+// Asks Linux to back large results and tables with transparent huge pages.
 #pragma once
 
 #include <cstddef>
