@@ -26,7 +26,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
-from cuembed.torch import convert, optim
+from cuembed.torch import clip_grad_norm_, convert, optim
 from cuembed.torch._autograd import operators
 
 OPS = torch.ops.cuembed
@@ -118,6 +118,50 @@ def test_an_optimizer_made_after_compiling_is_fused(pytorch):
     ours.zero_grad()
     torch.autograd.grad(loss(run, inputs), ours.gate)
     assert ours.bags.weight.grad is None
+
+
+@pytest.mark.parametrize("sparse", [False, True])
+def test_autograd_grad_returns_the_gradients_of_fused_tables(pytorch, sparse):
+    theirs, ours = twins(pytorch.device, sparse=sparse)
+    tables = collection(pytorch.device, sparse=sparse)
+    optimizer = optim.SGD([*ours.tables(), *tables.parameters()], 0.01)
+    inputs, features, separate = batch(pytorch.device), keyed_bags(pytorch.device), Separate(tables)
+    run = compiled(lambda: loss(ours, inputs) + tables(features).values().square().sum())
+    expected = loss(theirs, inputs) + separate(features).square().sum()
+    wanted = [*ours.parameters(), *tables.parameters()]
+    expected = torch.autograd.grad(expected, [*theirs.parameters(), *separate.parameters()])
+    for chosen in (slice(None), slice(1, 2), slice(-1, None)):
+        found = torch.autograd.grad(run(), wanted[chosen], materialize_grads=True)
+        assert found[-1].is_sparse == sparse
+        dense = ([own.to_dense() for own in each] for each in (found, expected[chosen]))
+        assert_close(*dense, rtol=1e-4, atol=1e-5)
+    assert all(table.grad is None for table in optimizer.param_groups[0]["params"])
+
+
+@pytest.mark.parametrize(
+    "clip", [nn.utils.clip_grad_norm_, clip_grad_norm_, nn.utils.clip_grad_value_]
+)
+def test_a_compiled_function_takes_a_whole_step_with_clipping(pytorch, clip):
+    theirs, ours = twins(pytorch.device)
+    tables = collection(pytorch.device)
+    theirs.pooled, ours.pooled = Separate(tables), tables
+
+    def step(model, optimizer, inputs, features):
+        model.zero_grad()
+        pooled = model.pooled(features)
+        pooled = pooled.values() if model is ours else pooled
+        (loss(model, inputs) + pooled.square().sum()).backward()
+        clip(list(model.parameters()), 0.5)
+        optimizer.step()
+
+    fused = optim.SGD([*ours.tables(), *tables.parameters()], 0.1)
+    plain = torch.optim.SGD([*theirs.tables(), *theirs.pooled.parameters()], 0.1)
+    run = torch.compile(step, backend="aot_eager")
+    for seed in range(3):
+        given = batch(pytorch.device, seed), keyed_bags(pytorch.device, seed)
+        run(ours, fused, *given)
+        step(theirs, plain, *given)
+    assert_same_parameters(ours, theirs)
 
 
 @pytest.mark.parametrize("kind", ["dense", "sparse", "fused"])

@@ -28,6 +28,7 @@ from .._tables.fused import fused_of, fused_parameters, has_hooks, is_accumulati
 from .._tables.sets import BoundSet, read_description
 from .._tables.wrapped import DynamicWeight, has_raw_ids
 from .._tables.wrapped.traced import rewrapped, tables_position
+from . import requests
 from .node import CuembedLookup, Fused, Steps
 from .sparse_sums import SparseSum
 
@@ -77,7 +78,9 @@ def _with_weights(operator: Any, run: Any) -> Any:
 
 def _define_lookup(name: str, has_ticket: bool, can_be_replayed: bool = False) -> Any:
     def run(tables: list[Tensor], anchor: Any, keys: Any, *fields: Any) -> Any:
-        refuse_replicas(fused_parameters(keys or ()))
+        if keys:
+            refuse_replicas(fused_parameters(keys))
+            requests.install()
         out, transposed = look_up(tables, Lookup(*fields), has_ticket)
         return (out, _new_ticket(transposed)) if has_ticket else out
 
@@ -162,8 +165,11 @@ def _queue(anchor: Tensor, keys: list[int], grad: Tensor, *arguments: Any) -> Te
     nodes = {id(getattr(node, "variable", None)): node for node, _ in edges}
     # The gradient is kept until the step, but a compiled graph reuses its buffers.
     gradients = _gradients(grad.clone(), *arguments)
-    queued = []
-    for index, parameter in enumerate(fused_parameters(keys)):
+    parameters, queued = fused_parameters(keys), []
+    if running is not None and (request := requests.request_of(running)):
+        _answer(request, parameters, gradients, Lookup(*arguments[2:][: len(Lookup._fields)]))
+        return torch.zeros_like(anchor)
+    for index, parameter in enumerate(parameters):
         if parameter is None:
             continue
         if has_hooks(parameter):
@@ -184,6 +190,23 @@ def _queue(anchor: Tensor, keys: list[int], grad: Tensor, *arguments: Any) -> Te
     else:
         _set_grads(table_set.original(), queued).enqueue(gradients)
     return torch.zeros_like(anchor)
+
+
+def _answer(
+    request: requests.Request, tables: list[Any], gradients: Gradients, lookup: Lookup
+) -> None:
+    """Gives `torch.autograd.grad` the gradients of those of the fused tables that it names."""
+    if request.creates_graph:
+        raise NotImplementedError(
+            "under torch.compile, a lookup has no second derivative, so create_graph must be False"
+        )
+    needed = [table is not None and id(table) in request.gradients for table in tables]
+    if True not in needed:
+        return
+    grads = gradients.sparse(needed) if lookup.sparse else gradients.dense(needed)
+    for table, grad in zip(tables, grads, strict=True):
+        if grad is not None:
+            request.gradients[id(table)].append(grad.to(table.dtype))
 
 
 def _set_grads(table_set: BoundSet, tables: list[tuple[int, Tensor]]) -> SetGrads:

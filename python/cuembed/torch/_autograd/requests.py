@@ -1,12 +1,13 @@
-"""Lets `torch.autograd.grad` and `backward(inputs=...)` name the tables of a `FusedSet`.
+"""Lets `torch.autograd.grad` and `backward(inputs=...)` name the tables of fused optimizers.
 
-Those tables are not inputs of their lookup's node, so autograd cannot find a way to them. A pass
-that names one is therefore also asked for the node's anchor, and the node is told which tables are
-meant. Every other pass runs as it is.
+The tables of a `FusedSet` are not inputs of their lookup's node, so autograd cannot find a way to
+them. A pass that names one is therefore also asked for the node's anchor. A compiled backward does
+have its tables for inputs, but returns no gradient for them. Both kinds of node are told which
+tables are meant, and leave their gradients in the request. Every other pass runs as it is.
 """
 
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from functools import cache, reduce
 from typing import Any, NamedTuple
 
@@ -14,54 +15,73 @@ import torch
 from torch import Tensor
 
 from .. import _private
+from .._tables.fused import fused_of
 
 _live: "weakref.WeakSet[Any]" = weakref.WeakSet()
+_KEY = "cuembed.request"
 
 
 class Request(NamedTuple):
     # Whether the gradients go to `.grad`, and not to the caller.
     accumulates: bool
+    creates_graph: bool
     # By the `id` of each input of the pass, what the nodes have computed for it.
     gradients: dict[int, list[Tensor]]
 
 
 def watch(fused_set: Any) -> None:
     _live.add(fused_set)
-    _install()
+    install()
 
 
 @cache
-def _install() -> None:
+def install() -> None:
     _private.wrap_backward_passes(_run_pass)
+
+
+def request_of(compiled_node: Any) -> Request | None:
+    """That of the running `torch.autograd.grad`, if it names a fused table of this node."""
+    return compiled_node.metadata.get(_KEY)
 
 
 def _run_pass(run: Callable[..., Any], /, *arguments: Any, **options: Any) -> Any:
     """The engine takes outputs, their gradients, two flags, inputs and `allow_unused`."""
-    if len(arguments) < 5 or not arguments[4] or not _live:
+    if len(arguments) < 5 or not arguments[4]:
         return run(*arguments, **options)
     outputs, inputs = arguments[0], arguments[4]
-    request = Request(options["accumulate_grad"], {id(_tensor_of(own)): [] for own in inputs})
-    named = [
-        own for own in list(_live) if not request.gradients.keys().isdisjoint(map(id, own.tables))
-    ]
-    nodes = _nodes_of(named, outputs) if named else []
-    if not nodes:
+    tensors = list(map(_tensor_of, inputs))
+    request = Request(options["accumulate_grad"], arguments[3], {id(own): [] for own in tensors})
+    named = {
+        id(own)
+        for own in list(_live)
+        if not request.gradients.keys().isdisjoint(map(id, own.tables))
+    }
+    # A compiled backward adds to `.grad` without being told.
+    fused = set() if request.accumulates else {id(own) for own in tensors if fused_of(own)}
+    graph = _nodes_behind(outputs) if named or fused else ()
+    nodes = [node for node in graph if id(getattr(node, "steps", None)) in named]
+    users = [node for node in graph if not fused.isdisjoint(map(id, _leaves_of(node)))]
+    if not nodes and not users:
         return run(*arguments, **options)
     anchors = {node.steps.anchor: None for node in nodes}
     allows_unused = options.pop("allow_unreachable", arguments[5:] == (True,))
     for node in nodes:
         node.request = request
+    for node in users:
+        node.metadata[_KEY] = request
     try:
         found = run(*arguments[:4], (*inputs, *anchors), True, **options)
     finally:
         for node in nodes:
             node.request = None
+        for node in users:
+            node.metadata.pop(_KEY, None)
     if request.accumulates:
         return found
-    with torch.set_grad_enabled(arguments[3]):
+    with torch.set_grad_enabled(request.creates_graph):
         results = tuple(
-            _total([grad, *request.gradients[id(_tensor_of(own))]])
-            for own, grad in zip(inputs, found, strict=False)
+            _total([grad, *request.gradients[id(own)]])
+            for own, grad in zip(tensors, found, strict=False)
         )
     if not allows_unused and any(result is None for result in results):
         raise RuntimeError(
@@ -76,16 +96,18 @@ def _tensor_of(given: Any) -> Any:
     return given if isinstance(given, Tensor) else getattr(given.node, "variable", given)
 
 
-def _nodes_of(fused_sets: Sequence[Any], outputs: Iterable[Any]) -> list[Any]:
-    """The lookups of these sets in the graph behind `outputs`."""
+def _nodes_behind(outputs: Iterable[Any]) -> set[Any]:
     waiting = [own.grad_fn if isinstance(own, Tensor) else own.node for own in outputs]
     seen = set()
     while waiting:
         if (node := waiting.pop()) is not None and node not in seen:
             seen.add(node)
             waiting += [earlier for earlier, _ in node.next_functions]
-    ours = set(map(id, fused_sets))
-    return [node for node in seen if id(getattr(node, "steps", None)) in ours]
+    return seen
+
+
+def _leaves_of(node: Any) -> list[Tensor | None]:
+    return [getattr(earlier, "variable", None) for earlier, _ in node.next_functions]
 
 
 def _total(grads: list[Tensor | None]) -> Tensor | None:

@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
+from .._private import never_compiled
 from .._tables.memoryless import Memoryless
 from .queue import Queue, SharedValue
 from .values import Dense, Layout, Value, as_dense, replaced, take
@@ -37,7 +38,9 @@ class QueuedGrad(Memoryless):
         grad._queue = queue
         return grad
 
+    # In a compiled function that calls backward, the compiler would otherwise trace this.
     @classmethod
+    @never_compiled
     def __torch_dispatch__(
         cls, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
