@@ -18,7 +18,7 @@ from .._frameworks import load_adapter
 from .._types import Array
 from ._models.combined import Combined, CombinedState
 from ._optimizer import Optimizer, State, check_state, moments_sizes
-from ._table_set import TableSet, is_table_set, join_sets, split_sets
+from ._table_set import find_sets, is_table_set, join_sets, split_sets
 
 _log = logging.getLogger("cuembed")
 
@@ -132,18 +132,19 @@ class _JaxSubject(Subject):
             state = states[0] if states else None
         if not self._sets:
             return groups[0][0], state
-        sets = map(TableSet._with_arrays, self._sets, groups)
+        sets = [
+            own._with_tables(dict(zip(own._by_name(), group, strict=True)))
+            for own, group in zip(self._sets, groups, strict=True)
+        ]
         return join_sets(self._tree, sets, self._rest), state
 
 
 def _named_sets(tree: Any) -> list[dict[str, Array]]:
     """A table's name starts with its set's path in the tree."""
-    found = []
-    for path, node in jax.tree.leaves_with_path(tree, is_table_set):
-        if is_table_set(node):
-            prefix = "".join(f"{jax.tree_util.keystr((key,), simple=True)}." for key in path)
-            found.append({prefix + name: table for name, table in node.tables.items()})
-    return found
+    return [
+        {".".join([*path, name]): table for name, table in own._by_name().items()}
+        for path, _, own in find_sets(tree)
+    ]
 
 
 def _aligned_zeros(like: Any) -> Array:

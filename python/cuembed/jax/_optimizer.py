@@ -27,7 +27,8 @@ class State(NamedTuple):
 
     Attributes:
         counter: The updates made so far, as the low and the high uint32 of a 64-bit number.
-        moments: The rule's float32 numbers, or None if it keeps none.
+        moments: The rule's float32 numbers, or None if it keeps none. A set's tables lie in it
+            sorted by name, whatever the order of their declaration.
     """
 
     counter: Array
@@ -73,7 +74,9 @@ def check_state(operation: str, rule: Rule, tables: Sequence[Array], state: obje
 
 def _read_tables(operation: str, given: Any) -> tuple[Array, ...]:
     is_set = isinstance(given, TableSet)
-    tables = given._checked(operation) if is_set else (read_table(operation, given),)
+    tables = (
+        tuple(given._checked(operation).values()) if is_set else (read_table(operation, given),)
+    )
     refuse_quantized(operation, tables if is_set else given)
     return tables
 
@@ -149,7 +152,9 @@ class Optimizer:
         tables, state = _step(
             tables, state, gradient, t, rate, seed, *self._rule, self._is_stochastic
         )
-        return table._with_arrays(tables) if isinstance(table, TableSet) else tables[0], state
+        if isinstance(table, TableSet):
+            return table._with_tables(dict(zip(table._by_name(), tables, strict=True))), state
+        return tables[0], state
 
     def __repr__(self) -> str:
         return f"<cuembed.jax.optim.{type(self).__name__} with lr {self._lr}>"

@@ -1,6 +1,7 @@
 """Many tables as one pytree, with one lookup for all their features."""
 
-from collections.abc import Iterable, Sequence
+import math
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, SupportsIndex
 
 import jax
@@ -12,10 +13,17 @@ from ._lookup import look_up
 
 
 class _Static(NamedTuple):
+    # In the order of their declaration, which is that of the leaves.
     names: tuple[str, ...]
+    # It numbers the tables in the order of `_by_name`.
     layout: SetLayout
     # Inside `value_and_grad`, what records the set's lookup.
     recorder: Any = None
+
+
+def _name_key(name: str) -> tuple[float, str]:
+    """Sorts numbers first and by value, so that the items of a list keep their order."""
+    return len(name) if name.isdecimal() else math.inf, name
 
 
 @jax.tree_util.register_pytree_with_keys_class
@@ -51,9 +59,14 @@ class TableSet:
             raise ValueError("TableSet: features is empty, expected 1 or more")
         if unknown := [each for each in modes if each not in MODES]:
             raise ValueError(f"TableSet: mode is {unknown[0]!r}, expected one of {MODES}")
-        layout = SetLayout(tuple(pairs), tuple(padding or [None] * len(named)))
-        self._arrays, self._static = tuple(named.values()), _Static(tuple(named), layout)
-        self._arrays = self._checked("TableSet")
+        names, padding = tuple(named), padding or [None] * len(named)
+        order = sorted(range(len(names)), key=lambda number: _name_key(names[number]))
+        layout = SetLayout(
+            tuple((order.index(number), own) for number, own in pairs),
+            tuple(padding[number] for number in order),
+        )
+        self._arrays, self._static = tuple(named.values()), _Static(names, layout)
+        self._arrays = self._with_tables(self._checked("TableSet"))._arrays
         widths = {self._arrays[number].shape[1] for number, _ in pairs}
         if "concat" in modes and (len(set(modes)) > 1 or len(widths) > 1):
             raise ValueError(
@@ -96,14 +109,23 @@ class TableSet:
         return self._look_up(bags, options._replace(is_training=bool(return_transpose)))
 
     def _look_up(self, bags: Bags, options: Options) -> Any:
-        return look_up(self._checked("forward"), bags, options)
+        return look_up(tuple(self._checked("forward").values()), bags, options)
 
-    def _checked(self, operation: str) -> tuple[Array, ...]:
-        """A tree map may have put anything in the place of the tables."""
-        return tuple(read_table(f"{operation}: {n!r}", table) for n, table in self.tables.items())
+    def _by_name(self) -> dict[str, Array]:
+        """The tables as the kernels get them, sorted by name.
 
-    def _with_arrays(self, arrays: Iterable[Array], recorder: Any = None) -> "TableSet":
-        return self.tree_unflatten(self._static._replace(recorder=recorder), arrays)
+        An optimizer's state is one flat array in this order, and a checkpoint restores the tables
+        by name. In the order of their declaration, the state could reach another table's rows.
+        """
+        return dict(sorted(self.tables.items(), key=lambda item: _name_key(item[0])))
+
+    def _checked(self, operation: str) -> dict[str, Array]:
+        """`_by_name`, for a call. A tree map may have put anything in the place of the tables."""
+        return {n: read_table(f"{operation}: {n!r}", own) for n, own in self._by_name().items()}
+
+    def _with_tables(self, tables: Mapping[str, Array], recorder: Any = None) -> "TableSet":
+        static = self._static._replace(recorder=recorder)
+        return self.tree_unflatten(static, [tables[name] for name in static.names])
 
     def _with_features_of(self, other: "TableSet") -> "TableSet":
         """`other` has the same tables, and other features, modes or padding."""
@@ -130,14 +152,29 @@ def is_table_set(node: object) -> bool:
     return isinstance(node, TableSet)
 
 
+def find_sets(tree: Any) -> list[tuple[tuple[str, ...], int, TableSet]]:
+    """Each table set in a pytree, after its path and its position among the sets and other leaves.
+
+    They are sorted by path, since their states are a tuple in this order, and the fields of a
+    dataclass or an `OrderedDict` may be declared in another one when a run resumes.
+    """
+    found = [
+        (tuple(jax.tree_util.keystr((key,), simple=True) for key in path), position, node)
+        for position, (path, node) in enumerate(jax.tree.leaves_with_path(tree, is_table_set))
+        if is_table_set(node)
+    ]
+    return sorted(found, key=lambda each: list(map(_name_key, each[0])))
+
+
 def split_sets(tree: Any) -> tuple[list[TableSet], Any]:
-    """The table sets in a pytree, and the tree with None in their places."""
-    sets = list(filter(is_table_set, jax.tree.leaves(tree, is_table_set)))
+    """The table sets in the order of `find_sets`, and the tree with None in their places."""
+    sets = [own for *_, own in find_sets(tree)]
     return sets, jax.tree.map(lambda x: None if is_table_set(x) else x, tree, is_leaf=is_table_set)
 
 
 def join_sets(like: Any, sets: Iterable[Any], rest: Any) -> Any:
     """The inverse of `split_sets(like)`. Anything may stand for a set."""
-    nodes, structure = jax.tree.flatten(like, is_table_set)
-    ours, others = iter(sets), iter(jax.tree.leaves(rest))
-    return structure.unflatten([next(ours if is_table_set(node) else others) for node in nodes])
+    structure, others = jax.tree.structure(like, is_table_set), iter(jax.tree.leaves(rest))
+    ours = {position: own for (_, position, _), own in zip(find_sets(like), sets, strict=True)}
+    positions = range(structure.num_leaves)
+    return structure.unflatten([ours[i] if i in ours else next(others) for i in positions])

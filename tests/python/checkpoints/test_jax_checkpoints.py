@@ -1,5 +1,6 @@
 """`save` and `load` with JAX's table sets and optimizers."""
 
+from collections import OrderedDict
 from functools import partial
 
 import jax
@@ -45,6 +46,17 @@ def test_a_resumed_run_has_the_bits_of_an_unbroken_one(jax_target, path, rule, m
     resumed = cuembed.load(path, like, optimizer, state=like_state)
     assert all(map(jax_target.owns, jax.tree.leaves(resumed)))
     assert_same(step(optimizer, *resumed), step(optimizer, tables, state))
+
+
+def test_the_bits_do_not_depend_on_the_order_of_the_tables(jax_target, path):
+    optimizer = optim.RowwiseAdam(0.1)
+    saved = step(optimizer, *start(jax_target, optimizer))
+    cuembed.save(path, saved[0], optimizer, state=saved[1])
+    like, state = start(jax_target, optimizer, dict(reversed(SHAPES.items())), seed=1)
+    resumed = cuembed.load(path, like, optimizer, state=state)
+    assert list(resumed[0].tables) == ["item", "user"]
+    (found, state), (expected, its) = (step(optimizer, *run) for run in (resumed, saved))
+    assert_same((found.tables, state), (expected.tables, its))
 
 
 @pytest.mark.parametrize(
@@ -111,3 +123,6 @@ def test_a_models_sets_are_named_by_their_paths(jax_target, path):
     blank = jax.tree.map(jnp.zeros_like, params) | {"bias": params["bias"]}
     assert_same(cuembed.load(path, blank, optimizer, state=optimizer.init(blank)), (params, state))
     assert_same(cuembed.load(path, blank), (params, None))
+    blank = OrderedDict(reversed(blank.items()))
+    loaded, its = cuembed.load(path, blank, optimizer, state=optimizer.init(blank))
+    assert_same((dict(loaded), its.tables), (params, state.tables))

@@ -1,5 +1,6 @@
 """Whole models: `value_and_grad`, `Combined`, and the Flax module beside Optax."""
 
+from collections import namedtuple
 from functools import partial
 
 import jax
@@ -209,6 +210,29 @@ def test_flax_serializes_the_parameters_and_the_state(params):
         jax.tree.map(np.zeros_like, (params, state)), stored
     )
     assert loss(restored, batch(0)) == loss(params, batch(0))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_run_resumes_with_its_tables_and_sets_declared_in_another_order(jax_target, dtype):
+    optimizer = optim.Combined(optim.RowwiseAdam(RATE), optax.sgd(RATE))
+    ids = np.array([[[1]], [[2]]])
+
+    def start(order):
+        def new_set():
+            tables = {n: jax_target.put(np.ones(SHAPES[n]), dtype) for n in list(SHAPES)[::order]}
+            return TableSet(tables, mode="sum", features=list(SHAPES))
+
+        params = namedtuple("Params", ["left", "right"][::order])(new_set(), new_set())
+        return params, optimizer.init(params)
+
+    def loss(own, ids):
+        return (own.left.forward(ids) ** 2 + 9 * own.right.forward(ids) ** 2).sum()
+
+    train = jax.jit(trainer(optimizer, loss))
+    first = train(*start(1), ids)[1:]
+    resumed = flax.serialization.from_bytes(start(-1), flax.serialization.to_bytes(first))
+    found = [flax.serialization.to_state_dict(train(*run, ids)) for run in (resumed, first)]
+    jax.tree.map(np.testing.assert_array_equal, *found)
 
 
 def test_a_bad_batch_names_its_feature(params):

@@ -34,6 +34,8 @@ def both_sets(target, types=("float32",) * 3, **options):
     }
     options = {"features": FEATURES, **options}
     own = {name: target.put(table.copy()) for name, table in host.items()}
+    # The noise of stochastic rounding depends on a table's position, which in JAX is by name.
+    host = dict(sorted(host.items()))
     return TableSet(own, **options), cuembed.TableSet(host, **options)
 
 
@@ -123,6 +125,17 @@ def test_a_shared_table_gets_one_update_in_place(jax_target, rule, kind, types):
     assert copies(step.lower(tables, state, bags, gradient).compile(), *SHAPES.values()) == []
     if jax_target.on_gpu:
         assert [table.unsafe_buffer_pointer() for table in jax.tree.leaves(tables)] == addresses
+
+
+def test_the_tables_of_a_list_round_by_their_positions(jax_target):
+    host = [np.ones((1, 16), np.float16) for _ in range(11)]
+    tables = TableSet([jax_target.put(own.copy()) for own in host], mode="sum")
+    reference, optimizer = cuembed.TableSet(host, mode="sum"), optim.SGD(1e-4)
+    indices = np.zeros((11, 1, 1), np.int32)
+    out, t = reference.forward(indices, return_transpose=True)
+    cuembed.optim.SGD(reference, 1e-4).step(out, t)
+    tables, _ = train(optimizer, tables, optimizer.init(tables), (indices,), out)
+    assert_close(jax_target, jnp.vstack(jax.tree.leaves(tables)), np.vstack(host))
 
 
 def test_a_step_is_two_calls_for_any_number_of_tables(jax_target):

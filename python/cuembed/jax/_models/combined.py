@@ -5,12 +5,12 @@ from typing import Any, NamedTuple
 import jax
 
 from .._optimizer import Optimizer, State
-from .._table_set import is_table_set, join_sets, split_sets
+from .._table_set import find_sets, is_table_set, join_sets, split_sets
 from .grads import LookupGrad
 
 
 class CombinedState(NamedTuple):
-    """The state of each table set, in the order of the parameters' tree, and that of Optax."""
+    """The state of each table set, sorted by its path in the parameters, and that of Optax."""
 
     tables: tuple[State, ...]
     dense: Any
@@ -51,7 +51,7 @@ class Combined:
         sets, dense = split_sets(params)
         nodes, structure = jax.tree.flatten(params, is_table_set)
         pairs = list(zip(nodes, structure.flatten_up_to(grads), strict=True))
-        lookups = [grad for node, grad in pairs if is_table_set(node)]
+        lookups = [pairs[position][1] for _, position, _ in find_sets(params)]
         if not all(isinstance(grad, LookupGrad) for grad in lookups):
             raise TypeError(
                 "step: grads holds dense gradients of the tables, expected those of "

@@ -89,7 +89,9 @@ class _Recorder:
         self._given, self._zeros = given, zeros
         self._guarded = _guard(given._static.names, probe, given._arrays)
         self._trace = _trace_state()
-        self.table_set = given._with_arrays(self._guarded, recorder=self)
+        self.table_set = given._with_tables(
+            dict(zip(given.tables, self._guarded, strict=True)), self
+        )
         # The output's shape, its type, and the mesh axes along which it varies.
         self._output_type: tuple[Any, Any, frozenset[Any]] | None = None
         self.t: Transposed | None = None
