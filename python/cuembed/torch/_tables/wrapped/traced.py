@@ -21,6 +21,9 @@ _PLAIN = "-"
 # Ends the kind of a weight that has `_ids`.
 WITH_IDS = ":ids"
 _classes: dict[str, Any] = {}
+_ARITHMETIC = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul")
+# Equality is left out, since a search in a list of parameters needs it to fall back to identity.
+_OPERATORS = ("lt", "le", "gt", "ge", *(s + name for name in _ARITHMETIC for s in ("", "r", "i")))
 
 
 class TracedWeight(WrappedWeight):
@@ -81,7 +84,11 @@ class TracedWeight(WrappedWeight):
             dtype = options.get("dtype") or args[0].dtype
             if dtype.is_floating_point and dtype.itemsize > 1:
                 return args[0]._converted(options.get("device") or args[0].device, dtype)
-        raise TypeError(f"{func} does not take the weight of {cls._noun}; {cls._advice}")
+        cls._refuse(func)
+
+    @classmethod
+    def _refuse(cls, operation: object) -> NoReturn:
+        raise TypeError(f"{operation} does not take the weight of {cls._noun}; {cls._advice}")
 
     def _applied(self, fn: Callable[[Tensor], Tensor]) -> "TracedWeight":
         """The parameter after `module.to()`. If possible it is this one, so that ties hold."""
@@ -119,6 +126,11 @@ class TracedWeight(WrappedWeight):
         if self.is_meta or _private.is_fake(self):
             return f"<weight of {self._noun}, {self._kind}>"
         return super().__repr__()
+
+
+# PyTorch's operators turn a TypeError into NotImplemented, which would lose the advice.
+for _name in _OPERATORS:
+    setattr(TracedWeight, f"__{_name}__", lambda self, _, name=f"__{_name}__": self._refuse(name))
 
 
 def restored(weight: Tensor, is_parameter: bool, requires_grad: bool) -> Tensor:
