@@ -1,6 +1,7 @@
 """A fused optimizer's state is there from the start, follows its table, and is never lost."""
 
 import copy
+import gc
 import io
 import pickle
 from pathlib import Path
@@ -285,3 +286,42 @@ def test_a_group_that_is_added_later_gets_its_state():
         optimizer.add_param_group({"params": nn.Parameter(torch.ones(3, 2).T)})
     optimizer.add_param_group({"params": tables[1].weight})
     assert list(optimizer.state_dict()["state"]) == [0, 1]
+
+
+@pytest.mark.parametrize("kind", ["collection", "named modules"])
+@pytest.mark.parametrize("survivor", [0, 1, 2])
+def test_tables_stay_fused_until_their_last_optimizer_is_gone(pytorch, kind, survivor):
+    model = build(pytorch.device, kind)[0]
+    optimizers = [optim.Adam(model.parameters(), 0.1, eps=0.01) for _ in range(3)]
+    optimizer, alone = optimizers[survivor], build(pytorch.device, kind)
+    del optimizers
+    gc.collect()
+    for pair in ((model, optimizer), alone):
+        train(*pair, [0, 1])
+    assert_same_bits([model], alone)
+    assert all("queued" in repr(table.grad) for table in model.parameters())
+    del optimizer
+    gc.collect()
+    train(model, torch.optim.SGD(model.parameters()), [2])
+    assert all(type(table.grad) is torch.Tensor for table in model.parameters())
+
+
+def test_the_state_of_every_optimizer_follows_the_model(pytorch):
+    table = Embedding(3, 2)
+    optimizers = [optim.Adagrad(table.parameters()) for _ in range(2)]
+    before = [own.state[table.weight]["sum"] for own in optimizers]
+    table.to(pytorch.device, torch.float64)
+    for own, earlier in zip(optimizers, before, strict=True):
+        assert own.state[table.weight]["sum"] is not earlier
+        assert own.state[table.weight]["sum"].device == table.weight.device
+
+
+def test_a_compiled_backward_needs_only_one_of_the_optimizers(pytorch):
+    table = Embedding.from_pretrained(pytorch.zeros((3, 2), "float32"), freeze=False)
+    first, second = (optim.SGD(table.parameters(), 1) for _ in range(2))
+    out = torch.compile(table, backend="aot_eager", fullgraph=True)(pytorch.put([1]))
+    del second
+    gc.collect()
+    out.sum().backward()
+    first.step()
+    assert table.weight[:, 0].tolist() == [0, -1, 0]

@@ -1,11 +1,10 @@
 """The base class of the optimizers in `cuembed.torch.optim`."""
 
-import copy
 import math
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from itertools import chain
 from typing import Any, ClassVar
 
@@ -17,17 +16,18 @@ from ... import _core
 from ..._frameworks import FRAMEWORKS
 from ..._optim.rules import Rule, checked_seed, number
 from ..._runtime.interrupts import run_to_the_end
+from ..._tables.dynamic import DynamicTable
 from .. import _private
 from .._grad import is_queued
 from .._grad.hiding import GRAD
 from .._grad.set_grads import scale_grads, split_shared, withdraw_all
 from .._parallel import ddp
 from .._sharding.shard import shard_of
-from .._tables.fused import FusedParameter
+from .._tables.fused import fuse
 from .._tables.sets import collections_of
 from .._tables.wrapped import DynamicWeight, is_quantized, is_table_type
 from . import saved_state
-from .by_id import copied, has_other_ids, is_live, write_by_id
+from .by_id import is_live, kept_by_id
 from .clearing import Clearer
 from .planner import Membership, Planner
 from .saved_state import Group
@@ -65,15 +65,13 @@ class FusedOptimizer(torch.optim.Optimizer):
 
     def _start(self) -> None:
         self._planner, self._clearer = Planner(), Clearer()
-        # The state of dynamic tables that was loaded before their ids, until those are loaded too.
-        self._waiting: dict[Tensor, State] = {}
         # Without this optimizer, autograd would add its tables' gradients to the hidden ones.
         weakref.finalize(self, withdraw_all).atexit = False
         self._lock = threading.RLock()
         _private.skip_idle_step_hooks(type(self))
         self._is_built = True
         for table in self._tables():
-            FusedParameter(table, self)
+            fuse(table, self)
         ddp.adopt(self._tables())
 
     def _rule(self, group: Group) -> Rule:
@@ -97,7 +95,7 @@ class FusedOptimizer(torch.optim.Optimizer):
                     self._planner.dissolve(updater)
             raise
         for parameter in param_group["params"] if self._is_built else ():
-            FusedParameter(parameter, self)
+            fuse(parameter, self)
         ddp.adopt(param_group["params"] if self._is_built else ())
 
     @_private.never_compiled
@@ -123,7 +121,6 @@ class FusedOptimizer(torch.optim.Optimizer):
         # Every check comes before the first table changes.
         settings, rates = self._settings(), list(map(self._rate, self.param_groups))
         updates = self._planner.plan_step(self, settings)
-        self._waiting.clear()
         if divisor is not None:
             _unscale(updates, divisor)
         for update in updates:
@@ -147,8 +144,9 @@ class FusedOptimizer(torch.optim.Optimizer):
         """As in PyTorch, its tensors are the live state. Only the step counts are copies.
 
         Those of a sharded table are `DTensor`s, and those of a cached table are on the host. Those
-        of a dynamic table are copies, in the order of its `"ids"`. If the tables have names, it
-        lists them under `"tables"`.
+        of a dynamic table are copies, in the order of its `"ids"`. Those include the ids whose
+        state waits for a load of the table. If the tables have names, it lists them under
+        `"tables"`.
         """
         with self._lock:
             self._prepare_state(with_frozen_shards=True)
@@ -192,14 +190,14 @@ class FusedOptimizer(torch.optim.Optimizer):
                 self._prepare_state(dynamic)
 
     @contextmanager
-    def _keeping_state(self, table: Tensor) -> Iterator[None]:
-        """Loading a dynamic table resets its state. This gives each id its own back."""
-        with self._lock:
-            live = self.state.get(table, {})
-            kept = self._waiting.pop(table, None) or {key: copied(live[key]) for key in live}
+    def _keeping_state(self, table: DynamicTable) -> Iterator[None]:
+        """Surrounds a load of the table, for all of the optimizer's weights with state in it."""
+        with self._lock, ExitStack() as stack:
+            self._planner.forget_last_step()
+            for state in self.state.values():
+                if is_live(state) and state["ids"].lies_in(table):
+                    stack.enter_context(kept_by_id(state))
             yield
-            if is_live(live):
-                write_by_id(live, kept)
 
     def _check_group(self, group: Group) -> Rule:
         name = type(self).__name__
@@ -274,6 +272,7 @@ class FusedOptimizer(torch.optim.Optimizer):
 
     def _install(self, loaded: dict[Tensor, State], rates: list[Any]) -> None:
         """Copies loaded state into the live tensors. A table that has none starts afresh."""
+        self._planner.forget_last_step()
         initial: dict[Tensor, State] = {}
         for group, rate in zip(self.param_groups, rates, strict=True):
             initial |= dict.fromkeys(group["params"], initial_state(self._rule(group)))
@@ -292,11 +291,6 @@ class FusedOptimizer(torch.optim.Optimizer):
                 copy_state(own, dict.fromkeys(own, 0) | initial[table] | state)
                 self.state[table] = state | own
         self._prepare_state()
-        self._waiting = {
-            table: copy.deepcopy(given)
-            for table, given in loaded.items()
-            if has_other_ids(self.state[table], given)
-        }
         # State that no updater has copied is cloned, so that it is not shared with the caller.
         for table, given in loaded.items():
             for name, value in self.state[table].items():

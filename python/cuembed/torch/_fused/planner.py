@@ -12,6 +12,9 @@ from .._grad import QueuedGrad
 from .._grad.set_grads import SetGrads, have_no_grads
 from .._sharding.shard import shard_of
 from .._tables.sets import BoundSet
+from .._tables.wrapped import DynamicWeight
+from .._tables.wrapped.dynamic import add_state_holder
+from .by_id import free_waiting
 from .updates import Settings, Update, Updater, copy_state
 
 # The table set that a parameter is updated in, or None if it is updated alone, and its index there.
@@ -59,6 +62,8 @@ class Planner:
         if (last := self._last) is not None and _holds(last, optimizer, settings):
             return last.updates
         updates = self.plan(optimizer, settings, _by_gradient)
+        for state in optimizer.state.values():
+            free_waiting(state)
         planned = {id(parameter) for update in updates for parameter in update.parameters}
         rest = [own.parameter for own in _listed(optimizer) if id(own.parameter) not in planned]
         idle = tuple(parameter for parameter in rest if parameter.grad is None)
@@ -68,6 +73,10 @@ class Planner:
         snapshot = states, contents, [own.copy() for own in (*containers, *states)]
         self._last = _LastStep(*snapshot, set(self.updaters.values()), updates, idle, skipped)
         return updates
+
+    def forget_last_step(self) -> None:
+        """Makes the next step look at each table, and so free the state that waits for its ids."""
+        self._last = None
 
     def dissolve(self, updater: Updater) -> None:
         """Drops an updater. Its tables keep their state, and get a new one when they need it."""
@@ -126,6 +135,8 @@ class Planner:
         for parameter, state in zip(held, updater.states, strict=True):
             optimizer.state[parameter] = optimizer.state.get(parameter, {}) | state
             self.updaters[parameter] = updater
+            if isinstance(parameter, DynamicWeight):
+                add_state_holder(parameter.table, optimizer)
         if updater.pinning is not None:
             self.pinning.add(updater)
         return updater

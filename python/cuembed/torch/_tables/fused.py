@@ -2,7 +2,7 @@
 
 import itertools
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -17,30 +17,55 @@ _by_key: "weakref.WeakValueDictionary[int, FusedParameter]" = weakref.WeakValueD
 
 
 class FusedParameter(Attachment):
-    """A fused optimizer's record on one of its parameters. It goes when the optimizer does."""
+    """The record that a parameter's fused optimizers share. It goes when the last of them does."""
 
-    def __init__(self, parameter: Tensor, optimizer: object) -> None:
+    # torch.compile removes operations whose result is unused. The queuing operator returns a
+    # gradient for this dummy tensor, which keeps it in the graph.
+    anchor: Tensor
+
+    def __init__(self, parameter: Tensor) -> None:
         self.parameter = parameter
-        self.optimizer: Callable[[], Any] = weakref.ref(optimizer)
         # A compiled backward has no reference to the parameter, and finds it by this number.
         self.key = next(_keys)
-        # torch.compile removes operations whose result is unused. The queuing operator returns a
-        # gradient for this dummy tensor, which keeps it in the graph.
-        device = "cpu" if parameter.is_meta else parameter.device
-        self.anchor = torch.zeros((), device=device, requires_grad=True)
         # The `SetGrads` of a compiled lookup in which this is the first trained table.
         self.set_grads: Any = None
-        _by_key[self.key] = vars(parameter)["_cuembed_fused"] = self
+        self._optimizers: list[weakref.ref[Any]] = []
+
+    def optimizers(self) -> list[Any]:
+        """Those that are alive, from the oldest to the newest."""
+        return [own for known in self._optimizers if (own := known()) is not None]
+
+    def optimizer(self) -> Any:
+        """The newest one that is alive, or None."""
+        return next(reversed(self.optimizers()), None)
+
+    def _add(self, optimizer: object) -> None:
+        self._optimizers = list(map(weakref.ref, dict.fromkeys([*self.optimizers(), optimizer])))
+        device = "cpu" if self.parameter.is_meta else self.parameter.device
+        self.anchor = torch.zeros((), device=device, requires_grad=True)
+        # This is done for each optimizer, since the collector may just have freed the last one.
+        _by_key[self.key] = vars(self.parameter)["_cuembed_fused"] = self
         weakref.finalize(optimizer, self._release).atexit = False
         _keys_in_use.add(self.key)
         Changes.count += 1
 
     def _release(self) -> None:
+        Changes.count += 1
+        if self.optimizers():
+            return
         _keys_in_use.discard(self.key)
         self.set_grads = None
         if fused_of(self.parameter) is self:
             del vars(self.parameter)["_cuembed_fused"]
-            Changes.count += 1
+
+
+def fuse(parameter: Tensor, optimizer: object) -> None:
+    """Makes backward queue the parameter's gradient for as long as the optimizer is alive."""
+    fused = fused_of(parameter)
+    # A tensor that has taken over another one's attributes has that one's record.
+    if fused is None or fused.parameter is not parameter:
+        fused = FusedParameter(parameter)
+    fused._add(optimizer)
 
 
 def has_fused_tables() -> bool:

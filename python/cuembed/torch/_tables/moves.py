@@ -30,9 +30,10 @@ class TableModule(nn.Module):
         forget_moved_sets(tables)
         by_optimizer: dict[Any, list[Tensor]] = {}
         for table in tables:
-            if (fused := fused_of(table)) and (optimizer := fused.optimizer()):
+            if fused := fused_of(table):
                 fused.set_grads = None
-                by_optimizer.setdefault(optimizer, []).append(table)
+                for optimizer in fused.optimizers():
+                    by_optimizer.setdefault(optimizer, []).append(table)
         for optimizer, own in by_optimizer.items():
             optimizer._prepare_state(own)
         return self

@@ -2,6 +2,7 @@
 
 import copy
 import io
+import operator
 
 import pytest
 import torch
@@ -91,6 +92,15 @@ def by_get_state_dict(saved, new, path):
     return new
 
 
+def by_full_state_dict(saved, new, _):
+    from torch.distributed.checkpoint import state_dict as api
+
+    options = api.StateDictOptions(full_state_dict=True, strict=False)
+    model, optimizer = copy.deepcopy(api.get_state_dict(*saved, options=options))
+    api.set_state_dict(*new, model_state_dict=model, optim_state_dict=optimizer, options=options)
+    return new
+
+
 def by_pickle(saved, *_):
     return stored(saved, weights_only=False)
 
@@ -105,7 +115,8 @@ def by_deepcopy(saved, *_):
     "resume",
     [
         *(by_state_dicts, optimizer_first, by_safetensors, by_cuembeds_file),
-        *(by_distributed_checkpoint, by_get_state_dict, by_pickle, by_deepcopy),
+        *(by_distributed_checkpoint, by_get_state_dict, by_full_state_dict),
+        *(by_pickle, by_deepcopy),
     ],
 )
 def test_training_resumes_with_the_same_bits(pytorch, resume, options, tmp_path):
@@ -123,11 +134,16 @@ def test_training_resumes_with_the_same_bits(pytorch, resume, options, tmp_path)
     assert_same_bits(resumed[1], straight[1])
 
 
+def step(module, optimizer, ids):
+    optimizer.zero_grad()
+    module(ids).sum().backward()
+    optimizer.step()
+
+
 def stepped(target, ids):
     module = ct.Embedding.from_pretrained(new_table(target.device), freeze=False)
     optimizer = ct.optim.Adagrad(module.parameters(), lr=1, initial_accumulator_value=0.5)
-    module(target.put(ids)).sum().backward()
-    optimizer.step()
+    step(module, optimizer, target.put(ids))
     return module, optimizer
 
 
@@ -149,7 +165,117 @@ def test_ids_and_rows_are_enough_and_the_ids_that_stay_keep_their_state(pytorch)
     given = {"weight.ids": torch.tensor([2, 9, 11]), "weight.rows": torch.ones(3, WIDTH).half()}
     module.load_state_dict(given)
     assert module.eval()(pytorch.put([-4, 2, 9]))[:, 0].tolist() == [0, 1, 1]
+    assert sums_by_id(optimizer) == {-4: 1.5, 2: 0.5, 9: 4.5, 11: 0.5}
+    optimizer.zero_grad()
+    optimizer.step()
     assert sums_by_id(optimizer) == {2: 0.5, 9: 4.5, 11: 0.5}
+
+
+@pytest.mark.parametrize("between", ["nothing", "a load", "a lookup", "a move", "a pickle"])
+def test_loaded_state_waits_for_its_ids(pytorch, between):
+    saved, (module, optimizer) = stepped(pytorch, [9, -4, 9]), stepped(pytorch, [3, 9])
+    given = saved[1].state_dict()
+    optimizer.load_state_dict(given)
+    given["state"][0]["sum"].zero_()
+    assert sums_by_id(optimizer) == {-4: 1.5, 3: 0.5, 9: 4.5}
+    if between == "a load":
+        module.load_state_dict(module.state_dict())
+    elif between == "a lookup":
+        module(pytorch.put([-4]))
+    elif between == "a move":
+        module.double()
+    elif between == "a pickle":
+        module, optimizer = stored((module, optimizer), weights_only=False)
+    module.load_state_dict(saved[0].state_dict())
+    assert_same_bits(optimizer, saved[1])
+
+
+def with_older_weights(target):
+    """The older weights lack id 2, whose sum is 4.5."""
+    module, optimizer = stepped(target, [9])
+    older = copy.deepcopy(module)
+    for _ in range(4):
+        step(module, optimizer, target.put([2, 9]))
+    return module, optimizer, older
+
+
+WRITES = {
+    "load_state_dict": lambda own, other: own.load_state_dict(other.state_dict()),
+    "data.copy_": lambda own, other: own.weight.data.copy_(other.weight.data),
+    "data =": lambda own, other: setattr(own.weight, "data", other.weight.data),
+    "another module": lambda own, other: ct.Embedding.from_pretrained(
+        own.weight.table
+    ).load_state_dict(other.state_dict()),
+}
+
+
+@pytest.mark.parametrize("write", WRITES)
+def test_state_outlasts_a_swap_of_the_weights(pytorch, write):
+    module, optimizer, older = with_older_weights(pytorch)
+    for weights in (older, copy.deepcopy(module)):
+        WRITES[write](module, weights)
+        assert sums_by_id(optimizer) == {2: 4.5, 9: 5.5}
+    step(module, optimizer, pytorch.put([2]))
+    assert sums_by_id(optimizer) == {2: 5.5, 9: 5.5}
+
+
+@pytest.mark.parametrize(
+    ("then", "expected"),
+    [
+        ("a step", {2: 0.5, 9: 6.5}),
+        ("a step that admits it", {2: 1.5, 9: 5.5}),
+        ("another state", {2: 0.5, 9: 1.5}),
+        ("no state", {2: 0.5, 9: 0.5}),
+    ],
+)
+def test_a_dropped_id_starts_afresh_after(pytorch, then, expected):
+    module, optimizer, older = with_older_weights(pytorch)
+    current = module.state_dict()
+    module.load_state_dict(older.state_dict())
+    if then == "another state":
+        optimizer.load_state_dict(stepped(pytorch, [9])[1].state_dict())
+    elif then == "no state":
+        optimizer.state.clear()
+    else:
+        step(module, optimizer, pytorch.put([9 if then == "a step" else 2]))
+    module.load_state_dict(current)
+    assert sums_by_id(optimizer) == expected
+
+
+def test_waiting_state_does_not_replace_newer_state(pytorch, tmp_path):
+    module, optimizer, older = with_older_weights(pytorch)
+    module.load_state_dict(older.state_dict())
+    cuembed.save(tmp_path / "file", *stepped(pytorch, [2, 9]))
+    cuembed.load(tmp_path / "file", module, optimizer)
+    module.load_state_dict(module.state_dict())
+    assert sums_by_id(optimizer) == {2: 1.5, 9: 1.5}
+
+
+def test_every_optimizer_of_a_table_keeps_its_state(pytorch):
+    module, first = stepped(pytorch, [9])
+    other = ct.Embedding.from_pretrained(module.weight.table, freeze=False)
+    second, third = (ct.optim.Adagrad(own.parameters(), lr=1) for own in (module, other))
+    step(module, second, pytorch.put([9, 9]))
+    step(other, third, pytorch.put([9, 9, 9]))
+    for change in (lambda: None, module.double, other.double):
+        change()
+        module.load_state_dict(module.state_dict())
+    assert list(map(sums_by_id, (first, second, third))) == [{9: 1.5}, {9: 4}, {9: 9}]
+
+
+def test_averaging_weights_is_refused_with_advice(pytorch):
+    module = stepped(pytorch, [9])[0]
+    averaged, weight = torch.optim.swa_utils.AveragedModel(module), module.weight.detach()
+    averaged.update_parameters(module)
+    for call in (
+        lambda: averaged.update_parameters(module),
+        lambda: 0.5 * weight,
+        lambda: pytorch.put([1.0]) - weight,
+        lambda: operator.imul(weight, 0.5),
+        lambda: weight > 0,
+    ):
+        with pytest.raises(TypeError, match="no fixed numbers"):
+            call()
 
 
 @pytest.mark.parametrize(

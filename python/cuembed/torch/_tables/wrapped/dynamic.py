@@ -2,8 +2,9 @@
 
 import copy
 from collections.abc import Callable, Mapping
-from contextlib import nullcontext
+from contextlib import ExitStack
 from typing import Any
+from weakref import WeakKeyDictionary, WeakSet
 
 import torch
 from torch import Tensor, nn
@@ -12,12 +13,13 @@ from ...._arguments import dtype_name
 from ...._tables.dynamic import DynamicTable
 from ..._private import is_fake
 from ..._sharding.hashed import HashRange, arrays_for
-from ..fused import fused_of
 from .base import as_tensor, float_type
 from .traced import TracedWeight, restored
 
 # More than any row number of a dynamic table, which stands for its row count where one is needed.
 MOST_ROWS = 2**32 - 2
+
+_state_holders: WeakKeyDictionary[DynamicTable, WeakSet[Any]] = WeakKeyDictionary()
 
 
 class DynamicWeight(TracedWeight):
@@ -68,8 +70,10 @@ class DynamicWeight(TracedWeight):
         if lacking := [name for name in ("ids", "rows") if name not in given]:
             raise ValueError(f"the table is dynamic, but the state dict lacks its {lacking[0]}")
         load = self.table._loader(given | {"rows": given["rows"].to(self.dtype)})
-        optimizer = (fused := fused_of(self)) and fused.optimizer()
-        with optimizer._keeping_state(self) if optimizer else nullcontext():
+        with ExitStack() as stack:
+            # Each takes its lock, so all threads must go through them in one order.
+            for optimizer in sorted(_state_holders.get(self.table, ()), key=id):
+                stack.enter_context(optimizer._keeping_state(self.table))
             load()
 
     def _converted(self, device: torch.device, dtype: torch.dtype) -> "DynamicWeight":
@@ -113,6 +117,11 @@ class DynamicWeight(TracedWeight):
 def _unpickled(table: DynamicTable, is_parameter: bool, requires_grad: bool) -> Tensor:
     """Pickles name this function."""
     return restored(DynamicWeight.of(table), is_parameter, requires_grad)
+
+
+def add_state_holder(table: DynamicTable, optimizer: object) -> None:
+    """Lets a fused optimizer keep its state through a load into any weight of the table."""
+    _state_holders.setdefault(table, WeakSet()).add(optimizer)
 
 
 def numbering_of(table: DynamicTable) -> int:
