@@ -177,6 +177,42 @@ def test_a_set_may_be_read_without_a_gradient_or_not_at_all():
         optimizer.step(params, optimizer.init(params), params)
 
 
+@pytest.mark.parametrize("order", [1, -1])
+def test_only_the_lookup_with_a_gradient_trains_and_is_sorted(jax_target, order):
+    tables = TableSet([jax_target.put([[2], [3], [5]], "float32")], mode="sum")
+
+    def loss(own, ids):
+        rows = {name: own.forward(ids[name]) for name in list(ids)[::order]}
+        return (rows["real"] * jax.lax.stop_gradient(rows["target"])).sum(), rows["logged"]
+
+    def train(tables, ids):
+        (value, logged), grad = cuembed.jax.value_and_grad(loss, has_aux=True)(tables, ids)
+        optimizer = optim.SGD(1)
+        tables, _ = optimizer.step(tables, optimizer.init(tables), grad.grad_output, grad.t)
+        return value, logged[0, 0], tables.tables["0"][:, 0]
+
+    ids = {"logged": np.array([[0]]), "real": np.array([[1]]), "target": np.array([[2]])}
+    for call in (train, jax.jit(train)):
+        assert [own.tolist() for own in call(tables, ids)] == [15, 2, [2, -2, 5]]
+    calls = custom_calls(train, tables, ids)
+    assert calls == ["forward", "forward", "forward_and_transpose", "step"]
+
+
+def test_a_set_whose_only_lookup_has_no_gradient_is_not_updated():
+    tables = TableSet([jnp.ones((3, 1))], mode="sum")
+    differentiate = cuembed.jax.value_and_grad(
+        lambda own: jax.lax.stop_gradient(own.forward(IDS)).sum()
+    )
+    assert differentiate(tables)[1].t is None
+
+
+def test_a_gradient_that_the_first_trace_did_not_have_is_refused():
+    wrappers = iter([jax.lax.stop_gradient, jnp.sin])
+    differentiate = cuembed.jax.value_and_grad(lambda own: next(wrappers)(own.forward(IDS)).sum())
+    with pytest.raises(ValueError, match="table 'a' has a gradient that one update"):
+        differentiate(TableSet({"a": jnp.ones((3, 1))}, mode="sum"))
+
+
 def test_a_table_set_is_a_parameter_of_nnx_too():
     class Summed(nnx.Module):
         def __init__(self):

@@ -46,7 +46,7 @@ class Combined:
         """Returns the new parameters and state. Donate both, or XLA copies the tables.
 
         Args:
-            grads: From `cuembed.jax.value_and_grad`. A set that was not looked up stays as it is.
+            grads: From `cuembed.jax.value_and_grad`. A set that has no gradient stays as it is.
         """
         sets, dense = split_sets(params)
         nodes, structure = jax.tree.flatten(params, is_table_set)
