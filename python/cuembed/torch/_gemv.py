@@ -8,11 +8,13 @@ from torch import Tensor
 
 from .._ops import gemv as _gemv
 from ._autograd.differentiable import check_tensors, differentiable
+from ._sharding.shard import refuse_shard
 
 
 def gemv(matrix: Tensor, vector: Tensor, *, out_dtype: torch.dtype | None = None) -> Tensor:
     """`cuembed.gemv`, with gradients for the matrix and the vector."""
     check_tensors("gemv", matrix=matrix, vector=vector)
+    refuse_shard("gemv", matrix)
     return _GEMV(matrix, vector, out_dtype)
 
 

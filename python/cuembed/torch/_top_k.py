@@ -14,6 +14,7 @@ from . import _private
 from ._autograd.differentiable import check_tensors
 from ._autograd.dispatch import is_direct, refuse_to_store
 from ._autograd.operators import define_with_tables
+from ._sharding.shard import refuse_shard
 from ._tables.wrapped import QuantizedWeight, has_raw_ids, table_of
 
 
@@ -29,9 +30,10 @@ def top_k(
 ) -> tuple[Tensor, ...]:
     """`cuembed.top_k`, for `torch.compile` and `torch.export` too.
 
-    `table` may be a module's weight, of any kind but a cached one. The results have no gradient:
-    for one, look the rows up and score them again.
+    `table` may be a module's weight, of any kind but a cached one or a shard. The results have no
+    gradient: for one, look the rows up and score them again.
     """
+    refuse_shard("top_k", table)
     names_cosine(metric)
     indices, offsets = split_exclusions(exclude)
     filters = {"allow": allow, "indices": indices, "offsets": offsets}

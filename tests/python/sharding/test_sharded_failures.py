@@ -25,8 +25,10 @@ from support.sharding.sharded import (
     step_sharded,
     step_single,
 )
+from torch.testing import assert_close
 
-from cuembed.torch import KeyedBags, ShardedEmbeddingBagCollection, optim
+from cuembed import DynamicTable
+from cuembed.torch import KeyedBags, ShardedEmbeddingBagCollection, gemv, optim, top_k
 
 KEYS = list(FEATURES)
 VALUES, OFFSETS = [3, 4, 40, 16, 29, 1], [0, 1, 3, 4, 5, 6]
@@ -143,6 +145,25 @@ def test_a_backward_that_cannot_run_raises_on_every_rank(few_ranks):
 
 def test_misuse_is_named(few_ranks):
     few_ranks.run(misuse)
+
+
+def take_a_shard_for_the_table(device):
+    modules, whole = sharded(device, "mixed").embedding_bags, single(device).embedding_bags
+    dynamic = ShardedEmbeddingBagCollection({"t": DynamicTable(2)}, mode="sum", device=device)
+    for name, module in {**modules, **dynamic.embedding_bags}.items():
+        query = torch.ones(module.weight.shape[1], device=device)
+        for call in (partial(top_k, k=2), gemv):
+            if name == "few":
+                assert_close(call(module.weight, query), call(whole[name].weight, query))
+                continue
+            with pytest.raises(TypeError, match=f"only this rank's shard of table '{name}'"):
+                call(module.weight, query)
+    with pytest.raises(TypeError, match="only this rank's shard of table 'films'"):
+        ShardedEmbeddingBagCollection({"t": modules["films"].weight}, mode="sum", device=device)
+
+
+def test_a_call_that_needs_the_whole_table_refuses_a_shard(few_ranks):
+    few_ranks.run(take_a_shard_for_the_table)
 
 
 def construct_differently(device):

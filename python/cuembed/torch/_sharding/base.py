@@ -25,7 +25,7 @@ from .peers import Peers
 from .plan import ShardingPlan, Tables, given_topology, read_overrides
 from .resharding import resharded
 from .results import Pending
-from .shard import Shard, ShardedTable, shard_of
+from .shard import Shard, ShardedTable, refuse_shard, shard_of
 from .step.batch import Batch, Given, Reader
 from .step.pipeline import Pipeline
 
@@ -160,6 +160,8 @@ class ShardedCollection(Collection):
             topology = replace(topology, ranks_per_machine=topology.ranks_per_machine or local)
             options["topology"] = topology
             plan = ShardingPlan(tables, peers.size, **options)
+            for table in tables.values():
+                refuse_shard(self._name, table)
             if isinstance(given, ShardingPlan) and given._is_like(plan):
                 plan = given
             declared = (

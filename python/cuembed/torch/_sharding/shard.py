@@ -106,6 +106,19 @@ def shard_of(parameter: Tensor | None) -> Shard | None:
     return shard if isinstance(shard, Shard) else None
 
 
+def refuse_shard(operation: str, given: Any) -> None:
+    """For a call that would take a shard for its whole table.
+
+    The one owner of a table_wise table refuses too, so that all ranks do the same.
+    """
+    if (shard := shard_of(given)) is not None and shard.ranks() is not None:
+        raise TypeError(
+            f"{operation}: this weight is only this rank's shard of table {shard.table.name!r}, "
+            f"which is {shard.table.placement.kind}; for the whole table, load a checkpoint into "
+            "an unsharded collection"
+        )
+
+
 class ShardedTable(TableModule):
     """Holds a shard as `weight`, which its state dict shows as the whole table."""
 
