@@ -256,6 +256,58 @@ def test_a_given_tables_ids_are_dealt_out(few_ranks, where):
     few_ranks.run(start_from_given_ids, where)
 
 
+def assert_rows(model, ids, rows):
+    batch = KeyedBags.from_dict({"t": ids}).to(rows.device)
+    assert_close(model.eval()(batch).values(), rows, check_dtype=False)
+
+
+def start_warm(device, placement):
+    ids, rows = torch.tensor(EXTREMES), torch.arange(6.0, device=device).view(6, 1) + 1
+    declared, is_odd = {"t": DynamicTable(1)}, dist.get_rank() == 1
+    ours = ShardedEmbeddingBagCollection(declared, mode="sum", placement=placement, device=device)
+    module = ours.double().embedding_bags["t"]
+    if placement == "row_wise":
+        for given in (ids.to(device), [own % 2**64 for own in EXTREMES]):
+            with pytest.raises(ValueError, match="belongs to another rank's shard of table 't'"):
+                module.weight.table.assign(given, rows)
+    with pytest.raises(ValueError, match="has other ids than rank 0"):
+        module.assign(ids + is_odd, rows)
+    with pytest.raises((ValueError, RuntimeError), match=r"rows has shape \(5, 1\)"):
+        module.assign(ids, rows[is_odd:])
+    with pytest.raises(TypeError, match="expected integers"):
+        module.assign(ids.float(), rows)
+    assert_rows(ours, ids, 0 * rows)
+    module.assign(ids.view(2, 3), rows.view(2, 3, 1).cpu())
+    assert_rows(ours, ids, rows)
+    if (table := getattr(module.weight, "table", None)) is not None:
+        table.assign(table.ids(), 2 * table.rows(table.ids()))
+    assert_rows(ours, ids, 2 * rows)
+
+
+@pytest.mark.parametrize("placement", ["row_wise", "table_wise"])
+def test_assigned_ids_reach_their_owners_or_are_refused(few_ranks, placement):
+    few_ranks.run(start_warm, placement)
+
+
+def load_strays(device, folder):
+    def new(placement):
+        given = {"mode": "sum", "placement": placement, "device": device}
+        return with_optimizer(ShardedEmbeddingBagCollection({"t": DynamicTable(1)}, **given))
+
+    ids, state = torch.arange(12, device=device), new("row_wise")
+    # A training lookup that bypasses the collection admits every id on every rank.
+    table = state["model"].embedding_bags["t"].weight.table
+    cuembed.forward(table, ids[:, None], mode="sum", return_transpose=True)
+    state["model"].embedding_bags["t"].assign(ids, rows := ids[:, None] + 1.0)
+    dcp.save(state, checkpoint_id=folder)
+    dcp.load(state := new("table_wise"), checkpoint_id=folder)
+    assert_rows(state["model"], ids, rows)
+
+
+def test_ids_in_the_wrong_shard_do_not_spoil_a_checkpoint(few_ranks, tmp_path):
+    few_ranks.run(load_strays, tmp_path)
+
+
 def misuse(device):
     ours, is_odd = build(device, "sum", "rows"), dist.get_rank() == 1
     batch = draw(device, 0, 0)

@@ -55,7 +55,7 @@ class DynamicTable(WrappedTable):
 
     # The name in stored pickles, which stays when the files move.
     __module__ = "cuembed"
-    __slots__ = ("__weakref__", "_bound", "_is_named", "_options")
+    __slots__ = ("__weakref__", "_bound", "_check_assigned", "_is_named", "_options")
 
     def __init__(
         self,
@@ -94,6 +94,8 @@ class DynamicTable(WrappedTable):
             "admission_counters": admission_counters,
         }
         self._options, self._is_named = own, name is not None
+        # The shard of a table sets this, to refuse ids that no lookup would bring to it.
+        self._check_assigned: Callable[[ArrayLike], None] | None = None
         self._bound: _core.Dynamic = _core.dynamic_table(
             FRAMEWORKS,
             example,
@@ -186,8 +188,13 @@ class DynamicTable(WrappedTable):
         Raises:
             MemoryError: The table could not grow. Nothing is changed.
             ValueError: The ids do not all fit in `max_rows`. Nothing is changed. On a GPU,
-                `synchronize` or the stream's next call raises it.
+                `synchronize` or the stream's next call raises it. Or the table is one rank's shard,
+                and an id belongs to another's.
         """
+        if self._check_assigned is not None:
+            # The check reads the ids on the host, so `stats` first waits for their stream.
+            self.stats(stream=stream)
+            self._check_assigned(ids)
         _core.assign(FRAMEWORKS, self._bound, ids, rows, stream_handle(stream))
 
     def remove(self, ids: ArrayLike, *, stream: Stream | None = None) -> None:
@@ -257,10 +264,11 @@ class DynamicTable(WrappedTable):
         """A handle on the same table, through which no lookup admits, counts or pins an id."""
         other = DynamicTable.__new__(DynamicTable)
         other._bound, other._options, other._is_named = self._bound.frozen(), self._options, True
+        other._check_assigned = self._check_assigned
         return other
 
     def _move_to(self, other: DynamicTable) -> None:
-        """Takes the memory of `other`. A set or an optimizer that has the old memory then raises."""
+        """Takes the memory of `other`. A set or optimizer that has the old memory then raises."""
         self._bound.abandon()
         self._bound, self._options, self._is_named = other._bound, other._options, other._is_named
 

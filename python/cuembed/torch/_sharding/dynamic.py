@@ -1,14 +1,19 @@
 """One rank's shard of a dynamic table, which is a `DynamicTable` of its own."""
 
+import zlib
 from collections.abc import Mapping
 from types import SimpleNamespace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from ..._arguments import dtype_name
+from ..._frameworks import FRAMEWORKS
+from ..._tables.devices import on_host
 from ..._tables.dynamic import DynamicTable
+from ..._types import ArrayLike
 from .._fused import distributed_checkpoint
 from .._tables.wrapped import DynamicWeight
 from .._tables.wrapped.base import as_tensor
@@ -16,6 +21,7 @@ from .hashed import HashRange, arrays_for
 from .peers import Peers
 from .placement import Table
 from .shard import Shard, ShardedTable
+from .step.batch import raise_deferred_errors
 
 
 class DynamicShard(Shard):
@@ -28,6 +34,15 @@ class DynamicShard(Shard):
         """As they stand in a state dict."""
         return {self.range.prefix() + name: array for name, array in arrays.items() if self.is_held}
 
+    def refuse_foreign(self, ids: ArrayLike) -> None:
+        given = _read_ids(ids).flatten()
+        if len(foreign := given[~self.range.owns(given)]):
+            raise ValueError(
+                f"assign: id {int(foreign[0])} belongs to another rank's shard of table "
+                f"{self.table.name!r}, so no lookup would find it here; call assign on the table's "
+                "module instead of its weight.table, on every rank and with the same ids"
+            )
+
     def whole_shape(self) -> list[int]:
         return [0, self.table.width]
 
@@ -38,6 +53,14 @@ class DynamicShard(Shard):
     def own_state(self, state: Mapping[str, Any]) -> dict[str, Tensor]:
         step, arrays = _apart(state)
         return super().own_state(step) | arrays_for(self.range, arrays) if self.is_held else {}
+
+
+def _read_ids(ids: ArrayLike) -> Tensor:
+    """As int64 on the host."""
+    array = on_host(FRAMEWORKS.as_signed(ids))
+    if array.size and array.dtype.kind not in "iu":
+        raise TypeError(f"assign: ids has type {array.dtype}, expected integers")
+    return torch.from_numpy(np.array(array, np.int64, order="C"))
 
 
 def _apart(state: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -75,6 +98,41 @@ class ShardedDynamicTable(ShardedTable):
         self.weight.table._load(state)
         self._sources = []
 
+    def assign(self, ids: ArrayLike, rows: ArrayLike) -> None:
+        """`DynamicTable.assign` for the whole table. Each rank keeps the rows that it owns.
+
+        Every rank must call it with the same ids. If one rank raises, all do, but a shard that has
+        no room does not undo what the others have written.
+        """
+        shard = self._shard
+        own: list[Tensor] = []
+
+        def select() -> int:
+            if self.weight.is_meta:
+                raise ValueError(f"assign: table {shard.table.name!r} needs to_empty() first")
+            given = _read_ids(ids)
+            values = as_tensor(rows if hasattr(rows, "__dlpack__") else np.asarray(rows, float))
+            if values.shape != (expected := (*given.shape, shard.table.width)):
+                raise ValueError(
+                    f"assign: rows has shape {tuple(values.shape)}, expected {expected}"
+                )
+            is_own = shard.range.owns(given)
+            own[:] = given[is_own], values[is_own]
+            return zlib.crc32(given.numpy().tobytes())
+
+        def write() -> None:
+            if shard.is_held:
+                self.weight.table.assign(*(array.to(self.weight.device) for array in own))
+                raise_deferred_errors(self.weight.device)
+
+        digests = shard.peers.on_all_ranks(select)
+        if differing := [rank for rank, digest in enumerate(digests) if digest != digests[0]]:
+            raise ValueError(
+                f"assign: rank {differing[0]} has other ids than rank 0, but each rank keeps only "
+                "those that it owns; give every rank the same ids"
+            )
+        shard.peers.on_all_ranks(write)
+
     def _mark(self) -> None:
         weight, shard = self.weight, self._shard
         if shard.is_held and not weight.is_meta and not isinstance(weight, DynamicWeight):
@@ -82,8 +140,9 @@ class ShardedDynamicTable(ShardedTable):
                 "device": str(weight.device),
                 "dtype": dtype_name(weight.dtype),
             }
-            own = DynamicWeight.of(DynamicTable(**self._options | where))
-            self.weight = nn.Parameter(own, weight.requires_grad)
+            table = DynamicTable(**self._options | where)
+            table._check_assigned = shard.refuse_foreign if shard.range.total > 1 else None
+            self.weight = nn.Parameter(DynamicWeight.of(table), weight.requires_grad)
         if prefix := shard.range.prefix():
             # torch.distributed.checkpoint follows each part of a state dict's key by `getattr`.
             setattr(

@@ -44,6 +44,9 @@ class HashRange(NamedTuple):
     def prefix(self) -> str:
         return f"shard{self.number}of{self.total}." if self.total > 1 else ""
 
+    def owns(self, ids: Tensor) -> Tensor:
+        return shards_of(ids, self.total) == self.number
+
     def sources(self, total: int) -> list["HashRange"]:
         """Those among `total` shards that may have ids of this one."""
         first, end = self.number * total // self.total, -(-(self.number + 1) * total // self.total)
@@ -69,11 +72,15 @@ def arrays_for(own: HashRange, given: Mapping[str, Any], table: Any = None) -> d
             f"the state dict lacks {lacking[0].prefix()}ids of a dynamic table, as when it is "
             "another rank's; save with torch.distributed.checkpoint, or join all ranks' dicts"
         )
-    return _cut_anew(own, [stored[shard] for shard in needed], table)
+    return _cut_anew(own, {shard: stored[shard] for shard in needed}, table)
 
 
-def _cut_anew(own: HashRange, sources: list[dict[str, Any]], table: Any) -> dict[str, Any]:
-    first, kept = sources[0], [shards_of(each["ids"], own.total) == own.number for each in sources]
+def _cut_anew(own: HashRange, shards: dict[HashRange, Any], table: Any) -> dict[str, Any]:
+    # A lookup that bypasses the collection can leave an id in a shard that does not own it. The
+    # collection never read that row, and its owner may have the id too.
+    kept = [own.owns(each["ids"]) & shard.owns(each["ids"]) for shard, each in shards.items()]
+    sources = list(shards.values())
+    first = sources[0]
     arrays = {
         name: torch.cat([each[name][is_own] for each, is_own in zip(sources, kept, strict=True)])
         for name in first
