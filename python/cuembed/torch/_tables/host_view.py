@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ..._tables.cached import CachedTable
 from .. import _private
+from .attached import Attachment
 
 # These expose the memory to writes that PyTorch does not count, so the cache is emptied first.
 _ESCAPES = {
@@ -16,13 +17,24 @@ _ESCAPES = {
 _MOVES = {"resize_", "resize_as_", "set_", "share_memory_"}
 
 
+class _Link(Attachment):
+    """`dcp.async_save` copies a tensor's attributes, which must not include the cache."""
+
+    def __init__(self, cache: CachedTable) -> None:
+        self.cache = cache
+
+
 class HostView(Tensor):
     """Flushes the cache before each use, and empties it after a write. So do its views.
 
     It is saved and copied as a plain tensor.
     """
 
-    _cache: CachedTable
+    _link: _Link
+
+    @property
+    def _cache(self) -> CachedTable:
+        return self._link.cache
 
     @staticmethod
     def of(tensor: Tensor, cache: CachedTable) -> Tensor:
@@ -33,7 +45,7 @@ class HostView(Tensor):
             view: HostView = _private.make_subclass(
                 HostView, own.set_(tensor.untyped_storage(), *layout)
             )
-        view._cache = cache
+        view._link = _Link(cache)
         return view
 
     @classmethod
