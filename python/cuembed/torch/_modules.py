@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from ..init import Initializer
-from . import _private
+from . import _distributed_state_dict, _private
 from ._functional import look_up_bags, look_up_rows
 from ._fused import distributed_checkpoint
 from ._tables.attached import Changes, announce_table_leaves
@@ -89,6 +89,12 @@ class _DropIn(TableModule):
         weight = self._parameters.get("weight")
         own = {k[len(key) :]: given for k, given in state_dict.items() if k.startswith(key + ".")}
         if not own:
+            # Callers such as safetensors look for the missing keys among the state dict's.
+            if key in missing and isinstance(weight, WrappedWeight) and weight._entries:
+                missing.remove(key)
+                # A dynamic table's entries would be copies, and it needs only these two.
+                names = weight._state() if is_quantized(weight) else (".ids", ".rows")
+                missing.extend(key + name for name in names)
             return
         if not isinstance(weight, WrappedWeight) or not weight._entries:
             errors.append(
@@ -190,3 +196,5 @@ class EmbeddingBag(nn.EmbeddingBag, _DropIn):
 
 
 _THEIRS: dict[type, Any] = {Embedding: nn.Embedding, EmbeddingBag: nn.EmbeddingBag}
+
+_distributed_state_dict.install()

@@ -6,8 +6,10 @@ from functools import partial
 import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
 from support.sharding.sharded import draw, single, step_sharded, step_single
 from torch import nn
+from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
@@ -90,6 +92,50 @@ def test_a_converted_model_trains_under_fsdp(ranks_of, group, way):
 @pytest.mark.parametrize("group", GROUPS)
 def test_a_collection_may_be_the_whole_model(ranks_of, group):
     ranks_of(group).run(train_a_lone_collection)
+
+
+class Ranker(nn.Module):
+    def __init__(self, device):
+        super().__init__()
+        self.tables = cuembed.torch.ShardedEmbeddingBagCollection(
+            {"a": (50, 4)}, mode="sum", device=device
+        )
+        self.head = nn.Linear(4, 3, device=device)
+
+    def forward(self, bags):
+        return self.head(self.tables(bags).values())
+
+
+def resume_a_combined(device, folder):
+    mesh, bags = init_device_mesh(device, (dist.get_world_size(),)), {"a": [1, 2]}
+
+    def new():
+        model = Ranker(device)
+        fully_shard(model, mesh=mesh, ignored_params=set(model.tables.parameters()))
+        dense = torch.optim.Adam(model.head.parameters(), 0.1)
+        return model, optim.Combined(optim.Adam(model.tables.parameters(), 0.1), dense)
+
+    def step(model, optimizer):
+        (loss := model(KeyedBags.from_dict(bags).to(device)).sin().sum()).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        return loss.item()
+
+    saved, by_name, by_number = new(), new(), new()
+    step(*saved)
+    dcp.save(
+        dict(zip("abcd", (*get_state_dict(*saved), *saved), strict=True)), checkpoint_id=folder
+    )
+    state = dict(zip("abcd", (*get_state_dict(*by_name), *by_number), strict=True))
+    dcp.load(state, checkpoint_id=folder)
+    set_state_dict(*by_name, model_state_dict=state["a"], optim_state_dict=state["b"])
+    expected, *found = ([step(*pair), step(*pair)] for pair in (saved, by_name, by_number))
+    assert found == [expected, expected]
+
+
+@pytest.mark.parametrize("group", GROUPS)
+def test_a_combined_resumes_under_fsdp(ranks_of, group, tmp_path):
+    ranks_of(group).run(resume_a_combined, tmp_path)
 
 
 def train_in_parallel(device, style, is_converted_first):

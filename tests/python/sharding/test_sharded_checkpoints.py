@@ -20,10 +20,20 @@ from support.sharding.sharded import (
     step_sharded,
     step_single,
 )
-from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch import nn
+from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
+from torch.distributed.checkpoint.state_dict import (
+    StateDictOptions,
+    get_model_state_dict,
+    get_state_dict,
+    set_model_state_dict,
+    set_state_dict,
+)
+from torch.nn.parallel import DistributedDataParallel
 from torch.testing import assert_close
 
-from cuembed.torch import ShardedEmbeddingBagCollection
+from cuembed import DynamicTable
+from cuembed.torch import Embedding, KeyedBags, ShardedEmbeddingBagCollection, quantize_tables
 from cuembed.torch._sharding import resharding
 from cuembed.torch._sharding.step import channel
 
@@ -265,3 +275,65 @@ def load_what_does_not_fit(device, folder):
 
 def test_what_does_not_fit_is_refused(few_ranks, tmp_path):
     few_ranks.run(load_what_does_not_fit, tmp_path)
+
+
+def dynamic(placement):
+    declared = {"a": DynamicTable(4), "b": (9, 4)}
+    tables = ShardedEmbeddingBagCollection(declared, mode="sum", placement=placement)
+    return tables, OPTIMIZERS["adam"](tables.parameters())
+
+
+def step_dynamic(tables, optimizer):
+    found = tables(KeyedBags.from_dict({"a": list(range(20)), "b": [1] * 20})).values()
+    found.cos().sub(found).sum().backward()
+    optimizer.step()
+    optimizer.zero_grad()
+    return found.tolist()
+
+
+def resume_dynamic_tables(device, placement, folder):
+    saved, options = dynamic(placement), StateDictOptions(flatten_optimizer_state_dict=True)
+    step_dynamic(*saved)
+
+    def wrapped(tables):
+        return DistributedDataParallel(nn.ModuleList([tables, nn.Linear(1, 1)]))
+
+    for name, wrap in {"bare": lambda tables: tables, "wrapped": wrapped}.items():
+        tables, optimizer = dynamic(placement)
+        pairs = (wrap(saved[0]), saved[1]), (wrap(tables), optimizer)
+        stored, state = (
+            dict(zip("mo", get_state_dict(*pair, options=options), strict=True)) for pair in pairs
+        )
+        dcp.save(stored, checkpoint_id=folder / name)
+        dcp.load(state, checkpoint_id=folder / name)
+        set_state_dict(
+            *pairs[1], model_state_dict=state["m"], optim_state_dict=state["o"], options=options
+        )
+        for _ in range(2):
+            assert step_dynamic(tables, optimizer) == step_dynamic(*saved)
+    dcp_to_torch_save(folder / "wrapped", file := folder / f"{dist.get_rank()}.pt")
+    whole = torch.load(file)["m"]
+    assert sum(len(own) for key, own in whole.items() if key.endswith(".ids")) == 20
+
+
+@pytest.mark.parametrize("placement", ["row_wise", "table_wise"])
+def test_dynamic_tables_resume_by_flat_names(ranks_of, placement, tmp_path):
+    ranks_of("gloo-cpu-2").run(resume_dynamic_tables, placement, tmp_path)
+
+
+def load_from_the_first_rank(device):
+    def new(value):
+        table = DynamicTable(8)
+        table.assign([7], torch.full((1, 8), value))
+        rows = torch.full((9, 8), value)
+        model = nn.ModuleList(map(Embedding.from_pretrained, (table, rows)))
+        return quantize_tables(model, {"1": "int8"})
+
+    model, state = new(0.0), {} if dist.get_rank() else get_model_state_dict(new(3.0))
+    options = StateDictOptions(full_state_dict=True, broadcast_from_rank0=True)
+    set_model_state_dict(torch.compile(model), state, options=options)
+    assert [own(torch.tensor([7])).unique().item() for own in model] == [3, 3]
+
+
+def test_the_first_rank_broadcasts_dynamic_and_quantized_tables(ranks_of):
+    ranks_of("gloo-cpu-2").run(load_from_the_first_rank)

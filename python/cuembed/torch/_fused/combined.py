@@ -139,6 +139,7 @@ class Combined(Optimizer):
             # Only the fused optimizers check their state, so they refuse before the others load.
             for own, part in sorted(each, key=lambda pair: not isinstance(pair[0], FusedOptimizer)):
                 own.load_state_dict(part)
+                _distribute_state(own)
 
         with (
             self.register_load_state_dict_pre_hook(take_state),
@@ -189,6 +190,41 @@ class _States(MutableMapping[Tensor, Any]):
 
 def _parameters(optimizer: Optimizer) -> Iterator[Tensor]:
     return (parameter for group in optimizer.param_groups for parameter in group["params"])
+
+
+def make_dense_state(combined: Combined) -> None:
+    """Gives the optimizers that have no state yet a step of rate 0, as `get_state_dict` would."""
+    for own in combined.optimizers:
+        if isinstance(own, FusedOptimizer) or any(own.state.values()):
+            continue
+        grads = {p: p.grad for p in _parameters(own)}
+        rates = [(group, group["lr"]) for group in own.param_groups if "lr" in group]
+        layout = torch.sparse_coo if isinstance(own, torch.optim.SparseAdam) else None
+        try:
+            for p in grads:
+                p.grad = torch.zeros_like(p, layout=layout) if p.requires_grad else None
+            for group, rate in rates:
+                group["lr"] = None if rate is None else rate * 0
+            own.step()
+        finally:
+            for p, grad in grads.items():
+                p.grad = grad
+            for group, rate in rates:
+                group["lr"] = rate
+
+
+def _distribute_state(optimizer: Optimizer) -> None:
+    """Shards state like its parameter. `dcp.load` reads it whole if the optimizer had none."""
+    for parameter, state in optimizer.state.items():
+        if not hasattr(parameter, "to_local"):
+            continue
+        # This is slow to import, but a program that has a DTensor has done so.
+        from torch.distributed.tensor import distribute_tensor
+
+        layout = parameter.device_mesh, parameter.placements
+        for name, own in state.items():
+            if type(own) is Tensor and own.shape == parameter.shape and name != "step":
+                state[name] = distribute_tensor(own, *layout, src_data_rank=None)
 
 
 def _step_scaled(optimizer: Optimizer, scale: Tensor) -> None:

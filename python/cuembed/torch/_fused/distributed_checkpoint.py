@@ -62,18 +62,24 @@ def _resize_by_ids(given: Any, prefix: str, stored: Mapping[str, Any]) -> None:
     """
     if not isinstance(given, MutableMapping):
         return
-    for key, value in list(given.items()):
+    # A dict has one shard of each table, unless it was made from the checkpoint's own keys.
+    held: dict[str, list[HashRange]] = defaultdict(list)
+    for key, value in given.items():
         _resize_by_ids(value, f"{prefix}{key}.", stored)
-        if not isinstance(key, str) or not (match := _IDS.fullmatch(key)):
-            continue
-        owner, own = match[1] or "", HashRange.read(match[2])[0]
+        if isinstance(key, str) and (match := _IDS.fullmatch(key)):
+            held[match[1] or ""].append(HashRange.read(match[2])[0])
+    for owner, ranges in held.items():
         if not owner and f"{prefix}step" not in stored:
             continue
         names = [k.removeprefix(prefix + owner) for k in stored if k.startswith(prefix + owner)]
         shards = {name: HashRange.read(name)[0] for name in names if name != "step"}
-        wanted = [name for name, shard in shards.items() if shard in own.sources(shard.total)]
+        wanted = [
+            name
+            for name, shard in shards.items()
+            if any(shard in own.sources(shard.total) for own in ranges)
+        ]
         if any(map(_IDS.fullmatch, wanted)):
-            for other in [k for k in given if k.startswith(owner) and k != "step"]:
+            for other in [k for k in given if k.startswith(owner) and k != f"{owner}step"]:
                 del given[other]
             given.update({owner + n: _target(None, stored[prefix + owner + n]) for n in wanted})
 
@@ -90,16 +96,19 @@ def _fit_optimizers(given: Any, prefix: str, stored: Mapping[str, Any]) -> None:
         if all(isinstance(key, int) for key in keys):
             _fit(given, _entries(stored, f"{prefix}state."), _entries(stored, f"{prefix}tables."))
         else:
-            _add_dense_state(given, f"{prefix}state.", stored)
+            _skip_unstored_state(given, f"{prefix}state.", stored)
 
 
 def _is_ours(given: Mapping[str, Any]) -> bool:
-    """A `Combined` also has groups of other optimizers."""
+    """A `Combined` also has groups of other optimizers.
+
+    The dict that `dcp_to_torch_save` makes needs no fitting, and has placeholders for its lists.
+    """
     groups = given.get("param_groups")
     return (
         isinstance(groups, list)
         and "state" in given
-        and all(isinstance(group, Mapping) and "params" in group for group in groups)
+        and all(isinstance(own, Mapping) and isinstance(own.get("params"), list) for own in groups)
         and any(map(is_fused_group, groups))
     )
 
@@ -108,14 +117,14 @@ def is_fused_group(group: Mapping[str, Any]) -> bool:
     return {"seed", "stochastic_rounding"} <= group.keys()
 
 
-def _add_dense_state(given: Mapping[str, Any], prefix: str, stored: Mapping[str, Any]) -> None:
-    """`get_state_dict` makes state only if there is none, but a `Combined` has its tables'."""
+def _skip_unstored_state(given: Mapping[str, Any], prefix: str, stored: Mapping[str, Any]) -> None:
+    """`get_state_dict` makes state even for a parameter that never has a gradient, and so none."""
     groups = [group for group in given["param_groups"] if not is_fused_group(group)]
-    lacking = {key for group in groups for key in group["params"]} - set(given["state"])
-    for key, description in stored.items():
-        parameter, _, name = key.removeprefix(prefix).rpartition(".")
-        if key.startswith(prefix) and parameter in lacking:
-            given["state"].setdefault(parameter, {})[name] = _target(None, description)
+    names = [key.removeprefix(prefix) for key in stored if key.startswith(prefix)]
+    # A parameter's name has dots, and so may those of its state.
+    owners = {name[:end] for name in names for end, own in enumerate(name) if own == "."}
+    for key in {key for group in groups for key in group["params"]} - owners:
+        given["state"].pop(key, None)
 
 
 def _entries(stored: Mapping[str, Any], prefix: str) -> dict[str, dict[str, Any]]:
