@@ -1,6 +1,6 @@
 // The numbers that the CPU engines are tuned by. They were chosen with the CPU suite of
-// benchmarks/run.py, on 2 and 16 cores of a Xeon (Sapphire Rapids) and on two of an AMD Zen 3 and a
-// Zen 5.
+// benchmarks/run.py, on 2 and 16 cores of a Xeon (Sapphire Rapids) and on two each of an AMD Zen 2,
+// Zen 3 and Zen 5.
 #pragma once
 
 #include <cstdint>
@@ -50,6 +50,8 @@ inline constexpr int min_group_entries = 8;
 inline constexpr int max_group_entries = 256;
 inline constexpr int max_group_rows = 32;
 inline constexpr std::int64_t group_bytes = 8 << 10;
+/// The blocks of 8 columns in a wide tile. 14 are no faster, and end within a cache line.
+inline constexpr int wide_tile_blocks = 12;
 /// A thread decodes this many entries into row addresses at a time, and buffers this many.
 inline constexpr int decode_entries = 256;
 inline constexpr int buffered_entries = 1024;
@@ -108,6 +110,8 @@ struct Memory {
   Lookahead lean_bags;
   /// Whether rows are summed in AVX-512, if the processor has it.
   bool sums_in_avx512;
+  /// Whether AVX2 takes a wide row in tiles of `wide_tile_blocks`.
+  bool sums_in_wide_tiles = false;
 };
 
 /// The Xeon's L3 is hardly faster than its memory, so streaming 8 MB is 1.6 times faster than
@@ -127,13 +131,28 @@ inline constexpr Memory general{512 << 10,
                                 {16 << 10, 64, 64, 0, 128 << 10},
                                 true};
 
+/// The Zen 2 stalls at a prefetch until its page walk is over. So TLB warming loses 10% in any
+/// pooling, and long passes over few tiles gain: 5% from groups of 128 kB, and up to 15% from wide
+/// tiles. It also loses to spread the walks over all the passes, or to prefetch whole rows at once.
+inline constexpr Memory zen2{general.cached_bytes,
+                             general.streamed_bytes,
+                             general.rows,
+                             general.lean_bags,
+                             general.lean_bags,
+                             false,
+                             true};
+
 inline const Memory& memory() {
 #if defined(__GNUC__) && defined(__x86_64__) && !defined(__CUDA_ARCH__)
-  static const bool is_xeon =
-      (__builtin_cpu_init(), __builtin_cpu_is("intel") && __builtin_cpu_supports("avx512f"));
-  if (is_xeon) return xeon;
-#endif
+  static const Memory* const own = [] {
+    __builtin_cpu_init();
+    if (__builtin_cpu_is("intel") && __builtin_cpu_supports("avx512f")) return &xeon;
+    return __builtin_cpu_is("amdfam17h") ? &zen2 : &general;
+  }();
+  return *own;
+#else
   return general;
+#endif
 }
 
 // The sort.

@@ -15,6 +15,18 @@ namespace cuembed::detail::cpu {
 template <class Reducer>
 inline constexpr bool has_small_states = sizeof(typename Reducer::template State<8>) <= 48;
 
+/// A source that inherits `read` from `MatrixRows` has plain rows, and only then are the types
+/// equal.
+template <class Source>
+inline constexpr bool has_plain_rows =
+    std::is_same_v<decltype(&Source::template read<8>),
+                   decltype(&MatrixRows<typename Source::Element>::template read<8>)>;
+
+/// Only the commonest loops get further variants, since each adds to the time of a build.
+template <class Source, class Reducer>
+inline constexpr bool sums_plain_rows =
+    has_plain_rows<Source> && std::is_base_of_v<Sum<float>, Reducer>;
+
 template <class Math, int N, class Source>
 auto read_columns(const Source& source, typename Source::Row row, int column) {
   return source.template read<N>(row, column);
@@ -44,11 +56,6 @@ template <class Math, class Source, class Reducer, class Direct,
 struct AddGroup {
   static constexpr int widest_tile = has_small_states<Reducer> ? Math::tile_blocks : 2;
   using Row = typename Source::Row;
-  // A source that inherits `read` from `MatrixRows` has plain rows, and only then are the types
-  // equal.
-  static constexpr bool has_plain_rows =
-      std::is_same_v<decltype(&Source::template read<8>),
-                     decltype(&MatrixRows<typename Source::Element>::template read<8>)>;
 
   Source source;
   const Row* located;
@@ -76,7 +83,7 @@ struct AddGroup {
         });
       }
     }
-    group.add_blocks<widest_tile>(0);
+    group.add_blocks<widest_tile>(group.add_wide_tiles());
     if (!group.direct) own.copy_rests_from_blocks(group.row_count);
   }
 
@@ -84,17 +91,37 @@ struct AddGroup {
   /// smaller ones, but each block that it may lack takes a register for its offset.
   static constexpr int sure_blocks(int blocks) { return blocks > 8 ? blocks : blocks / 2 + 1; }
 
+  /// Takes tiles that fill all of AVX2's registers, while they save a pass over the entries.
+  /// Returns the first block that is left.
+  int add_wide_tiles() const {
+    int block = 0;
+    if constexpr (widest_tile == 8 && sums_plain_rows<Source, Reducer>) {
+      constexpr int wide = tuning::wide_tile_blocks;
+      const auto pays = [](int left) { return left == wide || left > 2 * widest_tile; };
+      if (!tuning::memory().sums_in_wide_tiles) return block;
+      for (; pays(ceil_div(rows.width, 8) - block) && 8 * (block + wide) <= rows.width;
+           block += wide) {
+        add_tile_at<wide>(block);
+      }
+    }
+    return block;
+  }
+
   template <int Blocks>
   void add_blocks(int block) const {
+    const int last = (rows.width - 1) / columns_of<Block>;
+    for (; block + sure_blocks(Blocks) - 1 <= last; block += Blocks) add_tile_at<Blocks>(block);
+    if constexpr (Blocks > 1) add_blocks<Blocks / 2>(block);
+  }
+
+  template <int Blocks>
+  void add_tile_at(int block) const {
     constexpr int n = columns_of<Block>;
     const int last = (rows.width - 1) / n;
-    for (; block + sure_blocks(Blocks) - 1 <= last; block += Blocks) {
-      add_tile<Blocks>(std::min(block * n, rows.width - n), [&](int row, int k) -> auto& {
-        const int own = k < sure_blocks(Blocks) ? block + k : std::min(block + k, last);
-        return rows.from(row).blocks[own * (n / 8)];
-      });
-    }
-    if constexpr (Blocks > 1) add_blocks<Blocks / 2>(block);
+    add_tile<Blocks>(std::min(block * n, rows.width - n), [&](int row, int k) -> auto& {
+      const int own = k < sure_blocks(Blocks) ? block + k : std::min(block + k, last);
+      return rows.from(row).blocks[own * (n / 8)];
+    });
   }
 
   /// Blocks that would reach past the row's end are moved back to end there.
@@ -117,10 +144,14 @@ struct AddGroup {
         CUEMBED_CPU_UNROLL
         for (int k = 0; k < Blocks; ++k) restore(states[k], &saved(row, k));
       }
-      for (const std::int64_t end = ends[row]; entry < end; ++entry) {
-        if (ahead != 0) {
+      // The fewer instructions an entry takes, the more page walks the processor overlaps. So this
+      // choice is made outside the loops, which GCC finds too large to do that itself.
+      if (const std::int64_t end = ends[row]; ahead != 0) {
+        for (; entry < end; ++entry) {
           add_entry<true>(located[entry], later[entry], tags[entry], column, offsets, states);
-        } else {
+        }
+      } else {
+        for (; entry < end; ++entry) {
           add_entry<false>(located[entry], {}, tags[entry], column, offsets, states);
         }
       }
@@ -151,14 +182,14 @@ struct AddGroup {
     constexpr int block_bits = n * Source::column_bits;
     constexpr int blocks_a_line = std::max<int>(8 * tuning::cache_line / block_bits, 1);
     const Row from = at_tile(row, column);
-    const int first = has_plain_rows ? 0 : column;
+    const int first = has_plain_rows<Source> ? 0 : column;
     const void* wanted = nullptr;
     if (prefetches) wanted = opaque(offset_address(source.address(later), byte_offset(column)));
     CUEMBED_CPU_UNROLL
     for (int k = 0; k < Blocks; ++k) {
       states[k].template add<Math>(read_columns<Math, n>(source, from, first + offsets[k]), tag);
       if (prefetches && k % blocks_a_line == 0) {
-        if constexpr (has_plain_rows && has_small_states<Reducer>) keep_accesses_in_order();
+        if constexpr (has_plain_rows<Source> && has_small_states<Reducer>) keep_accesses_in_order();
         prefetch_line(wanted, byte_offset(offsets[k]));
       }
     }
@@ -173,7 +204,7 @@ struct AddGroup {
 
   /// A plain row's pointer is moved to the tile first, so that each block's offset is a constant.
   static Row at_tile(Row row, [[maybe_unused]] int column) {
-    if constexpr (has_plain_rows) return opaque(row + column);
+    if constexpr (has_plain_rows<Source>) return opaque(row + column);
     return row;
   }
 };
@@ -191,16 +222,14 @@ bool suits_avx512([[maybe_unused]] const Source& source) {
 /// Runs an `AddGroup` with these members, in AVX-512 if the processor and the rows allow that.
 template <class Math, class Source, class Reducer, class Direct, class... Members>
 void add_group(const Source& source, const Members&... members) {
-  using Group = AddGroup<Math, Source, Reducer, Direct>;
 #if defined(CUEMBED_AVX2)
-  if constexpr (std::is_same_v<Math, Avx2Math> && std::is_base_of_v<Sum<float>, Reducer> &&
-                Group::has_plain_rows) {
+  if constexpr (std::is_same_v<Math, Avx2Math> && sums_plain_rows<Source, Reducer>) {
     using Line = avx512::LineState<typename Reducer::template State<8>>;
     using Wider = AddGroup<avx512::Math, Source, Reducer, Direct, Line>;
     if (suits_avx512(source)) return avx512::Math::run(Wider{source, members...});
   }
 #endif
-  Math::run(Group{source, members...});
+  Math::run(AddGroup<Math, Source, Reducer, Direct>{source, members...});
 }
 
 }  // namespace cuembed::detail::cpu
