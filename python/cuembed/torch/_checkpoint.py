@@ -21,7 +21,8 @@ from ._tables.wrapped import QuantizedWeight, table_of, wrapped_among
 
 def subject_of(tables: Any, optimizer: Any, state: object) -> Subject | None:
     is_ours = isinstance(tables, nn.Module) or isinstance(optimizer, FusedOptimizer | Combined)
-    if is_ours or wrapped_among(named(tables).values()):
+    given = named(tables).values()
+    if is_ours or wrapped_among(given) or any(map(shard_of, given)):
         return _TorchSubject(tables, optimizer, state)
     return None
 

@@ -16,6 +16,7 @@ from ._modules import EmbeddingBag
 from ._onnx import refuse_legacy_exporter
 from ._parallel.fsdp import show_results_to_fsdp
 from ._set_plan import DeclaredSet, SetPlan
+from ._sharding.shard import refuse_shard
 from ._tables.config import TableConfig, config_of, draw_seed, initialize
 from ._tables.moves import TableModule
 from ._tables.names import module_dict
@@ -65,6 +66,8 @@ class LocalCollection(Collection):
     ) -> None:
         """`options` has the keywords of each table's module."""
         super().__init__()
+        for table in tables.values():
+            refuse_shard(self._name, table)
         given = {name: as_weight(table, name) for name, table in tables.items()}
         configs = {name: config_of(self._name, name, table) for name, table in given.items()}
         seed = 0 if all(isinstance(table, Tensor) for table in given.values()) else draw_seed()

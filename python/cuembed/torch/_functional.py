@@ -14,6 +14,7 @@ from ._lookup.renorm import renorm, renorm_operator
 from ._onnx import is_exporting_to_onnx
 from ._onnx.rows import renormed
 from ._private import is_intercepted, is_transformed
+from ._sharding.shard import refuse_shard
 from ._tables.config import FLOAT_TYPES
 from ._tables.wrapped import WrappedWeight, admitting, as_weight, has_raw_ids
 
@@ -38,6 +39,7 @@ def embedding(
         IndexError: An index is out of range. On a GPU its result is zeros, or NaN under
             inference mode, and `cuembed.synchronize` or the stream's next call raises the error.
     """
+    refuse_shard("embedding", weight)
     return look_up_rows(input, weight, padding_idx, max_norm, norm_type, scale_grad_by_freq, sparse)
 
 
@@ -90,6 +92,7 @@ def embedding_bag(
             or gives NaN under inference mode, and `cuembed.synchronize` or the stream's next call
             raises the error.
     """
+    refuse_shard("embedding_bag", weight)
     return look_up_bags(
         *(input, weight, offsets, max_norm, norm_type, scale_grad_by_freq, mode, sparse),
         *(per_sample_weights, include_last_offset, padding_idx),

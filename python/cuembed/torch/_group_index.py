@@ -12,6 +12,7 @@ from ._autograd.differentiable import check_tensors, define_operator, needs_grad
 from ._autograd.dispatch import is_direct
 from ._lookup.gradients import wide_type
 from ._private import foreach_zero
+from ._sharding.shard import refuse_shard
 
 
 def _members(operation: str, name: str, given: Iterable[Tensor]) -> list[Tensor]:
@@ -26,6 +27,8 @@ def group_index_select(inputs: Iterable[Tensor], indices: Iterable[Tensor]) -> l
     """`cuembed.group_index_select`, with dense gradients for the inputs."""
     name = "group_index_select"
     tables = _members(name, "inputs", inputs)
+    for table in tables:
+        refuse_shard(name, table)
     rows = _members(name, "indices", indices)
     if tables and rows and not is_direct(tables[0], rows[0]):
         return list(_SELECT(tables, rows))

@@ -9,6 +9,7 @@ from ..init import Initializer
 from . import _distributed_state_dict, _private
 from ._functional import look_up_bags, look_up_rows
 from ._fused import distributed_checkpoint
+from ._sharding.shard import refuse_shard
 from ._tables.attached import Changes, announce_table_leaves
 from ._tables.config import draw_seed, initialize, prefer_huge_pages
 from ._tables.moves import TableModule
@@ -25,6 +26,7 @@ def _taking_tables(theirs: Any) -> Any:
 
     @wraps(theirs.__func__)
     def from_pretrained(cls: type, embeddings: Any, *args: Any, **kwargs: Any) -> Any:
+        refuse_shard("from_pretrained", embeddings)
         weight = as_weight(embeddings, name="")
         call = inspect.signature(theirs.__func__).bind(cls, weight, *args, **kwargs)
         call.apply_defaults()

@@ -27,6 +27,7 @@ from support.sharding.sharded import (
 )
 from torch.testing import assert_close
 
+import cuembed.torch
 from cuembed import DynamicTable
 from cuembed.torch import KeyedBags, ShardedEmbeddingBagCollection, gemv, optim, top_k
 
@@ -147,7 +148,7 @@ def test_misuse_is_named(few_ranks):
     few_ranks.run(misuse)
 
 
-def take_a_shard_for_the_table(device):
+def take_a_shard_for_the_table(device, path):
     modules, whole = sharded(device, "mixed").embedding_bags, single(device).embedding_bags
     dynamic = ShardedEmbeddingBagCollection({"t": DynamicTable(2)}, mode="sum", device=device)
     for name, module in {**modules, **dynamic.embedding_bags}.items():
@@ -158,12 +159,23 @@ def take_a_shard_for_the_table(device):
                 continue
             with pytest.raises(TypeError, match=f"only this rank's shard of table '{name}'"):
                 call(module.weight, query)
-    with pytest.raises(TypeError, match="only this rank's shard of table 'films'"):
-        ShardedEmbeddingBagCollection({"t": modules["films"].weight}, mode="sum", device=device)
+    shard, ids = modules["films"].weight, torch.zeros(1, 1, dtype=torch.int64, device=device)
+    for call in (
+        lambda: ShardedEmbeddingBagCollection({"t": shard}, mode="sum", device=device),
+        lambda: cuembed.torch.EmbeddingCollection({"t": shard}),
+        lambda: cuembed.torch.Embedding.from_pretrained(shard),
+        lambda: cuembed.torch.embedding(ids, shard),
+        lambda: cuembed.torch.embedding_bag(ids, shard),
+        lambda: cuembed.torch.group_index_select([shard], [ids[0]]),
+    ):
+        with pytest.raises(TypeError, match="only this rank's shard of table 'films'"):
+            call()
+    with pytest.raises(TypeError, match="is sharded, and a file holds only whole tables"):
+        cuembed.save(path, shard)
 
 
-def test_a_call_that_needs_the_whole_table_refuses_a_shard(few_ranks):
-    few_ranks.run(take_a_shard_for_the_table)
+def test_a_call_that_needs_the_whole_table_refuses_a_shard(few_ranks, tmp_path):
+    few_ranks.run(take_a_shard_for_the_table, tmp_path / "table")
 
 
 def construct_differently(device):

@@ -55,9 +55,8 @@ def value_and_grad(loss: Callable[..., Any], *, has_aux: bool = False) -> Callab
         trained: list[dict[int, _OutputType]] = [{} for _ in sets]
 
         def survey(probe: Array, dense: Any) -> Array:
-            return run(dense, [_Survey(*pair, probe) for pair in zip(sets, trained, strict=True)])[
-                0
-            ]
+            recorders = [_Survey(*pair, probe) for pair in zip(sets, trained, strict=True)]
+            return run(dense, recorders)[0]
 
         def train(dense: Any, zeros: Sequence[dict[int, Array]], probe: Array) -> Any:
             recorders = [_Training(*pair, probe) for pair in zip(sets, zeros, strict=True)]

@@ -35,10 +35,6 @@ class FusedParameter(Attachment):
         """Those that are alive, from the oldest to the newest."""
         return [own for known in self._optimizers if (own := known()) is not None]
 
-    def optimizer(self) -> Any:
-        """The newest one that is alive, or None."""
-        return next(reversed(self.optimizers()), None)
-
     def _add(self, optimizer: object) -> None:
         self._optimizers = list(map(weakref.ref, dict.fromkeys([*self.optimizers(), optimizer])))
         device = "cpu" if self.parameter.is_meta else self.parameter.device

@@ -81,8 +81,8 @@ class Delivery:
         chosen = {}
         for number in sorted(self._cut, key=self._held.__contains__):
             if wanted[number] and (fused := fused_of(self.tables[number])):
-                chosen[fused.optimizer()] = number
-        return [(0, self.tables[n]) for n in chosen.values() if n not in self._held]
+                chosen |= dict.fromkeys(fused.optimizers(), number)
+        return [(0, self.tables[n]) for n in sorted(set(chosen.values()) - self._held)]
 
     def _set_grads(self, channel: Channel, gradients: Gradients) -> SetGrads:
         table_set, known = gradients.transposed.table_set, self._grads.get(channel)
