@@ -103,6 +103,11 @@ def measure_modules(device: torch.device, rounds: int) -> None:
     tabulate("modules", cases, runner.module_loop, device, rounds)
 
 
+def measure_pages(_: torch.device, rounds: int) -> None:
+    for rows, width in ((2_000_000, 32), (1_000_000, 128), (10_000_000, 64)):
+        show(f"CPU, {rows:,} x {width}", loop_times(module_loops.page_loops(rows, width), rounds))
+
+
 def measure_calls(device: torch.device, rounds: int) -> None:
     for name, with_offsets in (("fixed bags", False), ("with offsets", True)):
         calls = module_loops.small_calls(SMALL_CALL, device, with_offsets)
@@ -128,6 +133,7 @@ PARTS = {
     "sequences": measure_sequences,
     "tables": measure_tables,
     "extras": measure_extras,
+    "pages": measure_pages,
     "modules": measure_modules,
     "calls": measure_calls,
     "compile": measure_compiled,

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from itertools import cycle
 from typing import Any
 
 import torch
@@ -141,3 +142,14 @@ def measure_gradients(work: Workload, exact: Step, timer: Timer, is_peer: bool) 
         check(*step(module))
         figures[name] = timer.wall_clock(partial(step, module))
     return figures | {"sparse_step": min(figures.values())} if is_peer else figures
+
+
+def page_loops(rows: int, width: int) -> dict[str, Work]:
+    """Lookups on the CPU, in more batches than the caches hold."""
+    made = cuembed.torch.EmbeddingBag(rows, width, mode="sum").requires_grad_(False)
+    given = cuembed.torch.EmbeddingBag.from_pretrained(made.weight.clone(), mode="sum")
+    batches = cycle(torch.randint(rows, (50, 8_192, 10)))
+    ids = next(batches)
+    for module in (made, given):
+        check_values("the output", module(ids), made.weight[ids].double().sum(1), is_peer=False)
+    return {"made": lambda: made(next(batches)), "given": lambda: given(next(batches))}

@@ -78,7 +78,7 @@ class Delivery:
 
         It gets an empty gradient, so that this rank joins the others in `GradScaler`'s checks.
         """
-        chosen = {}
+        chosen: dict[object, int] = {}
         for number in sorted(self._cut, key=self._held.__contains__):
             if wanted[number] and (fused := fused_of(self.tables[number])):
                 chosen |= dict.fromkeys(fused.optimizers(), number)
