@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 
@@ -27,7 +28,7 @@ class LoadReport:
         loaded: For each table that the file holds, how many of its first rows were loaded.
         left: The tables that the file lacks, which are as they were.
         without_state: The loaded tables whose optimizer state the file lacks, so that it is as it
-            was or, for a dynamic table, starts afresh.
+            was. A dynamic table's starts afresh in an optimizer of `cuembed.optim`.
         unused: The file's tables that were not asked for.
     """
 
@@ -66,7 +67,13 @@ class Loading:
 
     def run(self) -> None:
         self._contents.sync_caches(will_write=True)
-        self._file.copy_to(self._copies, first=self._id_writes, then=self._counter_writes)
+        with ExitStack() as stack:
+            for name in self._records:
+                if isinstance(table := self._contents.with_ids[name], DynamicTable):
+                    has_state = name not in self.report.without_state
+                    loaded = self._contents.subject.optimizers() if has_state else []
+                    stack.enter_context(table._keeping_state(but=loaded))
+            self._file.copy_to(self._copies, first=self._id_writes, then=self._counter_writes)
 
     def _find_tables(self, stored: list[str]) -> dict[str, str]:
         tables, aliases = self._contents.tables, self._contents.subject.aliases

@@ -83,6 +83,10 @@ class Subject:
             for label, table in optimizer._tables.items()
         ]
 
+    def optimizers(self) -> list[Any]:
+        """Those that `trained` lists the state of."""
+        return [self.optimizer]
+
     def rate(self) -> float:
         return float(self.optimizer.lr)
 

@@ -79,6 +79,9 @@ class _TorchSubject(Subject):
             )
         return found
 
+    def optimizers(self) -> list[Any]:
+        return self._fused or super().optimizers()
+
     def rate(self) -> float:
         return float(self._fused[0].param_groups[0]["lr"]) if self._fused else super().rate()
 

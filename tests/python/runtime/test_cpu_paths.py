@@ -14,8 +14,8 @@ import cuembed
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float64"])
 @pytest.mark.parametrize("variant", ["csr-sum-weighted", "csr-mean", "csr-max"])
 def test_every_way_to_cut_a_row_into_tiles(variant, dtype):
-    lengths = np.array([2, 0, 300, 1, 5])
-    for width in [*range(1, 20), 24, 31, 33, 40, 47, 56, 63, 64, 65, 72, 77, 96, 100, 127, 129]:
+    lengths, wide = np.array([2, 0, 300, 1, 5]), [89, 95, 96, 100, 127, 129, 185, 192, 227]
+    for width in [*range(1, 20), 24, 31, 33, 40, 47, 56, 63, 64, 65, 72, 77, *wide]:
         rng = seeded(variant, width)
         batch = make_batch(rng, variant, lengths, skewed_rows(rng, 40, lengths.sum()), 0)
         check_step(load("numpy"), make_table(rng, 40, width, variant), batch, dtype)

@@ -1,9 +1,11 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any, Literal, SupportsIndex
+from weakref import WeakSet
 
 from ... import _core
 from ..._arguments import dtype_name, read_integer, stream_handle
@@ -55,7 +57,7 @@ class DynamicTable(WrappedTable):
 
     # The name in stored pickles, which stays when the files move.
     __module__ = "cuembed"
-    __slots__ = ("__weakref__", "_bound", "_check_assigned", "_is_named", "_options")
+    __slots__ = ("__weakref__", "_bound", "_check_assigned", "_is_named", "_keepers", "_options")
 
     def __init__(
         self,
@@ -96,6 +98,8 @@ class DynamicTable(WrappedTable):
         self._options, self._is_named = own, name is not None
         # The shard of a table sets this, to refuse ids that no lookup would bring to it.
         self._check_assigned: Callable[[ArrayLike], None] | None = None
+        # The optimizers that can keep their state through a load, as those of cuembed.torch can.
+        self._keepers: WeakSet[Any] = WeakSet()
         self._bound: _core.Dynamic = _core.dynamic_table(
             FRAMEWORKS,
             example,
@@ -264,7 +268,7 @@ class DynamicTable(WrappedTable):
         """A handle on the same table, through which no lookup admits, counts or pins an id."""
         other = DynamicTable.__new__(DynamicTable)
         other._bound, other._options, other._is_named = self._bound.frozen(), self._options, True
-        other._check_assigned = self._check_assigned
+        other._check_assigned, other._keepers = self._check_assigned, self._keepers
         return other
 
     def _move_to(self, other: DynamicTable) -> None:
@@ -311,6 +315,16 @@ class DynamicTable(WrappedTable):
         stored = read_stored(state, self.width, self.dtype, self.max_rows, counters)
         self.reserve(len(stored.ids) + len(stored.free_rows))
         return partial(run_to_the_end, [partial(self._replace, stored)])
+
+    @contextmanager
+    def _keeping_state(self, but: Container[object] = ()) -> Iterator[None]:
+        """Surrounds a load, after which the `_keepers` give each id its state back."""
+        with ExitStack() as stack:
+            # Each takes its lock, so all threads must go through them in one order.
+            for optimizer in sorted(self._keepers, key=id):
+                if optimizer not in but:
+                    stack.enter_context(optimizer._keeping_state(self))
+            yield
 
     def _load(self, state: Mapping[str, Any]) -> None:
         self._loader(state)()

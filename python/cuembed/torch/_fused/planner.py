@@ -13,7 +13,6 @@ from .._grad.set_grads import SetGrads, have_no_grads
 from .._sharding.shard import shard_of
 from .._tables.sets import BoundSet
 from .._tables.wrapped import DynamicWeight
-from .._tables.wrapped.dynamic import add_state_holder
 from .by_id import free_waiting
 from .updates import Settings, Update, Updater, copy_state
 
@@ -136,7 +135,7 @@ class Planner:
             optimizer.state[parameter] = optimizer.state.get(parameter, {}) | state
             self.updaters[parameter] = updater
             if isinstance(parameter, DynamicWeight):
-                add_state_holder(parameter.table, optimizer)
+                parameter.table._keepers.add(optimizer)
         if updater.pinning is not None:
             self.pinning.add(updater)
         return updater

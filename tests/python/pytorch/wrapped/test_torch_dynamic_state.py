@@ -3,6 +3,7 @@
 import copy
 import io
 import operator
+import tempfile
 
 import pytest
 import torch
@@ -199,7 +200,17 @@ def with_older_weights(target):
     return module, optimizer, older
 
 
+def through_a_file(own, other, optimizer=None):
+    with tempfile.TemporaryDirectory() as folder:
+        cuembed.save(f"{folder}/file", other)
+        cuembed.load(f"{folder}/file", own, optimizer, partial=True)
+
+
 WRITES = {
+    "cuembed.load": through_a_file,
+    "cuembed.load of the table": lambda own, other: through_a_file(
+        own.weight.table, other.weight.table
+    ),
     "load_state_dict": lambda own, other: own.load_state_dict(other.state_dict()),
     "data.copy_": lambda own, other: own.weight.data.copy_(other.weight.data),
     "data =": lambda own, other: setattr(own.weight, "data", other.weight.data),
@@ -240,6 +251,12 @@ def test_a_dropped_id_starts_afresh_after(pytorch, then, expected):
         step(module, optimizer, pytorch.put([9 if then == "a step" else 2]))
     module.load_state_dict(current)
     assert sums_by_id(optimizer) == expected
+
+
+def test_a_file_without_state_leaves_that_of_the_given_optimizer(pytorch):
+    module, optimizer, _ = with_older_weights(pytorch)
+    through_a_file(module, module, optimizer)
+    assert sums_by_id(optimizer) == {2: 4.5, 9: 5.5}
 
 
 def test_waiting_state_does_not_replace_newer_state(pytorch, tmp_path):

@@ -2,9 +2,7 @@
 
 import copy
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack
 from typing import Any
-from weakref import WeakKeyDictionary, WeakSet
 
 import torch
 from torch import Tensor, nn
@@ -18,8 +16,6 @@ from .traced import TracedWeight, restored
 
 # More than any row number of a dynamic table, which stands for its row count where one is needed.
 MOST_ROWS = 2**32 - 2
-
-_state_holders: WeakKeyDictionary[DynamicTable, WeakSet[Any]] = WeakKeyDictionary()
 
 
 class DynamicWeight(TracedWeight):
@@ -70,10 +66,7 @@ class DynamicWeight(TracedWeight):
         if lacking := [name for name in ("ids", "rows") if name not in given]:
             raise ValueError(f"the table is dynamic, but the state dict lacks its {lacking[0]}")
         load = self.table._loader(given | {"rows": given["rows"].to(self.dtype)})
-        with ExitStack() as stack:
-            # Each takes its lock, so all threads must go through them in one order.
-            for optimizer in sorted(_state_holders.get(self.table, ()), key=id):
-                stack.enter_context(optimizer._keeping_state(self.table))
+        with self.table._keeping_state():
             load()
 
     def _converted(self, device: torch.device, dtype: torch.dtype) -> "DynamicWeight":
@@ -117,11 +110,6 @@ class DynamicWeight(TracedWeight):
 def _unpickled(table: DynamicTable, is_parameter: bool, requires_grad: bool) -> Tensor:
     """Pickles name this function."""
     return restored(DynamicWeight.of(table), is_parameter, requires_grad)
-
-
-def add_state_holder(table: DynamicTable, optimizer: object) -> None:
-    """Lets a fused optimizer keep its state through a load into any weight of the table."""
-    _state_holders.setdefault(table, WeakSet()).add(optimizer)
 
 
 def numbering_of(table: DynamicTable) -> int:
