@@ -8,8 +8,8 @@ from torch import Tensor, nn
 
 from .._checkpoint.subject import Counters, RowState, Subject, Trained, named
 from .._tables.quantized import QuantizedTable
-from ._fused.by_id import LiveArray
-from ._fused.combined import Combined
+from ._fused.by_id import LiveArray, free_waiting
+from ._fused.combined import Combined, unwrapped
 from ._fused.optimizer import FusedOptimizer
 from ._fused.saved_state import Group
 from ._fused.updates import State, state_arrays
@@ -20,6 +20,7 @@ from ._tables.wrapped import QuantizedWeight, table_of, wrapped_among
 
 
 def subject_of(tables: Any, optimizer: Any, state: object) -> Subject | None:
+    optimizer = unwrapped(optimizer)
     is_ours = isinstance(tables, nn.Module) or isinstance(optimizer, FusedOptimizer | Combined)
     given = named(tables).values()
     if is_ours or wrapped_among(given) or any(map(shard_of, given)):
@@ -114,6 +115,8 @@ def _read(state: State, group: Group) -> Counters:
 def _write(state: State, group: Group, counters: Counters) -> None:
     if state:
         state["step"].fill_(counters.step)
+        # What waits for other ids is of the run that the file replaces.
+        free_waiting(state)
     group["seed"] = counters.seed
 
 
@@ -137,12 +140,11 @@ def _tables_of(model: nn.Module) -> tuple[dict[str, Tensor], dict[str, list[str]
         is_embedding = isinstance(module, nn.Embedding | nn.EmbeddingBag)
         for key, table in module.named_parameters(prefix, recurse=False):
             is_table = (is_embedding and table is module.weight) or shard_of(table)
-            # torch.compile wraps a module under this name.
-            key = key.replace("_orig_mod.", "")
             (keys if is_table else others).setdefault(table, []).append(key)
     keys |= {table: [] for table in others if table not in keys and fused_of(table)}
     if not keys:
         raise ValueError(f"the {type(model).__name__} holds no embedding table")
+    _leave_out_wrappers(model, keys, others)
     # A file from a lone array or a `TableSet` has the bare names.
     collection = getattr(model, "_cuembed_twin", model)
     bare = collection._tables_by_name() if hasattr(collection, "_tables_by_name") else {}
@@ -152,3 +154,19 @@ def _tables_of(model: nn.Module) -> tuple[dict[str, Tensor], dict[str, list[str]
         others.setdefault(table, []).append(name)
     names = {table: own + others.get(table, []) for table, own in keys.items()}
     return {own[0]: table for table, own in names.items()}, {n[0]: n[1:] for n in names.values()}
+
+
+def _leave_out_wrappers(model: nn.Module, *found: dict[Tensor, list[str]]) -> None:
+    """A wrapper has its module under a private name, which its state dict may leave out."""
+    if not any("._" in f".{key}" for each in found for keys in each.values() for key in keys):
+        return
+    stored: dict[int, list[str]] = {}
+    for key, value in model.state_dict(keep_vars=True).items():
+        stored.setdefault(id(value), []).append(key)
+    for each in found:
+        for table, keys in each.items():
+            for number, key in enumerate(keys):
+                parts = set(key.split("."))
+                fitting = [own for own in stored.get(id(table), ()) if parts >= set(own.split("."))]
+                # That of torch.compile keeps the name.
+                keys[number] = max(fitting, key=len, default=key).replace("_orig_mod.", "")

@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from ._after_import import after_import
-from ._fused.combined import Combined, make_dense_state
+from ._fused.combined import Combined, make_dense_state, unwrapped
 from ._fused.distributed_checkpoint import is_fused_group
 from ._sharding.shard import shard_of
 from ._tables.moves import TableModule
@@ -46,8 +46,8 @@ def _wrap_steps(module: ModuleType) -> None:
 
 def _make_state(step: _Step, optim: Optimizer, *rest: Any, **options: Any) -> None:
     """PyTorch makes state only if there is none, but a `Combined` always has its tables'."""
-    if isinstance(optim, Combined):
-        make_dense_state(optim)
+    if isinstance(own := unwrapped(optim), Combined):
+        make_dense_state(own)
     else:
         step(optim, *rest, **options)
 

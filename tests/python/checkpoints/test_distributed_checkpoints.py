@@ -74,6 +74,18 @@ def test_a_fresh_combined_resumes(kind, option, is_stored, tmp_path):
     assert_train_alike(saved, fresh)
 
 
+@pytest.mark.parametrize("option", ["nested", "flat"])
+def test_a_combined_that_accelerate_has_wrapped_resumes(option, tmp_path):
+    accelerator = pytest.importorskip("accelerate").Accelerator(cpu=True)
+    saved, options = train(*new("plain")), StateDictOptions(**OPTIONS[option])
+    model, optimizer = new("plain")
+    fresh = model, accelerator.prepare(optimizer)
+    set_state_dict(*fresh, **copy.deepcopy(by_name(saved, options)), options=options)
+    cuembed.save(tmp_path / "file", *fresh)
+    cuembed.load(tmp_path / "file", *fresh)
+    assert_train_alike(saved, fresh)
+
+
 def test_making_the_dense_state_leaves_parameters_rates_and_gradients():
     model, _ = new("plain")
     rows = nn.Embedding(3, 1, sparse=True)

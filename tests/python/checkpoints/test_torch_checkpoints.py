@@ -6,6 +6,7 @@ import safetensors.numpy
 import torch
 from support.runtime.programs import run_python
 from torch import nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
 import cuembed
 import cuembed.torch as ct
@@ -75,6 +76,7 @@ def test_a_resumed_model_has_the_bits_of_an_unbroken_one(pytorch, path, rule, ca
 
 def test_the_keys_are_the_state_dicts(path):
     model, optimizer = train(*start("cpu"), range(3))
+    model.pooled = checkpoint_wrapper(model.pooled)
     cuembed.save(path, torch.compile(model), optimizer)
     found = safetensors.numpy.load_file(path)
     tables = {key: own for key, own in model.state_dict().items() if "head" not in key}

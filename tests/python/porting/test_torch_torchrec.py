@@ -14,6 +14,9 @@ from torch.testing import assert_close  # noqa: E402
 from torchrec import JaggedTensor, KeyedJaggedTensor, KeyedTensor  # noqa: E402
 from torchrec.models.dlrm import DLRM  # noqa: E402
 from torchrec.modules.regroup import KTRegroupAsDict  # noqa: E402
+from torchrec.optim.apply_optimizer_in_backward import apply_optimizer_in_backward  # noqa: E402
+from torchrec.optim.clipping import GradientClipping, GradientClippingOptimizer  # noqa: E402
+from torchrec.optim.keyed import KeyedOptimizerWrapper  # noqa: E402
 from torchrec.optim.rowwise_adagrad import RowWiseAdagrad  # noqa: E402
 
 import cuembed  # noqa: E402
@@ -335,3 +338,23 @@ def test_it_loads_the_file_of_a_table_set(tmp_path):
     cuembed.save(tmp_path / "tables", cuembed.TableSet(tables, mode="sum"))
     cuembed.load(tmp_path / "tables", ours := convert(unpooled()))
     assert_close({name: own.weight for name, own in ours.embeddings.items()}, tables)
+
+
+@pytest.mark.filterwarnings("ignore:This API is deprecated")
+def test_a_fused_optimizer_can_be_applied_in_backward():
+    ours = convert(copy.deepcopy(theirs := pooled()))
+    for model, kind in ((ours, optim.SGD), (theirs, torch.optim.SGD)):
+        apply_optimizer_in_backward(kind, model.parameters(), {"lr": 0.1})
+        for seed in range(2):
+            model(jagged(seed)).values().sin().sum().backward()
+    assert_close(ours.state_dict(), theirs.state_dict())
+
+
+def test_its_clipping_reaches_a_dynamic_table():
+    table = cuembed.DynamicTable(1, init=cuembed.init.Constant(0))
+    bag = EmbeddingBag.from_pretrained(table, freeze=False)
+    keyed = KeyedOptimizerWrapper(dict(bag.named_parameters()), lambda own: optim.SGD(own, lr=1))
+    optimizer = GradientClippingOptimizer(keyed, GradientClipping.NORM, max_gradient=1)
+    (1000 * bag(torch.tensor([[7]]))).sum().backward()
+    optimizer.step()
+    assert table.rows([7]).item() == pytest.approx(-1)

@@ -25,6 +25,7 @@ from support.sharding.sharded import (
     step_single,
 )
 from torch import nn
+from torch.distributed.optim import _apply_optimizer_in_backward
 from torch.nn.parallel import DistributedDataParallel
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
@@ -363,6 +364,20 @@ def accumulate(device, way):
 @pytest.mark.parametrize("way", ["two passes", "one pass", "retained", "recomputed", "compiled"])
 def test_two_lookups_make_one_update(few_ranks, way):
     few_ranks.run(accumulate, way)
+
+
+def step_in_backward(device):
+    ours, alone = sharded(device, "mixed"), single(device)
+    _apply_optimizer_in_backward(optim.SGD, ours.parameters(), {"lr": 0.1})
+    optimizer = optim.SGD(alone.parameters(), lr=0.1)
+    for step in range(2):
+        loss_of(ours(draw(device, dist.get_rank(), step))).backward()
+        step_single(alone, optimizer, partial(draw, device, step=step))
+    assert_same_tables(ours, alone)
+
+
+def test_an_optimizer_can_be_applied_in_backward(few_ranks):
+    few_ranks.run(step_in_backward)
 
 
 def compare_returned_gradients(device):

@@ -15,11 +15,19 @@ from .optimizer import FusedOptimizer
 from .saved_state import Group
 
 
+def unwrapped(optimizer: Any) -> Any:
+    """The optimizer inside a trainer's wrappers, such as Accelerate's."""
+    while isinstance(inner := getattr(optimizer, "optimizer", None), Optimizer):
+        optimizer = inner
+    return optimizer
+
+
 def split_parameters(model: nn.Module) -> tuple[list[Tensor], list[Tensor]]:
     """The model's embedding tables, for a fused optimizer, and its other parameters.
 
     Each parameter comes once, in the order of `model.parameters()`, frozen or not. A table that is
     tied to a layer is a table. One that no fused optimizer takes, such as a `DTensor`, is not.
+    A quantized one is in neither list, since no optimizer can update it.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"split_parameters: got a {type(model).__name__}, expected a module")
@@ -29,10 +37,8 @@ def split_parameters(model: nn.Module) -> tuple[list[Tensor], list[Tensor]]:
             found.append(module._parameters.get("weight"))
         elif hasattr(module, "_tables_by_name"):
             found += module._tables_by_name().values()
-    tables = {
-        p for p in found if is_table_type(p) and p.is_floating_point() and not is_quantized(p)
-    }
-    parameters = list(model.parameters())
+    tables = {p for p in found if is_table_type(p) and p.is_floating_point()}
+    parameters = [p for p in model.parameters() if not is_quantized(p)]
     return [p for p in parameters if p in tables], [p for p in parameters if p not in tables]
 
 

@@ -92,6 +92,11 @@ class QueuedGrad(Memoryless):
         dense = self._read(dtype or self.dtype)
         return dense.clone() if isinstance(self._queue.read(), Dense) else dense
 
+    def numel(self) -> int:
+        """A dynamic table's counts as one row, since TorchRec's clipping skips an empty one."""
+        is_dynamic = is_queued(self) and self._queue.layout.dynamic is not None
+        return self.shape[1] if is_dynamic else Tensor.numel(self)
+
     # PyTorch's own versions of these need the tensor to have memory.
     def tolist(self) -> Any:
         return self.to_dense().tolist()

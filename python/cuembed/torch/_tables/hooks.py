@@ -22,9 +22,17 @@ class _CountedHooks(OrderedDict[int, Any]):
         Changes.count += 1
 
 
+def steps_in_backward(table: Tensor) -> bool:
+    """Whether `apply_optimizer_in_backward` needs its `AccumulateGrad` node to run."""
+    return hasattr(table, "_in_backward_optimizers")
+
+
 def watch_for_hooks(tables: Iterable[Tensor]) -> bool:
     """False if a table has a hook. Otherwise, `Changes.count` rises before any gets one."""
     for table in tables:
+        # The optimizer that is made for such a table has raised the count.
+        if steps_in_backward(table):
+            return False
         for descriptor in (_private.backward_hooks, _private.post_accumulate_hooks):
             if hooks := descriptor.__get__(table):
                 return False

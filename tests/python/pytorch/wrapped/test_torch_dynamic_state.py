@@ -259,6 +259,14 @@ def test_a_file_without_state_leaves_that_of_the_given_optimizer(pytorch):
     assert sums_by_id(optimizer) == {2: 4.5, 9: 5.5}
 
 
+def test_a_file_with_state_frees_what_waits(pytorch, tmp_path):
+    module, optimizer, older = with_older_weights(pytorch)
+    module.load_state_dict(older.state_dict())
+    cuembed.save(tmp_path / "file", *stepped(pytorch, [9]))
+    cuembed.load(tmp_path / "file", module, optimizer)
+    assert sums_by_id(optimizer) == {9: 1.5}
+
+
 def test_waiting_state_does_not_replace_newer_state(pytorch, tmp_path):
     module, optimizer, older = with_older_weights(pytorch)
     module.load_state_dict(older.state_dict())

@@ -208,7 +208,7 @@ def test_asking_for_the_gradient_is_an_error(pytorch):
             ask()
     with pytest.raises(TypeError, match="quantized table has no gradient"):
         ct.optim.SGD(module.parameters(), 1)
-    assert ct.optim.split_parameters(module)[0] == []
+    assert ct.optim.split_parameters(module) == ([], [])
     out = module(indices, None, torch.ones(1, 1, device=pytorch.device, requires_grad=True))
     with pytest.raises(TypeError, match="quantized table is only for forward"):
         out.sum().backward()

@@ -13,7 +13,7 @@ from ..._grad.set_grads import SetGrads
 from ..._lookup.gradients import Gradients
 from ..._tables.attached import Changes
 from ..._tables.fused import fused_of, has_hooks
-from ..._tables.hooks import watch_for_hooks
+from ..._tables.hooks import steps_in_backward, watch_for_hooks
 from ..peers import Peers
 from .channel import Channel
 
@@ -115,7 +115,7 @@ class Delivery:
                     continue
                 if not is_queued:
                     returned[number] = dense[index]
-                elif has_hooks(table := self.tables[number]):
+                elif has_hooks(table := self.tables[number]) or steps_in_backward(table):
                     returned[number] = new_gradient(table, own, index, ranks)
                 else:
                     enqueue([(index, table)], own, ranks)

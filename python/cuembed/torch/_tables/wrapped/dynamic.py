@@ -121,5 +121,6 @@ def no_stored_gradient() -> RuntimeError:
     return RuntimeError(
         "a dynamic table has no dense or sparse gradient, since its rows have no fixed numbers; "
         "give its weight to an optimizer from cuembed.torch.optim before backward, or freeze it. "
-        "Its queued gradient can then be scaled, clamped and reduced, as clipping does"
+        "Its queued gradient can then be scaled, clamped and reduced, as clipping does, but "
+        "torch.autograd.grad cannot return it"
     )
