@@ -2,6 +2,7 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/tuple.h>
 
+#include <optional>
 #include <tuple>
 
 #include "cuembed/detail/ops/dynamic/declarations.hpp"
@@ -51,6 +52,20 @@ struct TableCall {
   SharedDynamic& table;
   Call call;
   CallTables held;
+};
+
+/// A context manager for work that takes several calls, which no other thread may come between.
+struct HeldTables {
+  explicit HeldTables(const nb::args& tables) {
+    std::vector<detail::DynamicMember> all;
+    for (const nb::handle bound : tables) {
+      all.push_back({nb::cast<const BoundDynamic&>(bound).table, 0, false});
+    }
+    members = std::make_shared<const std::vector<detail::DynamicMember>>(std::move(all));
+  }
+
+  detail::DynamicMembers members;
+  std::optional<Turn> turn;
 };
 
 Argument no_input() { return {nb::none(), "the table"}; }
@@ -266,6 +281,10 @@ void bind_dynamic(nb::module_& module) {
           [](const BoundDynamic& bound, const nb::object& listing) {
             if (bound.table->graph_calls == 0) bound.table->listing = listing;
           });
+  nb::class_<HeldTables>(module, "HeldTables")
+      .def(nb::init<const nb::args&>())
+      .def("__enter__", [](HeldTables& held) { held.turn.emplace(held.members); })
+      .def("__exit__", [](HeldTables& held, const nb::args& /*error*/) { held.turn.reset(); });
   define(module, "dynamic_table", make_dynamic);
   define(module, "initial_key", initial_key);
   define(module, "set_initial_key", set_initial_key);

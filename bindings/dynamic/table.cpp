@@ -11,24 +11,9 @@ namespace {
 using detail::DynamicMember;
 using detail::DynamicMembers;
 
-/// A map for rows that lie elsewhere never changes, so any number of threads may read it at once.
-bool needs_lock(const DynamicMember& member) { return member.table->has_rows(); }
-
 class Lease {
  public:
-  /// It holds no lock while it waits for another, so sets in different orders cannot deadlock.
-  explicit Lease(DynamicMembers members) : members_(std::move(members)) {
-    while (locked_ < members_->size()) {
-      const DynamicMember& next = (*members_)[locked_];
-      if (!needs_lock(next) || shared(next).mutex.try_lock()) {
-        ++locked_;
-        continue;
-      }
-      unlock();
-      const nb::gil_scoped_release released;
-      const std::lock_guard<std::recursive_mutex> turn(shared(next).mutex);
-    }
-  }
+  explicit Lease(const DynamicMembers& members) : members_(members), turn_(members) {}
 
   ~Lease() {
     try {
@@ -38,7 +23,6 @@ class Lease {
       }
     } catch (const CudaError&) {  // NOLINT(bugprone-empty-catch): the next call meets it again
     }
-    unlock();
   }
 
   Lease(const Lease&) = delete;
@@ -48,15 +32,8 @@ class Lease {
   std::optional<gpu::Stream> stream;
 
  private:
-  void unlock() {
-    for (; locked_ > 0; --locked_) {
-      const DynamicMember& last = (*members_)[locked_ - 1];
-      if (needs_lock(last)) shared(last).mutex.unlock();
-    }
-  }
-
   DynamicMembers members_;
-  std::size_t locked_ = 0;
+  Turn turn_;
 };
 
 /// Keeps the tables alive, and in their place, for as long as the graph that is being captured.
@@ -113,7 +90,7 @@ void lease_dynamic(Call& call, const DynamicMembers& members) {
   if (call.device().on_gpu()) lease->stream = call.stream();
   for (const DynamicMember& member : *members) {
     SharedDynamic& table = shared(member);
-    if (table.last_use && needs_lock(member)) table.last_use->order_before(call.stream());
+    if (table.last_use && needs_turns(member)) table.last_use->order_before(call.stream());
     drop_orphans(call, table);
   }
 }

@@ -3,11 +3,11 @@
 
 #include <deque>
 #include <memory>
-#include <mutex>
 #include <optional>
 #include <vector>
 
 #include "cuembed/detail/tables/tables.hpp"
+#include "dynamic/turn.hpp"
 #include "runtime/call.hpp"
 
 namespace cuembed::python {
@@ -62,7 +62,7 @@ struct SharedDynamic : detail::Dynamic {
 
   DeviceId device;
   nb::object example;
-  std::recursive_mutex mutex;
+  TurnHolder turn;
   std::optional<gpu::Event> last_use;
   /// The captured calls whose graphs are still alive.
   int graph_calls = 0;
@@ -85,6 +85,9 @@ struct SharedDynamic : detail::Dynamic {
 inline SharedDynamic& shared(const detail::DynamicMember& member) {
   return static_cast<SharedDynamic&>(*member.table);
 }
+
+/// A map for rows that lie elsewhere never changes, so any number of threads may read it at once.
+inline bool needs_turns(const detail::DynamicMember& member) { return member.table->has_rows(); }
 
 struct BoundDynamic {
   /// The array that gives a call on the table its device.

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from .._runtime import DEFERRED_ERRORS, synchronize
+from .._tables.id_listing import held
 from .contents import Contents
 from .files import FilePath, path_from, reading, replacing
 from .format import Reader, write
@@ -43,7 +44,7 @@ def save(
         path = path_from(path)
         contents = Contents(subject_of(table_or_tables, optimizer, state))
     _wait("save", contents)
-    with _named_errors("save", path), replacing(path) as file:
+    with _named_errors("save", path), replacing(path) as file, held(contents.with_ids.values()):
         write(file, contents.arrays(), contents.packings, bool(contents.with_ids))
 
 

@@ -11,6 +11,7 @@ import numpy as np
 from .._arguments import name_difference
 from .._tables.devices import on_host
 from .._tables.dynamic import DynamicTable
+from .._tables.id_listing import held
 from .._tables.quantized import QuantizedTable
 from .._types import Array
 from .arrays import BlockArray, block_array
@@ -73,6 +74,7 @@ class Loading:
                     has_state = name not in self.report.without_state
                     loaded = self._contents.subject.optimizers() if has_state else []
                     stack.enter_context(table._keeping_state(but=loaded))
+            stack.enter_context(held(self._contents.with_ids.values()))
             self._file.copy_to(self._copies, first=self._id_writes, then=self._counter_writes)
 
     def _find_tables(self, stored: list[str]) -> dict[str, str]:

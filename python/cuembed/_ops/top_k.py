@@ -7,7 +7,7 @@ from .._arguments import stream_handle
 from .._frameworks import FRAMEWORKS
 from .._tables.devices import beside
 from .._tables.dynamic import DynamicTable
-from .._tables.id_listing import listing_of
+from .._tables.id_listing import held, listing_of
 from .._tables.quantized import QuantizedTable
 from .._types import Array, ArrayLike, Stream, SupportsDLPack
 
@@ -54,17 +54,22 @@ def top_k(
     is_cosine = names_cosine(metric)
     indices, offsets = split_exclusions(exclude)
     handle = stream_handle(stream)
-    rows: Any = table
-    like, ids, row_numbers = table, None, None
+
+    def search(
+        rows: Any, like: Array, ids: Array = None, row_numbers: Array = None
+    ) -> tuple[Any, ...]:
+        mask = _mask_beside(like, allow) if isinstance(allow, list | tuple) else allow
+        filters = mask, indices, offsets, ids, row_numbers
+        return _core.top_k(
+            FRAMEWORKS, rows, queries, k, is_cosine, filters, bool(return_count), handle
+        )
+
     if isinstance(table, QuantizedTable):
-        rows, like, ids = table._bound, table.data, table.ids
-    elif isinstance(table, DynamicTable):
-        rows, like = table._bound, table._bound.example
-        ids, row_numbers, _ = listing_of(rows, handle)
-    if isinstance(allow, list | tuple):
-        allow = _mask_beside(like, allow)
-    filters = allow, indices, offsets, ids, row_numbers
-    return _core.top_k(FRAMEWORKS, rows, queries, k, is_cosine, filters, bool(return_count), handle)
+        return search(table._bound, table.data, table.ids)
+    if not isinstance(table, DynamicTable):
+        return search(table, table)
+    with held([bound := table._bound]):
+        return search(bound, bound.example, *listing_of(bound, handle)[:2])
 
 
 def names_cosine(metric: object) -> bool:

@@ -19,7 +19,7 @@ from .._table_set import TableSet
 from .._tables.base import bound_or_itself
 from .._tables.cached import CachedTable, like_table
 from .._tables.dynamic import DynamicTable
-from .._tables.id_listing import write_in_pieces
+from .._tables.id_listing import held, write_in_pieces
 from .._tables.quantized import QuantizedTable
 from .._types import Array, ArrayLike, PerTable, Stream, SupportsDLPack
 from .rules import Rule, StateArray, checked_seed, number
@@ -192,11 +192,12 @@ class Optimizer:
         """
         for cache in self._caches():
             cache.flush()
-        copies = {
-            f"{name}.{array.name}": self._read_state(name, array.name, table._listing()[1])
-            for array in self._arrays
-            for name, table in self._dynamic.items()
-        }
+        with held(self._dynamic.values()):
+            copies = {
+                f"{name}.{array.name}": self._read_state(name, array.name, table._listing()[1])
+                for array in self._arrays
+                for name, table in self._dynamic.items()
+            }
         return self._state | copies
 
     def load_state_dict(

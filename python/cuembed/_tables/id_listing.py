@@ -1,6 +1,6 @@
 """A dynamic table's ids in ascending order, which is the order of all that is stored of it."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -8,6 +8,7 @@ import numpy as np
 from .. import _core
 from .._frameworks import FRAMEWORKS
 from .._types import Array
+from .base import bound_or_itself
 from .counters import Counters
 from .devices import beside, on_host
 
@@ -25,15 +26,25 @@ class Listing(NamedTuple):
 
 def listing_of(bound: _core.Dynamic, stream: int | None = None) -> Listing:
     """It waits for the GPU, unless the table's ids cannot have changed since the last call."""
-    if (known := bound.listing) is not None:
-        return Listing(*known)
-    ids, rows, free = (
-        beside(bound.example, np.frombuffer(own, np.int64))
-        for own in _core.list_ids(FRAMEWORKS, bound, stream)
-    )
-    order = FRAMEWORKS.adapter_of(ids).namespace(ids).argsort(ids)
-    bound.listing = listing = Listing(ids[order], rows[order], free)
-    return listing
+    with _core.HeldTables(bound):
+        if (known := bound.listing) is not None:
+            return Listing(*known)
+        ids, rows, free = (
+            beside(bound.example, np.frombuffer(own, np.int64))
+            for own in _core.list_ids(FRAMEWORKS, bound, stream)
+        )
+        order = FRAMEWORKS.adapter_of(ids).namespace(ids).argsort(ids)
+        bound.listing = listing = Listing(ids[order], rows[order], free)
+        return listing
+
+
+def held(tables: Iterable[object]) -> _core.HeldTables:
+    """A context in which other threads wait for the dynamic ones among these tables.
+
+    A listing is only good while no one admits or evicts an id. Take it after any optimizer's lock.
+    """
+    bounds = map(bound_or_itself, tables)
+    return _core.HeldTables(*(own for own in bounds if isinstance(own, _core.Dynamic)))
 
 
 def pieces(rows: int, width: int) -> Iterator[slice]:

@@ -7,7 +7,7 @@ from .._frameworks import FRAMEWORKS
 from .._types import Array, DType, Stream, SupportsDLPack
 from .base import WrappedTable
 from .devices import framework_for, in_framework_of
-from .id_listing import listing_of, map_of_ids, pieces
+from .id_listing import held, listing_of, map_of_ids, pieces
 
 Quantization: TypeAlias = Literal["int8", "int4", "fp8_e4m3", "fp8_e5m2"]
 
@@ -142,7 +142,8 @@ def quantize(
             scale and bias.
     """
     if isinstance(bound := getattr(table, "_bound", None), _core.Dynamic):
-        return _quantize_dynamic(bound, format, stream_handle(stream))
+        with held([bound]):
+            return _quantize_dynamic(bound, format, stream_handle(stream))
     packed_rows, width = _core.quantize(FRAMEWORKS, table, format, stream_handle(stream))
     return QuantizedTable(packed_rows, format, width=width)
 

@@ -26,10 +26,17 @@ def test_a_fork_in_the_middle_of_another_threads_call():
     assert run("beside_a_busy_thread", "plain") == ["True"] * 20
 
 
-def test_a_cache_that_was_in_use_is_refused_and_not_waited_for():
-    refusals = set(run("beside_a_busy_thread", "cached")) - {"True"}
+@pytest.mark.parametrize(
+    ("kind", "words"),
+    [
+        ("cached", "the table's cache was in use by another thread"),
+        ("dynamic", "a dynamic table was in use"),
+    ],
+)
+def test_a_table_that_was_in_use_is_refused_and_not_waited_for(kind, words):
+    refusals = set(run("beside_a_busy_thread", kind)) - {"True"}
     assert len(refusals) == 1
-    assert "forked while the table's cache was in use by another thread" in refusals.pop()
+    assert f"forked while {words}" in refusals.pop()
 
 
 def test_a_child_writes_none_of_its_parents_changes_to_their_file():

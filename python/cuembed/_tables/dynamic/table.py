@@ -15,7 +15,7 @@ from ..._types import Array, ArrayLike, DType, Stream
 from ..base import WrappedTable
 from ..counters import Counters
 from ..devices import array_on, beside, device_of, framework_for, in_framework_of
-from ..id_listing import listing_of, write_in_pieces
+from ..id_listing import held, listing_of, write_in_pieces
 from ..initializers import Initializer, Uniform, read_bits
 from .stored import Stored, read_stored
 
@@ -290,21 +290,22 @@ class DynamicTable(WrappedTable):
 
     def _state(self, *, with_rows: bool = True, like: Array | None = None) -> dict[str, Array]:
         """Copies of all that a resume needs, by the names of `Stored`, in the order of `ids`."""
-        bound, listing = self._bound, listing_of(self._bound)
-        history = _core.dynamic_stats(FRAMEWORKS, bound, None)[1]
-        counters = Counters(self.seed % 2**64, bound.initial_key, self._is_named, *history)
-        state = {name: array + 0 for name, array in listing._asdict().items()}
-        state["counters"] = beside(bound.example, counters.as_array())
-        if self.max_rows is not None:
-            state["usage"] = _core.copy_dynamic(
-                FRAMEWORKS, bound, "usage", listing.row_numbers, None
-            )
-        if self.admit_after > 1:
-            state["admission"] = _core.copy_dynamic(FRAMEWORKS, bound, "admission", None, None)
-        state = {name: in_framework_of(like, array) for name, array in state.items()}
-        if with_rows:
-            state = {"ids": state["ids"], "rows": self._read_rows(state["row_numbers"])} | state
-        return state
+        with held([self]):
+            bound, listing = self._bound, listing_of(self._bound)
+            history = _core.dynamic_stats(FRAMEWORKS, bound, None)[1]
+            counters = Counters(self.seed % 2**64, bound.initial_key, self._is_named, *history)
+            state = {name: array + 0 for name, array in listing._asdict().items()}
+            state["counters"] = beside(bound.example, counters.as_array())
+            if self.max_rows is not None:
+                state["usage"] = _core.copy_dynamic(
+                    FRAMEWORKS, bound, "usage", listing.row_numbers, None
+                )
+            if self.admit_after > 1:
+                state["admission"] = _core.copy_dynamic(FRAMEWORKS, bound, "admission", None, None)
+            state = {name: in_framework_of(like, array) for name, array in state.items()}
+            if with_rows:
+                state = {"ids": state["ids"], "rows": self._read_rows(state["row_numbers"])} | state
+            return state
 
     def _loader(self, state: Mapping[str, Any]) -> Callable[[], None]:
         """Checks a `_state` and makes room for it. The result then replaces the table's contents.
@@ -327,7 +328,9 @@ class DynamicTable(WrappedTable):
             yield
 
     def _load(self, state: Mapping[str, Any]) -> None:
-        self._loader(state)()
+        load = self._loader(state)
+        with held([self]):
+            load()
 
     def _replace(self, stored: Stored) -> None:
         bound = self._bound

@@ -17,6 +17,7 @@ from ..._frameworks import FRAMEWORKS
 from ..._optim.rules import Rule, checked_seed, number
 from ..._runtime.interrupts import run_to_the_end
 from ..._tables.dynamic import DynamicTable
+from ..._tables.id_listing import held
 from .. import _private
 from .._grad import is_queued
 from .._grad.hiding import GRAD
@@ -150,7 +151,9 @@ class FusedOptimizer(torch.optim.Optimizer):
         """
         with self._lock:
             self._prepare_state(with_frozen_shards=True)
-            with self.register_state_dict_post_hook(saved_state.describe, prepend=True):
+            dynamic = [own.table for own in self._tables() if isinstance(own, DynamicWeight)]
+            hook = self.register_state_dict_post_hook(saved_state.describe, prepend=True)
+            with hook, held(dynamic):
                 return dict(super().state_dict())
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:

@@ -81,6 +81,9 @@ def beside_a_busy_thread(kind):
     table = numbered_rows()
     if kind == "cached":
         table = cuembed.CachedTable(table, 256, "cpu")
+    if kind == "dynamic":
+        table = cuembed.DynamicTable(WIDTH)
+        table.assign(np.arange(ROWS), numbered_rows())
     indices, done = bags(0, 40_000), threading.Event()
 
     def keep_busy():
