@@ -45,13 +45,13 @@ def forward(tables: Tables, bags: Bags, options: Options) -> Array:
     return call("forward", problem, [tables, bags], results, is_training=options.is_training)[0]
 
 
-def forward_and_transpose(tables: Tables, bags: Bags, options: Options) -> tuple[Array, Transposed]:
+def forward_and_transpose(tables: Tables, bags: Bags, options: Options) -> list[Array]:
+    """Returns the output and the storage of its `Transposed`."""
     problem = Problem.of(tables, bags, options)
     results = [output_type(tables, bags, options), storage_type(problem)]
-    out, storage = call(
+    return call(
         "forward_and_transpose", problem, [tables, bags], results, is_training=options.is_training
     )
-    return out, Transposed(storage, problem, out.shape)
 
 
 def backward(grad_output: Array, t: Transposed) -> Tables:

@@ -6,7 +6,7 @@ import jax
 from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 
 from .._types import Array
-from . import _calls
+from . import _calls, _transposing
 from ._arguments import LOOKUP, Bags, Options, Tables
 from ._calls import Transposed
 from ._quantized import refuse_quantized
@@ -23,7 +23,7 @@ def _check_trainable(options: Options, table: Tables) -> None:
 def _run(options: Options, transposes: bool, table: Tables, bags: Bags) -> _Result:
     if transposes:
         _check_trainable(options, table)
-        return _calls.forward_and_transpose(table, bags, options)
+        return _transposing.forward_and_transpose(table, bags, options)
     return _calls.forward(table, bags, options), None
 
 

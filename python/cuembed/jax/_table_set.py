@@ -104,9 +104,8 @@ class TableSet:
         """
         layout, recorder = self._static.layout, self._static.recorder
         bags, options = read_bags(indices, offsets, layout, weights, padding_idx, partial)
-        if recorder and not return_transpose and recorder.can_record(self._arrays):
-            return recorder.look_up(bags, options)
-        return self._look_up(bags, options._replace(is_training=bool(return_transpose)))
+        options = options._replace(is_training=bool(return_transpose))
+        return recorder.look_up(self, bags, options) if recorder else self._look_up(bags, options)
 
     def _look_up(self, bags: Bags, options: Options) -> Any:
         return look_up(tuple(self._checked("forward").values()), bags, options)

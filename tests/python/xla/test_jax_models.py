@@ -128,6 +128,20 @@ def test_a_module_with_other_features_takes_the_same_parameters(params):
         renamed.apply({"params": bags}, ids)
 
 
+@pytest.mark.parametrize("rows", [4, 6])
+def test_parameters_fit_tables_by_name_in_any_order(rows):
+    shapes, ids = {"u": (4, 2), "i": (rows, 2)}, {"u": np.array([1, 2]), "i": np.array([1, 2])}
+    module = partial(EmbeddingBagCollection, mode="sum", padding_idx={"u": 1})
+    expected, variables = module(shapes).init_with_output(jax.random.key(0), ids)
+    assert_trees_close(module(dict(reversed(shapes.items()))).apply(variables, ids), expected)
+
+
+def test_parameters_whose_shapes_fit_only_by_position_are_refused(params):
+    swapped = EmbeddingBagCollection({"item": SHAPES["user"], "user": SHAPES["item"]}, "sum")
+    with pytest.raises(flax.errors.ScopeParamShapeError):
+        swapped.apply({"params": params["bags"]}, batch(0))
+
+
 def test_flax_tabulates_the_model():
     assert "float32[53,4]" in Model().tabulate(
         jax.random.key(0), batch(0), console_kwargs={"width": 200, "color_system": None}
@@ -204,13 +218,6 @@ def test_a_set_whose_only_lookup_has_no_gradient_is_not_updated():
         lambda own: jax.lax.stop_gradient(own.forward(IDS)).sum()
     )
     assert differentiate(tables)[1].t is None
-
-
-def test_a_gradient_that_the_first_trace_did_not_have_is_refused():
-    wrappers = iter([jax.lax.stop_gradient, jnp.sin])
-    differentiate = cuembed.jax.value_and_grad(lambda own: next(wrappers)(own.forward(IDS)).sum())
-    with pytest.raises(ValueError, match="table 'a' has a gradient that one update"):
-        differentiate(TableSet({"a": jnp.ones((3, 1))}, mode="sum"))
 
 
 def test_a_table_set_is_a_parameter_of_nnx_too():

@@ -1,25 +1,26 @@
 """Differentiates a model without making a gradient of the size of its tables.
 
-The lookup of a table set gets zeros added to its output, and the loss is differentiated by those.
-That gives the output's gradient, which with the transpose is all that a fused update needs.
+The output of a table set's lookup passes through a function whose backward rule keeps the output's
+gradient. That and the transpose are all that a fused update needs.
 """
 
 import functools
-import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NoReturn
 
 import jax
 import jax.extend.core
 import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 
+from ..._tables.quantized import QuantizedTable
 from ..._types import Array
 from .._arguments import Bags, Options
 from .._calls import Transposed
 from .._table_set import TableSet, join_sets, split_sets
-from .._xla.sharding import vary, varying_axes
+
+_Report = Callable[[Any, Any], None]
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,48 +40,35 @@ def value_and_grad(loss: Callable[..., Any], *, has_aux: bool = False) -> Callab
 
     One lookup of each set may have a gradient, and it must not be inside a transformation within
     `loss`, such as `jit`, `vmap`, `scan` or `checkpoint`. Any other use that would give a table a
-    gradient is a `ValueError`. `cuembed.jax.optim.Combined` applies the result.
+    gradient is a `ValueError`. `cuembed.jax.optim.Combined` applies the result. `loss` is called
+    once.
     """
 
     @functools.wraps(loss)
     def differentiate(params: Any, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
         sets, dense = split_sets(params)
+        found: list[list[LookupGrad]] = [[] for _ in sets]
 
-        def run(dense: Any, recorders: Sequence[_Recorder]) -> tuple[Any, Any]:
-            recording = join_sets(params, [each.table_set for each in recorders], dense)
-            result = loss(recording, *args, **kwargs)
-            return result if has_aux else (result, None)
+        def run(dense: Any, probe: Array) -> Any:
+            recording = [
+                _Recorder(*each, probe).table_set for each in zip(sets, found, strict=True)
+            ]
+            return loss(join_sets(params, recording, dense), *args, **kwargs)
 
-        # A first trace, which runs nothing, finds the lookups that have a gradient.
-        trained: list[dict[int, _OutputType]] = [{} for _ in sets]
-
-        def survey(probe: Array, dense: Any) -> Array:
-            recorders = [_Survey(*pair, probe) for pair in zip(sets, trained, strict=True)]
-            return run(dense, recorders)[0]
-
-        def train(dense: Any, zeros: Sequence[dict[int, Array]], probe: Array) -> Any:
-            recorders = [_Training(*pair, probe) for pair in zip(sets, zeros, strict=True)]
-            value, aux = run(dense, recorders)
-            return value, (aux, [each.t for each in recorders])
-
-        probe = jnp.zeros(())
-        jax.eval_shape(jax.grad(survey), probe, dense)
-        zeros = [{number: kind.zeros() for number, kind in own.items()} for own in trained]
-        (value, (aux, transposes)), grads = jax.value_and_grad(train, (0, 1, 2), has_aux=True)(
-            dense, zeros, probe
+        result, (dense_grads, _) = jax.value_and_grad(run, (0, 1), has_aux=has_aux)(
+            dense, jnp.zeros(())
         )
-        dense_grads, output_grads, _ = grads
+        lookups = [own.pop() if own else LookupGrad(None, None) for own in found]
         # The gradient of learned weights reads the tables. Unless an update is known to come after
         # all that may depend on that, XLA copies the tables for it.
-        after = tuple(jax.tree.leaves((dense_grads, output_grads)))
+        after = tuple(jax.tree.leaves((dense_grads, [own.grad_output for own in lookups])))
         lookups = [
-            LookupGrad(
-                next(iter(own.values()), None),
-                replace(t, _after=after) if t and t._problem.weights_type >= 0 else t,
-            )
-            for own, t in zip(output_grads, transposes, strict=True)
+            replace(own, t=replace(own.t, _after=after))
+            if own.t and own.t._problem.weights_type >= 0
+            else own
+            for own in lookups
         ]
-        return ((value, aux) if has_aux else value), join_sets(params, lookups, dense_grads)
+        return result, join_sets(params, lookups, dense_grads)
 
     return differentiate
 
@@ -92,79 +80,73 @@ def _trace_state() -> object:
     return home.get_opaque_trace_state(convention="nnx")
 
 
-class _OutputType(NamedTuple):
-    shape: tuple[int, ...]
-    dtype: Any
-    # The mesh axes along which the output varies.
-    axes: frozenset[Any]
-
-    def zeros(self) -> Array:
-        """Under `shard_map` they vary as the output does, or JAX would sum their gradient."""
-        return vary(jnp.zeros(self.shape, self.dtype), self.axes)
-
-
 class _Recorder:
-    """Makes the lookups of a table set that could train it, and numbers them as they come."""
+    """Makes the lookups of a table set. Backward puts the one that has a gradient into `found`."""
 
-    def __init__(self, given: TableSet, probe: Array) -> None:
-        self._given, self._probe, self._numbers = given, probe, itertools.count()
-        self._guarded = _watch(
-            functools.partial(_refuse, given._static.names), probe, given._arrays
-        )
+    def __init__(self, given: TableSet, found: list[LookupGrad], probe: Array) -> None:
+        self._given, self._found, self._probe = given, found, probe
+        # The tables that the features of ordinary lookups read.
+        self._read: list[str] = []
+        guard = functools.partial(_refuse_tables, given._static.names, self._read)
+        self._guarded = _watch(guard, probe, given._arrays, None)
         self._trace = _trace_state()
         self.table_set = given._with_tables(
             dict(zip(given.tables, self._guarded, strict=True)), self
         )
 
-    def can_record(self, arrays: Sequence[Array]) -> bool:
-        """Any other lookup is an ordinary one, whose gradient the guarded tables refuse."""
-        are_unchanged = all(a is b for a, b in zip(arrays, self._guarded, strict=True))
-        return are_unchanged and _trace_state() == self._trace
+    def look_up(self, table_set: TableSet, bags: Bags, options: Options) -> Any:
+        """`table_set` is the one that the loss got, or one that it made from that."""
+        are_unchanged = all(a is b for a, b in zip(table_set._arrays, self._guarded, strict=True))
+        # Under an inner transformation, backward would see values that cannot leave it. Such a
+        # lookup is an ordinary one, whose gradient the guarded tables refuse.
+        if not are_unchanged or _trace_state() != self._trace:
+            self._read += _names_read(table_set, options)
+            return table_set._look_up(bags, options)
 
-    def look_up(self, bags: Bags, options: Options) -> Array:
-        raise NotImplementedError
-
-
-class _Survey(_Recorder):
-    """Puts the number and the type of the one lookup that has a gradient into `trained`."""
-
-    def __init__(self, given: TableSet, trained: dict[int, _OutputType], probe: Array) -> None:
-        super().__init__(given, probe)
-        self._trained = trained
-
-    def look_up(self, bags: Bags, options: Options) -> Array:
-        out, number = self._given._look_up(bags, options), next(self._numbers)
-        kind = _OutputType(out.shape, out.dtype, varying_axes(out))
-
-        def note(position: int) -> None:
-            self._trained[number] = kind
-            if len(self._trained) > 1:
-                _refuse(self._given._static.names, position)
-
-        return _watch(note, self._probe, (out,))[0]
+        given, training = self._given, options._replace(is_training=True)
+        inputs = jax.tree.leaves((given, bags.indices, bags.offsets))
+        if not options.is_training and any(isinstance(a, QuantizedTable) for a in given._arrays):
+            # A quantized set has no transpose, which is an error only if backward asks for one.
+            out, t = given._look_up(bags, options), None
+        elif options.is_training or any(isinstance(own, jax.core.Tracer) for own in inputs):
+            # Only backward tells which lookup trains. JAX then drops the others' transposes.
+            out, t = given._look_up(bags, training)
+        else:
+            # Without jit nothing is dropped, so backward makes the transpose that it needs.
+            out, t = _output_alone(given, bags, training), None
+        keep = functools.partial(_keep, self._found, training)
+        (out,) = _watch(keep, self._probe, (out,), (given, bags, t))
+        return (out, t) if options.is_training else out
 
 
-class _Training(_Recorder):
-    """Adds zeros to the output of the lookup whose number `zeros` has, and keeps its transpose."""
-
-    def __init__(self, given: TableSet, zeros: dict[int, Array], probe: Array) -> None:
-        super().__init__(given, probe)
-        self._zeros = zeros
-        self.t: Transposed | None = None
-
-    def look_up(self, bags: Bags, options: Options) -> Array:
-        if (number := next(self._numbers)) in self._zeros:
-            out, self.t = self._given._look_up(bags, options._replace(is_training=True))
-            return out + self._zeros[number]
-        # A lookup in the guarded tables would sort its batch for a gradient. The output is guarded
-        # instead, in case the loss does not repeat its first trace.
-        refuse = functools.partial(_refuse, self._given._static.names)
-        return _watch(refuse, self._probe, (self._given._look_up(bags, options),))[0]
+@functools.partial(jax.jit, static_argnums=2)
+def _output_alone(table_set: TableSet, bags: Bags, options: Options) -> Array:
+    return table_set._look_up(bags, options)[0]
 
 
-def _refuse(names: Sequence[str], position: int) -> NoReturn:
+def _keep(found: list[LookupGrad], options: Options, grads: Sequence[Array], saved: Any) -> None:
+    """`saved` is the set, the batch, and their transpose if that has been made."""
+    table_set, bags, t = saved
+    if found:
+        _refuse(_names_read(table_set, options)[0])
+    found.append(LookupGrad(grads[0], t or table_set._look_up(bags, options)[1]))
+
+
+def _names_read(table_set: TableSet, options: Options) -> list[str]:
+    assert options.layout is not None
+    names = list(table_set._by_name())
+    return [names[number] for number, _ in options.layout.features]
+
+
+def _refuse_tables(names: Sequence[str], read: Sequence[str], grads: Any, _: None) -> NoReturn:
+    """An ordinary lookup has a gradient even for the tables that none of its features reads."""
+    moved = [name for name, grad in zip(names, grads, strict=True) if jax.tree.leaves(grad)]
+    _refuse(next((name for name in read if name in moved), moved[0]))
+
+
+def _refuse(name: str) -> NoReturn:
     raise ValueError(
-        f"value_and_grad: table {names[position]!r} has a gradient that one update from its set's "
+        f"value_and_grad: table {name!r} has a gradient that one update from its set's "
         "lookup would lose. Only one lookup of a set may have a gradient, with its tables as they "
         "were given, and outside any inner jit, vmap, scan or checkpoint. Make further lookups "
         "features of that one, put jax.lax.stop_gradient around a use that is not to train, or "
@@ -173,23 +155,25 @@ def _refuse(names: Sequence[str], position: int) -> NoReturn:
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _watch(report: Callable[[int], None], probe: Array, arrays: Sequence[Array]) -> Sequence[Array]:
-    """Returns the arrays. As JAX traces backward, it reports the position of each with a gradient.
+def _watch(report: _Report, probe: Array, arrays: Sequence[Array], saved: Any) -> Sequence[Array]:
+    """Returns the arrays. If any has a gradient, backward reports their gradients and `saved`.
 
-    `probe` is differentiated, which makes JAX ask for those gradients. They go no further.
+    `probe` is differentiated, which makes JAX ask for those gradients. They also flow on, to reach
+    whatever gave a lookup its weights.
     """
     return arrays
 
 
-def _pass_arrays(report: Callable[[int], None], probe: Any, arrays: Any) -> tuple[Any, None]:
-    return custom_vjp_primal_tree_values(arrays), None
+def _pass_arrays(report: _Report, probe: Any, arrays: Any, saved: Any) -> Any:
+    return custom_vjp_primal_tree_values((arrays, saved))
 
 
-def _report_gradients(report: Callable[[int], None], _: None, grads: Any) -> tuple[None, None]:
-    for position, grad in enumerate(grads):
-        if not all(isinstance(own, SymbolicZero) for own in jax.tree.leaves(grad)):
-            report(position)
-    return None, None
+def _pass_gradients(report: _Report, saved: Any, grads: Any) -> tuple[None, Any, None]:
+    grads = jax.tree.map(lambda own: None if isinstance(own, SymbolicZero) else own, grads)
+    if not jax.tree.leaves(grads):
+        return None, None, None
+    report(grads, saved)
+    return None, grads, None
 
 
-_watch.defvjp(_pass_arrays, _report_gradients, symbolic_zeros=True)
+_watch.defvjp(_pass_arrays, _pass_gradients, symbolic_zeros=True)

@@ -1,6 +1,6 @@
 """The Linen module of `cuembed.jax.flax`, and how Flax serializes a table set."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from itertools import accumulate
 from typing import Any
 
@@ -44,7 +44,12 @@ class EmbeddingBagCollection(linen.Module):
     param_dtype: Any = jnp.float32
 
     def setup(self) -> None:
-        stored = self.param("table_set", self._new_set)
+        # Flax compares the shapes of a stored set with those of a new one by their positions.
+        given = linen.meta.unbox(self.get_variable("params", "table_set"))
+        names = tuple(self.tables if given is None else given.tables)
+        if difference := name_difference(names, self.tables):
+            raise ValueError(f"{_NAME}: the parameter holds other tables: {difference}")
+        stored = self.param("table_set", self._new_set, names)
         # The parameters may be those of a module with other features, as one for serving has.
         self.table_set = stored._with_features_of(self._set_of(stored.tables))
 
@@ -85,18 +90,16 @@ class EmbeddingBagCollection(linen.Module):
         return {name: name for name in self.tables} if self.features is None else self.features
 
     @linen.nowrap
-    def _new_set(self, key: Array) -> TableSet:
-        keys = jax.random.split(key, len(self.tables))
+    def _new_set(self, key: Array, names: Sequence[str]) -> TableSet:
+        keys = jax.random.split(key, len(names))
         tables = {
-            name: self.embedding_init(own, tuple(shape), self.param_dtype)
-            for (name, shape), own in zip(self.tables.items(), keys, strict=True)
+            name: self.embedding_init(own, tuple(self.tables[name]), self.param_dtype)
+            for name, own in zip(names, keys, strict=True)
         }
         return self._set_of(tables)
 
     @linen.nowrap
     def _set_of(self, tables: Mapping[str, Array]) -> TableSet:
-        if difference := name_difference(tables, self.tables):
-            raise ValueError(f"{_NAME}: the parameter holds other tables: {difference}")
         features, mode, padding = self._features(), self.mode, self.padding_idx
         if isinstance(mode, Mapping):
             if difference := name_difference(mode, features):
