@@ -3,6 +3,7 @@
 import copy
 import itertools
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -34,7 +35,7 @@ def quantized(target, table, path):
 
 
 def searched(target, table, path):
-    return cuembed.top_k(table, target.put([1], "float32"), 50)[::-1]
+    return cuembed.top_k(table, target.put([1], "float32"), 150)[::-1]
 
 
 @pytest.mark.parametrize(
@@ -51,14 +52,16 @@ def test_each_id_comes_with_its_own_row(backend, read, times, tmp_path):
         for ids in itertools.takewhile(lambda _: not done.is_set(), itertools.cycle(batches)):
             out, t = look_up(backend, table, ids)
             optimizer.step(out * 0, t)
+            # The reader then gets to start between two steps, and is overtaken by the next.
+            time.sleep(1e-4)
 
     with ThreadPoolExecutor(1) as pool:
         trainer = pool.submit(keep_training)
         try:
-            for _ in range(times):
+            while not trainer.done() and (times > 0 or table.stats()["evicted"] < IDS):
+                times -= 1
                 ids, rows = map(host, read(backend, table, tmp_path / "table"))
                 np.testing.assert_array_equal(rows.ravel(), expected[ids])
         finally:
             done.set()
         trainer.result()
-    assert table.stats()["evicted"] > 0
