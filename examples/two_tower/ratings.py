@@ -3,6 +3,7 @@
 import argparse
 import csv
 import io
+import re
 import sys
 from collections.abc import Callable
 from contextlib import suppress
@@ -15,7 +16,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
-import pyarrow.parquet
+import pyarrow.dataset
 
 import cuembed
 
@@ -24,6 +25,7 @@ DELIMITERS = ",;\t|"
 MOST_LINES_BEFORE_HEADER = 30
 MISSING = ["", "NA", "N/A", "n/a", "#N/A", "NaN", "nan", "NULL", "null", "None", "\\N"]
 TIME_TYPES = [pa.int64(), pa.float64(), pa.timestamp("ns"), pa.timestamp("ns", "UTC")]
+NUMBER_OR_DATE = re.compile(r"[-\d .,:/]+")
 
 Parser = Callable[[pa.ChunkedArray], pa.ChunkedArray]
 
@@ -36,7 +38,7 @@ class Ratings(NamedTuple):
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("file", type=Path, help="Parquet, or CSV with a header, compressed or not")
+    parser.add_argument("file", type=Path, help="a Parquet file or folder, or CSV with a header")
     parser.add_argument("--user", required=True, metavar="COLUMN", help="integers or text")
     parser.add_argument("--item", required=True, metavar="COLUMN", help="integers or text")
     parser.add_argument(
@@ -45,6 +47,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--time-format", metavar="FORMAT", help="of other dates, as %%d/%%m/%%Y")
     parser.add_argument("--rating", metavar="COLUMN", help="numbers, for --min-rating")
     parser.add_argument("--min-rating", type=float, help="leave out the rows that are rated lower")
+    parser.add_argument(
+        "--quotes",
+        choices=["cells", "text"],
+        help="whether they enclose cells or are text (default: cells, but stop if in doubt)",
+    )
 
 
 def read(options: argparse.Namespace) -> Ratings:
@@ -55,14 +62,15 @@ def read(options: argparse.Namespace) -> Ratings:
     if len(set(names)) != len(names):
         sys.exit("--user, --item, --time and --rating must name different columns")
     try:
-        table = complete_rows(read_columns(options.file, names))
+        table = complete_rows(read_columns(options.file, names, options.quotes))
         if options.rating:
             stars = parsed(
                 table, options.rating, [partial(pc.cast, target_type=pa.float64())], "numbers"
             )
             table = table.filter(pc.greater_equal(stars, options.min_rating))
         if options.time:
-            parsers = [partial(pc.cast, target_type=kind) for kind in TIME_TYPES]
+            parsers: list[Parser] = [partial(pc.cast, target_type=kind) for kind in TIME_TYPES]
+            parsers.append(utc_times)
             if options.time_format:
                 parsers = [partial(pc.strptime, format=options.time_format, unit="s")]
             times = parsed(table, options.time, parsers, "numbers, ISO dates or the --time-format")
@@ -72,36 +80,47 @@ def read(options: argparse.Namespace) -> Ratings:
         sys.exit(f"{options.file}: {error}")
 
 
-def read_columns(path: Path, names: list[str]) -> pa.Table:
-    with pa.input_stream(path) as stream:
-        start = stream.read(4)
-    if start.startswith(b"PK"):
-        raise ValueError("it is a workbook or a zip archive; save it as CSV")
-    if start != b"PAR1":
-        return read_csv(path, names)
-    present = pa.parquet.read_schema(path).names
+def read_columns(path: Path, names: list[str], quotes: str | None) -> pa.Table:
+    if not path.is_dir():
+        with pa.input_stream(path) as stream:
+            start = stream.read(4)
+        if start.startswith(b"PK"):
+            raise ValueError("it is a workbook or a zip archive; save it as CSV")
+        if start == b"\xfd7zX":
+            raise ValueError("it is compressed with xz; unpack it, or use gzip, bzip2 or zstd")
+        if start != b"PAR1":
+            return read_csv(path, names, quotes)
+    files = pa.dataset.dataset(path, partitioning="hive")
+    present = files.schema.names
     if missing := [name for name in names if name not in present]:
         raise ValueError(f"there is no column {missing[0]!r}, only {present}")
     # Without pandas's metadata, an index is a column like the others.
-    return pa.parquet.read_table(path, columns=names).replace_schema_metadata()
+    return files.to_table(columns=names).replace_schema_metadata()
 
 
-def read_csv(path: Path, names: list[str]) -> pa.Table:
+def read_csv(path: Path, names: list[str], quotes: str | None) -> pa.Table:
     """Every cell is read as text, so that the ids 007 and 7 stay apart."""
     import charset_normalizer
 
     with pa.input_stream(path) as stream:
         text = charset_normalizer.from_bytes(stream.read()).best()
     if text is None:
-        raise ValueError("it is neither Parquet nor text")
+        raise ValueError("it is not Parquet, text, or text in a .gz, .bz2, .lz4 or .zst file")
     lines = io.StringIO(str(text), newline=None)
     header, delimiter = find_header(lines, names)
     columns = [str(header.index(plain(name))) for name in names]
+    # Blank lines stand for those up to the header, so that the others keep their numbers.
+    body = "\n" * lines.getvalue().count("\n", 0, lines.tell()) + lines.read()
+    if quotes is None and '"' in body:
+        refuse_stray_quotes(body.split("\n"), delimiter, len(header), list(map(int, columns)))
     table = pa.csv.read_csv(
-        pa.BufferReader(f"\n{lines.read()}".encode()),
+        pa.BufferReader(f"\n{body}".encode()),
         pa.csv.ReadOptions(column_names=list(map(str, range(len(header))))),
         pa.csv.ParseOptions(
-            delimiter=delimiter, newlines_in_values=True, invalid_row_handler=skip_if_blank
+            delimiter=delimiter,
+            quote_char=False if quotes == "text" else '"',
+            newlines_in_values=True,
+            invalid_row_handler=skip_if_blank,
         ),
         pa.csv.ConvertOptions(
             include_columns=columns, column_types=dict.fromkeys(columns, pa.string())
@@ -128,6 +147,26 @@ def find_header(lines: io.StringIO, names: list[str]) -> tuple[list[str], str]:
                 return list(map(plain, cells)), delimiter
     lines.seek(0)
     raise ValueError(f"no header has the columns {names}; the file begins {lines.readline(200)!r}")
+
+
+def refuse_stray_quotes(lines: list[str], delimiter: str, width: int, columns: list[int]) -> None:
+    """A stray quote makes one cell of all the lines up to the next quote, which is valid CSV.
+
+    Unlike prose, those lines have a row's count of cells, and numbers where their row has them.
+    """
+    csv.field_size_limit(2**31 - 1)
+    rows, end = csv.reader(lines, delimiter=delimiter), 0
+    for row in rows:
+        start, end = end, rows.line_num
+        for at in range(start + 1, end):
+            cells = lines[at].split(delimiter)
+            numbers = [i for i in columns if i < len(row) and NUMBER_OR_DATE.fullmatch(row[i])]
+            if len(cells) >= width and all(NUMBER_OR_DATE.fullmatch(cells[i]) for i in numbers):
+                raise ValueError(
+                    f"a quote on line {start + 1} opens a cell that takes in line {at + 1}, which "
+                    f"looks like a row: {lines[at][:80]!r}. Remove the quote, or pass --quotes "
+                    "text if no quote encloses a cell, or --quotes cells if this one does"
+                )
 
 
 def skip_if_blank(row: pa.csv.InvalidRow) -> str:
@@ -162,8 +201,24 @@ def parsed(table: pa.Table, name: str, parsers: list[Parser], expected: str) -> 
     raise ValueError(f"column {name!r} must hold {expected}: {reason}")
 
 
+def utc_times(column: pa.ChunkedArray) -> pa.ChunkedArray:
+    return pc.replace_substring(column, " UTC", "Z").cast(pa.timestamp("ns", "UTC"))
+
+
 def ids_of(table: pa.Table, name: str) -> np.ndarray:
-    ids, offsets = cuembed.from_arrow(table, [name])
+    column = table[name]
+    if column.type == pa.uuid() or pa.types.is_fixed_size_binary(column.type):
+        column = column.cast(pa.binary(column.type.byte_width)).cast(pa.binary())
+    elif pa.types.is_decimal(column.type):
+        column = column.cast(pa.string())
+    elif column.type == pa.string():
+        if rounded := column.filter(pc.match_substring_regex(column, r"^\d[.,]\d+[eE]\+\d+$")):
+            raise ValueError(f"column {name!r} has the id {rounded[0]}, which was saved rounded")
+        # pandas writes 7 as 7.0 once a column has a gap. Among ids such as 1.1, the 1.0 is a name.
+        whole = pc.replace_substring_regex(column, r"^(-?\d+)[.,]00?$", r"\1")
+        if not pc.any(pc.match_substring_regex(whole, r"^-?\d+[.,]\d+$")).as_py():
+            column = whole
+    ids, offsets = cuembed.from_arrow(pa.table({name: column}), [name])
     if (np.diff(offsets) != 1).any():
         raise ValueError(f"column {name!r} must hold one id in every row")
     return ids
