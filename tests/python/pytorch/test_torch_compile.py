@@ -26,7 +26,16 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
-from cuembed.torch import clip_grad_norm_, convert, optim
+from cuembed.torch import (
+    EmbeddingBag,
+    EmbeddingBagCollection,
+    EmbeddingCollection,
+    KeyedBags,
+    clip_grad_norm_,
+    convert,
+    optim,
+    quantize_tables,
+)
 from cuembed.torch._autograd import operators
 
 OPS = torch.ops.cuembed
@@ -336,6 +345,45 @@ def test_export_of_a_collection(pytorch):
     program = torch.export.export(ours, (keyed_bags(pytorch.device),))
     program.example_inputs = None
     assert_close(through_a_file(program)(features).to_dict(), ours(features).to_dict())
+
+
+class Served(nn.Module):
+    """A lookup and a dense layer, for a batch with the keys a and b."""
+
+    def __init__(self, kind):
+        super().__init__()
+        tables = {"a": (ROWS, 8), "b": (ROWS, 8)}
+        self.lookup = {
+            "pooled": lambda: EmbeddingBagCollection(tables, mode="sum", features={"b": "a"}),
+            "quantized": lambda: EmbeddingBagCollection(tables, mode="sum"),
+            "unpooled": lambda: EmbeddingCollection(tables),
+            "two widths": lambda: EmbeddingCollection(tables | {"a": (ROWS, 4)}),
+            "single": lambda: EmbeddingBag(ROWS, 8, include_last_offset=True),
+        }[kind]()
+        self.dense = nn.Linear(8, 3)
+        if kind == "quantized":
+            quantize_tables(self, "int8")
+
+    def forward(self, indices, offsets):
+        if isinstance(self.lookup, EmbeddingBag):
+            return self.dense(self.lookup(indices, offsets[::2]))
+        out = self.lookup(KeyedBags(["a", "b"], indices, offsets))["b"]
+        return self.dense(out if isinstance(out, torch.Tensor) else out.to_padded_dense(2))
+
+
+@pytest.mark.parametrize("kind", ["pooled", "quantized", "unpooled", "two widths", "single"])
+def test_an_exported_program_serves_a_batch_of_one_or_none(pytorch, kind):
+    def request(size, hotness):
+        offsets = torch.arange(2 * size + 1, device=pytorch.device) * hotness
+        return torch.arange(2 * size * hotness, device=pytorch.device) % ROWS, offsets
+
+    model, shapes = Served(kind).to(pytorch.device).eval(), [{0: torch.export.Dim.DYNAMIC}] * 2
+    # This is the recipe in docs/guides/serving.md.
+    with torch.fx.experimental._config.patch(backed_size_oblivious=True):
+        program = torch.export.export(model, request(3, 2), dynamic_shapes=shapes)
+    served = through_a_file(program)
+    for inputs in request(4, 3), request(1, 1), request(1, 0), request(0, 0):
+        assert_close(served(*inputs), model(*inputs))
 
 
 @pytest.mark.parametrize(

@@ -119,6 +119,10 @@ class _Batch:
 
     def _cuts(self) -> Tensor:
         """Where each key's indices begin, and the last one's end."""
+        if torch.compiler.is_compiling():
+            # A slice's step cannot be 0, so a program that had one would refuse an empty batch.
+            keys = torch.arange(len(self.keys) + 1, device=self.offsets.device)
+            return self.offsets[keys * self.size]
         return self.offsets[:: self.size] if self.size else self.offsets.expand(len(self.keys) + 1)
 
     def _read_counts(self, features: Any) -> list[int]:
