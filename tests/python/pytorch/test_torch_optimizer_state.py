@@ -4,6 +4,7 @@ import copy
 import gc
 import io
 import pickle
+from multiprocessing.reduction import ForkingPickler
 from pathlib import Path
 
 import pytest
@@ -325,3 +326,33 @@ def test_a_compiled_backward_needs_only_one_of_the_optimizers(pytorch):
     out.sum().backward()
     first.step()
     assert table.weight[:, 0].tolist() == [0, -1, 0]
+
+
+@pytest.mark.parametrize("change", [torch.clone, torch.Tensor.cpu, lambda values: 2 * values])
+def test_state_whose_data_is_replaced_stays_the_state(pytorch, change):
+    results, ids = [], pytorch.put([1, 2])
+    for kind in (optim.Adagrad, torch.optim.Adagrad):
+        table = Embedding.from_pretrained(torch.ones(3, 2, device=pytorch.device), freeze=False)
+        optimizer = kind(table.parameters(), 0.1)
+        for step in range(4):
+            optimizer.zero_grad()
+            table(ids).square().sum().backward()
+            optimizer.step()
+            for own in optimizer.state[table.weight].values() if step == 1 else ():
+                own.data = change(own.data).to(own.device)
+        results.append((table.state_dict(), optimizer.state_dict()["state"]))
+    assert_close(*results, check_device=False, check_dtype=False)
+
+
+def test_state_is_not_moved_to_shared_memory():
+    table = Embedding(3, 2)
+    optimizer = optim.Adagrad(table.parameters())
+    for own in optimizer.state[table.weight].values():
+        with pytest.raises(TypeError, match="an optimizer of its own"):
+            own.share_memory_()
+        ForkingPickler.loads(ForkingPickler.dumps(own))
+    table(torch.tensor([1])).sum().backward()
+    optimizer.step()
+    state = optimizer.state_dict()["state"][0]
+    assert (state["step"].item(), state["sum"][:, 0].tolist()) == (1, [0, 1, 0])
+    assert {type(own) for own in state.values()} == {torch.Tensor}

@@ -25,6 +25,7 @@ from .._tables.host_view import HostView, alone
 from .._tables.sets import Aliases, BoundSet, inners
 from .._tables.wrapped import table_of
 from .by_id import LiveArray, is_live, live_arrays, write_by_id
+from .state_view import StateView
 
 State = dict[str, Any]
 # For each table of a lookup, its number among an `Updater`'s, or -1 if it is not to be updated.
@@ -76,8 +77,10 @@ class Updater:
         # A cached table's state may be in NumPy arrays.
         views = {key: torch.as_tensor(view) for key, view in self._optimizer._state.items()}
         self._lr, self._seed = views["lr"], views["seed"]
+        # Set by a `StateView` that no longer shows one of these arrays.
+        self.state_has_moved = False
         self.states: list[State] = [
-            {"step": alone(step)} | self._arrays_of(name, table, views)
+            {"step": StateView.of(step, self)} | self._arrays_of(name, table, views)
             for step, (name, table) in zip(
                 views["step"], self._optimizer._tables.items(), strict=True
             )
@@ -91,10 +94,13 @@ class Updater:
     def _arrays_of(self, name: str, table: object, views: Mapping[str, Tensor]) -> State:
         if isinstance(table, DynamicTable):
             return dict(live_arrays(self._optimizer, name, table, self._arrays))
-        return {key: _exposed(views[f"{name}.{a.name}"], table) for key, a in self._arrays.items()}
+        arrays = {key: views[f"{name}.{array.name}"] for key, array in self._arrays.items()}
+        if isinstance(table, CachedTable):
+            return {key: HostView.of(alone(own), table) for key, own in arrays.items()}
+        return {key: StateView.of(own, self) for key, own in arrays.items()}
 
     def has_moved(self) -> bool:
-        return not self._aliases.still_are(self.parameters)
+        return self.state_has_moved or not self._aliases.still_are(self.parameters)
 
     def can_take(self, settings: Settings) -> bool:
         """Whether it can switch to these settings and keep its state arrays."""
@@ -207,10 +213,6 @@ def _only_lookup(update: Update) -> Gradients | None:
         return None
     own = one.transposed.table_set
     return one if (own and own.original()) is update.table_set else None
-
-
-def _exposed(view: Tensor, table: object) -> Tensor:
-    return HostView.of(alone(view), table) if isinstance(table, CachedTable) else alone(view)
 
 
 def _stored(grad: Tensor, divisor: Tensor | None) -> SparseGrad | Tensor:
