@@ -2,6 +2,7 @@
 
 import copy
 import io
+from multiprocessing.reduction import ForkingPickler
 
 import numpy as np
 import pytest
@@ -172,3 +173,25 @@ def test_a_table_that_was_given_other_memory_is_an_error():
     table.data = torch.zeros(6, 4)
     with pytest.raises(ValueError, match="no longer has the memory"):
         cuembed.forward(cached, [1], mode="concat")
+
+
+@pytest.mark.parametrize("keep", [lambda weight: weight.data, torch.Tensor.detach])
+def test_swapping_in_other_rows_does_not_lose_the_trained_ones(pytorch, keep):
+    module = ct.Embedding.from_pretrained(cache_on(pytorch, counting_table(), 2), freeze=False)
+    weight, rows, optimizer = module.weight, pytorch.put([3]), ct.optim.SGD(module.parameters(), 1)
+    module(rows).sum().backward()
+    optimizer.step()
+    trained = keep(weight)
+    with pytest.raises(RuntimeError, match=r"keep a clone\(\)"):
+        weight.data = torch.zeros(weight.shape)
+    trained = trained.clone()
+    weight.data = torch.zeros(weight.shape)
+    assert not module(rows).any()
+    weight.data = trained
+    assert module(rows).tolist() == [[3] * 4]
+
+
+def test_a_state_dict_is_sent_to_another_process(pytorch):
+    module = ct.Embedding.from_pretrained(cache_on(pytorch, torch.ones(6, 4), 2))
+    sent = ForkingPickler.loads(ForkingPickler.dumps(module.state_dict()))
+    assert_same(module(pytorch.put([3])).cpu(), sent["weight"][[3]])

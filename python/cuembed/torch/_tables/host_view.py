@@ -77,7 +77,8 @@ class HostView(Tensor):
         return self._plain().clone()
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return self._plain().__reduce_ex__(protocol)
+        # Sending a tensor to another process moves its storage, so that must not be the table's.
+        return alone(self._plain()).__reduce_ex__(protocol)
 
     def __repr__(self) -> str:
         return repr(self._plain())

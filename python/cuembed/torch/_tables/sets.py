@@ -28,7 +28,8 @@ class Aliases:
     """Detached views of parameters, which keep their memory alive but not the parameters."""
 
     def __init__(self, parameters: Sequence[Tensor]) -> None:
-        self.tables = [parameter.detach() for parameter in parameters]
+        # A cached table takes no new `data` while a view that was made directly from it is held.
+        self.tables = [parameter.detach().detach() for parameter in parameters]
         self._memory_of = _wrapped_memory_of if wrapped_among(parameters) else _memory_of
         self._memory = self._memory_of(parameters)
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from typing import Any, NoReturn
+from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor
@@ -21,16 +22,21 @@ class CachedWeight(WrappedWeight):
     table: CachedTable
     _noun = "a cached table"
     _inner = torch.empty(0, 0, device="cpu")
+    # What its `data` and `detach` have returned, by `id`.
+    _aliases: "WeakValueDictionary[int, CachedWeight]"
 
     @staticmethod
     def __new__(cls: Any, table: CachedTable, dtype: torch.dtype | None = None) -> "CachedWeight":
         dtype = dtype or float_type(table.dtype)
         weight: CachedWeight = cls._of(table.shape, dtype=dtype, device=table.device)
         weight.table, weight._kind = table, f"cached:{id(table)}"
+        weight._aliases = WeakValueDictionary()
         return weight
 
     def _alias(self) -> "CachedWeight":
-        return type(self)(self.table, self.dtype)
+        alias = type(self)(self.table, self.dtype)
+        self._aliases[id(alias)] = alias
+        return alias
 
     def _state(self) -> dict[str, Tensor]:
         return {"": self._on_host()}
@@ -55,6 +61,12 @@ class CachedWeight(WrappedWeight):
             raise TypeError(
                 f"a cached table takes only new rows of its own shape {tuple(self.shape)} and type "
                 f"{self.dtype}; for others, make a new CachedTable"
+            )
+        # PyTorch leaves the old rows to those, and code that swaps weights puts them back later.
+        if self._aliases:
+            raise RuntimeError(
+                "a cached table's new data would overwrite its earlier data or detach(), which is "
+                "still held; keep a clone() of the old rows instead"
             )
         self.detach().copy_(rows.detach())
 
