@@ -77,8 +77,6 @@ class _DropIn(TableModule):
         super()._save_to_state_dict(destination, prefix, keep_vars)
         weight = destination.get(prefix + "weight")
         if isinstance(weight, WrappedWeight) and not keep_vars:
-            if weight._has_raw_ids:
-                distributed_checkpoint.install()
             del destination[prefix + "weight"]
             destination.update({f"{prefix}weight{k}": own for k, own in weight._state().items()})
 
@@ -200,3 +198,4 @@ class EmbeddingBag(nn.EmbeddingBag, _DropIn):
 _THEIRS: dict[type, Any] = {Embedding: nn.Embedding, EmbeddingBag: nn.EmbeddingBag}
 
 _distributed_state_dict.install()
+distributed_checkpoint.install()

@@ -13,6 +13,7 @@ import torch.distributed.checkpoint as dcp
 from support.ops.batches import counting_table
 from support.pytorch.stored_training import build, train
 from support.runtime.memory import MB, memory_limit
+from support.runtime.programs import run_python
 from torch import nn
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.testing import assert_close
@@ -356,3 +357,20 @@ def test_state_is_not_moved_to_shared_memory():
     state = optimizer.state_dict()["state"][0]
     assert (state["step"].item(), state["sum"][:, 0].tolist()) == (1, [0, 1, 0])
     assert {type(own) for own in state.values()} == {torch.Tensor}
+
+
+def test_a_distributed_checkpoint_may_be_imported_after_the_state_dicts_are_made(tmp_path):
+    code = """
+import sys, torch, cuembed, cuembed.torch
+saved, new = (
+    cuembed.torch.Embedding.from_pretrained(cuembed.DynamicTable(2), freeze=False) for _ in range(2)
+)
+saved(torch.tensor([5, 7]))
+source, target = saved.state_dict(), new.state_dict()
+assert "torch.distributed.checkpoint" not in sys.modules
+import torch.distributed.checkpoint as dcp
+dcp.save(source, checkpoint_id=sys.argv[1])
+dcp.load(target, checkpoint_id=sys.argv[1])
+print(target["weight.ids"].tolist())
+"""
+    assert run_python("-W", "ignore", "-c", code, str(tmp_path)) == "[5, 7]\n"

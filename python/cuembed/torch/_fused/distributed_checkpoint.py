@@ -8,14 +8,15 @@ our optimizers, and the entries of tables with raw ids, which have the size of t
 """
 
 import re
-import sys
 from collections import defaultdict
 from collections.abc import Mapping, MutableMapping
 from functools import wraps
+from types import ModuleType
 from typing import Any
 
 import torch
 
+from .._after_import import after_import
 from .._sharding.hashed import HashRange
 from .names import match, stored_names
 
@@ -26,11 +27,11 @@ _IDS = re.compile(r"(.*weight\.)?((?:shard\d+of\d+\.)?ids)")
 
 
 def install() -> None:
-    """Wraps the planner if the program has imported it. Importing it here would be slow."""
-    module = sys.modules.get("torch.distributed.checkpoint.default_planner")
-    planner = getattr(module, "DefaultLoadPlanner", None)
-    if planner is None or hasattr(planner, "_knows_cuembed"):
-        return
+    after_import("torch.distributed.checkpoint.default_planner", _wrap_planner)
+
+
+def _wrap_planner(module: ModuleType) -> None:
+    planner = module.DefaultLoadPlanner
     set_up = planner.set_up_planner
 
     @wraps(set_up)
@@ -44,7 +45,7 @@ def install() -> None:
         if metadata is not None:
             _skip_later_options(self.state_dict, metadata.state_dict_metadata)
 
-    planner.set_up_planner, planner._knows_cuembed = set_up_planner, True
+    planner.set_up_planner = set_up_planner
 
 
 def _skip_later_options(wanted: MutableMapping[str, Any], stored: Mapping[str, Any]) -> None:

@@ -21,7 +21,7 @@ from .._sharding.shard import shard_of
 from .._tables.host_view import alone
 from .._tables.sets import collections_of
 from .._tables.wrapped import DynamicWeight
-from . import distributed_checkpoint, torchrec_state
+from . import torchrec_state
 from .by_id import copied
 from .names import Names, match, stored_names
 from .updates import State, state_arrays
@@ -56,7 +56,6 @@ def _names(optimizer: Any) -> Names:
 
 def describe(optimizer: Any, saved: dict[str, Any]) -> None:
     """Adds the tables' names to the base class's state dict, and shows shards as whole tables."""
-    distributed_checkpoint.install()
     names, tables = iter(_names(optimizer)), {}
     for group, keys in zip(optimizer.param_groups, saved["param_groups"], strict=True):
         for table, key in zip(group["params"], keys["params"], strict=True):

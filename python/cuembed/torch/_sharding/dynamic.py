@@ -14,7 +14,6 @@ from ..._frameworks import FRAMEWORKS
 from ..._tables.devices import on_host
 from ..._tables.dynamic import DynamicTable
 from ..._types import ArrayLike
-from .._fused import distributed_checkpoint
 from .._tables.wrapped import DynamicWeight
 from .._tables.wrapped.base import as_tensor
 from .hashed import HashRange, arrays_for
@@ -165,7 +164,6 @@ class ShardedDynamicTable(ShardedTable):
             raise ValueError(f"load_state_dict: dynamic table {name!r} needs to_empty() first")
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, _: bool) -> None:
-        distributed_checkpoint.install()
         if isinstance(self.weight, DynamicWeight):
             arrays = self._shard.named({key[1:]: own for key, own in self.weight._state().items()})
             destination.update({f"{prefix}weight.{key}": own for key, own in arrays.items()})
