@@ -581,3 +581,12 @@ def test_a_collection_is_left_out_of_a_graph_that_may_break(pytorch, fullgraph):
     assert_close(ours.state_dict(), eager.state_dict())
     assert any("sin" in code for code in graphs)
     assert any("set_lookup" in code for code in graphs) == fullgraph
+
+
+def test_autograd_grad_runs_a_hook_that_came_after_forward(pytorch):
+    twins, batch, grads = Twins(pytorch.device), keyed_bags(pytorch.device), []
+    for model in twins.models:
+        value = loss(model, batch) + loss(model, batch)
+        table(model, "tags").register_hook(lambda grad: grad.clamp(-0.1, 0.1))
+        grads.append(torch.autograd.grad(value, table(model, "tags")))
+    assert_close(*grads)

@@ -418,3 +418,14 @@ def test_opcheck(pytorch, mode, sparse, features):
     else:
         dense = OPS.set_dense_grad if features else OPS.dense_grad
         torch.library.opcheck(dense, ([True] * len(tables), *backward))
+
+
+@pytest.mark.parametrize("asks", [False, True])
+def test_the_hook_of_a_fused_table_is_refused_and_not_skipped(pytorch, asks):
+    ours = twins(pytorch.device)[1]
+    optimizer = optim.SGD(ours.tables(), 0.1)
+    ours.bags.weight.register_hook(lambda grad: None if grad is None else 2 * grad)
+    value = loss(compiled(ours), batch(pytorch.device))
+    with pytest.raises(RuntimeError, match="to give to its hooks"):
+        torch.autograd.grad(value, ours.tables()) if asks else value.backward()
+    del optimizer

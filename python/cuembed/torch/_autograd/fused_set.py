@@ -54,7 +54,7 @@ class FusedSet(Steps):
         return _apply(self, lookup, self.anchor, lookup.weights, sizes)
 
     def fused_tables(self, ctx: Any, count: int) -> Fused:
-        if ctx.request is not None and not ctx.request.accumulates:
+        if ctx.cuembed_request is not None and not ctx.cuembed_request.accumulates:
             return ()
         wanted = zip(enumerate(self.tables), wanted_tables(ctx), strict=True)
         fused = [pair for pair, is_wanted in wanted if is_wanted and fused_of(pair[1])]
@@ -66,7 +66,7 @@ class CuembedFusedLookup(Function):
     def forward(
         ctx: Any, steps: FusedSet, lookup: Lookup, anchor: Tensor, weights: Any, sizes: Any
     ) -> Any:
-        ctx.request = None
+        ctx.cuembed_request = None
         out = forward(ctx, steps, steps.tables, lookup, ctx.needs_input_grad[3], steps.needed)
         return out if sizes is None else cut(out, sizes)
 
@@ -76,7 +76,7 @@ class CuembedFusedLookup(Function):
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         steps, needs_weights = ctx.steps, ctx.needs_input_grad[3]
         # A batch of gradients comes only from `autograd.grad`, which does not reach the tables.
-        is_usual = ctx.request is None and not torch.is_grad_enabled()
+        is_usual = ctx.cuembed_request is None and not torch.is_grad_enabled()
         if is_usual and reaches_tables(ctx) and steps.can_queue():
             # Only a pooled lookup has weights, and it has one output.
             of_weights, transposed = backward(ctx, grads[0], needs_weights, True)
@@ -110,7 +110,7 @@ def reaches_tables(ctx: Any) -> bool:
 
 def wanted_tables(ctx: Any) -> list[bool]:
     """Which tables get a gradient in the running pass."""
-    steps, request = ctx.steps, ctx.request
+    steps, request = ctx.steps, ctx.cuembed_request
     if request is None:
         return list(steps.needed) if reaches_tables(ctx) else [False] * len(steps.tables)
     each = zip(steps.tables, steps.needed, strict=True)
@@ -119,9 +119,9 @@ def wanted_tables(ctx: Any) -> list[bool]:
 
 def hand_over(ctx: Any, grads: Sequence[Any]) -> None:
     given = [pair for pair in zip(ctx.steps.tables, grads, strict=True) if pair[1] is not None]
-    if ctx.request is not None and not ctx.request.accumulates:
+    if (request := ctx.cuembed_request) is not None and not request.accumulates:
         for table, grad in given:
-            ctx.request.gradients[id(table)].append(grad.to(table.dtype))
+            request.gradients[id(table)].append(grad.to(table.dtype))
     elif given:
         # A backward pass that starts at the tables runs their hooks, and adds to their `.grad`.
         tables, own = zip(*given, strict=True)

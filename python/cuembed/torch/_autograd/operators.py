@@ -160,25 +160,25 @@ def _sparse_shapes(grad: Tensor, tables: Any, *_: Any) -> list[Tensor]:
 
 
 def _queue(anchor: Tensor, keys: list[int], grad: Tensor, *arguments: Any) -> Tensor:
-    running = _private.current_node()
+    running, parameters = _private.current_node(), fused_parameters(keys)
+    tables = [(index, own) for index, own in enumerate(parameters) if own is not None]
+    if any(has_hooks(own) for _, own in tables):
+        raise RuntimeError(
+            "under torch.compile, a table that an optimizer from cuembed.torch.optim updates "
+            "has no gradient to give to its hooks"
+        )
+    if (request := getattr(running, "cuembed_request", None)) is not None:
+        _answer(request, parameters, grad, *arguments)
+        return torch.zeros_like(anchor)
     edges = running.next_functions if running is not None else ()
     nodes = {id(getattr(node, "variable", None)): node for node, _ in edges}
+    queued = [
+        (index, own)
+        for index, own in tables
+        if id(own) not in nodes or is_accumulating(nodes[id(own)])
+    ]
     # The gradient is kept until the step, but a compiled graph reuses its buffers.
     gradients = _gradients(grad.clone(), *arguments)
-    parameters, queued = fused_parameters(keys), []
-    if running is not None and (request := requests.request_of(running)):
-        _answer(request, parameters, gradients, Lookup(*arguments[2:][: len(Lookup._fields)]))
-        return torch.zeros_like(anchor)
-    for index, parameter in enumerate(parameters):
-        if parameter is None:
-            continue
-        if has_hooks(parameter):
-            raise RuntimeError(
-                "under torch.compile, a table that an optimizer from cuembed.torch.optim updates "
-                "has no gradient to give to its hooks"
-            )
-        if id(parameter) not in nodes or is_accumulating(nodes[id(parameter)]):
-            queued.append((index, parameter))
     table_set = gradients.transposed.table_set
     # A CUDA graph's gradients must each know their capture.
     if (
@@ -192,9 +192,7 @@ def _queue(anchor: Tensor, keys: list[int], grad: Tensor, *arguments: Any) -> Te
     return torch.zeros_like(anchor)
 
 
-def _answer(
-    request: requests.Request, tables: list[Any], gradients: Gradients, lookup: Lookup
-) -> None:
+def _answer(request: requests.Request, tables: list[Any], *arguments: Any) -> None:
     """Gives `torch.autograd.grad` the gradients of those of the fused tables that it names."""
     if request.creates_graph:
         raise NotImplementedError(
@@ -203,6 +201,7 @@ def _answer(
     needed = [table is not None and id(table) in request.gradients for table in tables]
     if True not in needed:
         return
+    gradients, lookup = _gradients(*arguments), Lookup(*arguments[3:][: len(Lookup._fields)])
     grads = gradients.sparse(needed) if lookup.sparse else gradients.dense(needed)
     for table, grad in zip(tables, grads, strict=True):
         if grad is not None:

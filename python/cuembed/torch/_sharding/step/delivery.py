@@ -57,7 +57,7 @@ class Delivery:
             grads.withdraw()
 
     def deliver(self, node: Any, gradients: Mapping[Channel, Gradients]) -> None:
-        if node.request is None and reaches_tables(node) and self._is_usual():
+        if node.cuembed_request is None and reaches_tables(node) and self._is_usual():
             for channel, own in gradients.items():
                 self._set_grads(channel, own).enqueue(own)
             enqueue(self._stand_ins, None, self._peers)
@@ -97,7 +97,7 @@ class Delivery:
     def _deliver_each(self, node: Any, gradients: Mapping[Channel, Gradients]) -> None:
         self.withdraw()
         wanted = wanted_tables(node)
-        is_queued = node.request is None or node.request.accumulates
+        is_queued = node.cuembed_request is None or node.cuembed_request.accumulates
         for name, table, is_wanted in zip(self._names, self.tables, wanted, strict=True):
             # A checkpoint would take another optimizer's state to be the same on all ranks, and
             # save only one rank's.

@@ -166,8 +166,8 @@ class Pass:
 class _Serve(Function):
     @staticmethod
     def forward(ctx: Any, own: Pass, anchor: Tensor | None, *weights: Tensor | None) -> Tensor:
-        # `requests.py` finds the node by `steps`, and sets `request`.
-        ctx.own, ctx.steps, ctx.request = own, own.delivery, None
+        # `requests.py` finds the node by `steps`, and sets `cuembed_request`.
+        ctx.own, ctx.steps, ctx.cuembed_request = own, own.delivery, None
         own.serve(weights, any(ctx.needs_input_grad[2:]))
         return torch.empty(0, dtype=torch.float32, device=own._peers.device)
 
