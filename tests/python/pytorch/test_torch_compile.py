@@ -429,3 +429,25 @@ def test_the_hook_of_a_fused_table_is_refused_and_not_skipped(pytorch, asks):
     with pytest.raises(RuntimeError, match="to give to its hooks"):
         torch.autograd.grad(value, ours.tables()) if asks else value.backward()
     del optimizer
+
+
+@pytest.mark.parametrize("is_compiled", [False, True])
+@pytest.mark.parametrize("is_collection", [False, True])
+def test_a_table_that_is_frozen_before_backward_is_not_trained(pytorch, is_collection, is_compiled):
+    theirs = Separate(ours := collection(pytorch.device))
+    ours = ours if is_collection else convert(copy.deepcopy(theirs))
+    run = torch.compile(ours, fullgraph=is_collection, backend="aot_eager") if is_compiled else ours
+    optimizers = optim.SGD(ours.parameters(), 0.1), torch.optim.SGD(theirs.parameters(), 0.1)
+    for model, optimizer in zip((run, theirs), optimizers, strict=True):
+        tables = list(model.parameters())
+        for frozen in ([], [], tables[:1], [], tables, []):
+            optimizer.zero_grad()
+            out = model(keyed_bags(pytorch.device))
+            value = (out if isinstance(out, torch.Tensor) else out.values()).sin().sum()
+            for table in frozen:
+                table.requires_grad_(False)
+            value.backward()
+            assert all(table.grad is None for table in frozen)
+            optimizer.step()
+            model.requires_grad_(True)
+    assert_same_parameters(ours, theirs)

@@ -204,6 +204,21 @@ def test_frozen_tables(few_ranks, placement, frozen):
     few_ranks.run(partial(train_both, frozen=frozen), placement)
 
 
+def freeze_before_backward(device):
+    ours = sharded(device, "row_wise")
+    optimizer, tables = optim.SGD(ours.parameters(), 0.1), list(ours.parameters())
+    for step in range(3):
+        optimizer.zero_grad()
+        loss = loss_of(ours(draw(device, dist.get_rank(), step)))
+        tables[0].requires_grad_(step < 2)
+        loss.backward()
+    assert tables[0].grad is None and tables[1].grad is not None
+
+
+def test_a_table_that_is_frozen_before_backward_gets_no_gradient(few_ranks):
+    few_ranks.run(freeze_before_backward)
+
+
 def mean_over_two_shards(device, exchange):
     table = torch.arange(1.0, 7.0)[:, None]
     ours = ShardedEmbeddingBagCollection(

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.autograd import Function
 
+from ... import _core
 from .. import _private
 from .._grad.set_grads import SetGrads
 from .._lookup.calls import Lookup, cut
@@ -30,6 +31,7 @@ class FusedSet(Steps):
 
     def __init__(self, table_set: BoundSet, tables: tuple[Tensor, ...], needed: list[bool]) -> None:
         self.table_set, self.tables, self.needed = table_set, tables, needed
+        self.flags = tuple(needed)
         self.grads = SetGrads(table_set, [pair for pair in enumerate(tables) if needed[pair[0]]])
         self.anchor = torch.zeros((), device=tables[0].device, requires_grad=True)
         # The value of `Changes.count` at which `can_queue` last held.
@@ -77,6 +79,9 @@ class CuembedFusedLookup(Function):
         steps, needs_weights = ctx.steps, ctx.needs_input_grad[3]
         # A batch of gradients comes only from `autograd.grad`, which does not reach the tables.
         is_usual = ctx.cuembed_request is None and not torch.is_grad_enabled()
+        is_usual = is_usual and _core.attributes_are(
+            steps.tables, Tensor.requires_grad, steps.flags
+        )
         if is_usual and reaches_tables(ctx) and steps.can_queue():
             # Only a pooled lookup has weights, and it has one output.
             of_weights, transposed = backward(ctx, grads[0], needs_weights, True)
@@ -109,12 +114,14 @@ def reaches_tables(ctx: Any) -> bool:
 
 
 def wanted_tables(ctx: Any) -> list[bool]:
-    """Which tables get a gradient in the running pass."""
+    """Which tables get a gradient in the running pass. One that was frozen since gets none."""
     steps, request = ctx.steps, ctx.cuembed_request
-    if request is None:
-        return list(steps.needed) if reaches_tables(ctx) else [False] * len(steps.tables)
-    each = zip(steps.tables, steps.needed, strict=True)
-    return [is_needed and id(table) in request.gradients for table, is_needed in each]
+    if request is None and not reaches_tables(ctx):
+        return [False] * len(steps.tables)
+    return [
+        is_needed and table.requires_grad and (request is None or id(table) in request.gradients)
+        for table, is_needed in zip(steps.tables, steps.needed, strict=True)
+    ]
 
 
 def hand_over(ctx: Any, grads: Sequence[Any]) -> None:

@@ -70,6 +70,9 @@ class Steps:
         """A table with hooks has its gradient returned instead, since autograd must call them."""
         queued, returned = [], []
         for index, table in fused:
+            # As in PyTorch, a table that was frozen after its lookup gets no gradient.
+            if not table.requires_grad:
+                continue
             if has_hooks(table):
                 returned.append((index, new_gradient(table, gradients, index, self.ranks)))
             else:

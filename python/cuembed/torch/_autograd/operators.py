@@ -175,7 +175,7 @@ def _queue(anchor: Tensor, keys: list[int], grad: Tensor, *arguments: Any) -> Te
     queued = [
         (index, own)
         for index, own in tables
-        if id(own) not in nodes or is_accumulating(nodes[id(own)])
+        if own.requires_grad and (id(own) not in nodes or is_accumulating(nodes[id(own)]))
     ]
     # The gradient is kept until the step, but a compiled graph reuses its buffers.
     gradients = _gradients(grad.clone(), *arguments)

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .... import _core
 from ..._autograd import requests
 from ..._autograd.fused_set import hand_over, reaches_tables, wanted_tables
 from ..._grad import enqueue, new_gradient
@@ -65,7 +66,9 @@ class Delivery:
             self._deliver_each(node, gradients)
 
     def _is_usual(self) -> bool:
-        """Whether every trained table has a fused optimizer, and none has a hook."""
+        """Whether every trained table has a fused optimizer, and none has a hook or is frozen."""
+        if not _core.attributes_are(self.tables, Tensor.requires_grad, self.needed):
+            return False
         if self._checked_at != (count := Changes.count):
             trained = [table for table, own in zip(self.tables, self.needed, strict=True) if own]
             if not all(map(fused_of, trained)) or not watch_for_hooks(trained):
