@@ -17,6 +17,7 @@ from torch.autograd import Function
 
 from .._grad import enqueue, new_gradient
 from .._grad.queue import Ranks
+from .._lookup.awaited import Awaited
 from .._lookup.calls import Lookup, look_up, transpose_lookup, weights_gradient
 from .._lookup.gradients import Gradients
 from .._tables.fused import fused_of, fused_tables, has_fused_tables, has_hooks, refuse_replicas
@@ -86,6 +87,8 @@ def forward(
 ) -> Tensor:
     """Looks the tables up, and saves what backward needs. `needed` says which get a gradient."""
     out, ctx.transposed = steps.look_up(ctx, tables, lookup, needed)
+    if lookup.admitting:
+        ctx.awaited = Awaited(ctx.transposed)
     ctx.steps, ctx.options, ctx.sparse = steps, lookup[3:], lookup.sparse
     ctx.num_rows = tables[0].shape[0]
     reads_rows = needs_weights or "max" in lookup.mode
@@ -110,7 +113,7 @@ def backward(
 ) -> tuple[Tensor | None, Any]:
     """Returns the weights' gradient, and the transpose that the tables' gradients are made from."""
     # The transpose is freed here, as saved tensors are. A retained graph has to make it again.
-    transposed, ctx.transposed = ctx.transposed, None
+    transposed, ctx.transposed, ctx.awaited = ctx.transposed, None, None
     if transposed is not None and not needs_weights:
         return None, transposed
     tables, lookup = _saved(ctx)

@@ -20,7 +20,8 @@ from torch import Tensor, library
 from .. import _private
 from .._grad import enqueue
 from .._grad.set_grads import SetGrads
-from .._lookup.calls import Lookup, look_up, transpose_lookup, weights_gradient
+from .._lookup.awaited import Awaited
+from .._lookup.calls import Lookup, TransposedLookup, look_up, transpose_lookup, weights_gradient
 from .._lookup.gradients import Gradients, is_capturing
 from .._onnx import is_exporting_to_onnx
 from .._onnx.lookups import look_up_in_onnx
@@ -119,17 +120,21 @@ def _empty_output(tables: list[Tensor], lookup: Lookup) -> Tensor:
     return tables[0].new_empty((*leading, sum(tables[i].shape[1] for i in features)), dtype=dtype)
 
 
-def _new_ticket(transposed: object = None) -> Tensor:
+def _new_ticket(transposed: TransposedLookup | None = None) -> Tensor:
     ticket = torch.zeros(1, dtype=torch.uint8, device="cpu")
     if transposed is not None:
-        ticket.untyped_storage().transposed = transposed
+        storage = ticket.untyped_storage()
+        storage.transposed = transposed
+        if transposed.dynamic:
+            storage.awaited = Awaited(transposed)
     return ticket
 
 
 def _gradients(grad: Tensor, tables: list[Tensor], num_rows: list[int], *rest: Any) -> Gradients:
     """From the arguments in `_BACKWARD`. PyTorch leaves out the last ones if they are defaults."""
     fields, tickets = rest[: len(Lookup._fields)], rest[len(Lookup._fields) :]
-    known = vars(tickets[0].untyped_storage()).pop("transposed", None) if tickets else None
+    held = vars(tickets[0].untyped_storage()) if tickets else {}
+    known, held["awaited"] = held.pop("transposed", None), None
     return Gradients(grad, known or transpose_lookup(tables, num_rows[0], Lookup(*fields)))
 
 

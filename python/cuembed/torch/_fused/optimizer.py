@@ -22,6 +22,7 @@ from .. import _private
 from .._grad import is_queued
 from .._grad.hiding import GRAD
 from .._grad.set_grads import scale_grads, split_shared, withdraw_all
+from .._lookup.awaited import awaited_tables
 from .._parallel import ddp
 from .._sharding.shard import shard_of
 from .._tables.fused import fuse
@@ -131,7 +132,8 @@ class FusedOptimizer(torch.optim.Optimizer):
     def zero_grad(self, set_to_none: bool = True) -> None:
         """As in PyTorch. It frees what backward has queued, and lets its rows be evicted."""
         for updater in tuple(self._planner.pinning):
-            _core.unpin(FRAMEWORKS, updater.pinning)
+            if updater.evicting.isdisjoint(awaited_tables()):
+                _core.unpin(FRAMEWORKS, updater.pinning)
         if not set_to_none:
             return super().zero_grad(set_to_none)
         with self._lock:

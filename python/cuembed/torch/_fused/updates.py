@@ -88,8 +88,9 @@ class Updater:
         self._selections: dict[tuple[BoundSet | None, Members], _core.Tables] = {}
         dynamic = [own for own in tables if isinstance(own, DynamicTable)]
         self._has_dynamic = bool(dynamic)
-        # What `zero_grad` unpins, if a table evicts rows.
-        self.pinning: Any = table._bound if any(own.max_rows for own in dynamic) else None
+        # The `id` of each table that evicts rows, and what `zero_grad` unpins if there is one.
+        self.evicting = {id(own) for own in dynamic if own.max_rows}
+        self.pinning: Any = table._bound if self.evicting else None
 
     def _arrays_of(self, name: str, table: object, views: Mapping[str, Tensor]) -> State:
         if isinstance(table, DynamicTable):

@@ -142,6 +142,36 @@ def test_a_skipped_step_leaves_its_rows_free_to_be_evicted(pytorch):
     assert table.ids().tolist() == [3, 4]
 
 
+@pytest.mark.parametrize("way", ["module", "collection", "compiled"])
+def test_zero_grad_between_forward_and_backward_keeps_the_rows(pytorch, way):
+    table, module, _ = trainable(pytorch, max_rows=2)
+    tables = ct.EmbeddingCollection({"t": module.weight})
+    optimizer, run = ct.optim.SGD(module.parameters(), 1), module
+    if way == "compiled":
+        torch.compiler.reset()
+        run = torch.compile(module, fullgraph=True, backend="aot_eager")
+
+    def loss(ids):
+        if way == "collection":
+            bags = ct.KeyedBags.from_dict({"t": ids}).to(pytorch.device)
+            return tables(bags)["t"].values().sum()
+        return run(pytorch.put(ids)).sum()
+
+    first = loss([1, 2])
+    optimizer.zero_grad()
+    first.backward()
+    loss([3, 4]).backward()
+    optimizer.step()
+    assert table.ids().tolist() == [1, 2]
+    skipped = loss([1, 2])
+    skipped.backward()
+    optimizer.zero_grad()
+    loss([3, 4])
+    optimizer.zero_grad()
+    loss([5, 6])
+    assert table.ids().tolist() == [5, 6]
+
+
 @pytest.mark.parametrize("is_edited", [False, True])
 def test_a_gradient_never_reaches_the_id_that_took_its_row(pytorch, is_edited):
     table, module, optimizer = trainable(pytorch)

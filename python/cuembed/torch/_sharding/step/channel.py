@@ -11,6 +11,7 @@ from ...._ops.forward import forward
 from ...._ops.transpose import transpose
 from ...._types import Mode
 from ..._autograd.dispatch import run
+from ..._lookup.awaited import Awaited
 from ..._lookup.calls import Lookup, TransposedLookup, look_up
 from ..._lookup.gradients import Gradients, wide_type
 from ..._private import version_counter
@@ -69,6 +70,7 @@ class Served(NamedTuple):
     transposed: TransposedLookup | None
     # The sum of the tables' version counters, if the weights' gradient will read their rows.
     version: int | None
+    awaited: Awaited | None
 
 
 class Channel(ABC):
@@ -156,7 +158,8 @@ class Channel(ABC):
             ids, offsets, weights, table_set.modes, features=table_set, admitting=self.admitting
         )
         out, transposed = look_up(self.tables, lookup, trains, self.key.dtype)
-        served = Served(lookup, transposed, self.version() if needs_rows else None)
+        awaited = Awaited(transposed) if self.admitting else None
+        served = Served(lookup, transposed, self.version() if needs_rows else None, awaited)
         return out.view(-1, self.key.width), served
 
     def version(self) -> int:
