@@ -288,3 +288,14 @@ def test_hugging_faces_trainer(pytorch, tied, tmp_path):
     straight, log = run()
     assert log[-1]["loss"] < log[0]["loss"] - 0.1 and min(own["grad_norm"] for own in log) > 0.1
     assert_close(run(str(tmp_path / "checkpoint-4"))[0], straight, **EXACT)
+
+
+def test_a_change_of_the_list_of_groups_is_refused():
+    table, bias = nn.Parameter(torch.ones(3, 2)), nn.Parameter(torch.ones(2))
+    groups = optim.Combined(optim.SGD([table]), torch.optim.SGD([bias])).param_groups
+    for change in (groups.pop, groups.clear, lambda: groups.append({"params": []})):
+        with pytest.raises(TypeError, match="one of `optimizers`"):
+            change()
+    with pytest.raises(TypeError, match="one of `optimizers`"):
+        groups[0] = groups[0] | {"lr": 1}
+    assert type(copy.deepcopy(groups)) is list

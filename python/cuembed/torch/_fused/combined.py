@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
 from itertools import islice
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
@@ -84,7 +84,7 @@ class Combined(Optimizer):
     # Loading gives an optimizer new groups and state, so these are asked for each time.
     @property
     def param_groups(self) -> list[Group]:
-        return [group for own in self.optimizers for group in own.param_groups]
+        return _Groups(group for own in self.optimizers for group in own.param_groups)
 
     @property
     def state(self) -> MutableMapping[Tensor, Any]:
@@ -155,6 +155,19 @@ class Combined(Optimizer):
 
     def __repr__(self) -> str:
         return f"Combined({', '.join(map(repr, self.optimizers))})"
+
+
+class _Groups(list[Group]):
+    """The `param_groups` of all the optimizers. A change of this list would reach none of them."""
+
+    def _refuse(self, *_: Any, **__: Any) -> NoReturn:
+        raise TypeError("Combined: change the `param_groups` of one of `optimizers`, not this list")
+
+    append = extend = insert = pop = remove = clear = _refuse
+    __setitem__ = __delitem__ = __iadd__ = _refuse
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return list, (list(self),)
 
 
 class _States(MutableMapping[Tensor, Any]):
