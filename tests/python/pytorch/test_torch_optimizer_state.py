@@ -374,3 +374,13 @@ dcp.load(target, checkpoint_id=sys.argv[1])
 print(target["weight.ids"].tolist())
 """
     assert run_python("-W", "ignore", "-c", code, str(tmp_path)) == "[5, 7]\n"
+
+
+def test_groups_that_share_a_tensor_for_their_rate_load_their_own(pytorch):
+    tables = [nn.Parameter(torch.ones(3, 2, device=pytorch.device)) for _ in range(3)]
+    rates, shared = [0.5, 0.25, 0.5], torch.ones((), device=pytorch.device)
+    saved = optim.SGD([{"params": own, "lr": lr} for own, lr in zip(tables, rates, strict=True)])
+    optimizer = optim.SGD([{"params": own} for own in tables], shared)
+    optimizer.load_state_dict(saved.state_dict())
+    assert [float(group["lr"]) for group in optimizer.param_groups] == rates
+    assert [group["lr"] is shared for group in optimizer.param_groups] == [True, False, True]

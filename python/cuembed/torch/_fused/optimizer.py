@@ -279,11 +279,15 @@ class FusedOptimizer(torch.optim.Optimizer):
         """Copies loaded state into the live tensors. A table that has none starts afresh."""
         self._planner.forget_last_step()
         initial: dict[Tensor, State] = {}
+        filled: dict[Tensor, float] = {}
         for group, rate in zip(self.param_groups, rates, strict=True):
             initial |= dict.fromkeys(group["params"], initial_state(self._rule(group)))
-            # A CUDA graph goes on reading the tensor that it was captured with.
-            if isinstance(rate, Tensor) and group["lr"] is not rate:
-                group["lr"] = rate.fill_(float(group["lr"]))
+            # A CUDA graph goes on reading the tensor that it was captured with. Groups that have
+            # shared one can keep it only if their loaded rates agree.
+            if isinstance(rate, Tensor):
+                value = float(group["lr"])
+                is_kept = filled.setdefault(rate, value) == value
+                group["lr"] = (rate if is_kept else rate.clone()).fill_(value)
         for table, state in loaded.items():
             self.state[table] = dict(state)
         for updater in set(self._planner.updaters.values()):
