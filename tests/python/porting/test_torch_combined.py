@@ -299,3 +299,22 @@ def test_a_change_of_the_list_of_groups_is_refused():
     with pytest.raises(TypeError, match="one of `optimizers`"):
         groups[0] = groups[0] | {"lr": 1}
     assert type(copy.deepcopy(groups)) is list
+
+
+@pytest.mark.parametrize("is_combined", [False, True])
+def test_a_scaled_step_that_raises_leaves_no_scale_behind(pytorch, is_combined):
+    table = nn.Parameter(torch.ones(3, 2, dtype=torch.float16, device=pytorch.device))
+    optimizer = optim.Combined(optim.SGD([table])) if is_combined else optim.SGD([table])
+    scaler, group = torch.amp.GradScaler(pytorch.device, init_scale=64), optimizer.param_groups[0]
+
+    def step(lr):
+        optimizer.zero_grad()
+        group["lr"] = lr
+        scaler.scale(cuembed.torch.embedding(pytorch.put([1]), table).float().sum()).backward()
+        scaler.step(optimizer)
+        scaler.update()
+
+    with pytest.raises(ValueError, match="lr"):
+        step(-1.0)
+    step(0.5)
+    assert table[:, 0].tolist() == [1, 0.5, 1]

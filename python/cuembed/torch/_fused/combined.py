@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 from .. import _private
 from .._tables.wrapped import is_quantized, is_table_type
 from .distributed_checkpoint import is_fused_group
-from .optimizer import FusedOptimizer
+from .optimizer import FusedOptimizer, forget_scaling
 from .saved_state import Group
 
 
@@ -115,11 +115,15 @@ class Combined(Optimizer):
         if getattr(self, "found_inf", False):
             return loss
         scale = getattr(self, "grad_scale", None)
-        for own in self.optimizers:
-            if scale is None:
-                own.step()
-            else:
-                _step_scaled(own, scale)
+        try:
+            for own in self.optimizers:
+                if scale is None:
+                    own.step()
+                else:
+                    _step_scaled(own, scale)
+        except BaseException:
+            forget_scaling(self)
+            raise
         return loss
 
     @_private.disable_dynamo
@@ -253,7 +257,7 @@ def _step_scaled(optimizer: Optimizer, scale: Tensor) -> None:
         try:
             optimizer.step()
         finally:
-            del optimizer.grad_scale
+            forget_scaling(optimizer)
         return
     with torch.no_grad():
         grads = [p.grad for p in _parameters(optimizer) if p.grad is not None]

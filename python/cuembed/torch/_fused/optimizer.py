@@ -115,6 +115,9 @@ class FusedOptimizer(torch.optim.Optimizer):
             _private.set_grad_enabled(False)
             with self._lock:
                 self._update(getattr(self, "grad_scale", None))
+        except BaseException:
+            forget_scaling(self)
+            raise
         finally:
             _private.set_grad_enabled(had_grad)
         return loss
@@ -305,6 +308,12 @@ class FusedOptimizer(torch.optim.Optimizer):
             for name, value in self.state[table].items():
                 if value is given.get(name):
                     self.state[table][name] = torch.as_tensor(value).clone()
+
+
+def forget_scaling(optimizer: torch.optim.Optimizer) -> None:
+    """`GradScaler` leaves these behind if a step raises, and later steps would divide by them."""
+    vars(optimizer).pop("grad_scale", None)
+    vars(optimizer).pop("found_inf", None)
 
 
 def _unscale(updates: list[Update], divisor: Tensor) -> None:
