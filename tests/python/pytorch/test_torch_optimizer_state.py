@@ -330,7 +330,10 @@ def test_a_compiled_backward_needs_only_one_of_the_optimizers(pytorch):
 
 
 @pytest.mark.parametrize("change", [torch.clone, torch.Tensor.cpu, lambda values: 2 * values])
-def test_state_whose_data_is_replaced_stays_the_state(pytorch, change):
+@pytest.mark.parametrize(
+    "put", [lambda own, x: setattr(own, "data", x), lambda own, x: own.set_(x)]
+)
+def test_state_whose_data_is_replaced_stays_the_state(pytorch, change, put):
     results, ids = [], pytorch.put([1, 2])
     for kind in (optim.Adagrad, torch.optim.Adagrad):
         table = Embedding.from_pretrained(torch.ones(3, 2, device=pytorch.device), freeze=False)
@@ -340,7 +343,7 @@ def test_state_whose_data_is_replaced_stays_the_state(pytorch, change):
             table(ids).square().sum().backward()
             optimizer.step()
             for own in optimizer.state[table.weight].values() if step == 1 else ():
-                own.data = change(own.data).to(own.device)
+                put(own, change(own.data).to(own.device))
         results.append((table.state_dict(), optimizer.state_dict()["state"]))
     assert_close(*results, check_device=False, check_dtype=False)
 

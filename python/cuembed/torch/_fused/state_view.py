@@ -1,6 +1,7 @@
 """An array of an `Updater`, as the tensor that stands in the optimizer's `state`."""
 
 import weakref
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 from torch import Tensor
@@ -31,10 +32,17 @@ class StateView(Tensor):
 
     @data.setter
     def data(self, values: Tensor) -> None:
-        before = self.device, self.data_ptr(), self.shape, self.stride(), self.dtype
-        Tensor.data.__set__(self, values)
-        after = self.device, self.data_ptr(), self.shape, self.stride(), self.dtype
-        if after != before and (updater := self._updater()) is not None:
+        self._move(Tensor.data.__set__, values)
+
+    def set_(self, *arguments: Any, **options: Any) -> Tensor:
+        self._move(Tensor.set_, *arguments, **options)
+        return self
+
+    def _move(self, how: Callable[..., object], *arguments: Any, **options: Any) -> None:
+        before = self.detach()
+        how(self, *arguments, **options)
+        is_same = (self.device, self.dtype) == (before.device, before.dtype)
+        if not (is_same and self.is_set_to(before)) and (updater := self._updater()) is not None:
             updater.state_has_moved = True
 
     def share_memory_(self) -> NoReturn:
