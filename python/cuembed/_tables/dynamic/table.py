@@ -315,7 +315,13 @@ class DynamicTable(WrappedTable):
         counters = self._bound.admission_counters
         stored = read_stored(state, self.width, self.dtype, self.max_rows, counters)
         self.reserve(len(stored.ids) + len(stored.free_rows))
-        return partial(run_to_the_end, [partial(self._replace, stored)])
+        steps = [partial(self._replace, stored)]
+
+        def load() -> None:
+            with held([self]):
+                run_to_the_end(steps)
+
+        return load
 
     @contextmanager
     def _keeping_state(self, but: Container[object] = ()) -> Iterator[None]:
@@ -328,9 +334,7 @@ class DynamicTable(WrappedTable):
             yield
 
     def _load(self, state: Mapping[str, Any]) -> None:
-        load = self._loader(state)
-        with held([self]):
-            load()
+        self._loader(state)()
 
     def _replace(self, stored: Stored) -> None:
         bound = self._bound

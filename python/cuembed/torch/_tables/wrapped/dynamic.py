@@ -9,7 +9,6 @@ from torch import Tensor, nn
 
 from ...._arguments import dtype_name
 from ...._tables.dynamic import DynamicTable
-from ...._tables.id_listing import held
 from ..._private import is_fake
 from ..._sharding.hashed import HashRange, arrays_for
 from .base import as_tensor, float_type
@@ -67,7 +66,7 @@ class DynamicWeight(TracedWeight):
         if lacking := [name for name in ("ids", "rows") if name not in given]:
             raise ValueError(f"the table is dynamic, but the state dict lacks its {lacking[0]}")
         load = self.table._loader(given | {"rows": given["rows"].to(self.dtype)})
-        with self.table._keeping_state(), held([self.table]):
+        with self.table._keeping_state():
             load()
 
     def _converted(self, device: torch.device, dtype: torch.dtype) -> "DynamicWeight":
