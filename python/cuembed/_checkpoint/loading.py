@@ -29,7 +29,7 @@ class LoadReport:
         loaded: For each table that the file holds, how many of its first rows were loaded.
         left: The tables that the file lacks, which are as they were.
         without_state: The loaded tables whose optimizer state the file lacks, so that it is as it
-            was. A dynamic table's starts afresh in an optimizer of `cuembed.optim`.
+            was. In a dynamic table, it stays with its ids.
         unused: The file's tables that were not asked for.
     """
 
@@ -56,14 +56,14 @@ class Loading:
         # The name in the file of each table that it holds.
         self._sources = self._find_tables(stored)
         self._rows = {name: self._add_table(name, key) for name, key in self._sources.items()}
-        without_state = self._add_states() if contents.trained else []
+        self._without_state = self._add_states() if contents.trained else []
         file.verify([*self._copies, *self._rows_by_id()])
         # This sets memory aside, so it comes after all that can be refused without any.
         self._id_writes = [self._add_ids(name) for name in self._records]
         left = [name for name in contents.tables if name not in self._sources]
         used = set(self._sources.values())
         self.report = LoadReport(
-            self._rows, left, without_state, [key for key in stored if key not in used]
+            self._rows, left, self._without_state, [key for key in stored if key not in used]
         )
 
     def run(self) -> None:
@@ -71,11 +71,13 @@ class Loading:
         with ExitStack() as stack:
             for name in self._records:
                 if isinstance(table := self._contents.with_ids[name], DynamicTable):
-                    has_state = name not in self.report.without_state
-                    loaded = self._contents.subject.optimizers() if has_state else []
-                    stack.enter_context(table._keeping_state(but=loaded))
+                    stack.enter_context(table._keeping_state(but=self._loaded_optimizers(name)))
             stack.enter_context(held(self._contents.with_ids.values()))
             self._file.copy_to(self._copies, first=self._id_writes, then=self._counter_writes)
+
+    def _loaded_optimizers(self, name: str) -> list[object]:
+        """Those whose state for this table comes from the file."""
+        return [] if name in self._without_state else self._contents.subject.optimizers()
 
     def _find_tables(self, stored: list[str]) -> dict[str, str]:
         tables, aliases = self._contents.tables, self._contents.subject.aliases
@@ -132,7 +134,7 @@ class Loading:
                 cells = table._bound.admission_counters
                 if self._is_partial and len(records.get("admission", ())) != cells:
                     records.pop("admission", None)
-                write_ids = table._loader(records)
+                write_ids = table._loader(records, but=self._loaded_optimizers(name))
             else:
                 rows, write_ids = self._prepare_quantized(name, table, records["ids"])
         except ValueError as error:

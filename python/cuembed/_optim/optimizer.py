@@ -47,6 +47,7 @@ class Optimizer:
     """
 
     __slots__ = (
+        "__weakref__",
         "_arrays",
         "_bound",
         "_dynamic",
@@ -114,6 +115,9 @@ class Optimizer:
             initialize,
             stream_handle(arguments["stream"]),
         )
+        # The optimizers of cuembed.torch carry their state through a table's load themselves.
+        for own in () if self._counts_each_table else self._dynamic.values():
+            own._optimizers.add(self)
 
     @property
     def lr(self) -> float:
@@ -265,6 +269,11 @@ class Optimizer:
                 _check_type_and_shape(key, values, "float32", shape, advice)
                 copies.append(bind(self._write_state, name, array.name, row_numbers, values))
         return rest, copies
+
+    def _state_in(self, table: DynamicTable) -> list[tuple[str, str]]:
+        """The names of the table and of each array, as `_read_state` takes them."""
+        names = [name for name, own in self._dynamic.items() if own._bound is table._bound]
+        return [(name, array.name) for name in names for array in self._arrays]
 
     def _read_state(self, table: str, array: str, row_numbers: Array) -> Array:
         """Copies some rows of one array of a dynamic table's state."""

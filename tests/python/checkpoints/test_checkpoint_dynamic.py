@@ -168,6 +168,24 @@ def test_rows_move_a_block_at_a_time_even_if_interrupted(backend, path, monkeypa
     assert loaded.contents() == saved.contents()
 
 
+@pytest.mark.parametrize("rule", ["adam", "rowwise"])
+@pytest.mark.parametrize("is_given", [False, True])
+def test_a_load_of_rows_alone_leaves_each_id_its_state(backend, path, rule, is_given):
+    def by_id():
+        state = run.optimizer.state_dict()
+        arrays = [to_host(state[key]).tolist() for key in state if key.startswith("user.")]
+        return dict(zip(run.table.ids().tolist(), zip(*arrays, strict=True), strict=True))
+
+    cuembed.save(path, Run(backend).train(range(3)).tables)
+    run = Run(backend, rule).train(range(9, 12))
+    run.table.assign(backend.put([1]), backend.put(counting_table(6, 1)))
+    before = by_id()
+    cuembed.load(path, run.tables, run.optimizer if is_given else None, partial=True)
+    after = by_id()
+    assert len(after) > len(after.keys() & before.keys()) > 1
+    assert after == {own: before.get(own, before[1]) for own in after}
+
+
 def test_a_partial_load(backend, path):
     saved = Run(backend, **SETTINGS["admitting"]).train(range(6))
     cuembed.save(path, saved.tables)
@@ -177,7 +195,6 @@ def test_a_partial_load(backend, path):
     report = run.load(path, partial=True)
     assert (report.loaded["user"], report.without_state) == (len(saved.table), ["user", "item"])
     assert_same(run.table.rows(run.table.ids()), saved.table.rows(saved.table.ids()))
-    assert not to_host(run.optimizer.state_dict()["user.exp_avg"]).any()
     other = table_with(backend, IDS)
     assert cuembed.load(path, {"shop": other}, partial=True).left == ["shop"]
     assert other.ids().tolist() == IDS

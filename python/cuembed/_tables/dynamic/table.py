@@ -7,6 +7,8 @@ from functools import partial
 from typing import Any, Literal, SupportsIndex
 from weakref import WeakSet
 
+import numpy as np
+
 from ... import _core
 from ..._arguments import dtype_name, read_integer, stream_handle
 from ..._frameworks import FRAMEWORKS
@@ -14,7 +16,7 @@ from ..._runtime.interrupts import run_to_the_end
 from ..._types import Array, ArrayLike, DType, Stream
 from ..base import WrappedTable
 from ..counters import Counters
-from ..devices import array_on, beside, device_of, framework_for, in_framework_of
+from ..devices import array_on, beside, device_of, framework_for, in_framework_of, on_host
 from ..id_listing import held, listing_of, write_in_pieces
 from ..initializers import Initializer, Uniform, read_bits
 from .stored import Stored, read_stored
@@ -57,7 +59,15 @@ class DynamicTable(WrappedTable):
 
     # The name in stored pickles, which stays when the files move.
     __module__ = "cuembed"
-    __slots__ = ("__weakref__", "_bound", "_check_assigned", "_is_named", "_keepers", "_options")
+    __slots__ = (
+        "__weakref__",
+        "_bound",
+        "_check_assigned",
+        "_is_named",
+        "_keepers",
+        "_optimizers",
+        "_options",
+    )
 
     def __init__(
         self,
@@ -98,8 +108,10 @@ class DynamicTable(WrappedTable):
         self._options, self._is_named = own, name is not None
         # The shard of a table sets this, to refuse ids that no lookup would bring to it.
         self._check_assigned: Callable[[ArrayLike], None] | None = None
-        # The optimizers that can keep their state through a load, as those of cuembed.torch can.
+        # A load resets all optimizer state, so these give it back. The first are the optimizers of
+        # cuembed.torch, which have locks of their own, and the second those of cuembed.optim.
         self._keepers: WeakSet[Any] = WeakSet()
+        self._optimizers: WeakSet[Any] = WeakSet()
         self._bound: _core.Dynamic = _core.dynamic_table(
             FRAMEWORKS,
             example,
@@ -269,12 +281,14 @@ class DynamicTable(WrappedTable):
         other = DynamicTable.__new__(DynamicTable)
         other._bound, other._options, other._is_named = self._bound.frozen(), self._options, True
         other._check_assigned, other._keepers = self._check_assigned, self._keepers
+        other._optimizers = self._optimizers
         return other
 
     def _move_to(self, other: DynamicTable) -> None:
         """Takes the memory of `other`. A set or optimizer that has the old memory then raises."""
         self._bound.abandon()
         self._bound, self._options, self._is_named = other._bound, other._options, other._is_named
+        self._optimizers = other._optimizers
 
     def _listing(self) -> tuple[Array, Array]:
         """The ids, ascending, and the numbers of their rows. Neither may be written to."""
@@ -307,21 +321,38 @@ class DynamicTable(WrappedTable):
                 state = {"ids": state["ids"], "rows": self._read_rows(state["row_numbers"])} | state
             return state
 
-    def _loader(self, state: Mapping[str, Any]) -> Callable[[], None]:
+    def _loader(self, state: Mapping[str, Any], but: Container[object] = ()) -> Callable[[], None]:
         """Checks a `_state` and makes room for it. The result then replaces the table's contents.
 
-        Only "ids" is needed. Every optimizer's state for the table starts afresh.
+        Only "ids" is needed. An id that stays keeps its state in the `_optimizers`, apart from
+        those in `but`. All other state starts afresh.
         """
         counters = self._bound.admission_counters
         stored = read_stored(state, self.width, self.dtype, self.max_rows, counters)
         self.reserve(len(stored.ids) + len(stored.free_rows))
-        steps = [partial(self._replace, stored)]
+        keeping = [own for own in self._optimizers if own not in but and own._arrays]
+        writes = self._state_writes(keeping, stored)
 
         def load() -> None:
             with held([self]):
-                run_to_the_end(steps)
+                run_to_the_end([partial(self._replace, stored), *writes])
 
         return load
+
+    def _state_writes(self, optimizers: list[Any], stored: Stored) -> list[Callable[[], None]]:
+        """Copies the state of the ids that stay. The results write it to those ids' new rows."""
+        if not optimizers:
+            return []
+        with held([self]):
+            ids, row_numbers = map(on_host, self._listing())
+            _, old, new = np.intersect1d(ids, stored.ids, assume_unique=True, return_indices=True)
+            sources = beside(self._bound.example, row_numbers[old])
+            targets = beside(self._bound.example, stored.row_numbers[new])
+            return [
+                partial(own._write_state, *key, targets, own._read_state(*key, sources))
+                for own in optimizers
+                for key in own._state_in(self)
+            ]
 
     @contextmanager
     def _keeping_state(self, but: Container[object] = ()) -> Iterator[None]:
