@@ -121,6 +121,12 @@ def _as_arrow(column: Any) -> Any:
     pa = _need("pyarrow")
     if isinstance(column, str | bytes | Mapping):
         raise TypeError(f"it has type {type(column).__name__}, expected a value for each row")
+    # Polars would give Arrow the addresses of its objects, and Arrow would cut NumPy's text off at
+    # the first zero byte.
+    if type(getattr(column, "dtype", None)).__name__ == "Object":
+        column = column.to_list()
+    elif isinstance(column, np.ndarray) and column.dtype.kind in "SU":
+        column = column.tolist()
     # A pandas series exports a stream too, but one in which NaN is not null.
     if hasattr(column, "__arrow_c_stream__") and not hasattr(column, "iloc"):
         return column if isinstance(column, pa.ChunkedArray) else pa.chunked_array(column)

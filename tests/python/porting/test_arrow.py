@@ -3,6 +3,7 @@
 import datetime
 import decimal
 import sys
+import uuid
 from itertools import accumulate
 
 import numpy as np
@@ -195,3 +196,17 @@ def test_a_set_takes_the_result():
     tables = cuembed.TableSet([np.eye(3, dtype=np.float32)] * 2, mode="sum")
     out = tables.forward(*from_arrow({"a": [2, None], "b": [[0, 0], [1]]}))
     assert out.tolist() == [[0, 0, 1, 2, 0, 0], [0, 0, 0, 0, 1, 0]]
+
+
+def test_polars_objects_are_read_by_value():
+    pl = pytest.importorskip("polars")
+    for values in ([10**6, int("1000000"), None], ["ab", "".join("ab"), "c"]):
+        assert_reads(pl.DataFrame({"id": pl.Series(values, dtype=pl.Object)}), values)
+    with pytest.raises((TypeError, ValueError), match="column 'id'"):
+        from_arrow(pl.DataFrame({"id": [uuid.UUID(int=1)]}))
+
+
+@pytest.mark.parametrize("values", [[b"a\0b", b"a\0c", b"\0d"], ["a\0b", "a\0c", "é"]])
+def test_numpy_text_may_hold_zero_bytes(values):
+    assert_reads({"id": np.array(values)}, values)
+    assert_reads({"id": [np.array(values)]}, [values])
