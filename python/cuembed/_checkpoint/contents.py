@@ -1,5 +1,6 @@
 """What a checkpoint of some tables and an optimizer holds."""
 
+from collections import Counter
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -166,4 +167,15 @@ def _by_name(trained: list[Trained], tables: Mapping[str, BlockArray]) -> dict[s
         is_same = is_plain and own.label in tables and tables[own.label].nbytes == 0
         return own.label if is_same else names[identity]
 
-    return {name_of(own): own for own in trained}
+    found = list(map(name_of, trained))
+    counts, by_name = Counter(found), {}
+    for name, own in zip(found, trained, strict=True):
+        # Two parameters may lie in one table, and then each has state of its own.
+        key = name if counts[name] == 1 else own.label
+        if key in by_name or key not in tables:
+            raise ValueError(
+                f"the optimizer has several states for table {name!r}; give each of its parameters "
+                "among the tables"
+            )
+        by_name[key] = own
+    return by_name

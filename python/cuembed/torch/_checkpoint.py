@@ -59,7 +59,8 @@ class _TorchSubject(Subject):
 
     def _listed(self) -> list[tuple[str, FusedOptimizer, Group, Tensor]]:
         each = [(o, g, p) for o in self._fused for g in o.param_groups for p in g["params"]]
-        return [(f"parameter {number}", *own) for number, own in enumerate(each)]
+        labels = [self._names.get(id(p), f"parameter {n}") for n, (*_, p) in enumerate(each)]
+        return [(label, *own) for label, own in zip(labels, each, strict=True)]
 
     def trained(self) -> list[Trained]:
         if not self._fused:

@@ -187,3 +187,25 @@ def test_a_new_quantized_model_takes_the_files_ids(pytorch, path):
     assert saved(batch).values().all()
     assert torch.equal(new(batch).values(), saved(batch).values())
     torch.testing.assert_close(new.state_dict(), saved.state_dict())
+
+
+@pytest.mark.parametrize("is_dynamic", [False, True])
+def test_two_parameters_in_one_table_each_keep_their_state(pytorch, path, is_dynamic):
+    def new_model():
+        table = torch.ones(8, 2, device=pytorch.device)
+        table = cuembed.DynamicTable(2, device=pytorch.device) if is_dynamic else table
+        return nn.ModuleList(ct.Embedding.from_pretrained(table, freeze=False) for _ in range(2))
+
+    saved, loaded = new_model(), new_model()
+    first = optim.Adam(saved.parameters())
+    second = optim.Adam([loaded[1].weight, loaded[0].weight])
+    for number in (0, 1, 1):
+        first.zero_grad()
+        saved[number](pytorch.put([number, 7])).sum().backward()
+        first.step()
+    cuembed.save(path, saved, first)
+    cuembed.load(path, loaded, second)
+    expected, found = (own.state_dict()["state"] for own in (first, second))
+    torch.testing.assert_close([found[1], found[0]], [expected[0], expected[1]], rtol=0, atol=0)
+    with pytest.raises(ValueError, match="several states for table 'table'"):
+        cuembed.save(path, saved[0].weight, first)
