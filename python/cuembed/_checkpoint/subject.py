@@ -97,6 +97,10 @@ class Subject:
         """What gives an empty quantized table the ids and the memory of a new one."""
         if self._is_set:
             raise ValueError("a TableSet cannot follow it to new rows; load the tables first")
+        if self.tables[name]._is_in_weight:
+            raise ValueError(
+                "a PyTorch module that has it cannot follow it to new rows; give load the module"
+            )
         return partial(self.tables[name]._move_to, new)
 
     def loaded(self) -> tuple[Any, ...]:

@@ -30,7 +30,7 @@ class QuantizedTable(WrappedTable):
 
     # The name in stored pickles, which `torch.load` compares with that of an allowed class.
     __module__ = "cuembed._quantized"
-    __slots__ = ("_described", "_ids", "_shape")
+    __slots__ = ("_described", "_ids", "_is_in_weight", "_shape")
 
     def __init__(
         self,
@@ -43,6 +43,8 @@ class QuantizedTable(WrappedTable):
         self._shape = _core.quantized_shape(FRAMEWORKS, (packed_rows, format, width))
         self._described: tuple[Any, ...] = packed_rows, format, self._shape[1]
         self._ids: Array | None = None
+        # A PyTorch weight holds the rows and the ids itself, so it cannot follow `_move_to`.
+        self._is_in_weight = False
         if ids is not None:
             self._ids, id_map = map_of_ids(ids, packed_rows, self._shape[0])
             self._described += (id_map,)
@@ -95,7 +97,7 @@ class QuantizedTable(WrappedTable):
         return other
 
     def _move_to(self, other: "QuantizedTable") -> None:
-        """Takes the ids and the rows of `other`. A set or a module that has the old ones raises."""
+        """Takes the ids and the rows of `other`. A table set that has the old ones raises."""
         self._described[3].abandon()
         self._described, self._ids, self._shape = other._described, other._ids, other._shape
 

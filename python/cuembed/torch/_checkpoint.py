@@ -90,6 +90,7 @@ class _TorchSubject(Subject):
     def adoption(self, name: str, new: QuantizedTable) -> Callable[[], None]:
         if not isinstance(weight := self._weights[name], QuantizedWeight):
             return super().adoption(name, new)
+        weight._check_replaceable()
         replacement = QuantizedWeight.of(new, weight.dtype)
         return partial(setattr, weight, "data", replacement)
 

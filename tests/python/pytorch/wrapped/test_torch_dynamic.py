@@ -274,16 +274,46 @@ def test_what_was_made_on_an_empty_quantized_table_refuses_it_after_a_load(pytor
     empty = cuembed.quantize(table, "int8")
     table.assign(ids, torch.ones(1, 1, table.width, device=pytorch.device))
     cuembed.save(path, cuembed.quantize(table, "int8"))
-    makers = (
-        lambda: cuembed.TableSet([empty], mode="sum").forward,
-        lambda: ct.EmbeddingBag.from_pretrained(empty, mode="sum"),
-    )
-    too_early = [make() for make in makers]
+    too_early = cuembed.TableSet([empty], mode="sum")
     cuembed.load(path, empty)
-    for look_up, make in zip(too_early, makers, strict=True):
-        with pytest.raises(ValueError, match="has moved to other memory"):
-            look_up(ids)
-        assert make()(ids).tolist() == [[1] * table.width]
+    with pytest.raises(ValueError, match="has moved to other memory"):
+        too_early.forward(ids)
+    assert cuembed.TableSet([empty], mode="sum").forward(ids).tolist() == [[1] * table.width]
+    assert ct.EmbeddingBag.from_pretrained(empty, mode="sum")(ids).tolist() == [[1] * table.width]
+
+
+def quantized_module(pytorch, ids, value):
+    table = new_table(pytorch.device)
+    rows = torch.full((len(ids), table.width), value, device=pytorch.device)
+    table.assign(pytorch.put(ids, "int64"), rows)
+    return ct.quantize_tables(ct.Embedding.from_pretrained(table), "int8")
+
+
+def test_no_load_gives_a_quantized_table_ids_that_its_module_would_miss(pytorch, tmp_path):
+    newer, path = quantized_module(pytorch, [5], 2.0), tmp_path / "table"
+    cuembed.save(path, newer.weight)
+    empty = cuembed.quantize(new_table(pytorch.device), "int8")
+    served = ct.Embedding.from_pretrained(empty)
+    for target in (empty, served.weight.table, copy.deepcopy(served).weight.table):
+        with pytest.raises(ValueError, match="give load the module"):
+            cuembed.load(path, target)
+    with pytest.raises(ValueError, match="use the module, or the weight itself"):
+        cuembed.load(path, served.weight.data)
+    with pytest.raises(ValueError, match="use the module, or the weight itself"):
+        served.weight.data.copy_(newer.weight)
+    served.weight.copy_(newer.weight)
+    assert served(pytorch.put([5])).tolist() == [[2] * empty.shape[1]]
+
+
+def test_newer_quantized_rows_of_the_same_ids_are_written_in_place(pytorch):
+    served, ids = quantized_module(pytorch, [5, 9], 1.0), pytorch.put([9])
+    served.weight.data.copy_(quantized_module(pytorch, [5, 9], 2.0).weight.data)
+    assert served(ids).unique().tolist() == [2]
+    with torch.inference_mode():
+        served = quantized_module(pytorch, [5, 9], 1.0)
+    table = served.weight.table
+    served.load_state_dict(quantized_module(pytorch, [5, 9], 3.0).state_dict())
+    assert cuembed.forward(table, ids, mode="concat").unique().tolist() == [3]
 
 
 def test_a_dynamic_table_trains_beside_a_quantized_one(pytorch):

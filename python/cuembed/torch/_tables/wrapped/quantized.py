@@ -61,7 +61,8 @@ class QuantizedWeight(Untrainable, TracedWeight):
         ids = None if table.ids is None else as_tensor(table.ids)
         weight = cls.of_rows(as_tensor(table.data), table.format, table.shape[1], dtype, ids)
         # Results come in the framework of the rows, so the weight's table must have tensors.
-        weight._made.append(table._viewed_as(weight._inner, ids))
+        weight._made.append(view := table._viewed_as(weight._inner, ids))
+        table._is_in_weight = view._is_in_weight = True
         return weight
 
     @classmethod
@@ -75,7 +76,17 @@ class QuantizedWeight(Untrainable, TracedWeight):
         return f"{cls._label}:{format}:{width}:{dtype}{WITH_IDS if has_ids else ''}"
 
     def _make_table(self) -> QuantizedTable:
-        return QuantizedTable(self._inner, self._format, width=self.shape[1], ids=self._ids)
+        table = QuantizedTable(self._inner, self._format, width=self.shape[1], ids=self._ids)
+        table._is_in_weight = True
+        return table
+
+    def _check_replaceable(self) -> None:
+        """Other ids need other memory, which only this tensor would get."""
+        if not isinstance(self, nn.Parameter):
+            raise ValueError(
+                "a quantized table cannot take other ids through weight.data or weight.detach(), "
+                "since its module would keep the old ones; use the module, or the weight itself"
+            )
 
     def dequantize(self) -> Tensor:
         """The numbers that the table stands for, in the weight's type."""
@@ -110,9 +121,13 @@ class QuantizedWeight(Untrainable, TracedWeight):
             )
         if not assign and own.is_meta and not rows.is_meta:
             raise ValueError("the table is on the meta device; load with assign=True")
-        if not assign and ids is None:
-            own.copy_(rows)
+        if not assign and self._has_ids(ids):
+            # Only inference mode may write both to ordinary tensors and to those made in it.
+            with torch.inference_mode():
+                own.copy_(rows)
             return
+        if not assign:
+            self._check_replaceable()
         new = self.of_rows(rows.contiguous(), self._format, self.shape[1], self.dtype, ids)
         new = new if assign else new._converted(self.device, self.dtype)
         if ids is not None and not new.is_meta:
@@ -122,6 +137,12 @@ class QuantizedWeight(Untrainable, TracedWeight):
             self.data = new
         else:
             torch.utils.swap_tensors(self, nn.Parameter(new, False))
+
+    def _has_ids(self, ids: Tensor | None) -> bool:
+        if ids is None or self._ids is None:
+            return True
+        is_comparable = ids.dtype == torch.int64 and not (ids.is_meta or self.is_meta)
+        return is_comparable and self._ids.equal(ids.to(self.device))
 
     @classmethod
     def _run(cls, func: Any, args: Any, options: dict[str, Any]) -> Any:
