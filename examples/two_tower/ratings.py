@@ -115,7 +115,8 @@ def read_csv(path: Path, names: list[str], quotes: str | None) -> pa.Table:
         refuse_stray_quotes(body.split("\n"), delimiter, len(header), list(map(int, columns)))
     table = pa.csv.read_csv(
         pa.BufferReader(f"\n{body}".encode()),
-        pa.csv.ReadOptions(column_names=list(map(str, range(len(header))))),
+        # A thread of Arrow's that still holds the Python handler at exit aborts the process.
+        pa.csv.ReadOptions(column_names=list(map(str, range(len(header)))), use_threads=False),
         pa.csv.ParseOptions(
             delimiter=delimiter,
             quote_char=False if quotes == "text" else '"',
@@ -150,23 +151,41 @@ def find_header(lines: io.StringIO, names: list[str]) -> tuple[list[str], str]:
 
 
 def refuse_stray_quotes(lines: list[str], delimiter: str, width: int, columns: list[int]) -> None:
-    """A stray quote makes one cell of all the lines up to the next quote, which is valid CSV.
+    """A stray quote makes one cell of all the lines up to the next quote.
 
-    Unlike prose, those lines have a row's count of cells, and numbers where their row has them.
+    Such a cell seldom ends as the standard asks. If it does, one of its lines looks like a row.
     """
     csv.field_size_limit(2**31 - 1)
     rows, end = csv.reader(lines, delimiter=delimiter), 0
     for row in rows:
         start, end = end, rows.line_num
-        for at in range(start + 1, end):
-            cells = lines[at].split(delimiter)
-            numbers = [i for i in columns if i < len(row) and NUMBER_OR_DATE.fullmatch(row[i])]
-            if len(cells) >= width and all(NUMBER_OR_DATE.fullmatch(cells[i]) for i in numbers):
-                raise ValueError(
-                    f"a quote on line {start + 1} opens a cell that takes in line {at + 1}, which "
-                    f"looks like a row: {lines[at][:80]!r}. Remove the quote, or pass --quotes "
-                    "text if no quote encloses a cell, or --quotes cells if this one does"
-                )
+        if end == start + 1:
+            continue
+        numbers = [i for i in columns if i < len(row) and NUMBER_OR_DATE.fullmatch(row[i])]
+        suspects = [
+            at
+            for at in range(start + 1, end)
+            if looks_like_a_row(lines[at].split(delimiter), width, numbers)
+        ]
+        try:
+            next(csv.reader(lines[start:end], delimiter=delimiter, strict=True))
+        except csv.Error:
+            suspects.append(start + 1)
+        if suspects:
+            raise ValueError(
+                f"a quote on line {start + 1} opens a cell that takes in line {suspects[0] + 1}, "
+                f"which may be a row: {lines[suspects[0]][:80]!r}. Remove the quote, or pass "
+                "--quotes text if no quote encloses a cell, or --quotes cells if this one does"
+            )
+
+
+def looks_like_a_row(cells: list[str], width: int, numbers: list[int]) -> bool:
+    """Unlike prose, even a damaged row has a number in one of the columns that hold them."""
+    if not numbers:
+        return len(cells) >= width
+    return len(cells) > 1 and any(
+        NUMBER_OR_DATE.fullmatch(cells[i]) for i in numbers if i < len(cells)
+    )
 
 
 def skip_if_blank(row: pa.csv.InvalidRow) -> str:

@@ -126,6 +126,21 @@ def test_a_stray_quote_swallows_no_row(reviews, delimiter, tmp_path):
     assert read(tmp_path / "r.csv", content, "--quotes=text") == [[0, 1, 2], [0, 1, 0]]
 
 
+@pytest.mark.parametrize(
+    "swallowed",
+    [
+        "9,Up,5,2024-01-01\n",
+        "9;Up;5;2024-01-01;ok\n",
+        'guest,Up,,,"Poor" film\n',
+        '9,Up,n/a,2024-01-01,On a 12"\n',
+        '9,Up,5,On a 12"\n',
+    ],
+)
+def test_a_stray_quote_swallows_no_malformed_row(swallowed, tmp_path):
+    with pytest.raises(SystemExit, match=r"quote on line 5 .* line 6"):
+        read(tmp_path / "r.csv", reviewed("ok", "ok", "ok", '"Great') + swallowed)
+
+
 def test_a_quoted_cell_may_hold_what_looks_like_a_row(tmp_path):
     content = reviewed('"I typed\n9,Up,5,2024-01-01,ok"', "", "", "")
     assert read(tmp_path / "r.csv", content, "--quotes=cells") == [[0, 1, 2], [0, 1, 0]]
