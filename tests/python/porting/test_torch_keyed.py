@@ -51,6 +51,13 @@ def test_from_dict(pytorch):
     assert KeyedBags.from_dict({"a": [], "b": []}).length_per_key() == [0, 0]
 
 
+def test_from_dict_takes_the_hashes_that_numpy_and_pandas_hold():
+    bags = [np.array([2**63 + 1, 5], np.uint64), np.array([2**62 + 1])]
+    for given in (bags, pytest.importorskip("pandas").Series(bags, index=[1, 0])):
+        expected = ["a"], [1 - 2**63, 5, 2**62 + 1], [0, 2, 3]
+        assert contents(KeyedBags.from_dict({"a": given})) == expected
+
+
 def test_weights_of_some_keys():
     batch = KeyedBags.from_dict(BAGS, {"seen": [[2, 3], [], [0.5]]})
     assert batch.weights_or_none().tolist() == [1, 1, 1, 2, 3, 0.5]
@@ -67,6 +74,9 @@ def test_weights_of_some_keys():
         ([1.0, 2.0], None, TypeError),
         (["a", "b"], None, TypeError),
         ([[1], 2], None, TypeError),
+        ({0: 5, 1: 6}, None, TypeError),
+        ({5, 6}, None, TypeError),
+        (np.ma.array([5, 6], mask=[0, 1]), None, TypeError),
         (torch.ones(2, 2, 2, dtype=torch.int64), None, ValueError),
         ((tensor([1, 2]), tensor([1, 1])), None, TypeError),
         ([[1, 2], []], [[1.0], [1.0]], ValueError),

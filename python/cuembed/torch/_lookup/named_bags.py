@@ -1,6 +1,6 @@
 """Joins bags that are given key by key, in the forms that programs hold them in."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 from itertools import chain
 from typing import Any
 
@@ -73,10 +73,10 @@ def _tensor_of(numbers: Any) -> Tensor:
     """A raw id of 2^63 or more, such as a hash, becomes the int64 of the same bits."""
     try:
         return torch.tensor(numbers)
-    except (ValueError, RuntimeError, OverflowError):
-        if not all(isinstance(own, int) and -(2**63) <= own < 2**64 for own in numbers):
+    except (TypeError, ValueError, RuntimeError, OverflowError):
+        if not all(isinstance(n, int | np.integer) and -(2**63) <= int(n) < 2**64 for n in numbers):
             raise
-        return torch.tensor(list(map(signed_id, numbers)))
+        return torch.tensor([signed_id(int(own)) for own in numbers])
 
 
 def _unchecked(bags: Any) -> tuple[Tensor, Tensor]:
@@ -87,7 +87,11 @@ def _unchecked(bags: Any) -> tuple[Tensor, Tensor]:
         return bags.values(), bags.lengths()
     if isinstance(bags, tuple) and len(bags) == 2 and isinstance(bags[1], Tensor | np.ndarray):
         raise TypeError("a pair of tensors may be two bags or values and lengths; pass a list")
-    if isinstance(bags, np.ndarray) and bags.dtype == object:
+    if isinstance(bags, Mapping | Set | bytes):
+        raise TypeError(f"it is a {type(bags).__name__}, expected a value for each sample in order")
+    if np.ma.is_masked(bags):
+        raise ValueError("some of its numbers are masked; leave those out of their bags")
+    if getattr(bags, "dtype", None) == np.dtype(object):
         bags = list(bags)
     if isinstance(bags, Sequence) and len(bags) and np.ndim(bags[0]):
         lengths = torch.tensor(list(map(len, bags)))
