@@ -1,5 +1,6 @@
 """Training on raw ids, against the same model with a vocabulary and plain tables."""
 
+import gc
 import sys
 from functools import partial
 
@@ -230,6 +231,8 @@ def test_a_step_runs_the_same_python_code_for_any_number_of_tables(pytorch):
         model.embedding_bags["t1"].weight.requires_grad_(False)
         optimizer = ct.optim.Adam(model.parameters(), lr=0.1)
         bags, calls = ct.KeyedBags.from_dict({name: [0] for name in names}).to(pytorch.device), []
+        # Other tests' collections would count too, for as long as they await the collector.
+        gc.collect()
         for step in range(4):
             sys.setprofile((lambda *event: calls.append(event[1])) if step == 3 else None)
             try:
