@@ -63,14 +63,14 @@ def clip_grad_norm_(
         if grads := [parameter.grad for parameter in others if parameter.grad is not None]:
             norm = nn.utils.get_total_norm(grads, order, foreach=foreach)
             norms.append((norm.full_tensor() if hasattr(norm, "full_tensor") else norm).view(1))
-        total = torch.linalg.vector_norm(torch.cat([n.to(norms[0].device) for n in norms]), order)
+        total = _joint_norm(norms, order)
         if error_if_nonfinite and not total.isfinite():
             raise RuntimeError(
                 f"clip_grad_norm_: the total norm of order {order} is non-finite, so the gradients "
                 "cannot be clipped"
             )
         if sets:
-            factor = (float(max_norm) / (total + _PYTORCH_EPSILON)).clamp_(max=1.0)
+            factor = torch.div(float(max_norm), total + _PYTORCH_EPSILON).clamp_(max=1.0)
         for grads_of_set in sets:
             device = grads_of_set.parameters[0].device
             scale_grads([grads_of_set.shared], [], torch.mul, factor.to(device))
@@ -97,6 +97,13 @@ def _norms_of_sets(parameters: list[Tensor]) -> tuple[list[SetGrads], list[Tenso
             sets.append(own)
             norms.append(squares.sum(0, keepdim=True).sqrt_().to(dtype))
     return sets, norms
+
+
+def _joint_norm(norms: list[Tensor], order: float) -> Tensor:
+    """A clipped step waits for the host, so a lone norm is spared two launches."""
+    if len(norms) == 1 and norms[0].numel() == 1:
+        return norms[0][0]
+    return torch.linalg.vector_norm(torch.cat([own.to(norms[0].device) for own in norms]), order)
 
 
 def _without(parameters: list[Tensor], sets: list[SetGrads]) -> list[Tensor]:
