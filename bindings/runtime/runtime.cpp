@@ -29,10 +29,24 @@ void fail_at_exit() {
   });
 }
 
+/// Whether the array is a float matrix with contiguous rows, and not empty. Asking PyTorch for as
+/// much, one attribute at a time, would take a twentieth of a small lookup's time.
+bool is_usual_table(nb::handle frameworks, nb::handle array) {
+  try {
+    const std::optional<Array> seen = Array::peek(array, Framework::of(frameworks, array).api);
+    return seen && seen->ndim() == 2 && seen->size() > 0 && seen->float_type() &&
+           seen->row_stride();
+  } catch (const nb::python_error&) {
+    // A sparse tensor, or one on the meta device, has no export.
+    return false;
+  }
+}
+
 }  // namespace
 
 void bind_runtime(nb::module_& module) {
   define(module, "run_on_device_of", run_on_device_of);
+  define(module, "is_usual_table", is_usual_table);
   module.def("synchronize", [](std::uintptr_t stream) { gpu::synchronize(to_stream(stream)); });
   module.def("synchronize_all", gpu::synchronize_all);
   module.def("wait_for_device", [](int device) {

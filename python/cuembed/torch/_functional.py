@@ -5,8 +5,9 @@ from torch import Tensor
 from torch.nn import functional
 from torch.overrides import handle_torch_function, has_torch_function_variadic
 
+from .. import _core
 from .._arguments import ONLY_STARTS
-from .._frameworks import signed_id
+from .._frameworks import FRAMEWORKS, signed_id
 from .._tables.base import WrappedTable
 from ._autograd.dispatch import PLAIN_TYPES, is_direct, is_inference, run, run_directly
 from ._lookup.calls import Lookup, new_lookup, serve
@@ -152,12 +153,7 @@ def _is_usual(weight: Any, input: Any) -> bool:
     """
     if type(weight) not in PLAIN_TYPES or type(input) not in PLAIN_TYPES or is_intercepted():
         return False
-    if weight.is_meta or input.is_nested or weight.layout is not torch.strided:
-        return False
-    strides = weight.stride()
-    return (
-        len(strides) == 2 and strides[1] == 1 and weight.dtype in FLOAT_TYPES and weight.numel() > 0
-    )
+    return not input.is_nested and _core.is_usual_table(FRAMEWORKS, weight)
 
 
 def _overridden(public: Any, own: Any, tensors: Any, arguments: Any, training: Any) -> Tensor:
