@@ -262,6 +262,8 @@ void bind_dynamic(nb::module_& module) {
   nb::class_<BoundDynamic>(module, "Dynamic")
       .def("frozen", [](const BoundDynamic& bound) { return BoundDynamic{bound.table, true}; })
       .def("abandon", [](const BoundDynamic& bound) { bound.table->is_abandoned = true; })
+      .def("is_held_by_graph",
+           [](const BoundDynamic& bound) { return is_held_by_graph(*bound.table); })
       .def_prop_ro("version", field(&SharedDynamic::version))
       .def_prop_ro("turnover", field(&SharedDynamic::turnover))
       .def_prop_ro("example", field(&SharedDynamic::example))

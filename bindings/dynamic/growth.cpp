@@ -1,8 +1,6 @@
 #include "dynamic/growth.hpp"
 
 #include <algorithm>
-#include <chrono>
-#include <thread>
 
 #include "cuembed/detail/ops/dynamic/declarations.hpp"
 #include "ops/operations.hpp"
@@ -83,15 +81,6 @@ std::int64_t batches_ahead(const GrowingTables& tables) {
   }
   const double allowed = std::max(gibibyte - in_use, in_use / 4);
   return static_cast<std::int64_t>(std::min(allowed / for_a_batch, most_batches));
-}
-
-/// A graph's end is noticed on another thread, a moment after the graph is deleted.
-bool is_held_by_graph(const SharedDynamic& table) {
-  for (int tries = 0; table.graph_calls > 0 && tries < 100; ++tries) {
-    std::this_thread::sleep_for(std::chrono::milliseconds(1));
-    gpu::release_finished();
-  }
-  return table.graph_calls > 0;
 }
 
 void run_reserve(Call& call, SharedDynamic& table, std::int64_t rows) {

@@ -1,6 +1,8 @@
 #include "dynamic/table.hpp"
 
 #include <algorithm>
+#include <chrono>
+#include <thread>
 
 #include "cuembed/detail/ops/dynamic/declarations.hpp"
 #include "ops/operations.hpp"
@@ -98,6 +100,15 @@ void lease_dynamic(Call& call, const DynamicMembers& members) {
 void lease_dynamic(Call& call, const BoundDynamic& bound) {
   lease_dynamic(call, std::make_shared<const std::vector<DynamicMember>>(
                           1, DynamicMember{bound.table, 0, bound.is_frozen}));
+}
+
+bool is_held_by_graph(const SharedDynamic& table) {
+  // A graph's end is noticed on another thread, a moment after the graph is deleted.
+  for (int tries = 0; table.graph_calls > 0 && tries < 100; ++tries) {
+    std::this_thread::sleep_for(std::chrono::milliseconds(1));
+    gpu::release_finished();
+  }
+  return table.graph_calls > 0;
 }
 
 void check_not_abandoned(const Call& call, const detail::Dynamic& table) {

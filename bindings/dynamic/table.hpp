@@ -102,6 +102,9 @@ struct BoundDynamic {
 void lease_dynamic(Call& call, const detail::DynamicMembers& members);
 void lease_dynamic(Call& call, const BoundDynamic& bound);
 
+/// Whether a CUDA graph has the table's addresses.
+bool is_held_by_graph(const SharedDynamic& table);
+
 /// Refuses a table that `is_abandoned`, whose rows are stale and whose updates would be lost.
 void check_not_abandoned(const Call& call, const detail::Dynamic& table);
 

@@ -101,6 +101,7 @@ class Subject:
             raise ValueError(
                 "a PyTorch module that has it cannot follow it to new rows; give load the module"
             )
+        self.tables[name]._check_not_in_graph()
         return partial(self.tables[name]._move_to, new)
 
     def loaded(self) -> tuple[Any, ...]:

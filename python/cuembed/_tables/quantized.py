@@ -96,6 +96,14 @@ class QuantizedTable(WrappedTable):
         other._ids, other._described = ids, other._described + self._described[3:]
         return other
 
+    def _check_not_in_graph(self) -> None:
+        """Call this before the table's ids are replaced, which takes other memory."""
+        if self._described[3].is_held_by_graph():
+            raise ValueError(
+                "a CUDA graph reads this quantized table, and would go on serving its old ids; "
+                "delete the graph, load the table, and capture it again"
+            )
+
     def _move_to(self, other: "QuantizedTable") -> None:
         """Takes the ids and the rows of `other`. A table set that has the old ones raises."""
         self._described[3].abandon()

@@ -14,6 +14,7 @@ from ._tables.attached import Changes, announce_table_leaves
 from ._tables.config import draw_seed, initialize, prefer_huge_pages
 from ._tables.moves import TableModule
 from ._tables.wrapped import WrappedWeight, as_weight, has_raw_ids, is_quantized
+from ._tables.wrapped.quantized import note_holder
 
 _WATCHED = {
     *("mode", "sparse", "training", "padding_idx", "max_norm", "scale_grad_by_freq", "_parameters"),
@@ -69,7 +70,12 @@ class _DropIn(TableModule):
             Changes.count += 1
         if name == "weight":
             announce_table_leaves(self)
+            note_holder(self, value)
         super().__setattr__(name, value)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        note_holder(self, self._parameters.get("weight"))
 
     def _save_to_state_dict(
         self, destination: dict[str, Any], prefix: str, keep_vars: bool

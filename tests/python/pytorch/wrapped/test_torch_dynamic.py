@@ -316,6 +316,42 @@ def test_newer_quantized_rows_of_the_same_ids_are_written_in_place(pytorch):
     assert cuembed.forward(table, ids, mode="concat").unique().tolist() == [3]
 
 
+@pytest.mark.parametrize("is_unpickled", [False, True])
+def test_modules_of_one_quantized_table_take_other_ids_together(pytorch, tmp_path, is_unpickled):
+    files = pytest.importorskip("safetensors.torch")
+
+    def towers(ids, value):
+        table = quantized_module(pytorch, ids, value).weight.table
+        return torch.nn.ModuleList(ct.Embedding.from_pretrained(table) for _ in range(2))
+
+    served, apart, ids = towers([5], 1.0), towers([5], 1.0), pytorch.put([5, 9])
+    if is_unpickled:
+        torch.save(served, tmp_path / "pickle")
+        served = torch.load(tmp_path / "pickle", weights_only=False)
+    files.save_model(towers([7, 9], 2.0), tmp_path / "newer")
+    files.load_model(served, tmp_path / "newer")
+    assert [own(ids)[:, 0].tolist() for own in (*served, apart[0])] == [[0, 2], [0, 2], [1, 0]]
+
+
+@pytest.mark.parametrize("is_compiled", [False, True])
+def test_a_quantized_table_takes_no_other_ids_while_a_graph_reads_it(torch_gpu, is_compiled):
+    served, ids = quantized_module(torch_gpu, [5], 1.0), torch_gpu.put([5])
+    call = torch.compile(served, backend="aot_eager", fullgraph=True) if is_compiled else served
+    newer, graph = quantized_module(torch_gpu, [5, 9], 3.0).state_dict(), torch.cuda.CUDAGraph()
+    call(ids)
+    with torch.cuda.graph(graph):
+        out = call(ids)
+    with pytest.raises(RuntimeError, match="delete the graph"):
+        served.load_state_dict(newer)
+    served.load_state_dict(quantized_module(torch_gpu, [5], 2.0).state_dict())
+    graph.replay()
+    assert out.unique().tolist() == [2]
+    torch.cuda.synchronize()
+    del graph
+    served.load_state_dict(newer)
+    assert call(ids).unique().tolist() == [3]
+
+
 def test_a_dynamic_table_trains_beside_a_quantized_one(pytorch):
     model = ct.quantize_tables(dynamic_model(pytorch.device), {"plain": "int8", "words": "int8"})
     reference = dynamic_model(pytorch.device)

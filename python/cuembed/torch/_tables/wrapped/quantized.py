@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, get_args
+from weakref import WeakSet
 
 import torch
 from torch import Tensor, nn
@@ -10,9 +11,12 @@ from torch import Tensor, nn
 from ...._arguments import dtype_name
 from ...._tables.quantized import Quantization, QuantizedTable
 from .base import WrappedWeight, as_tensor, float_type
-from .traced import WITH_IDS, TracedWeight, restored
+from .traced import WITH_IDS, TracedWeight, restored, with_rewrapped
 
 aten = torch.ops.aten
+# A load of other ids must reach every weight that shares the rows. These are modules and not their
+# weights, since PyTorch cannot swap a tensor that has a weak reference.
+_holders: "WeakSet[nn.Module]" = WeakSet()
 
 
 class Untrainable(WrappedWeight):
@@ -81,12 +85,24 @@ class QuantizedWeight(Untrainable, TracedWeight):
         return table
 
     def _check_replaceable(self) -> None:
-        """Other ids need other memory, which only this tensor would get."""
+        """Other ids need other memory, which only parameters would get."""
         if not isinstance(self, nn.Parameter):
             raise ValueError(
                 "a quantized table cannot take other ids through weight.data or weight.detach(), "
                 "since its module would keep the old ones; use the module, or the weight itself"
             )
+        for parameter in self._sharing_rows():
+            for weight in with_rewrapped(parameter):
+                for table in weight._made:
+                    table._check_not_in_graph()
+
+    def _sharing_rows(self) -> list["QuantizedWeight"]:
+        """This weight, and those of other modules that a write to its rows would change."""
+        # Only a table with no memory has the address 0.
+        address = self._inner.data_ptr() or None
+        weights = [module._parameters.get("weight") for module in list(_holders)]
+        others = [own for own in weights if type(own) is QuantizedWeight and own is not self]
+        return [self, *(own for own in others if own._inner.data_ptr() == address)]
 
     def dequantize(self) -> Tensor:
         """The numbers that the table stands for, in the weight's type."""
@@ -133,10 +149,13 @@ class QuantizedWeight(Untrainable, TracedWeight):
         if ids is not None and not new.is_meta:
             # Making the table checks the ids.
             _ = new.table
-        if new.is_meta == self.is_meta:
-            self.data = new
-        else:
+        if new.is_meta != self.is_meta:
             torch.utils.swap_tensors(self, nn.Parameter(new, False))
+            return
+        for weight in [self] if assign else self._sharing_rows():
+            replacement = new._mapped(lambda own: own, weight.dtype)
+            replacement._made = new._made
+            weight.data = replacement
 
     def _has_ids(self, ids: Tensor | None) -> bool:
         if ids is None or self._ids is None:
@@ -166,6 +185,12 @@ class QuantizedWeight(Untrainable, TracedWeight):
     def __reduce_ex__(self, protocol: Any) -> Any:
         flag = isinstance(self, nn.Parameter)
         return _unpickled, (self._inner.detach(), self._kind, flag, self._ids)
+
+
+def note_holder(module: nn.Module, weight: object) -> None:
+    """A module calls this when it gets a weight."""
+    if type(weight) is QuantizedWeight and weight._has_raw_ids:
+        _holders.add(module)
 
 
 def _unpickled(rows: Tensor, kind: str, is_parameter: bool, ids: Tensor | None) -> Tensor:

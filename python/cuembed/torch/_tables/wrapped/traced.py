@@ -185,6 +185,12 @@ def _weight_of(inner: Tensor, kind: str, all_ids: Iterator[Tensor]) -> Tensor:
     return known.weight
 
 
+def with_rewrapped(weight: TracedWeight) -> list[TracedWeight]:
+    """The weight, and the one that compiled calls use in its place, if there have been any."""
+    known = vars(weight._inner).get("_cuembed_weight")
+    return [weight, known.weight] if isinstance(known, _Rewrapped) else [weight]
+
+
 def forget_rewrapped(weight: Tensor) -> None:
     """The table sets of an operator's weight would keep other tables' old memory alive."""
     if isinstance(weight, TracedWeight):
