@@ -186,9 +186,9 @@ def _weight_of(inner: Tensor, kind: str, all_ids: Iterator[Tensor]) -> Tensor:
 
 
 def with_rewrapped(weight: TracedWeight) -> list[TracedWeight]:
-    """The weight, and the one that compiled calls use in its place, if there have been any."""
+    """The weight, and those that operators use in its place. One operator may call another."""
     known = vars(weight._inner).get("_cuembed_weight")
-    return [weight, known.weight] if isinstance(known, _Rewrapped) else [weight]
+    return [weight, *(with_rewrapped(known.weight) if isinstance(known, _Rewrapped) else ())]
 
 
 def forget_rewrapped(weight: Tensor) -> None:
