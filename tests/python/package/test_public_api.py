@@ -50,7 +50,7 @@ def signature_of(thing):
 
 
 def parse(parameters):
-    return inspect.signature(eval(f"lambda {parameters}: None"))
+    return inspect.signature(eval(f"lambda {parameters}: None", {"Uniform": cuembed.init.Uniform}))
 
 
 def breaks(old, new):
