@@ -1,6 +1,7 @@
 """What users stored with a release opens in every later one. Never rewrite a file in data/.
 
 For a new release, run this as a module with that release's number, to store today's objects.
+Use the oldest supported PyTorch for that, so that the files are tested with every release of it.
 """
 
 import sys
@@ -81,8 +82,11 @@ def collection():
     return ct.EmbeddingBagCollection(tables, mode="mean", features=features)
 
 
-def plan(placement=None):
-    return ct.ShardingPlan({"a": (5000, 8), "b": (3, 8)}, 2, mode="sum", placement=placement)
+PLACEMENTS = {"a": ct.Placement("row_wise", [0, 1]), "b": ct.Placement("replicated", [0, 1])}
+
+
+def plan():
+    return ct.ShardingPlan({"a": (5000, 8), "b": (3, 8)}, 2, mode="sum", placement=PLACEMENTS)
 
 
 def other_objects():
@@ -105,8 +109,7 @@ def test_other_pickled_objects_still_work(path):
     expected = collection()(keyed_bags()).values()
     assert torch.equal(stored["collection"](stored["batch"]).values(), expected)
     assert torch.equal(stored["result"]["b"], table()[:, 1:])
-    placements = {"a": ct.Placement("row_wise", [0, 1]), "b": ct.Placement("replicated", [0, 1])}
-    assert stored["plan"] == placements and repr(stored["plan"]) == repr(plan(placements))
+    assert stored["plan"] == PLACEMENTS and repr(stored["plan"]) == repr(plan())
     assert isinstance(stored["converted"], ct.EmbeddingBag) and stored["converted"].label == "films"
     for name in ("converted", "traced"):
         assert torch.equal(stored[name](ROWS), table()[ROWS].mean(1))
@@ -149,9 +152,11 @@ def exported():
     return program
 
 
-@pytest.mark.skipif(torch.__version__ < "2.13", reason="PyTorch 2.13 wrote the file")
 @pytest.mark.parametrize("path", sorted(DATA.glob("exported_*.pt2")), ids=lambda path: path.stem)
 def test_an_exported_program_gives_the_same_results_and_gradients(path):
+    if path.stem == "exported_1" and torch.__version__ < "2.13":
+        pytest.skip("PyTorch 2.13 wrote the file")
+
     def results(model):
         out = model(*INPUTS)
         out.square().sum().backward()
