@@ -15,7 +15,7 @@ from support.pytorch.stored_training import build, train
 from support.runtime.memory import MB, memory_limit
 from support.runtime.programs import run_python
 from torch import nn
-from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
 from torch.testing import assert_close
 
 from cuembed.torch import Embedding, EmbeddingBagCollection, optim
@@ -151,6 +151,28 @@ def test_a_frozen_tables_state_is_neither_lost_nor_needed(
     first, second = (build(pytorch.device, "collection", frozen=own, rule=rule) for own in frozen)
     train(*first, range(3))
     route(first, second, tmp_path)
+    for pair in (first, second):
+        pair[0].requires_grad_()
+        train(*pair, [3, 4])
+    assert_same_bits(first, second)
+
+
+@pytest.mark.parametrize("is_flat", [False, True])
+def test_set_state_dict_needs_no_state_for_a_table_that_was_frozen_late(pytorch, is_flat, tmp_path):
+    """The first release stored none, even if the table was frozen after the optimizer was made."""
+    first, second = (build(pytorch.device, "collection", frozen=own) for own in (["b"], []))
+    second[0].embedding_bags["b"].requires_grad_(False)
+    train(*first, range(3))
+    options = StateDictOptions(flatten_optimizer_state_dict=is_flat)
+    saved, loaded = (
+        dict(zip("mo", get_state_dict(*pair, options=options), strict=True))
+        for pair in (first, second)
+    )
+    dcp.save(saved, checkpoint_id=tmp_path)
+    dcp.load(loaded, checkpoint_id=tmp_path)
+    set_state_dict(
+        *second, model_state_dict=loaded["m"], optim_state_dict=loaded["o"], options=options
+    )
     for pair in (first, second):
         pair[0].requires_grad_()
         train(*pair, [3, 4])
@@ -346,6 +368,12 @@ def test_state_whose_data_is_replaced_stays_the_state(pytorch, change, put):
                 put(own, change(own.data).to(own.device))
         results.append((table.state_dict(), optimizer.state_dict()["state"]))
     assert_close(*results, check_device=False, check_dtype=False)
+
+
+def test_a_step_count_is_formatted_as_a_number():
+    table = Embedding(3, 2)
+    step = optim.Adam(table.parameters()).state[table.weight]["step"]
+    assert f"{step} {step:03d}" == "0 000"
 
 
 def test_state_is_not_moved_to_shared_memory():

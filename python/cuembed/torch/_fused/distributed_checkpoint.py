@@ -24,6 +24,8 @@ from .names import match, stored_names
 _LATER_OPTIONS = ("weight_decay", "initial_accumulator_value")
 # The key of a table's ids, in a module's state dict or in one table's state.
 _IDS = re.compile(r"(.*weight\.)?((?:shard\d+of\d+\.)?ids)")
+# An option that only a fused optimizer's table has, in a flat state dict.
+_FLAT_TABLE = re.compile(r"param_groups\.(.+)\.stochastic_rounding")
 
 
 def install() -> None:
@@ -89,6 +91,7 @@ def _fit_optimizers(given: Any, prefix: str, stored: Mapping[str, Any]) -> None:
     if not isinstance(given, MutableMapping):
         return
     if not _is_ours(given):
+        _skip_unstored_flat_state(given, prefix, stored)
         for key, value in given.items():
             _fit_optimizers(value, f"{prefix}{key}.", stored)
     # Without that key, PyTorch reports that the checkpoint has no such optimizer.
@@ -119,13 +122,32 @@ def is_fused_group(group: Mapping[str, Any]) -> bool:
 
 
 def _skip_unstored_state(given: Mapping[str, Any], prefix: str, stored: Mapping[str, Any]) -> None:
-    """`get_state_dict` makes state even for a parameter that never has a gradient, and so none."""
-    groups = [group for group in given["param_groups"] if not is_fused_group(group)]
+    """`get_state_dict` makes state even for a parameter that never has a gradient, and so none.
+
+    The first release stored none for such a table either. If the table is to be trained,
+    `set_state_dict` still reports that its state is missing.
+    """
     names = [key.removeprefix(prefix) for key in stored if key.startswith(prefix)]
     # A parameter's name has dots, and so may those of its state.
     owners = {name[:end] for name in names for end, own in enumerate(name) if own == "."}
+    groups = given["param_groups"]
+    # `set_state_dict` does not check an empty state, so the planner must report the missing keys.
+    if owners.isdisjoint(given["state"]):
+        groups = [group for group in groups if not is_fused_group(group)]
     for key in {key for group in groups for key in group["params"]} - owners:
         given["state"].pop(key, None)
+
+
+def _skip_unstored_flat_state(
+    given: MutableMapping[str, Any], prefix: str, stored: Mapping[str, Any]
+) -> None:
+    """Does the same for the tables of a dict from `flatten_optimizer_state_dict`."""
+    keys = [key for key in given if isinstance(key, str)]
+    for table in filter(None, map(_FLAT_TABLE.fullmatch, keys)):
+        state = f"state.{table[1]}."
+        if f"{prefix}{state}step" not in stored:
+            for key in [key for key in keys if key.startswith(state)]:
+                del given[key]
 
 
 def _entries(stored: Mapping[str, Any], prefix: str) -> dict[str, dict[str, Any]]:

@@ -58,5 +58,9 @@ class StateView(Tensor):
         # Sending a tensor to another process moves its storage, so that must not be this one's.
         return alone(self).__reduce_ex__(protocol)
 
+    def __format__(self, spec: str) -> str:
+        # PyTorch formats a tensor of one number as that number only if it is of no subclass.
+        return format(self.detach(), spec)
+
     def __repr__(self) -> str:
         return repr(self.detach())
