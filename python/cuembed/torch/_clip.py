@@ -119,7 +119,8 @@ def _own_norm(tables: list[Tensor], known: list[Tensor], order: float) -> Tensor
     norm = torch.ops.aten.linalg_vector_norm.default
     wide = wide_type((tables or known)[0].dtype)
     norms = [(tables or known)[0].new_zeros((), dtype=wide), *known]
-    for grad in (table.grad for table in tables if table.grad is not None and table.numel()):
+    # A dynamic table's weight is always empty, so only its gradient tells it from an empty shard.
+    for grad in (table.grad for table in tables if table.grad is not None and table.grad.numel()):
         is_queued = isinstance(grad, QueuedGrad)
         norms.append(reduced(norm, grad, order) if is_queued else norm(grad, order, dtype=wide))
     return norm(torch.stack(norms), order)

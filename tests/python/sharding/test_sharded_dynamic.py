@@ -161,6 +161,26 @@ def test_they_train_so_at_every_world_size(ranks):
     ranks.run(train_both, "sum", "bags", 2)
 
 
+def clip_table_by_table(device, mode, order):
+    ours, alone = (build(device, mode, "rows", own) for own in (1, 0))
+    optimizers = [optim.SGD(model.parameters()) for model in (ours, alone)]
+    size = dist.get_world_size()
+    # No rank has an id in the second step.
+    for ids in ([draw(device, rank, 0) for rank in range(size)], [draw(device, 0, 1)] * size):
+        dense(ours(ids[dist.get_rank()])).sin().sum().backward()
+        (dense(alone(joined(ids))).sin().sum() / size).backward()
+        assert_close(
+            *(cuembed.torch.clip_grad_norm_(own.parameters(), 1, order) for own in (ours, alone))
+        )
+        for optimizer in optimizers:
+            optimizer.zero_grad()
+
+
+@pytest.mark.parametrize(("mode", "order"), [("max", 2), ("sum", 1), ("sum", float("inf"))])
+def test_they_count_in_a_norm_that_is_taken_table_by_table(few_ranks, mode, order):
+    few_ranks.run(clip_table_by_table, mode, order)
+
+
 def with_optimizer(model):
     return {"model": model, "optimizer": OPTIMIZERS["adam"](model.parameters())}
 
