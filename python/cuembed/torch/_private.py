@@ -227,6 +227,11 @@ def replicated_by_running_ddp() -> list[Tensor]:
     return [] if wrapper is None else wrapper._module_parameters
 
 
+def ddp_parameters(wrapper: Any) -> list[Tensor]:
+    """Those that the wrapper does not ignore."""
+    return wrapper._module_parameters
+
+
 def ddp_trains_others(wrapper: Any, tables: dict[str, Tensor]) -> bool:
     gone = set(tables.values())
     return any(p.requires_grad and p not in gone for p in wrapper._module_parameters)

@@ -22,6 +22,7 @@ from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 from torch.nn.parallel import DistributedDataParallel
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 from cuembed.torch import Embedding, EmbeddingBag, clip_grad_norm_, optim, quantize_tables
 
@@ -187,6 +188,65 @@ def test_only_named_rows_are_sent_and_rounding_is_the_same(few_ranks, is_wrapped
     few_ranks.run(train_only_a_table, is_wrapped_first)
 
 
+class Indirect(nn.Module):
+    """Backward does not come through the node of any tensor that can be found in its result."""
+
+    def __init__(self, device, parts, result):
+        super().__init__()
+        torch.manual_seed(0)
+        self.parts, self.result = parts, result
+        self.tables = sharded.single(device) if parts == "collection" else Embedding(41, 4)
+        self.head = nn.Identity() if parts in ("collection", "table") else nn.Linear(4, 4)
+        self.to(device)
+
+    def forward(self, features, rank):
+        ids, ones = features.values(), torch.ones(4, device=features.values().device)
+        if self.parts == "collection":
+            rows = self.tables(features).values()
+        elif self.parts == "checkpointed":
+            ones.requires_grad_()
+            rows = checkpoint(lambda own: self.tables(ids) * own, ones, use_reentrant=True)
+        else:
+            rows = ones if self.parts == "unused on one rank" and rank == 1 else self.tables(ids)
+        scores = (self.head(rows) * 2).view(-1)
+        if self.result == "a view":
+            return scores
+        return {"ids": ids, "scores": torch.distributions.Normal(scores, 1)}
+
+    def loss(self, output):
+        return (output.div_(3) if self.result == "a view" else output["scores"].mean).sin().mean()
+
+
+def bypass_the_results(device, parts, result):
+    ours, alone, size = *(Indirect(device, parts, result) for _ in range(2)), dist.get_world_size()
+    optimizers = [optim.SGD(model.tables.parameters(), 1) for model in (ours, alone)]
+    wrapped = DistributedDataParallel(ours)
+
+    def run_backward(run, rank, step, factor):
+        (ours.loss(run(sharded.draw(device, rank, step, size=2), rank)) * factor).backward()
+
+    for step in range(4):
+        with (
+            wrapped.no_sync() if step % 2 == 0 else nullcontext(),
+            mock.patch.object(dist, "all_gather", wraps=dist.all_gather) as gathers,
+        ):
+            run_backward(wrapped, dist.get_rank(), step, 1)
+        assert gathers.called == (step % 2 == 1)
+        for rank in range(size):
+            run_backward(alone, rank, step, 1 / size)
+        for optimizer in optimizers if step % 2 else ():
+            optimizer.step()
+            optimizer.zero_grad()
+    assert_close(ours.state_dict(), alone.state_dict())
+    assert_equal_on_all_ranks(ours)
+
+
+@pytest.mark.parametrize("result", ["a view", "a distribution"])
+@pytest.mark.parametrize("parts", ["table", "collection", "checkpointed", "unused on one rank"])
+def test_gradients_are_averaged_whichever_way_backward_takes(few_ranks, parts, result):
+    few_ranks.run(bypass_the_results, parts, result)
+
+
 def leave_the_fused_optimizer(device, way):
     model = twins(device)[1]
     optimizer, wrapped = optim.SGD(model.tables(), 0.1), DistributedDataParallel(model)
@@ -211,11 +271,6 @@ def meet_the_limits(device):
     model = twins(device)[1]
     optimizer, wrapped = optim.SGD(model.tables()), DistributedDataParallel(model)
     with pytest.raises(NotImplementedError, match="join"), wrapped.join():
-        loss(wrapped, batch(device))
-    model = twins(device)[1]
-    optimizer, wrapped = optim.SGD(model.tables()), DistributedDataParallel(model)
-    model.register_forward_hook(lambda *_: object())
-    with pytest.raises(TypeError, match="no tensor can be found"):
         loss(wrapped, batch(device))
     model = twins(device)[1]
     wrapped, optimizer = DistributedDataParallel(model), optim.SGD(model.tables())

@@ -35,6 +35,12 @@ def watch(fused_set: Any) -> None:
     install()
 
 
+def anchors_of(tables: Iterable[Tensor]) -> list[Tensor]:
+    """The leaves that stand for any of these tables in autograd's graph."""
+    ids = set(map(id, tables))
+    return [own.anchor for own in list(_live) if not ids.isdisjoint(map(id, own.tables))]
+
+
 @cache
 def install() -> None:
     _private.wrap_backward_passes(_run_pass)

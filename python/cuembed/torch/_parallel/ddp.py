@@ -6,16 +6,19 @@ registers the model as its submodule, and PyTorch has a hook for that.
 """
 
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.autograd.graph import get_gradient_edge
 from torch.nn.modules.module import register_module_module_registration_hook
 from torch.nn.parallel import DistributedDataParallel
 
 from .. import _private
+from .._autograd.requests import anchors_of
 from .._sharding.shard import shard_of
 from .._tables.attached import Attachment, Changes
 from .._tables.fused import fused_of
@@ -99,6 +102,20 @@ def _watch(wrapper: Any) -> None:
         wrapper.register_forward_hook(_after_forward)
 
 
+class _Hooks:
+    """While it is kept, backward calls `hook` before it adds to the gradient of one of `leaves`."""
+
+    def __init__(self, leaves: Iterable[Tensor], hook: Callable[[Any], None]) -> None:
+        nodes = [get_gradient_edge(own).node for own in leaves if own.requires_grad]
+        handles = [node.register_prehook(hook) for node in nodes]
+        weakref.finalize(self, _remove, handles).atexit = False
+
+
+def _remove(handles: list[Any]) -> None:
+    for handle in handles:
+        handle.remove()
+
+
 class _Replicas(Attachment):
     """A wrapper's fused tables, for as long as no optimizer comes or goes."""
 
@@ -109,8 +126,36 @@ class _Replicas(Attachment):
             wrapper._cuembed_taken = set(fused)
         self.changes, self.tables = Changes.count, list(dict.fromkeys(fused.values()))
         self._group, self._last_pass = wrapper.process_group, -1
+        # Whether backward is to average, and has not come through the model's results.
+        self.is_due = False
+        self._of_dense: _Hooks | None = None
+        self._of_tables: _Hooks | None = None
 
-    def in_backward(self, _: Tensor) -> None:
+    def expect_backward(self, results: Iterable[Tensor], dense: Iterable[Tensor]) -> None:
+        """Makes each backward pass through the model average the gradients when it ends.
+
+        The results come first in that pass, and so outside any that a reentrant checkpoint nests
+        in it. But a loss may bypass them, or a change in place may take a view's node out of the
+        graph, so the parameters are watched too.
+        """
+        for tensor in results:
+            if tensor.grad_fn is not None:
+                tensor.register_hook(self._at_result)
+        hook = partial(_Replicas._at_parameter, weakref.proxy(self))
+        # The wrapper keeps the dense parameters' nodes, but a table's goes with its graph.
+        self._of_dense = self._of_dense or _Hooks(dense, hook)
+        self._of_tables = _Hooks([*self.tables, *anchors_of(self.tables)], hook)
+        self.is_due = True
+
+    def _at_result(self, _: Tensor) -> None:
+        self.is_due = False
+        self._average_later()
+
+    def _at_parameter(self, _: object) -> None:
+        if self.is_due:
+            self._average_later()
+
+    def _average_later(self) -> None:
         if (running := _private.backward_pass_id()) != self._last_pass:
             self._last_pass = running
             _private.after_backward(self._average)
@@ -123,6 +168,8 @@ class _Replicas(Attachment):
 @_private.disable_dynamo
 def _before_forward(wrapper: Any, _: object) -> None:
     known = vars(wrapper).get("_cuembed_replicas")
+    if isinstance(known, _Replicas) and torch.is_grad_enabled():
+        known.is_due = False
     if not isinstance(known, _Replicas) or known.changes != Changes.count:
         vars(wrapper)["_cuembed_replicas"] = known = _Replicas(wrapper)
     if known.tables and _private.is_joined(wrapper):
@@ -138,16 +185,7 @@ def _after_forward(wrapper: Any, _: object, output: object) -> None:
     is_training = torch.is_grad_enabled() and any(own.requires_grad for own in replicas.tables)
     if not is_training or not wrapper.require_backward_grad_sync:
         return
-    tensors = _private.ddp_outputs(output)
-    if not tensors:
-        raise TypeError(
-            f"DistributedDataParallel: the model returned a {type(output).__name__}, in which no "
-            "tensor can be found, so the gradients of its fused tables could not be averaged; "
-            "return tensors, or tuples, dicts or dataclasses of them"
-        )
-    for tensor in tensors:
-        if tensor.grad_fn is not None:
-            tensor.register_hook(replicas.in_backward)
+    replicas.expect_backward(_private.ddp_outputs(output), _private.ddp_parameters(wrapper))
 
 
 register_module_module_registration_hook(_on_registration)
