@@ -279,7 +279,9 @@ def fsdp_state_module() -> Any:
 
 
 def is_joined(wrapper: Any) -> bool:
-    return bool(wrapper._join_config.enable)
+    """Whether it may go on after another rank has run out of batches."""
+    config = wrapper._join_config
+    return bool(config.enable and not config.throw_on_early_termination)
 
 
 def ddp_outputs(output: object) -> list[Tensor]:

@@ -20,6 +20,7 @@ from support.pytorch.torch_models import (
 from support.sharding import sharded
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
+from torch.distributed.optim import _apply_optimizer_in_backward
 from torch.nn.parallel import DistributedDataParallel
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
@@ -277,10 +278,59 @@ def meet_the_limits(device):
     with pytest.raises(RuntimeError, match="drift apart"):
         loss(wrapped.forward, batch(device))
     del optimizer
+    model = twins(device)[1]
+    _apply_optimizer_in_backward(optim.SGD, model.tables(), {"lr": 0.1})
+    with pytest.raises(NotImplementedError, match="before its gradient is averaged"):
+        loss(DistributedDataParallel(model), batch(device))
 
 
 def test_what_would_let_the_replicas_drift_is_refused(few_ranks):
     few_ranks.run(meet_the_limits)
+
+
+class Ranker(nn.Module):
+    def __init__(self, tables, device):
+        super().__init__()
+        self.tables, self.head = tables, nn.Linear(43, 1, device=device)
+
+    def forward(self, features):
+        return self.head(self.tables(features).values()).sum()
+
+
+def run_out_of_batches(device, is_sharded):
+    tables = sharded.sharded(device, "mixed") if is_sharded else sharded.single(device)
+    optimizer, rank = optim.SGD(tables.parameters()), dist.get_rank()
+    wrapped = DistributedDataParallel(Ranker(tables, device))
+
+    def train(steps, **options):
+        with wrapped.join(**options):
+            for step in range(steps):
+                wrapped(sharded.draw(device, rank, step)).backward()
+                optimizer.step()
+
+    with pytest.raises(NotImplementedError, match="same number of batches"):
+        train(1)
+    with pytest.raises(RuntimeError, match="exhausted"):
+        train(1 + rank, throw_on_early_termination=True)
+
+
+@pytest.mark.parametrize("is_sharded", [False, True])
+def test_join_is_refused_unless_it_stops_all_ranks(few_ranks, is_sharded):
+    few_ranks.run(run_out_of_batches, is_sharded)
+
+
+def wrap_the_collections_of_two_groups(device):
+    group = dist.new_subgroups_by_enumeration([[0, 1], [2]])[0]
+    model = Ranker(sharded.sharded(device, "row_wise", process_group=group), device)
+    with pytest.raises(ValueError, match="whose copy would drift apart"):
+        DistributedDataParallel(model)
+    DistributedDataParallel(model, process_group=group)
+    model.tables.requires_grad_(False)
+    DistributedDataParallel(model)
+
+
+def test_a_wrapper_refuses_to_train_copies_of_a_sharded_table(ranks_of):
+    ranks_of("gloo-cpu-3").run(wrap_the_collections_of_two_groups)
 
 
 def train_an_ignored_table(device):

@@ -22,6 +22,7 @@ from .._autograd.requests import anchors_of
 from .._sharding.shard import shard_of
 from .._tables.attached import Attachment, Changes
 from .._tables.fused import fused_of
+from .._tables.hooks import steps_in_backward
 from .._tables.wrapped import QuantizedWeight
 from .named_rows import average_gradients
 
@@ -42,11 +43,14 @@ def _on_registration(wrapper: nn.Module, name: str, model: nn.Module | None) -> 
     _wrappers.add(wrapper)
     named = list(_named_parameters(model))
     shards = {key: parameter for key, parameter in named if shard_of(parameter)}
+    _refuse_copies(wrapper, shards)
     if shards and not _private.exclude_from_ddp(wrapper, shards):
         raise RuntimeError(
             "DistributedDataParallel has nothing to do for a sharded collection, which averages "
             "its own gradients; wrap only the dense layers"
         )
+    if shards:
+        wrapper.register_forward_pre_hook(_refuse_join)
     _replicate_quantized(wrapper, named)
     if fused := _fused_tables(wrapper, model):
         _watch(wrapper)
@@ -68,6 +72,31 @@ def _named_parameters(module: nn.Module, prefix: str = "") -> Iterator[tuple[str
     for name, child in module._modules.items():
         if child is not None:
             yield from _named_parameters(child, f"{prefix}{name}.")
+
+
+def _refuse_copies(wrapper: Any, shards: dict[str, Tensor]) -> None:
+    """A rank outside a collection's group has another copy of it, which nothing averages."""
+    for name, own in shards.items():
+        if (shard := shard_of(own)) and own.requires_grad:
+            ranks = dist.get_process_group_ranks(shard.peers.group)
+            others = set(dist.get_process_group_ranks(wrapper.process_group)).difference(ranks)
+            if others and name not in wrapper.parameters_to_ignore:
+                raise ValueError(
+                    f"DistributedDataParallel: {name!r} is sharded over ranks {ranks}, but the "
+                    f"wrapper also has rank {min(others)}, whose copy would drift apart from it; "
+                    "give the collection the wrapper's process_group, or freeze the table"
+                )
+
+
+@_private.disable_dynamo
+def _refuse_join(wrapper: Any, _: object = None) -> None:
+    """A rank that has run out of batches joins only the wrapper's own collectives."""
+    if _private.is_joined(wrapper):
+        raise NotImplementedError(
+            "a table that is sharded, or has an optimizer from cuembed.torch.optim, cannot be used "
+            "under DistributedDataParallel's join(); give every rank the same number of batches, "
+            "if need be empty ones"
+        )
 
 
 def _replicate_quantized(wrapper: Any, named: list[tuple[str, Tensor]]) -> None:
@@ -121,6 +150,11 @@ class _Replicas(Attachment):
 
     def __init__(self, wrapper: Any) -> None:
         fused = _fused_tables(wrapper, wrapper.module)
+        if early := [name for name, own in fused.items() if steps_in_backward(own)]:
+            raise NotImplementedError(
+                f"DistributedDataParallel: {early[0]!r} would be updated in backward, before its "
+                "gradient is averaged; call its optimizer's step() after backward instead"
+            )
         if fused.keys() != wrapper._cuembed_taken:
             _private.rebuild_ddp(wrapper, fused, wrapper._cuembed_taken)
             wrapper._cuembed_taken = set(fused)
@@ -172,11 +206,8 @@ def _before_forward(wrapper: Any, _: object) -> None:
         known.is_due = False
     if not isinstance(known, _Replicas) or known.changes != Changes.count:
         vars(wrapper)["_cuembed_replicas"] = known = _Replicas(wrapper)
-    if known.tables and _private.is_joined(wrapper):
-        raise NotImplementedError(
-            "a table with an optimizer from cuembed.torch.optim cannot be trained under "
-            "DistributedDataParallel's join(); give every rank the same number of batches"
-        )
+    if known.tables:
+        _refuse_join(wrapper)
 
 
 @_private.disable_dynamo
