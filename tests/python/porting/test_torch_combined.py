@@ -318,3 +318,17 @@ def test_a_scaled_step_that_raises_leaves_no_scale_behind(pytorch, is_combined):
         step(-1.0)
     step(0.5)
     assert table[:, 0].tolist() == [1, 0.5, 1]
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+def test_one_without_a_fused_optimizer_resumes_from_a_distributed_checkpoint(tmp_path):
+    layer = nn.Linear(2, 2)
+    first, second = (
+        optim.Combined(torch.optim.Adam([layer.weight]), torch.optim.SGD([layer.bias], 0.1, 0.9))
+        for _ in range(2)
+    )
+    layer(torch.ones(2)).sum().backward()
+    first.step()
+    dcp.save({"optimizer": first}, checkpoint_id=tmp_path)
+    dcp.load({"optimizer": second}, checkpoint_id=tmp_path)
+    assert_close(second.state_dict()["state"], first.state_dict()["state"])

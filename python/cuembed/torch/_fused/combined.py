@@ -285,7 +285,10 @@ def _joined(parts: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
             others["state"] = shared
         if others:
             joined["others"][number] = others
-    return {name: own for name, own in joined.items() if own or name == "state"}
+    # With no fused group, the empty "tables" is what tells a distributed checkpoint's load that
+    # this is a `Combined`, whose fresh optimizers are to get the stored state.
+    kept = ["state"] if any(map(is_fused_group, joined["param_groups"])) else ["state", "tables"]
+    return {name: own for name, own in joined.items() if own or name in kept}
 
 
 def _parted(joined: Mapping[str, Any], optimizers: Sequence[Optimizer]) -> list[dict[str, Any]]:

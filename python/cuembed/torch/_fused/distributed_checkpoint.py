@@ -104,7 +104,7 @@ def _fit_optimizers(given: Any, prefix: str, stored: Mapping[str, Any]) -> None:
 
 
 def _is_ours(given: Mapping[str, Any]) -> bool:
-    """A `Combined` also has groups of other optimizers.
+    """A `Combined` also has groups of other optimizers, or only those.
 
     The dict that `dcp_to_torch_save` makes needs no fitting, and has placeholders for its lists.
     """
@@ -113,7 +113,7 @@ def _is_ours(given: Mapping[str, Any]) -> bool:
         isinstance(groups, list)
         and "state" in given
         and all(isinstance(own, Mapping) and isinstance(own.get("params"), list) for own in groups)
-        and any(map(is_fused_group, groups))
+        and (any(map(is_fused_group, groups)) or given.get("tables") == {})
     )
 
 
