@@ -162,7 +162,7 @@ def test_they_train_so_at_every_world_size(ranks):
 
 
 def clip_table_by_table(device, mode, order):
-    ours, alone = (build(device, mode, "rows", own) for own in (1, 0))
+    ours, alone = (build(device, mode, "bags", own) for own in (1, 0))
     optimizers = [optim.SGD(model.parameters()) for model in (ours, alone)]
     size = dist.get_world_size()
     # No rank has an id in the second step.
