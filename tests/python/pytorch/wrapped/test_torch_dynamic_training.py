@@ -221,6 +221,29 @@ def test_a_cuda_graph_admits_and_evicts(torch_gpu, max_rows):
     torch.testing.assert_close(graphed.state_dict(), eager.state_dict())
 
 
+@pytest.mark.parametrize(("evict", "micro_batches"), [("lru", 1), ("lfu", 1), ("lru", 3)])
+def test_tables_that_are_updated_apart_evict_as_if_together(pytorch, evict, micro_batches):
+    def ids_after_each_step(make_optimizers):
+        tables = {name: new_table(pytorch.device, max_rows=4, evict=evict) for name in "ab"}
+        model = ct.EmbeddingBagCollection(tables, mode="sum")
+        optimizers, found = make_optimizers(list(model.parameters())), []
+        for ids in torch.randint(9, (8, 2, 1, 3), generator=torch.Generator().manual_seed(0)):
+            for part in ids.chunk(micro_batches, dim=2):
+                bags = ct.KeyedBags.from_dict(dict(zip("ab", part, strict=True)))
+                model(bags.to(pytorch.device)).values().sum().backward()
+            for optimizer in optimizers:
+                optimizer.step()
+            # Unlike an optimizer's, this unpins nothing.
+            model.zero_grad()
+            found.append([table.ids().tolist() for table in tables.values()])
+        return found
+
+    sgd = partial(ct.optim.SGD, lr=0.1)
+    together = ids_after_each_step(lambda tables: [sgd(tables)])
+    assert ids_after_each_step(lambda tables: [sgd([own]) for own in tables]) == together
+    assert ids_after_each_step(lambda tables: [sgd([{"params": t} for t in tables])]) == together
+
+
 def test_a_step_runs_the_same_python_code_for_any_number_of_tables(pytorch):
     def calls_in_a_step(count):
         names = [f"t{number}" for number in range(count)]

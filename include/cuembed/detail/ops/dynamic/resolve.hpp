@@ -65,10 +65,10 @@ void follow_rows(Ctx& context, const Tables& tables, const Transposed& t) {
     for_each(context, transposed.nnz, RenumberRow{transposed, tables.view, count});
     for_each(context, count, RenewStamp{transposed.stamps, transposed.stamps, tables.view, false});
   }
-  const CheckRows check{transposed, count, false};
+  const CheckRows check{transposed, tables.view, count, false};
   run_phase(context, check.size(), check);
   if (any_evicts(*TransposedAccess::shape(t).dynamic)) {
-    run_phase(context, check.size(), CheckRows{transposed, count, true});
+    run_phase(context, check.size(), CheckRows{transposed, tables.view, count, true});
   }
 }
 

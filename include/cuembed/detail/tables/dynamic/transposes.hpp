@@ -67,11 +67,12 @@ struct RenewStamp {
 
 /// Marks the transpose as faulty if it names a row that has been vacated. A second run, with
 /// `pins`, pins its rows unless it is faulty: an update that is refused must not count as their
-/// use.
+/// use. A table that the update leaves out is not pinned, since nothing would unpin it afterwards.
 struct CheckRows {
   static constexpr int entries_each = 8;
 
   TransposedView transposed;
+  TablesView tables;
   int table_count;
   bool pins;
 
@@ -91,7 +92,7 @@ struct CheckRows {
         const std::int32_t stop =
             starts != nullptr ? smaller(starts[t + 1].entries_before, end) : end;
         if (transposed.stamps[t].table != nullptr) {
-          pins ? pin(transposed.stamps[t], entry, stop) : check(grid, t, entry, stop);
+          pins ? pin(t, entry, stop) : check(grid, t, entry, stop);
         }
         entry = larger(stop, entry + 1);
       }
@@ -120,10 +121,11 @@ struct CheckRows {
     }
   }
 
-  CUEMBED_HD void pin(const TableStamp& stamp, std::int32_t first, std::int32_t end) const {
+  CUEMBED_HD void pin(int t, std::int32_t first, std::int32_t end) const {
+    const TableStamp stamp = transposed.stamps[t];
     const DynamicView& table = *stamp.table;
     const bool is_due = stamp.pins && table.evicts() && stamp.pinned_in != table.clock().period;
-    if (!is_due || transposed.summary->faulty != 0) return;
+    if (!is_due || transposed.summary->faulty != 0 || tables.table(t).is_blank()) return;
     for (std::int32_t entry = first; entry < end; ++entry) {
       if (transposed.ends_run(entry)) table.note_use(transposed.rows[entry] - stamp.first_row);
     }
