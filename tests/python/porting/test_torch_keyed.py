@@ -147,6 +147,16 @@ def test_a_batch_is_made_and_its_result_regrouped_under_the_compiler(pytorch):
     assert pooled.to("cpu").device().type == "cpu"
 
 
+def test_a_dict_of_tensors_is_joined_under_the_compiler():
+    def joined(user, seen):
+        batch = KeyedBags.from_dict({"user": user, "seen": seen})
+        return batch.values(), batch.offsets()
+
+    compiled = torch.compile(joined, fullgraph=True, backend="aot_eager")
+    values, offsets = compiled(tensor([5, 9]), tensor([[1, 2], [3, 4]]))
+    assert (values.tolist(), offsets.tolist()) == ([5, 9, 1, 2, 3, 4], [0, 1, 2, 4, 6])
+
+
 def test_a_batch_and_its_results_load_as_weights_only(tmp_path):
     batch = keyed_bags("cpu")
     rows = EmbeddingCollection(dict.fromkeys(batch.keys(), (100, 2)))(batch)

@@ -89,10 +89,12 @@ def _unchecked(bags: Any) -> tuple[Tensor, Tensor]:
         raise TypeError("a pair of tensors may be two bags or values and lengths; pass a list")
     if isinstance(bags, Mapping | Set | bytes):
         raise TypeError(f"it is a {type(bags).__name__}, expected a value for each sample in order")
-    if np.ma.is_masked(bags):
-        raise ValueError("some of its numbers are masked; leave those out of their bags")
-    if getattr(bags, "dtype", None) == np.dtype(object):
-        bags = list(bags)
+    # Only arrays and series need these tests, which the compiler cannot trace.
+    if not isinstance(bags, Tensor | Sequence):
+        if np.ma.is_masked(bags):
+            raise ValueError("some of its numbers are masked; leave those out of their bags")
+        if getattr(bags, "dtype", None) == np.dtype(object):
+            bags = list(bags)
     if isinstance(bags, Sequence) and len(bags) and np.ndim(bags[0]):
         lengths = torch.tensor(list(map(len, bags)))
         if isinstance(bags[0], Tensor):
