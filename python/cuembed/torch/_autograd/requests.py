@@ -37,8 +37,13 @@ def watch(fused_set: Any) -> None:
 
 def anchors_of(tables: Iterable[Tensor]) -> list[Tensor]:
     """The leaves that stand for any of these tables in autograd's graph."""
-    ids = set(map(id, tables))
-    return [own.anchor for own in list(_live) if not ids.isdisjoint(map(id, own.tables))]
+    return [own.anchor for own in _sets_with(tables)]
+
+
+def _sets_with(tensors: Iterable[Any]) -> list[Any]:
+    """The watched sets that have any of these for a table."""
+    ids = set(map(id, tensors))
+    return [own for own in list(_live) if not ids.isdisjoint(map(id, own.tables))]
 
 
 @cache
@@ -53,11 +58,7 @@ def _run_pass(run: Callable[..., Any], /, *arguments: Any, **options: Any) -> An
     outputs, inputs = arguments[0], arguments[4]
     tensors = list(map(_tensor_of, inputs))
     request = Request(options["accumulate_grad"], arguments[3], {id(own): [] for own in tensors})
-    named = {
-        id(own)
-        for own in list(_live)
-        if not request.gradients.keys().isdisjoint(map(id, own.tables))
-    }
+    named = set(map(id, _sets_with(tensors)))
     # A compiled backward adds to `.grad` without being told.
     fused = set() if request.accumulates else {id(own) for own in tensors if fused_of(own)}
     graph = _python_nodes_behind(outputs) if named or fused else ()
