@@ -49,7 +49,7 @@ def through_safetensors(model, path):
 def test_a_state_dict_holds_the_packed_rows(pytorch, through, tmp_path):
     saved, loaded = quantized_twins(pytorch.device, FORMATS)[0], blank(pytorch.device)
     state = through(saved, tmp_path / "file")
-    assert state["pooled.embedding_bags.tags.weight.int4"].shape == (30, 6)
+    assert state["pooled.embedding_bags.tags.weight.int4_odd"].shape == (30, 6)
     assert state["pooled.embedding_bags.films.weight"].dtype == torch.float32
     loaded(*inputs(pytorch.device))
     loaded.load_state_dict(state)
@@ -82,6 +82,37 @@ def test_another_format_is_refused_even_without_strict(saved, loaded, message):
     with pytest.raises(RuntimeError, match=message):
         other.load_state_dict(one.state_dict(), strict=False)
     assert other(torch.arange(4)).equal(before)
+
+
+@pytest.mark.parametrize(("saved", "loaded"), [(5, 6), (6, 5)])
+def test_int4_rows_of_another_width_are_refused_though_their_bytes_fit(saved, loaded):
+    one, other = (ct.quantize_tables(ct.Embedding(4, own), "int4") for own in (saved, loaded))
+    before = other(torch.arange(4))
+    with pytest.raises(RuntimeError, match="the same formats and widths"):
+        other.load_state_dict(one.state_dict(), strict=False)
+    assert other(torch.arange(4)).equal(before)
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+@pytest.mark.parametrize("way", ["state_dict", "safetensors", "cuembed", "distributed"])
+def test_int4_rows_of_an_odd_width_are_stored(way, tmp_path):
+    import torch.distributed.checkpoint as dcp
+    from torch.distributed.checkpoint.state_dict import get_model_state_dict, set_model_state_dict
+
+    saved, loaded = (ct.quantize_tables(ct.Embedding(4, 5), "int4") for _ in range(2))
+    path = tmp_path / "file"
+    assert list(saved.state_dict()) == ["weight.int4_odd"]
+    if way == "cuembed":
+        cuembed.save(path, saved)
+        cuembed.load(path, loaded)
+    elif way == "distributed":
+        dcp.save(get_model_state_dict(saved), checkpoint_id=path)
+        dcp.load(state := get_model_state_dict(loaded), checkpoint_id=path)
+        set_model_state_dict(loaded, state)
+    else:
+        through = through_torch_save if way == "state_dict" else through_safetensors
+        loaded.load_state_dict(through(saved, path))
+    assert loaded(torch.arange(4)).equal(saved(torch.arange(4)))
 
 
 def test_cuembeds_and_pytorchs_checkpoints(pytorch, tmp_path):

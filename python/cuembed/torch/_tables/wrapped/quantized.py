@@ -22,7 +22,7 @@ _holders: "WeakSet[nn.Module]" = WeakSet()
 class Untrainable(WrappedWeight):
     """A quantized table's weight, which refuses to require a gradient."""
 
-    _entries = ("ids", *get_args(Quantization))
+    _entries = ("ids", "int4_odd", *get_args(Quantization))
 
     @property
     def requires_grad(self) -> bool:
@@ -115,9 +115,13 @@ class QuantizedWeight(Untrainable, TracedWeight):
     def _converted(self, device: torch.device, dtype: torch.dtype) -> "QuantizedWeight":
         return self._mapped(lambda own: own.to(device, copy=True), dtype)
 
+    def _rows_key(self) -> str:
+        """Packed rows tell neither their format nor if a last byte is half used, so this does."""
+        is_odd = self._format == "int4" and self.shape[1] % 2
+        return ".int4_odd" if is_odd else f".{self._format}"
+
     def _state(self) -> dict[str, Tensor]:
-        # Packed rows do not tell their format, so their key does.
-        state = {f".{self._format}": self._inner, ".ids": self._ids}
+        state = {self._rows_key(): self._inner, ".ids": self._ids}
         return {key: own.detach() for key, own in state.items() if own is not None}
 
     def _load(self, state: Mapping[str, Tensor], assign: bool) -> None:
@@ -126,9 +130,9 @@ class QuantizedWeight(Untrainable, TracedWeight):
             found, expected = (" with ".join(key[1:] for key in each) for each in (state, keys))
             raise ValueError(
                 f"the table is {expected}, but the state dict has {found}; quantize the model to "
-                "the same formats"
+                "the same formats and widths"
             )
-        rows, ids = state[f".{self._format}"].detach(), state.get(".ids")
+        rows, ids = state[self._rows_key()].detach(), state.get(".ids")
         shape = own.shape if ids is None else (len(ids), own.shape[1])
         if (rows.shape, rows.dtype) != (shape, own.dtype):
             raise ValueError(
