@@ -302,7 +302,8 @@ def test_a_change_of_the_list_of_groups_is_refused():
 
 
 @pytest.mark.parametrize("is_combined", [False, True])
-def test_a_scaled_step_that_raises_leaves_no_scale_behind(pytorch, is_combined):
+@pytest.mark.parametrize("hook", [None, "register_step_pre_hook", "register_step_post_hook"])
+def test_a_scaled_step_that_raises_leaves_no_scale_behind(pytorch, is_combined, hook):
     table = nn.Parameter(torch.ones(3, 2, dtype=torch.float16, device=pytorch.device))
     optimizer = optim.Combined(optim.SGD([table])) if is_combined else optim.SGD([table])
     scaler, group = torch.amp.GradScaler(pytorch.device, init_scale=64), optimizer.param_groups[0]
@@ -314,8 +315,14 @@ def test_a_scaled_step_that_raises_leaves_no_scale_behind(pytorch, is_combined):
         scaler.step(optimizer)
         scaler.update()
 
+    def refuse(*_):
+        if group["lr"] == 0:
+            raise ValueError("lr is 0")
+
+    if hook:
+        getattr(optimizer, hook)(refuse)
     with pytest.raises(ValueError, match="lr"):
-        step(-1.0)
+        step(0.0 if hook else -1.0)
     step(0.5)
     assert table[:, 0].tolist() == [1, 0.5, 1]
 

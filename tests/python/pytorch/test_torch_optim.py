@@ -437,6 +437,30 @@ def test_bad_arguments():
         optim.RowwiseAdagrad(model.tables()).load_state_dict(adagrad.state_dict())
 
 
+@pytest.mark.parametrize(
+    ("kind", "option"),
+    [
+        (optim.SGD, "nesterov"),
+        (optim.SGD, "dampening"),
+        (optim.Adagrad, "maximize"),
+        (optim.RowwiseAdagrad, "lr_decay"),
+        (optim.Adam, "weight_decay"),
+        (optim.RowwiseAdam, "amsgrad"),
+    ],
+)
+def test_an_option_that_it_lacks_is_refused_in_a_live_group(kind, option):
+    table = torch.nn.Parameter(torch.ones(3, 2))
+    optimizer = kind([table], lr=0.5)
+    cuembed.torch.embedding(torch.tensor([1]), table).sum().backward()
+    optimizer.param_groups[0][option] = 1
+    with pytest.raises(ValueError, match=f"{option} is 1, which it does not have"):
+        optimizer.step()
+    assert table.eq(1).all()
+    optimizer.param_groups[0][option] = 0
+    optimizer.step()
+    assert table[:, 0].tolist() == pytest.approx([1, 0.5, 1])
+
+
 def test_a_steps_hooks_and_the_profiler_see_it():
     table = cuembed.torch.Embedding(3, 2)
     optimizer, seen = optim.SGD(table.parameters(), 1), []

@@ -11,8 +11,9 @@ from torch.optim import Optimizer
 from .. import _private
 from .._tables.wrapped import is_quantized, is_table_type
 from .distributed_checkpoint import is_fused_group
-from .optimizer import FusedOptimizer, forget_scaling
+from .optimizer import FusedOptimizer
 from .saved_state import Group
+from .stale_scale import forget_scaling, forget_scaling_on_failure
 
 
 def unwrapped(optimizer: Any) -> Any:
@@ -80,6 +81,7 @@ class Combined(Optimizer):
         if "optimizers" in state:
             self.optimizers: tuple[Optimizer, ...] = state["optimizers"]
         super().__setstate__({})
+        forget_scaling_on_failure(type(self))
 
     # Loading gives an optimizer new groups and state, so these are asked for each time.
     @property
@@ -115,15 +117,11 @@ class Combined(Optimizer):
         if getattr(self, "found_inf", False):
             return loss
         scale = getattr(self, "grad_scale", None)
-        try:
-            for own in self.optimizers:
-                if scale is None:
-                    own.step()
-                else:
-                    _step_scaled(own, scale)
-        except BaseException:
-            forget_scaling(self)
-            raise
+        for own in self.optimizers:
+            if scale is None:
+                own.step()
+            else:
+                _step_scaled(own, scale)
         return loss
 
     @_private.disable_dynamo

@@ -33,6 +33,7 @@ from .by_id import is_live, kept_by_id
 from .clearing import Clearer
 from .planner import Membership, Planner
 from .saved_state import Group
+from .stale_scale import forget_scaling_on_failure
 from .updates import Settings, State, Update, copy_state, initial_state
 
 # Options that change the results of PyTorch's optimizer of the same name, and that ours lacks.
@@ -49,11 +50,15 @@ class FusedOptimizer(torch.optim.Optimizer):
     # With this, GradScaler leaves the unscaling to `step`, and accepts float16 tables.
     _step_supports_amp_scaling = True
     _rule_name: ClassVar[str]
+    _lacking_options: ClassVar[list[str]]
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
         if FusedOptimizer in cls.__bases__:
-            cls._rule_name = cls.__name__
+            cls._rule_name = name = cls.__name__
+            particular = _PYTORCH_OPTIONS.get(name.removeprefix("Rowwise"), ())
+            theirs = *particular, "weight_decay", "maximize"
+            cls._lacking_options = [own for own in theirs if own not in Rule(name).options()]
 
     def __init__(self, arguments: Mapping[str, Any], /) -> None:
         """`arguments` are those of the subclass's constructor, by name."""
@@ -71,6 +76,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         weakref.finalize(self, withdraw_all).atexit = False
         self._lock = threading.RLock()
         _private.skip_idle_step_hooks(type(self))
+        forget_scaling_on_failure(type(self))
         self._is_built = True
         for table in self._tables():
             fuse(table, self)
@@ -115,15 +121,14 @@ class FusedOptimizer(torch.optim.Optimizer):
             _private.set_grad_enabled(False)
             with self._lock:
                 self._update(getattr(self, "grad_scale", None))
-        except BaseException:
-            forget_scaling(self)
-            raise
         finally:
             _private.set_grad_enabled(had_grad)
         return loss
 
     def _update(self, divisor: Tensor | None) -> None:
         # Every check comes before the first table changes.
+        for group in self.param_groups:
+            self._refuse_lacking_options(group)
         settings, rates = self._settings(), list(map(self._rate, self.param_groups))
         updates = self._planner.plan_step(self, settings)
         if divisor is not None:
@@ -208,14 +213,16 @@ class FusedOptimizer(torch.optim.Optimizer):
             yield
 
     def _check_group(self, group: Group) -> Rule:
-        name = type(self).__name__
-        lacking = _PYTORCH_OPTIONS.get(self._rule_name.removeprefix("Rowwise"), ())
-        for option in (*lacking, "weight_decay", "maximize"):
-            if group.get(option) and option not in Rule(self._rule_name).options():
-                raise ValueError(f"{name}: {option} is {group[option]!r}, which it does not have")
+        self._refuse_lacking_options(group)
         self._rate(group)
-        checked_seed(name, group["seed"])
+        checked_seed(type(self).__name__, group["seed"])
         return self._rule(group)
+
+    def _refuse_lacking_options(self, group: Group) -> None:
+        for option in self._lacking_options:
+            if group.get(option):
+                name = type(self).__name__
+                raise ValueError(f"{name}: {option} is {group[option]!r}, which it does not have")
 
     def _check_table(self, parameter: Tensor, rule: Rule) -> None:
         name = type(self).__name__
@@ -308,12 +315,6 @@ class FusedOptimizer(torch.optim.Optimizer):
             for name, value in self.state[table].items():
                 if value is given.get(name):
                     self.state[table][name] = torch.as_tensor(value).clone()
-
-
-def forget_scaling(optimizer: torch.optim.Optimizer) -> None:
-    """`GradScaler` leaves these behind if a step raises, and later steps would divide by them."""
-    vars(optimizer).pop("grad_scale", None)
-    vars(optimizer).pop("found_inf", None)
 
 
 def _unscale(updates: list[Update], divisor: Tensor) -> None:
